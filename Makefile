@@ -1,0 +1,38 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+TORCH := torch==2.13.0
+
+.PHONY: demo test test-all test-cuda lint bench
+
+demo: $(VENV)/.installed
+	$(BIN)/gradproof demo
+
+test: $(VENV)/.installed-dev
+	$(BIN)/python -m pytest -m "not heavy and not cuda"
+
+test-all: $(VENV)/.installed-dev
+	$(BIN)/python -m pytest -m "not cuda"
+
+test-cuda: $(VENV)/.installed-dev
+	$(BIN)/python -m pytest -m cuda
+
+lint: $(VENV)/.installed-dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+bench: $(VENV)/.installed-dev
+	$(BIN)/python -m benchmarks.detection
+	$(BIN)/python -m benchmarks.cost
+
+$(VENV)/.installed: pyproject.toml
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/python -m pip install --quiet $(TORCH)
+	$(BIN)/python -m pip install --quiet --editable .
+	touch $@
+
+$(VENV)/.installed-dev: $(VENV)/.installed
+	$(BIN)/python -m pip install --quiet --editable ".[dev]"
+	touch $@

@@ -1,0 +1,32 @@
+"""Find silent numerical bugs in PyTorch code, and where they are.
+
+The names load on first use, so that `gradproof --help` and pytest start without torch.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from gradproof._check import check
+    from gradproof._gradients import check_gradients
+    from gradproof._report import Finding, GradproofError, Report
+
+__all__ = ["Finding", "GradproofError", "Report", "check", "check_gradients"]
+
+_HOMES = {
+    "Finding": "_report",
+    "GradproofError": "_report",
+    "Report": "_report",
+    "check": "_check",
+    "check_gradients": "_gradients",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'gradproof' has no attribute {name!r}")
+    return getattr(import_module(f"gradproof.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return list(__all__)

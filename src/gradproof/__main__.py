@@ -1,0 +1,6 @@
+"""`python -m gradproof`."""
+
+from gradproof._cli import main
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,1 @@
+"""The one engine: it records a run of user code, and replays the record in float64."""

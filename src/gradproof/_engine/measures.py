@@ -1,0 +1,131 @@
+"""Sizes of tensors and of errors, safe against overflow, NaN and sparse layouts."""
+
+import math
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+
+def is_float(dtype: torch.dtype) -> bool:
+    """Whether values of this dtype can carry a gradient."""
+    return dtype.is_floating_point or dtype.is_complex
+
+
+def wide_dtype(dtype: torch.dtype) -> torch.dtype:
+    """The dtype that stands for `dtype` in the shadow."""
+    return torch.complex128 if dtype.is_complex else torch.float64 if dtype.is_floating_point else dtype
+
+
+def dense(tensor: Tensor) -> Tensor:
+    """The tensor in the ordinary strided layout."""
+    return tensor if tensor.layout == torch.strided else tensor.to_dense()
+
+
+def wide(tensor: Tensor) -> Tensor:
+    """The values in float64 or complex128, outside any graph."""
+    return dense(tensor.detach()).to(wide_dtype(tensor.dtype))
+
+
+def real(tensor: Tensor) -> Tensor:
+    """A complex tensor as pairs of real numbers, which is how autograd treats it."""
+    return torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor
+
+
+def finite(tensor: Tensor) -> Tensor:
+    """The tensor with zeros for NaN and infinity."""
+    return tensor if all_finite(tensor) else torch.where(tensor.isfinite(), tensor, 0)
+
+
+def all_finite(tensor: Tensor) -> bool:
+    """Whether there is no NaN and no infinity."""
+    tensor = dense(tensor.detach())
+    if tensor.dtype.itemsize == 1:
+        tensor = tensor.float()
+    return bool(tensor.sum().isfinite()) or bool(tensor.isfinite().all())
+
+
+def norm(tensor: Tensor) -> float:
+    """The Euclidean norm."""
+    tensor = real(dense(tensor.detach()))
+    if tensor.dtype.itemsize < 4:
+        tensor = tensor.float()
+    result = float(torch.linalg.vector_norm(tensor))
+    if 1e-15 < result < 1e15 or not tensor.numel():
+        return result
+    top = peak(tensor)  # the squares may have overflowed or underflowed
+    return top * float(torch.linalg.vector_norm(tensor / top)) if 0 < top < math.inf else top
+
+
+def peak(tensor: Tensor) -> float:
+    """The largest magnitude."""
+    return float(tensor.detach().abs().max()) if tensor.numel() else 0.0
+
+
+def rms(tensor: Tensor) -> float:
+    """The root mean square of the finite elements."""
+    size = norm(tensor)
+    return (size if math.isfinite(size) else norm(finite(tensor))) / math.sqrt(max(tensor.numel(), 1))
+
+
+def dot(a: Tensor, b: Tensor) -> float:
+    """The real inner product, in float64."""
+    return float(torch.dot(real(wide(a)).reshape(-1), real(wide(b)).reshape(-1)))
+
+
+def distance(a: Tensor, b: Tensor) -> float:
+    """The norm of the difference. Equal infinities and NaNs do not count; unequal ones make it infinite."""
+    a, b = dense(a.detach()), dense(b.detach())
+    if a.shape != b.shape:
+        return math.inf
+    if a.dtype != b.dtype or a.dtype.itemsize < 4:
+        a, b = wide(a), wide(b)
+    result = norm(a - b)
+    if math.isfinite(result):
+        return result
+    result = norm(torch.where((a == b) | (a.isnan() & b.isnan()), 0, a - b))
+    return result if math.isfinite(result) else math.inf
+
+
+def total(norms: Iterable[float]) -> float:
+    """The norm of several tensors together, from the norm of each."""
+    return math.hypot(*norms)
+
+
+def eps(dtype: torch.dtype) -> float:
+    """The spacing of a dtype's values at 1."""
+    return torch.finfo(dtype).eps
+
+
+def dtype_name(dtype: torch.dtype) -> str:
+    """Such as "bfloat16"."""
+    return str(dtype).removeprefix("torch.")
+
+
+def unravel(position: int, shape: Iterable[int]) -> tuple[int, ...]:
+    """The index of the element at a row-major position."""
+    index = []
+    for size in reversed(tuple(shape)):
+        position, rest = divmod(position, size)
+        index.append(rest)
+    return tuple(reversed(index))
+
+
+def worst_element(got: Tensor, expected: Tensor) -> dict[str, Any]:
+    """The index, and both values, of the element that is furthest off."""
+    got, expected = wide(got), wide(expected)
+    error = (got - expected).abs().nan_to_num(nan=math.inf)
+    index = unravel(int(error.argmax()), got.shape)
+    return {"index": list(index), "got": got[index].item(), "expected": expected[index].item()}
+
+
+def random_signs(like: Tensor, generator: torch.Generator, dtype: torch.dtype | None = None) -> Tensor:
+    """Packed values of either sign and of size 0.5 to 1.5.
+
+    Unlike Gaussian values, none is near zero, so no element is left out of a probe by chance.
+    """
+    shape = (*like.shape, 2) if like.is_complex() else like.shape
+    values = torch.empty(shape, dtype=torch.float32, device="cpu").uniform_(-1, 1, generator=generator)
+    values.add_(torch.copysign(values.new_tensor(0.5), values))
+    return (torch.view_as_complex(values) if like.is_complex() else values).to(like.device, dtype or like.dtype)

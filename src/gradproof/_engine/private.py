@@ -1,0 +1,176 @@
+"""Every private name of torch that gradproof relies on. A new torch release is checked here first."""
+
+import functools
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.autograd.function import BackwardCFunction, _SingleLevelFunction
+from torch.autograd.graph import Node
+from torch.multiprocessing.reductions import StorageWeakRef
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils.weak import WeakIdKeyDictionary
+
+__all__ = ["StorageWeakRef", "TorchDispatchMode", "WeakIdKeyDictionary"]
+
+COMPILED_WRAPPER = "_orig_mod"
+
+
+@dataclass(frozen=True)
+class Schema:
+    """What an operator declares about itself."""
+
+    name: str
+    stock: bool
+    arguments: tuple[str, ...] = ()
+    written: tuple[str, ...] = ()
+    outs: tuple[str, ...] = ()
+    tags: frozenset[str] = frozenset()
+
+    def argument(self, name: str, args: Any, kwargs: Any) -> Any:
+        """The value passed for `name`, or None."""
+        if name in kwargs or name not in self.arguments:
+            return kwargs.get(name)
+        position = self.arguments.index(name)
+        return args[position] if position < len(args) else None
+
+
+@functools.cache
+def schema(func: Any) -> Schema:
+    """Describe an operator. Higher-order operators have no schema, and count as foreign."""
+    if not isinstance(func, torch._ops.OpOverload):
+        return Schema(str(func), stock=False)
+    arguments = func._schema.arguments
+    written = [a for a in arguments if a.alias_info is not None and a.alias_info.is_write]
+    stock = func.namespace in ("aten", "prim", "prims", "profiler")
+    return Schema(
+        name=func.overloadpacket.__name__ if stock else func._schema.name,
+        stock=stock,
+        arguments=tuple(a.name for a in arguments),
+        written=tuple(a.name for a in written),
+        outs=tuple(a.name for a in written if a.is_out),
+        tags=frozenset(tag.name for tag in func.tags),
+    )
+
+
+def unobserved() -> AbstractContextManager[Any]:
+    """A context in which dispatch modes see nothing."""
+    context: AbstractContextManager[Any] = torch._C._DisableTorchDispatch()
+    return context
+
+
+def storage_id(storage: torch.UntypedStorage) -> int:
+    """Identifies a storage for as long as a `StorageWeakRef` to it lives."""
+    return int(storage._cdata)
+
+
+def revive(weak: StorageWeakRef) -> torch.UntypedStorage | None:
+    """The storage behind a weak reference, if it still lives."""
+    storage: torch.UntypedStorage | None = torch.UntypedStorage._new_with_weak_ptr(weak.cdata)
+    return storage
+
+
+def is_dense(tensor: Tensor) -> bool:
+    """Whether the tensor is a strided view of real memory."""
+    return (
+        tensor.layout == torch.strided
+        and not (tensor.is_meta or tensor.is_nested or tensor.is_quantized or tensor._is_zerotensor())
+        and not is_wrapper(tensor)
+    )
+
+
+def is_wrapper(tensor: Tensor) -> bool:
+    """Whether the tensor is a subclass that implements operators itself."""
+    return type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__
+
+
+def in_transform() -> bool:
+    """Whether a `torch.func` transform is running."""
+    return torch._C._are_functorch_transforms_active()
+
+
+def view_base(tensor: Tensor) -> Tensor | None:
+    """The tensor that autograd takes this one for a view of."""
+    return tensor._base
+
+
+def negated_view(tensor: Tensor) -> Tensor:
+    """The same memory, read with the opposite sign."""
+    return torch._neg_view(tensor)
+
+
+def node_number(node: Node) -> int:
+    """The number of an autograd node; nodes count up as a thread makes them."""
+    return int(node._sequence_nr())
+
+
+def last_node_number() -> int:
+    """The number of the autograd node that this thread made last."""
+    return int(torch._C._autograd._get_sequence_nr()) - 1  # type: ignore[attr-defined]
+
+
+def running_node() -> Node | None:
+    """The autograd node whose backward is running."""
+    node: Node | None = torch._C._current_autograd_node()
+    return node
+
+
+def function_of(node: Node) -> Any:
+    """The `autograd.Function` behind a node, or None for a node written in C++."""
+    return node._forward_cls if isinstance(node, BackwardCFunction) else None  # type: ignore[attr-defined]
+
+
+@contextmanager
+def patched(owner: Any, name: str, replacement: Any) -> Iterator[None]:
+    """Set an attribute of a class or module, and put back exactly what was there."""
+    missing = object()
+    before = vars(owner).get(name, missing)
+    try:
+        setattr(owner, name, replacement)
+        yield
+    finally:
+        if before is not missing:
+            setattr(owner, name, before)
+        elif name in vars(owner):
+            delattr(owner, name)
+
+
+def around_functions(wrapper: Callable[..., Any]) -> AbstractContextManager[None]:
+    """Send each `Function.apply` through `wrapper(cls, apply, args, kwargs)`.
+
+    The patch sits below `Function` in the class order, so it also catches an `Op.apply` that was bound earlier.
+    """
+
+    def apply(cls: Any, /, *args: Any, **kwargs: Any) -> Any:
+        return wrapper(cls, super(_SingleLevelFunction, cls).apply, args, kwargs)
+
+    return patched(_SingleLevelFunction, "apply", classmethod(apply))
+
+
+def around_modules(wrapper: Callable[..., Any]) -> AbstractContextManager[None]:
+    """Send each call of a module, its hooks included, through `wrapper(module, call, args, kwargs)`."""
+    original = nn.Module._call_impl
+
+    def call(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+        return wrapper(module, functools.partial(original, module), args, kwargs)
+
+    return patched(nn.Module, "_call_impl", call)
+
+
+def on_grad_mode(listener: Callable[[bool], None]) -> AbstractContextManager[None]:
+    """Call `listener(enabled)` before Python code switches gradients on or off."""
+    original = torch._C._set_grad_enabled
+
+    def switch(enabled: bool) -> None:
+        listener(enabled)
+        original(enabled)
+
+    return patched(torch._C, "_set_grad_enabled", switch)
+
+
+def own_parameters(module: nn.Module) -> dict[str, Any]:
+    """The table in which a module keeps its own parameters."""
+    return module._parameters

@@ -1,0 +1,17 @@
+"""The stable ids of findings. Each has a paragraph in docs/findings.md."""
+
+from enum import StrEnum
+
+
+class Kind(StrEnum):
+    """What went wrong."""
+
+    WRONG_GRADIENT = "wrong-gradient"
+    CUT_GRADIENT = "cut-gradient"
+    INACCURATE_GRADIENT = "inaccurate-gradient"
+    NON_FINITE_GRADIENT = "non-finite-gradient"
+    NON_FINITE_VALUE = "non-finite-value"
+    GRAD_OUTPUT_LAYOUT = "grad-output-layout"
+    BACKWARD_OVERWRITES = "backward-overwrites"
+    BACKWARD_NOT_REPEATABLE = "backward-not-repeatable"
+    WRONG_TANGENT = "wrong-tangent"

@@ -1,0 +1,1 @@
+"""Views of a report, drawn from its plain data."""

@@ -1,0 +1,90 @@
+"""The terminal view. Text from the user's code is never read as markup or as an escape sequence."""
+
+import textwrap
+from collections.abc import Iterator, Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from rich.text import Text
+
+WIDTH = 100
+_COLOURS = {"pass": "bold green", "fail": "bold red", "inconclusive": "bold yellow"}
+
+_Line = list[tuple[str, str]]
+
+
+def plain(report: Mapping[str, Any]) -> str:
+    """The report without colour."""
+    return "\n".join("".join(text for text, _ in line) for line in _lines(report))
+
+
+def styled(report: Mapping[str, Any]) -> "Text":
+    """The report in colour, for a rich console."""
+    from rich.text import Text
+
+    return Text("\n").join(Text.assemble(*line) for line in _lines(report))
+
+
+def printable(text: str) -> str:
+    """`text` with its control characters spelled out."""
+    return "".join(char if char.isprintable() else repr(char)[1:-1] for char in text)
+
+
+def listing(items: Sequence[str], most: int = 4) -> str:
+    """The first few of `items`, and how many more there are."""
+    if len(items) <= most + 1:
+        return ", ".join(items)
+    return f"{', '.join(items[:most])} and {len(items) - most} more"
+
+
+def _lines(report: Mapping[str, Any]) -> Iterator[_Line]:
+    verdict = report["verdict"]
+    yield [(verdict.upper(), _COLOURS[verdict]), ("  " + printable(report["title"]), "bold")]
+    yield from _paragraph(report["summary"], "  ", "  ", "")
+    for number, finding in enumerate(report["findings"], 1):
+        yield []
+        yield [(f"  {number}. ", ""), (finding["kind"], "bold red")]
+        yield from _paragraph(finding["message"], "     ", "     ", "")
+        for label, value in _facts(finding):
+            yield [(f"     {label:<11}", "dim"), (printable(value), "")]
+    if report["notes"]:
+        yield []
+    for note in report["notes"]:
+        yield from _paragraph(note, "  note: ", "        ", "dim")
+
+
+def _paragraph(text: str, first: str, rest: str, style: str) -> Iterator[_Line]:
+    lines = textwrap.wrap(
+        printable(text),
+        WIDTH,
+        initial_indent=first,
+        subsequent_indent=rest,
+        break_long_words=False,
+        break_on_hyphens=False,
+    )
+    return ([(line, style)] for line in lines)
+
+
+def _facts(finding: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
+    evidence = finding["evidence"]
+    if finding["site"] is not None:
+        yield "site", listing([site or "(root)" for site in evidence.get("sites", [finding["site"]])])
+    if finding["names"]:
+        yield "tensors", listing(finding["names"])
+    if "index" in evidence:
+        values = f"got {_number(evidence['got'])}"
+        if "expected" in evidence:
+            values += f", expected {_number(evidence['expected'])}"
+        yield "element", f"{evidence['tensor']} at {evidence['index']}: {values}"
+    if "node" in evidence:
+        yield "node", evidence["node"]
+    if finding["source"]:
+        yield "source", finding["source"]
+    if evidence.get("called_at") not in (None, finding["source"]):
+        yield "called at", evidence["called_at"]
+
+
+def _number(value: Any) -> str:
+    if isinstance(value, Mapping):
+        return f"({_number(value['real'])}, {_number(value['imag'])}j)"
+    return f"{value:.6g}" if isinstance(value, float) else str(value)
