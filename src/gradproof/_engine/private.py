@@ -11,12 +11,23 @@ from torch import Tensor, nn
 from torch.autograd.function import BackwardCFunction, _SingleLevelFunction
 from torch.autograd.graph import Node
 from torch.multiprocessing.reductions import StorageWeakRef
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.weak import WeakIdKeyDictionary
 
-__all__ = ["StorageWeakRef", "TorchDispatchMode", "WeakIdKeyDictionary"]
+__all__ = ["StorageWeakRef", "WeakIdKeyDictionary"]
 
 COMPILED_WRAPPER = "_orig_mod"
+
+
+class Mode(TorchDispatchMode):
+    """Sees each operator below autograd, higher-order ones too."""
+
+    supports_higher_order_operators = True
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # it only ever runs with the compiler switched off
 
 
 @dataclass(frozen=True)
@@ -25,6 +36,7 @@ class Schema:
 
     name: str
     stock: bool
+    view: bool = False
     arguments: tuple[str, ...] = ()
     written: tuple[str, ...] = ()
     outs: tuple[str, ...] = ()
@@ -49,11 +61,37 @@ def schema(func: Any) -> Schema:
     return Schema(
         name=func.overloadpacket.__name__ if stock else func._schema.name,
         stock=stock,
+        view=stock and (func.is_view or torch.Tag.inplace_view in func.tags),
         arguments=tuple(a.name for a in arguments),
         written=tuple(a.name for a in written),
         outs=tuple(a.name for a in written if a.is_out),
         tags=frozenset(tag.name for tag in func.tags),
     )
+
+
+def overloads(func: Any) -> Any:
+    """All overloads of an operator, as one function that picks among them."""
+    return func.overloadpacket
+
+
+def no_autocast() -> AbstractContextManager[Any]:
+    """A context without autocast, on any device."""
+    context: AbstractContextManager[Any] = torch._C._DisableAutocast()
+    return context
+
+
+@contextmanager
+def plain_kernels() -> Iterator[None]:
+    """Make torch build recurrent layers and attention from simple operators."""
+    mkldnn, cudnn = torch._C._get_mkldnn_enabled(), torch._C._get_cudnn_enabled()
+    try:
+        torch._C._set_mkldnn_enabled(False)
+        torch._C._set_cudnn_enabled(False)
+        with sdpa_kernel(SDPBackend.MATH):
+            yield
+    finally:
+        torch._C._set_mkldnn_enabled(mkldnn)
+        torch._C._set_cudnn_enabled(cudnn)
 
 
 def unobserved() -> AbstractContextManager[Any]:
@@ -102,7 +140,7 @@ def negated_view(tensor: Tensor) -> Tensor:
     return torch._neg_view(tensor)
 
 
-def node_number(node: Node) -> int:
+def node_number(node: Any) -> int:
     """The number of an autograd node; nodes count up as a thread makes them."""
     return int(node._sequence_nr())
 

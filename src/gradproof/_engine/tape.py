@@ -62,18 +62,19 @@ class Ref:
         result = result.conj() if self.conj else result
         return private.negated_view(result) if self.neg else result
 
-    def add_into(self, data: Tensor, values: Tensor) -> None:
-        """Add `values` to this tensor within `data`; elements that share an address add up there."""
+    def add_into(self, data: Tensor, values: Tensor, amount: float = 1.0) -> None:
+        """Add `amount` times `values` to this tensor within `data`; elements that share an address add up there."""
         values = measures.dense(values)
         if not self.overlaps():
-            self.view(data).add_(values)
+            self.view(data).add_(values, alpha=amount)
             return
         values = values.conj() if self.conj else values
         values = measures.real(-values if self.neg else values)
         count = 2 if self.dtype.is_complex else 1
         addresses = torch.arange(len(data) // count, device=data.device)
         index = addresses.as_strided(self.shape, self.stride, self.offset).reshape(-1)
-        data[: len(addresses) * count].view(-1, count).index_add_(0, index, values.reshape(-1, count).to(data.dtype))
+        values = values.reshape(-1, count).to(data.dtype)
+        data[: len(addresses) * count].view(-1, count).index_add_(0, index, values, alpha=amount)
 
     def overlaps(self) -> bool:
         """Whether two elements may share an address."""
@@ -119,7 +120,9 @@ class Node:
         outputs: The mark of each output's value, by output number.
         forward: The tape positions of a custom node's forward.
         backward: The tape positions of its backward.
-        overwrites: What its backward was given and wrote to, with the line if that is known.
+        arguments: The floating-point arguments of a custom forward, with their real values.
+        steering: Masks and counts that decided a shape or a Python branch in it. A replay cannot follow them.
+        literal_eps: The precision of the coarsest constant that it made from Python numbers.
     """
 
     name: str
@@ -136,7 +139,9 @@ class Node:
     grad_inputs: "dict[int, Mark]" = field(default_factory=dict)
     forward: range = range(0)
     backward: range = range(0)
-    overwrites: list[tuple[str, Line | None]] = field(default_factory=list)
+    arguments: "list[Mark]" = field(default_factory=list)
+    steering: "list[Mark]" = field(default_factory=list)
+    literal_eps: float = 0.0
 
 
 class Edge(NamedTuple):
@@ -208,14 +213,14 @@ class Cut:
     Attributes:
         how: Such as "detach" or "no_grad".
         documented: The feature of torch that does this on purpose, if one does.
-        entered: The `with` line, for `no_grad`.
+        factor: The share of the gradient that still passes, where that is not zero.
         reads: Which argument of which operator reads the cut values.
     """
 
     how: str
     place: Place
     documented: str | None = None
-    entered: Line | None = None
+    factor: Tensor | None = None
     reads: list[tuple[Op, int]] = field(default_factory=list)
 
 
@@ -234,9 +239,11 @@ class Tape:
     Attributes:
         forward_end: The entries before this position are the forward.
         nodes: The graph, in the order of the forward.
-        steering: Masks and counts that decided a shape or a Python branch. A replay cannot follow them.
-        given: The arguments and incoming gradients of custom nodes.
         hidden_writes: Floating-point values that opaque code wrote outside any custom node.
+        escaped_hooks: Nodes in whose hooks a gradient went to Python or NumPy.
+        spoiled: For each position that produced NaN or infinity, its reads that had some already.
+        softened: An additive mask is gentler on the tape than it was in the real run.
+        reentrant: A reentrant checkpoint ran as plain code.
     """
 
     entries: list[Entry] = field(default_factory=list)
@@ -245,8 +252,10 @@ class Tape:
     cuts: list[Cut] = field(default_factory=list)
     escapes: list[Escape] = field(default_factory=list)
     hidden_writes: list[Load] = field(default_factory=list)
-    steering: list[Mark] = field(default_factory=list)
-    given: list[Mark] = field(default_factory=list)
+    escaped_hooks: set[Node] = field(default_factory=set)
+    spoiled: dict[int, list[Ref]] = field(default_factory=dict)
+    softened: bool = False
+    reentrant: bool = False
     _last_uses: dict[int, dict[int, list[Buffer]]] = field(default_factory=dict)
 
     def ops(self, span: Iterable[int] | None = None) -> list[Op]:

@@ -1,0 +1,60 @@
+"""The only door into the user's code. A walk of the stack for their lines stops at this file."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from gradproof._engine import frames
+from gradproof._report import GradproofError
+
+
+class SubjectError(GradproofError):
+    """The user's code raised; `__cause__` holds their exception."""
+
+
+def forward(function: Callable[..., Any], args: Any, kwargs: Any, what: str = "The function") -> Any:
+    """Call the user's function."""
+    try:
+        return function(*args, **kwargs)
+    except GradproofError:
+        raise
+    except Exception as error:
+        raise SubjectError(f"{what} raised {frames.describe(error)}") from error
+
+
+def backward(
+    outputs: Sequence[Tensor],
+    seeds: Sequence[Tensor],
+    leaves: Sequence[Tensor],
+    *,
+    create_graph: bool = False,
+    accumulate: bool = False,
+) -> list[Tensor | None]:
+    """The gradient of each leaf. The graph and each `.grad` stay as they were.
+
+    `accumulate` goes through `.backward()`, which reentrant checkpointing needs. It is not the default because it
+    fires hooks that may step an optimizer.
+    """
+    pairs = [(output, seed) for output, seed in zip(outputs, seeds, strict=True) if output.requires_grad]
+    if not pairs or not leaves:
+        return [None] * len(leaves)
+    roots, grads = zip(*pairs, strict=True)
+    kept = [(leaf, leaf.grad) for leaf in leaves if leaf.is_leaf]
+    try:
+        for leaf, _ in kept:
+            leaf.grad = None
+        found: Sequence[Tensor | None] = [None] * len(leaves)
+        if accumulate:
+            torch.autograd.backward(roots, grads, retain_graph=True, create_graph=create_graph)
+        else:
+            found = torch.autograd.grad(roots, leaves, grads, True, create_graph, allow_unused=True)
+        # A backward that runs a backward of its own leaves that part in `.grad`.
+        aside = [leaf.grad if leaf.is_leaf else None for leaf in leaves]
+        return [a if b is None else b if a is None else a + b for a, b in zip(found, aside, strict=True)]
+    except Exception as error:
+        raise SubjectError(f"The backward raised {frames.describe(error)}") from error
+    finally:
+        for leaf, grad in kept:
+            leaf.grad = grad

@@ -1,0 +1,85 @@
+"""The float64 form of one operator."""
+
+import dataclasses
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from gradproof._engine import measures, operators, private
+from gradproof._engine.tape import Op, Ref, flatten, substitute
+
+
+class NoTwinError(Exception):
+    """An operator cannot run in float64."""
+
+    def __init__(self, name: str, reason: str) -> None:
+        super().__init__(f"{name}: {reason}")
+        self.name = name
+
+
+def run(op: Op, tensors: list[Tensor]) -> list[Tensor]:
+    """Run `op` with `tensors` in place of its reads."""
+    info, supply = private.schema(op.func), iter(tensors)
+    args, kwargs = substitute((list(op.args), op.kwargs), Ref, lambda _: next(supply))
+    args, kwargs = substitute((args, kwargs), torch.dtype, measures.wide_dtype)
+
+    def change(name: str, how: Any) -> None:
+        if name in kwargs:
+            kwargs[name] = how(kwargs[name])
+        elif name in info.arguments[: len(args)]:
+            args[info.arguments.index(name)] = how(args[info.arguments.index(name)])
+
+    change("half_to_float", lambda _: False)
+    if "attention" in info.name:
+        change("attn_mask", _saturated)
+    if op.outs and op.outs[0] is not None and "dtype" in info.arguments[len(args) :] and kwargs.get("dtype") is None:
+        if not any(tensor.is_floating_point() or tensor.is_complex() for tensor in tensors):
+            kwargs["dtype"] = measures.wide_dtype(op.outs[0].dtype)  # instead of the default dtype
+    elif "pointwise" in info.tags and op.outs and op.outs[0] is not None and op.outs[0].dtype.is_floating_point:
+        args = _promoted(args, tensors)
+    try:
+        result = flatten((_grouped_mm if info.name == "_grouped_mm" else op.func)(*args, **kwargs))
+    except (RuntimeError, IndexError, TypeError) as error:
+        raise NoTwinError(info.name, str(error).partition("\n")[0]) from error
+    return [tensor.zero_() for tensor in result] if operators.is_uninitialised(info) else result
+
+
+def without_out(op: Op) -> Op | None:
+    """The same call without its `out=` arguments, if it has any."""
+    outs = private.schema(op.func).outs
+    if not outs:
+        return None
+    kwargs = {name: value for name, value in op.kwargs.items() if name not in outs}
+    reads = op.reads[: len(op.reads) - len(op.writes)]
+    return dataclasses.replace(op, func=private.overloads(op.func), kwargs=kwargs, reads=reads, writes=[], outs=[])
+
+
+def _promoted(args: list[Any], tensors: list[Tensor]) -> list[Any]:
+    """Arithmetic on integers alone, such as `count / 3`, would give the default dtype."""
+    if not tensors or any(tensor.is_floating_point() or tensor.is_complex() for tensor in tensors):
+        return args
+    return [args[0].double(), *args[1:]] if isinstance(args[0], Tensor) else args
+
+
+def _saturated(mask: Tensor | None) -> Tensor | None:
+    """A mask that swallows the scores in float64 as it does in the real run, where a fused backward goes wrong."""
+    if mask is None or not mask.is_floating_point() or not mask.numel() or mask.min() > operators.MASK_LEVEL:
+        return mask
+    return torch.where(mask <= operators.MASK_LEVEL, mask * 1e25, mask)
+
+
+def _grouped_mm(a: Tensor, b: Tensor, offs: Tensor | None = None, bias: Tensor | None = None, *_: Any) -> Tensor:
+    if offs is None:
+        result = a @ b
+    else:
+        ends = offs.tolist()
+        parts = list(enumerate(map(slice, [0, *ends], ends)))
+        if a.ndim == b.ndim:
+            result = torch.stack([a[:, part] @ b[part] for _, part in parts])
+        elif a.ndim == 2:
+            result = torch.cat([a[part] @ b[i] for i, part in parts] + [a.new_zeros(len(a) - ends[-1], b.shape[2])])
+        else:
+            rest = a.new_zeros(a.shape[1], b.shape[1] - ends[-1])
+            result = torch.cat([a[i] @ b[:, part] for i, part in parts] + [rest], 1)
+    return result if bias is None else result + bias
