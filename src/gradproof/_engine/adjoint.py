@@ -60,7 +60,7 @@ class Adjoint(Replay):
     ) -> dict[Any, Tensor]:
         """The gradient of each wanted tensor at the start of `span`.
 
-        Each seed enters at its mark. At each of `stops` the gradient is dropped.
+        Each seed enters at its mark. The gradient that reaches one of `stops` ends there, and is returned under it.
         """
         grads: dict[Buffer, Tensor] = {}
 
@@ -83,6 +83,7 @@ class Adjoint(Replay):
         for mark, seed in seeds:
             entering.setdefault(mark, []).append(seed)
         stopped = set(stops)
+        found: dict[Any, Any] = {}
         with plain_arithmetic():
             for position in reversed(span):
                 entry = self.tape.entries[position]
@@ -90,7 +91,8 @@ class Adjoint(Replay):
                     for seed in entering.get(entry, ()):
                         entry.ref.add_into(room(entry.ref.buffer), seed)
                     if entry in stopped:
-                        take(entry.ref)
+                        room(entry.ref.buffer)
+                        found[entry] = take(entry.ref)
                 elif isinstance(entry, Load):
                     take(entry.ref)
                 elif isinstance(entry, Op) and entry in self._steps:
@@ -99,7 +101,7 @@ class Adjoint(Replay):
                     for (ref, _, factor), grad in zip(inputs, _pull(inputs, flowing), strict=False):
                         if grad is not None:
                             ref.add_into(room(ref.buffer), grad if factor is None else measures.dense(grad) * factor)
-            return {key: ref.view(room(ref.buffer)) for key, ref in wanted.items() if not ref.buffer.whole}
+            return found | {key: ref.view(room(ref.buffer)) for key, ref in wanted.items() if not ref.buffer.whole}
 
 
 def _differentiable(

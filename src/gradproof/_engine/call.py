@@ -30,9 +30,10 @@ def backward(
     leaves: Sequence[Tensor],
     *,
     create_graph: bool = False,
+    retain: bool = False,
     accumulate: bool = False,
 ) -> list[Tensor | None]:
-    """The gradient of each leaf. The graph and each `.grad` stay as they were.
+    """The gradient of each leaf. Each `.grad` stays as it was.
 
     `accumulate` goes through `.backward()`, which reentrant checkpointing needs. It is not the default because it
     fires hooks that may step an optimizer.
@@ -47,9 +48,9 @@ def backward(
             leaf.grad = None
         found: Sequence[Tensor | None] = [None] * len(leaves)
         if accumulate:
-            torch.autograd.backward(roots, grads, retain_graph=True, create_graph=create_graph)
+            torch.autograd.backward(roots, grads, retain_graph=retain or create_graph, create_graph=create_graph)
         else:
-            found = torch.autograd.grad(roots, leaves, grads, True, create_graph, allow_unused=True)
+            found = torch.autograd.grad(roots, leaves, grads, retain or create_graph, create_graph, allow_unused=True)
         # A backward that runs a backward of its own leaves that part in `.grad`.
         aside = [leaf.grad if leaf.is_leaf else None for leaf in leaves]
         return [a if b is None else b if a is None else a + b for a, b in zip(found, aside, strict=True)]

@@ -57,6 +57,9 @@ class FunctionWatcher:
             recorder.tape.reentrant = True
             return args[0](*args[2:])
         tracked = [arg for arg in args if isinstance(arg, Tensor) and arg.requires_grad]
+        if not recorder.in_forward:
+            dense = [tensor for tensor in tracked if private.is_dense(tensor) and recorder.knows(tensor)]
+            recorder.tape.recomputed += [recorder.mark(tensor, native=True) for tensor in dense]
         if not (recorder.in_forward and tracked and torch.is_grad_enabled()):
             return apply(*args, **kwargs)
 

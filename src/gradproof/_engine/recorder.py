@@ -122,6 +122,10 @@ class Recorder(private.Mode):
         self._add(mark)
         return mark
 
+    def knows(self, tensor: Tensor) -> bool:
+        """Whether the tensor's memory is on the tape."""
+        return self._buffers.knows(tensor)
+
     def meet(self, tensor: Tensor) -> None:
         """Take in a tensor that may be older than the run."""
         known = self._buffers.knows(tensor)
@@ -300,8 +304,9 @@ class Recorder(private.Mode):
             op.reads, op.writes, op.outs, op.live = [source, mask], [], op.outs[:1], (op.live[0], False)
             self._add(op)
         elif follows:
-            random = again is None and info.stock and info.name not in self._options.foreign
+            random = info.stock and info.name not in self._options.foreign
             for load in loads:
+                load.random = random
                 if measures.is_float(load.ref.dtype):
                     self._unseen_write(load, f"{'the random' if random else 'the'} operator {info.name}", again)
 
@@ -332,8 +337,6 @@ class Recorder(private.Mode):
             self._opaque(f"{how}()" if how.isidentifier() else how)
         elif ref.buffer.live and self.in_forward:
             self.tape.escapes.append(Escape(how, self.place(), self.mark(tensor)))
-        elif ref.buffer.live and (node := self.graph.running()) is not None and frames.current_line():
-            self.tape.escaped_hooks.add(node)
 
     def _steer(self, tensor: Tensor) -> None:
         if (node := self._custom()) is not None and not measures.is_float(tensor.dtype):

@@ -52,13 +52,18 @@ class Sites:
         return any(glob == name or fnmatchcase(name, glob) for glob in globs for name in names)
 
     @contextmanager
-    def follow(self, on_call: Callable[[nn.Module, Any, Any], None] | None = None) -> Iterator[None]:
-        """Keep `stack` up to date during one call of the root, and tell `on_call` of each module's call."""
+    def follow(self, on_call: Callable[[nn.Module, Any, Any], None] | None = None, start: Stack = ()) -> Iterator[None]:
+        """Keep `stack` up to date during one call of the root, and tell `on_call` of each module's call.
+
+        `start` holds the sites that count as open already, when only a part of the model runs.
+        """
         thread = threading.get_ident()
 
         def around(module: nn.Module, call: Callable[..., Any], args: Any, kwargs: Any) -> Any:
             if threading.get_ident() != thread or private.running_node() is not None:
                 return call(*args, **kwargs)  # recomputation in a backward is no new call
+            if on_call is not None and self.path(module) is None:
+                on_call(module, args, kwargs)
             before, path = self.stack, self.path(module)
             wrapped = before[-1].partition("#")[0] == path
             if path is not None and not wrapped:
@@ -66,12 +71,13 @@ class Sites:
                 self._calls[path] += 1
                 self.stack = (*before, f"{path}#{count}" if count else path)
             try:
-                if on_call is not None:
+                if on_call is not None and path is not None:
                     on_call(module, args, kwargs)
                 return call(*args, **kwargs)
             finally:
                 self.stack = before
 
         self._calls.clear()
+        self.stack = ("", *start)
         with private.around_modules(around):
             yield

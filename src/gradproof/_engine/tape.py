@@ -5,7 +5,6 @@ activations, only what it cannot compute again: the memory that was there before
 code outside torch's dispatcher wrote.
 """
 
-import functools
 from collections.abc import Callable, Hashable, Iterable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -191,6 +190,7 @@ class Load:
     data: Tensor
     place: Place
     node: Node | None
+    random: bool = False
     position: int = -1
 
 
@@ -240,7 +240,7 @@ class Tape:
         forward_end: The entries before this position are the forward.
         nodes: The graph, in the order of the forward.
         hidden_writes: Floating-point values that opaque code wrote outside any custom node.
-        escaped_hooks: Nodes in whose hooks a gradient went to Python or NumPy.
+        recomputed: The arguments of custom forwards that checkpointing ran again, with their real values.
         spoiled: For each position that produced NaN or infinity, its reads that had some already.
         softened: An additive mask is gentler on the tape than it was in the real run.
         reentrant: A reentrant checkpoint ran as plain code.
@@ -252,7 +252,7 @@ class Tape:
     cuts: list[Cut] = field(default_factory=list)
     escapes: list[Escape] = field(default_factory=list)
     hidden_writes: list[Load] = field(default_factory=list)
-    escaped_hooks: set[Node] = field(default_factory=set)
+    recomputed: list[Mark] = field(default_factory=list)
     spoiled: dict[int, list[Ref]] = field(default_factory=dict)
     softened: bool = False
     reentrant: bool = False
@@ -292,17 +292,6 @@ class Tape:
             if any(ref.buffer in found for ref in op.results):
                 found.update(ref.buffer for ref in op.reads)
         return found
-
-    @functools.cached_property
-    def lowest_dtype(self) -> torch.dtype:
-        """The coarsest floating-point dtype that the forward computed in."""
-        dtypes = {
-            ref.buffer.dtype
-            for entry in self.entries[: self.forward_end]
-            for ref in refs(entry)
-            if ref.buffer.dtype.is_floating_point and ref.buffer.live
-        }
-        return max(dtypes, key=measures.eps, default=torch.float32)
 
 
 def refs(entry: Entry) -> list[Ref]:

@@ -29,15 +29,15 @@ def children(value: Any) -> list[tuple[str, Any, Any]]:
     return [(f".{name}", name, part) for name, part in getattr(value, "__dict__", {}).items()]
 
 
-def walk(value: Any, name: str = "", _above: tuple[int, ...] = ()) -> Iterator[tuple[str, Any]]:
-    """Every part of `value`, itself first, with a name such as `args[0]['mask']`."""
+def walk(value: Any, name: str = "", _above: tuple[int, ...] = (), *, depth: int | None = None) -> Iterator[tuple[str, Any]]:
+    """Every part of `value`, itself first, with a name such as `args[0]['mask']`, down to `depth`."""
     if id(value) in _above:
         return
     if len(_above) > MAX_DEPTH:
         raise GradproofError(f"{name[:40]}... is nested more than {MAX_DEPTH} deep. Pass a flatter structure.")
     yield name, value
-    for suffix, _, part in children(value):
-        yield from walk(part, name + suffix, (*_above, id(value)))
+    for suffix, _, part in children(value) if depth is None or len(_above) < depth else ():
+        yield from walk(part, name + suffix, (*_above, id(value)), depth=depth)
 
 
 def tensors(value: Any, name: str = "") -> list[tuple[str, Tensor]]:
@@ -67,3 +67,12 @@ def replace(value: Any, change: Callable[[Tensor], Tensor], _above: tuple[int, .
         else:
             object.__setattr__(result, key, part)
     return result
+
+
+def snapshot(value: Any, change: Callable[[Tensor], Tensor]) -> Any:
+    """Like `replace`, but every container is copied, so that later changes to it, as to a cache, do not show."""
+    memo: dict[int, Any] = {}
+    for _, part in walk(value):
+        if id(part) not in memo and (isinstance(part, Tensor) or not (children(part) or isinstance(part, list | dict))):
+            memo[id(part)] = change(part) if isinstance(part, Tensor) else part
+    return copy.deepcopy(value, memo)

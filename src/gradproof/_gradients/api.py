@@ -1,0 +1,171 @@
+"""`check_gradients`: validates the call, guards the user's state, and runs the stages."""
+
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from gradproof._engine import private, tree
+from gradproof._engine.guard import Guard
+from gradproof._gradients import exhaustive as jacobian
+from gradproof._gradients import forward_mode as tangents
+from gradproof._gradients import parts, stages
+from gradproof._gradients.subject import Subject
+from gradproof._overrides import OVERRIDES, announce
+from gradproof._report import Draft, GradproofError, Report
+
+Globs = str | Iterable[str]
+
+
+def check_gradients(
+    fn: Callable[..., Any],
+    args: Any,
+    kwargs: Mapping[str, Any] | None = None,
+    *,
+    order: int = 1,
+    forward_mode: bool = False,
+    exhaustive: bool = False,
+    allow: Globs = (),
+    include: Globs | None = None,
+    seed: int = 0,
+) -> Report:
+    """Check that the backward of `fn(*args, **kwargs)` is the derivative of its forward, and is accurate.
+
+    Pass the real sizes and dtypes: there is no need for float64 and no tolerance to choose. Every argument,
+    parameter and captured tensor that requires a gradient is checked.
+
+    Args:
+        fn: A function, a module or an `autograd.Function`.
+        args: A tuple of arguments, or a lone tensor.
+        kwargs: Keyword arguments.
+        order: 2 also checks the gradient of the gradient.
+        forward_mode: Also check forward-mode tangents.
+        exhaustive: Also compare every entry of the Jacobian. For small inputs.
+        allow: Globs of call sites whose surrogate gradients are deliberate.
+        include: Globs of call sites to check one by one, instead of the whole.
+        seed: Seeds the probes, and the random draws of `fn`.
+
+    Returns:
+        A report that is true only on a pass.
+
+    Raises:
+        GradproofError: There is nothing to check, `fn` raises, or the work is too large.
+    """
+    __tracebackhide__ = True
+    if order not in (1, 2) or isinstance(order, bool):
+        raise GradproofError(f"order must be 1 or 2, not {order!r}.")
+    draft = Draft()
+    options = {"order": order, "forward_mode": forward_mode, "exhaustive": exhaustive}
+    claim = examine(draft, fn, args, kwargs, allow=allow, include=include, seed=seed, **options)  # type: ignore[arg-type]
+    return draft.finish(f"gradients of {title(fn)}", claim)
+
+
+def examine(
+    draft: Draft,
+    fn: Callable[..., Any],
+    args: Any,
+    kwargs: Mapping[str, Any] | None,
+    *,
+    allow: Globs,
+    include: Globs | None,
+    seed: int,
+    loss: Callable[[Any], Any] | None = None,
+    order: int = 1,
+    forward_mode: bool = False,
+    exhaustive: bool = False,
+) -> str:
+    """Add the gradient check to a draft. Returns what a pass would claim."""
+    function, arguments, keywords = _validated(fn, args, kwargs)
+    allowed, included = _globs("allow", allow), None if include is None else _globs("include", include)
+    if included == ():
+        raise GradproofError("include= is empty, so nothing would be checked. Leave it out to check everything.")
+    if not isinstance(seed, int) or not 0 <= seed < 2**63:
+        raise GradproofError(f"seed must be a whole number from 0 to 2**63 - 1, not {seed!r}.")
+    seed = seed if OVERRIDES.seed is None else OVERRIDES.seed
+
+    count = 0
+    with Guard(seed) as guard, torch.inference_mode(False), torch.enable_grad():
+        whole = Subject(function, arguments, keywords, guard, seed, loss=loss)
+        for subject in [whole] if included is None else parts.split(whole, included):
+            try:
+                _examine(subject, allowed, draft, order, forward_mode, exhaustive)
+                count += len(subject.leaves)
+            except stages.NothingToCheckError:
+                if included is None:
+                    raise
+                draft.note(f"{subject.root[0] if subject.root else 'The root'} has no gradient to check.")
+    if allowed and not any(note.startswith("Accepted by allow=") for note in draft.notes):
+        draft.note(f"allow={list(allowed)} matched no surrogate.")
+    if included is not None:
+        draft.note(f"Only the call sites {list(included)} were checked, each on the inputs that it gets in the model.")
+    what = "first and second derivatives" if order == 2 else "gradients"
+    return f"The {what} of {count} tensor{'s' * (count != 1)} match finite differences" + " in both modes" * forward_mode
+
+
+def title(fn: Any) -> str:
+    """A short name for a function or a model."""
+    owner = getattr(fn, "__self__", None)
+    if isinstance(owner, type):
+        return owner.__name__
+    fn = getattr(fn, private.COMPILED_WRAPPER, fn)
+    return str(getattr(fn, "__name__", None) or type(fn).__name__)
+
+
+def _examine(
+    subject: Subject, allow: tuple[str, ...], draft: Draft, order: int, forward_mode: bool, exhaustive: bool
+) -> None:
+    before = len(draft.findings)
+    for derivative in range(1, order + 1):
+        recording = stages.run(subject, allow, draft)
+        if recording is not None and len(draft.findings) == before and (exhaustive or OVERRIDES.exhaustive):
+            try:
+                jacobian.check(subject, recording, allow, draft)
+            except jacobian.TooLargeError as error:
+                if exhaustive:
+                    raise
+                draft.note(f"Not checked exhaustively. {str(error).partition(' Use ')[0]}")
+        if derivative == 2:
+            found = draft.findings[before:]
+            draft.findings[before:] = [
+                replace(f, message=f"In the second derivative: {f.message}", evidence=f.evidence | {"order": 2})
+                for f in found
+            ]
+        if recording is None or len(draft.findings) > before:
+            return
+        tape = recording.tape
+        subject.has_opaque = any(node.opaque for node in tape.nodes)
+        if forward_mode and derivative == 1:
+            announce("checking forward mode")
+            exact = not (subject.has_opaque or allow or any(cut.documented for cut in tape.cuts if cut.reads))
+            tangents.check(subject, recording, exact, draft)
+            before = len(draft.findings)
+        if derivative < order:
+            subject = subject.second_order()
+
+
+def _validated(fn: Any, args: Any, kwargs: Any) -> tuple[Callable[..., Any], tuple[Any, ...], dict[str, Any]]:
+    if isinstance(fn, type) and issubclass(fn, torch.autograd.Function):
+        fn = fn.apply
+    if isinstance(fn, type) and issubclass(fn, nn.Module):
+        raise GradproofError(f"{fn.__name__} is a class. Pass an instance of it, such as {fn.__name__}(...).")
+    if not callable(fn):
+        raise GradproofError(f"The first argument must be a function or a module, not {type(fn).__name__}.")
+    if not isinstance(args, Tensor | tuple | list):
+        hint = "Pass it as kwargs, with args=()." if isinstance(args, Mapping) else "Write (value,) for one argument."
+        raise GradproofError(f"args must be a tuple or a tensor, not {type(args).__name__}. {hint}")
+    if kwargs is not None and not isinstance(kwargs, Mapping):
+        raise GradproofError(f"kwargs must be a dict, not {type(kwargs).__name__}. Put all positional arguments in args.")
+    arguments, keywords = (args,) if isinstance(args, Tensor) else tuple(args), dict(kwargs or {})
+    for name, tensor in tree.tensors(arguments, "args") + tree.tensors(keywords, "kwargs"):
+        if tensor.is_meta:
+            raise GradproofError(f"{name} is on the meta device, so it has no values. Pass a real tensor.")
+    return fn, arguments, keywords
+
+
+def _globs(name: str, value: Any) -> tuple[str, ...]:
+    globs = (value,) if isinstance(value, str) else tuple(value) if isinstance(value, Iterable) else (value,)
+    if not all(isinstance(glob, str) for glob in globs):
+        raise GradproofError(f"{name}= takes names of call sites, such as ['layers.*.quant'], not {value!r:.80}.")
+    return globs

@@ -1,0 +1,214 @@
+"""Habits of real kernels that one plain backward does not show.
+
+Each custom backward is fed the same gradient packed, strided, expanded and a second time, and must answer alike and
+leave alone what it was given.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils.checkpoint import CheckpointFunction
+
+from gradproof._engine import call, graph, measures, memory, private
+from gradproof._engine.tape import Node, flatten
+from gradproof._gradients import diagnose
+from gradproof._gradients.accuracy import HARMLESS
+from gradproof._gradients.recording import Recording
+from gradproof._gradients.subject import Subject
+from gradproof._report import Draft, Finding, Kind
+
+Grads = Sequence[Tensor | None]
+Layout = Callable[[Tensor], Tensor]
+
+
+@dataclass
+class _Pass:
+    """What each custom node got and returned in one backward, by its number in the forward."""
+
+    incoming: dict[int, Grads] = field(default_factory=dict)
+    returned: dict[int, Grads] = field(default_factory=dict)
+    overwrote: dict[int, str] = field(default_factory=dict)
+    gradients: Grads = ()
+
+
+class _Graph:
+    """A fresh real forward, whose backward can be run with chosen gradients at the custom nodes."""
+
+    def __init__(self, subject: Subject) -> None:
+        self._subject = subject
+        self._given: dict[Any, list[tuple[str, private.StorageWeakRef]]] = {}
+        subject.guard.reset()
+        first = private.last_node_number() + 1
+        with torch.compiler.set_stance("force_eager"), private.around_functions(self._around):
+            self._outputs = subject.forward()
+        self.nodes = [node for node in graph.reachable(self._outputs, first) if graph.is_custom(node)]
+
+    def backward(self, like: _Pass | None = None, layout: Layout = torch.clone) -> _Pass:
+        """One backward. With `like`, every node gets the values that it got there, so none inherits a fault."""
+        result, prints = _Pass(), {}
+
+        def before(number: int, grads: Grads) -> Grads:
+            result.incoming[number] = like.incoming[number] if like else [graph.packed_copy(grad) for grad in grads]
+            fed = tuple(layout(g) if g is not None and private.is_dense(g) else g for g in result.incoming[number])
+            watched = [("its incoming gradient", g.untyped_storage()) for g in fed if g is not None and private.is_dense(g)]
+            watched += [(what, s) for what, weak in self._given.get(self.nodes[number], ()) if (s := private.revive(weak))]
+            prints[number] = [(what, storage, memory.fingerprint(storage)) for what, storage in watched]
+            return fed
+
+        def after(number: int, grads: Grads, _: Grads) -> None:
+            result.returned[number] = [None if grad is None else grad.detach().clone() for grad in grads]
+            for what, storage, fingerprint in prints.pop(number):
+                if memory.fingerprint(storage) != fingerprint:
+                    result.overwrote[number] = what
+
+        with ExitStack() as stack:
+            stack.enter_context(torch.compiler.set_stance("force_eager"))
+            for number, node in enumerate(self.nodes):
+                stack.callback(node.register_prehook(partial(before, number)).remove)
+                stack.callback(node.register_hook(partial(after, number)).remove)
+            self._subject.guard.reseed()
+            result.gradients = self._subject.backward(self._outputs, self._subject.seeds_for(self._outputs), True)
+        return result
+
+    def _around(self, cls: Any, apply: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        if cls is CheckpointFunction:
+            return args[0](*args[2:])
+        result = apply(*args, **kwargs)
+        outputs = [output for output in flatten(result) if output.grad_fn is not None]
+        if outputs and not private.in_transform():
+            tensors = [("its input", t) for t in flatten(args) if t.requires_grad] + [("its output", t) for t in outputs]
+            dense = [(what, tensor) for what, tensor in tensors if private.is_dense(tensor)]
+            self._given[outputs[0].grad_fn] = [(what, private.StorageWeakRef(t.untyped_storage())) for what, t in dense]
+        return result
+
+
+def check(subject: Subject, recording: Recording, draft: Draft) -> dict[tuple[Any, ...], str]:
+    """Add a finding for each bad habit. Returns the kind found for each node, under its `identity`."""
+    nodes = [node for node in recording.tape.nodes if node.custom]
+    if not nodes:
+        return {}
+    first = _Graph(subject)
+    if [graph.name_of(node) for node in first.nodes] != [node.name for node in nodes]:
+        draft.note("Strided gradients and a second backward were not tried: the graph differs from run to run.")
+        return {}
+    share = max(HARMLESS, 4 * measures.eps(recording.lowest_dtype))
+    plain = first.backward()
+    faults: dict[int, tuple[Kind, str, dict[str, Any], list[int] | None]] = {}
+    for number, what in plain.overwrote.items():
+        text = f"writes into {what}, which other parts of the graph, or a second backward, may still need. Write to a copy"
+        faults[number] = Kind.BACKWARD_OVERWRITES, text, {}, None
+
+    def compare(make: Callable[[], tuple[_Pass, _Pass]], kind: Kind, trial: str, text: str) -> None:
+        try:
+            expected, got = make()
+        except call.SubjectError as error:
+            draft.note(f"A custom backward refuses {trial} with an error: {str(error.__cause__).splitlines()[0][:200]}")
+            return
+        for number, wrong, evidence in _differences(expected, got, share):
+            faults.setdefault(number, (kind, text, evidence, wrong))
+
+    if all(what == "its incoming gradient" for what in plain.overwrote.values()):
+        text = "returns another gradient when it runs a second time on a retained graph. Leave what it saved unchanged"
+        compare(lambda: (plain, first.backward(plain)), Kind.BACKWARD_NOT_REPEATABLE, "a second run", text)
+    del first
+    text = "returns another gradient when grad_output is {}, as it is after {}. Call .contiguous() on it first"
+    compare(
+        lambda: (plain, _Graph(subject).backward(plain, _strided)),
+        Kind.GRAD_OUTPUT_LAYOUT,
+        "a strided grad_output",
+        text.format("strided", "a transpose or a slice"),
+    )
+    compare(
+        lambda: (
+            _Graph(subject).backward(plain, lambda grad: _expanded(grad).contiguous()),
+            _Graph(subject).backward(plain, _expanded),
+        ),
+        Kind.GRAD_OUTPUT_LAYOUT,
+        "an expanded grad_output",
+        text.format("expanded", "sum() or mean()"),
+    )
+
+    groups: dict[tuple[Any, ...], list[int]] = {}
+    for number in sorted(faults, reverse=True):
+        groups.setdefault((identity(nodes[number]), faults[number][0]), []).append(number)
+    for numbers in groups.values():
+        draft.findings.append(_finding(recording, [nodes[n] for n in numbers], faults[numbers[0]], plain, share))
+    return {identity(nodes[number]): plain.overwrote.get(number, "") for number in faults}
+
+
+def identity(node: Node) -> tuple[Any, ...]:
+    """The same for all nodes that run the same backward, in any recording."""
+    return node.name, node.defined_at
+
+
+def _finding(
+    recording: Recording,
+    nodes: list[Node],
+    fault: tuple[Kind, str, dict[str, Any], list[int] | None],
+    plain: _Pass,
+    share: float,
+) -> Finding:
+    (kind, text, evidence, wrong), node = fault, nodes[0]
+    edges = [edge for each in nodes for i, edge in enumerate(each.inputs) if wrong is None or i in wrong]
+    leaves, line = recording.behind(edges), node.defined_at or node.place.line
+    if wrong and edges[0] is not None:
+        direct = [leaf.name for leaf in leaves if leaf.node is edges[0].node]
+        evidence = evidence | {"tensor": direct[0] if direct else f"input {wrong[0]} of {node.name}"}
+    if kind == Kind.BACKWARD_OVERWRITES:
+        line = _overwriting_line(recording, node) or line
+        pairs = zip(recording.leaves, recording.native.gradients, plain.gradients, strict=True)
+        harmed = [(leaf, a, b) for leaf, a, b in pairs if a is not None and b is not None and _apart(a, b, share)]
+        if harmed:
+            leaves = [leaf for leaf, _, _ in harmed]
+            evidence = {"tensor": leaves[0].name, **measures.worst_element(*harmed[0][1:])}
+    return Finding(
+        kind=kind,
+        message=f"{node.name} {text}.",
+        site=node.place.site,
+        names=tuple(leaf.name for leaf in leaves),
+        phase="backward",
+        source=str(line) if line else None,
+        evidence=evidence | diagnose.node_evidence(nodes),
+    )
+
+
+def _overwriting_line(recording: Recording, node: Node) -> Any:
+    given = {mark.ref.buffer for mark in (*node.arguments, *node.outputs.values(), *node.grad_outputs.values())}
+    ops = recording.tape.ops(node.backward)
+    return next((op.place.line for op in ops if any(ref.buffer in given for ref in op.writes)), None)
+
+
+def _apart(got: Tensor, expected: Tensor, share: float, floor: float = 0.0) -> bool:
+    return measures.distance(got, expected) > share * max(measures.norm(measures.finite(measures.dense(expected))), floor)
+
+
+def _differences(expected: _Pass, got: _Pass, share: float) -> Iterator[tuple[int, list[int], dict[str, Any]]]:
+    for number, right in expected.returned.items():
+        floor = 0.01 * max((measures.norm(grad) for grad in right if grad is not None), default=0.0)
+        pairs = {i: (a, b) for i, (a, b) in enumerate(zip(got.returned[number], right, strict=True))}
+        wrong = [i for i, (a, b) in pairs.items() if a is not None and b is not None and _apart(a, b, share, floor)]
+        if wrong:
+            a, b = pairs[wrong[0]]
+            assert a is not None and b is not None
+            yield number, wrong, measures.worst_element(a, b)
+
+
+def _strided(grad: Tensor) -> Tensor:
+    """The same values, with the dimensions reversed in memory, gaps between them, and an offset."""
+    order = list(reversed(range(grad.ndim)))
+    room = grad.new_zeros(2 * grad.numel() + 16)[16::2]
+    return room.view([grad.shape[dim] for dim in order]).permute(order).copy_(grad)
+
+
+def _expanded(grad: Tensor) -> Tensor:
+    """One value at every index. The memory behind it is full size, so a kernel that ignores strides cannot crash."""
+    room = grad.new_zeros(grad.numel() + 1)
+    room[0] = grad.reshape(-1)[grad.reshape(-1).abs().argmax()] / 4 if grad.numel() else 0
+    return room[0].expand(grad.shape)
+
+

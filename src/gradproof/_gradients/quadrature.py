@@ -1,0 +1,222 @@
+"""Differences in a kernel's own dtype, for code that the shadow cannot see through.
+
+A small step would drown in rounding, so the step is large: the change of the result along a segment is held against
+the integral of the gradient along it. Five evenly spaced points that the dtype holds exactly give both, and their
+fourth differences measure the noise.
+"""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from gradproof._engine import call, measures
+from gradproof._gradients.subject import Run
+
+_BOOLE = (7 / 90, 32 / 90, 12 / 90, 32 / 90, 7 / 90)
+_FOURTH = (1, -4, 6, -4, 1)
+_SIGMAS = 5
+
+
+@dataclass
+class Kernel:
+    """Something that can be run, forward and backward, with some of its inputs replaced.
+
+    Attributes:
+        run: Takes new values by input number, and the gradients to start from.
+        eps: The precision of the coarsest dtype among its inputs and outputs.
+    """
+
+    inputs: list[Tensor]
+    seeds: list[Tensor]
+    run: Callable[[dict[int, Tensor], list[Tensor]], Run]
+    eps: float
+
+
+class Segment(NamedTuple):
+    """The change of the result along a segment, the gradient's account of it, and how far they may differ."""
+
+    change: float
+    integral: float
+    threshold: float
+    scale: float
+    bends: list[Tensor]
+
+    @property
+    def gap(self) -> float:
+        """By how much the gradient misses."""
+        return self.change - self.integral
+
+    @property
+    def differs(self) -> bool:
+        """Whether the gap is beyond doubt."""
+        return abs(self.gap) > self.threshold
+
+    @property
+    def resolution(self) -> float:
+        """The threshold as a share of the change."""
+        return self.threshold / self.scale if self.scale else math.inf if self.threshold else 0.0
+
+
+class Outcome(NamedTuple):
+    """`resolution` holds for any error, `uniform` for one that scales the whole gradient."""
+
+    resolution: float
+    uniform: float
+    element: dict[str, Any] | None = None
+    ratio: float | None = None
+
+
+def examine(kernel: Kernel, numbers: Sequence[int], generator: torch.Generator) -> Outcome:
+    """Check the gradient of some inputs together. On a failure, `element` is set, with the input's "number"."""
+    values = {n: measures.finite(measures.real(measures.wide(kernel.inputs[n]))) for n in numbers}
+    gradients = kernel.run({}, kernel.seeds).gradients
+    slopes = {n: _real(gradients[n], values[n]) for n in numbers}
+
+    def moves(step: float, relative: bool, aligned: bool = False) -> dict[int, Tensor]:
+        result = {}
+        for n, value in values.items():
+            pattern = measures.random_signs(value, generator)
+            pattern = pattern.abs() * slopes[n].sign() if aligned else pattern
+            result[n] = step * pattern * (value.abs() if relative else _spread(value))
+        return result
+
+    trials: list[tuple[Segment, float, bool, dict[int, Tensor]]] = []
+    for relative in (False, True):
+        step = min(kernel.eps**0.2 / 4, 0.125)
+        for _ in range(5):
+            move = moves(step, relative)
+            segment = measure(kernel, move, kernel.seeds)
+            if segment is not None:
+                trials.append((segment, step, relative, move))
+                if segment.resolution < 300 * kernel.eps**0.8 and kernel.eps < 1e-6:
+                    break
+            if (step := step / 6) < kernel.eps:
+                break
+        if trials and min(trial[0].resolution for trial in trials) < 3 * kernel.eps**0.4:
+            break
+    if not trials:
+        return Outcome(math.inf, math.inf)
+    best, step, relative, move = min(trials, key=lambda trial: (trial[0].threshold / trial[1] / _unit(trial)))
+
+    seeds = kernel.seeds
+    smooth = _without_kinks(kernel.seeds, best.bends)
+    if smooth is not None and (again := measure(kernel, move, smooth)) and again.resolution < best.resolution / 3:
+        best, seeds = again, smooth
+    aligned = moves(step, relative, aligned=True)
+    along = measure(kernel, aligned, kernel.seeds, aligned=True)
+
+    # A gap counts only if a shorter segment shows it too: a jump or a sharp bend would not scale with the length.
+    for segment, direction, weights, lined_up in ((best, move, seeds, False), (along, aligned, kernel.seeds, True)):
+        if segment is not None and segment.differs:
+            half = measure(kernel, {n: d / 2 for n, d in direction.items()}, weights, aligned=lined_up)
+            slack = 0 if half is None else min(half.threshold, 0.3 * abs(segment.gap))
+            if half is not None and abs(half.gap - segment.gap / 2) <= 0.15 * abs(segment.gap) + slack:
+                ratios = [s.integral / s.change for s in (along, best) if s is not None and s.change]
+                ratio = ratios[0] if ratios and along is not None and along.differs else None
+                if ratio and abs(best.integral - ratio * best.change) > best.threshold * max(1, abs(ratio)):
+                    ratio = None
+                return Outcome(0, 0, _worst_element(kernel, direction, weights, segment.gap), ratio)
+            return Outcome(math.inf, math.inf)
+    return Outcome(best.resolution, min(best.resolution, along.resolution if along else math.inf))
+
+
+def measure(kernel: Kernel, moves: dict[int, Tensor], seeds: list[Tensor], aligned: bool = False) -> Segment | None:
+    """Integrate along one segment. None if it leaves the kernel's domain."""
+    grids = {n: _grid(kernel.inputs[n], move) for n, move in moves.items()}
+    change, integral, bend_of_sum = 0.0, 0.0, 0.0
+    bends: list[Any] = [0.0] * len(seeds)
+    slope_bends: dict[int, Any] = dict.fromkeys(moves, 0.0)
+    sizes, level = [], 0.0
+    for k, weight, fourth in zip(range(-2, 3), _BOOLE, _FOURTH, strict=True):
+        try:
+            run = kernel.run({n: _like(centre + k * d, kernel.inputs[n]) for n, (centre, d) in grids.items()}, seeds)
+        except call.SubjectError:
+            return None
+        if [output.shape for output in run.outputs] != [seed.shape for seed in seeds]:
+            return None
+        for i, (output, seed) in enumerate(zip(run.outputs, seeds, strict=True)):
+            weighted = torch.where(seed != 0, (measures.wide(output) * measures.wide(seed).conj()).real, 0)
+            bends[i] = bends[i] + fourth * weighted
+            change += k / 2 * float(weighted.sum()) if abs(k) == 2 else 0.0
+            level = math.hypot(level, measures.norm(weighted)) if k == 0 else level
+        for n, (_, d) in grids.items():
+            slope = _real(run.gradients[n], d) * d
+            slope_bends[n] = slope_bends[n] + fourth * slope
+            integral += 4 * weight * float(slope.sum())
+            bend_of_sum += fourth * float(slope.sum())
+            sizes += [4 * measures.norm(slope)] * (k == 0)
+    noise = measures.total([0.2 * measures.total(map(measures.norm, bends)), 0.25 * kernel.eps * level])
+    noise = measures.total([noise, 0.25 * measures.total(map(measures.norm, slope_bends.values()))])
+    scale = abs(integral) if aligned else measures.total(sizes)
+    threshold = _SIGMAS * noise + 0.3 * abs(bend_of_sum) + max(kernel.eps / 2, 1e-6) * max(scale, abs(change))
+    if not math.isfinite(change + integral + threshold):
+        return None
+    return Segment(change, integral, threshold, scale, bends)
+
+
+def _unit(trial: tuple[Segment, float, bool, dict[int, Tensor]]) -> float:
+    """The typical change for a step of 1, which also exists when the gradient is wrongly zero."""
+    segment, step = trial[:2]
+    return (segment.scale or abs(segment.change) or step) / step
+
+
+def _spread(value: Tensor) -> float:
+    """The scale on which a tensor varies; a large common offset is no reason for a large step."""
+    spread = measures.rms(value - value.mean()) if value.numel() > 8 else 0.0
+    return spread or measures.rms(value) or 1.0
+
+
+def _grid(like: Tensor, move: Tensor) -> tuple[Tensor, Tensor]:
+    """A centre and a step such that all five points are exact in the input's dtype."""
+    value, info = measures.real(measures.wide(like)), torch.finfo(like.dtype)
+    reach = (measures.finite(value).abs() + 2 * move.abs()) * (1 + 8 * info.eps)
+    quantum = torch.exp2(reach.clamp(min=info.tiny).log2().floor()) * info.eps
+    steps = torch.where(value.isfinite(), (move / quantum).round() * quantum, 0)
+    return torch.where(steps == 0, value, (value / quantum).round() * quantum), steps
+
+
+def _like(values: Tensor, like: Tensor) -> Tensor:
+    return (torch.view_as_complex(values.contiguous()) if like.is_complex() else values).to(like.dtype)
+
+
+def _real(gradient: Tensor | None, like: Tensor) -> Tensor:
+    return torch.zeros_like(like) if gradient is None else measures.real(measures.wide(gradient))
+
+
+def _without_kinks(seeds: list[Tensor], bends: list[Tensor]) -> list[Tensor] | None:
+    """The seeds without the few outputs that cross a kink, if such outputs make most of the noise."""
+    masks = [bend.abs() <= 0.1 * measures.rms(bend) for bend in bends]
+    kept, total = sum(int(mask.sum()) for mask in masks), sum(mask.numel() for mask in masks)
+    return [seed * mask for seed, mask in zip(seeds, masks, strict=True)] if 0.7 * total < kept < total else None
+
+
+def _worst_element(kernel: Kernel, moves: dict[int, Tensor], seeds: list[Tensor], gap: float) -> dict[str, Any]:
+    """Halve the segment's support down to one element."""
+
+    def gap_of(part: dict[int, Tensor]) -> float:
+        segment = measure(kernel, part, seeds)
+        return 0.0 if segment is None else segment.gap
+
+    gaps = {n: gap_of({n: move}) for n, move in moves.items()} if len(moves) > 1 else dict.fromkeys(moves, gap)
+    number = max(gaps, key=lambda n: abs(gaps[n]))
+    move, inside = moves[number], gaps[number]
+
+    def only(low: int, high: int) -> dict[int, Tensor]:
+        part = move.new_zeros(move.numel())
+        part[low:high] = move.reshape(-1)[low:high]
+        return {number: part.view(move.shape)}
+
+    low, high = 0, move.numel()
+    while high - low > 1:
+        middle = (low + high) // 2
+        left = gap_of(only(low, middle))
+        low, high, inside = (low, middle, left) if abs(left) >= abs(inside - left) else (middle, high, inside - left)
+    like = kernel.inputs[number]
+    length = 4 * float(_grid(like, only(low, high)[number])[1].reshape(-1)[low])
+    got = float(_real(kernel.run({}, seeds).gradients[number], move).reshape(-1)[low])
+    index = measures.unravel(low, move.shape)[: like.ndim]
+    return {"number": number, "index": list(index), "got": got, "expected": got + (inside / length if length else 0.0)}

@@ -1,0 +1,119 @@
+"""One recorded forward and backward of a subject."""
+
+import functools
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from gradproof._engine import graph, measures, private
+from gradproof._engine.recorder import Options, Recorder
+from gradproof._engine.tape import Buffer, Edge, Mark, Node, Tape
+from gradproof._gradients.subject import Run, Subject
+
+
+@dataclass(eq=False)
+class Leaf:
+    """A tensor whose gradient is checked."""
+
+    name: str
+    tensor: Tensor
+    node: Node
+
+    @property
+    def value(self) -> Mark:
+        """Where it is on the tape."""
+        return self.node.outputs[0]
+
+    @property
+    def gradient(self) -> Mark | None:
+        """Where its gradient is on the tape, if it got one."""
+        return self.node.grad_outputs.get(0)
+
+
+@dataclass(eq=False)
+class Output:
+    """A result, and the gradient that the backward started from there."""
+
+    value: Mark
+    seed: Mark
+    edge: Edge | None
+
+
+@dataclass(eq=False)
+class Recording:
+    """A tape with its two ends; `native` is what the recorded run itself computed."""
+
+    tape: Tape
+    leaves: list[Leaf]
+    outputs: list[Output]
+    native: Run
+    options: Options
+
+    @functools.cached_property
+    def lowest_dtype(self) -> torch.dtype:
+        """The coarsest dtype on the way from the leaves to the outputs."""
+        ends = [output.value.ref.buffer for output in self.outputs]
+        buffers = {buffer for buffer in self.tape.sources(ends, self.tape.forward_end) if buffer.live} | set(ends)
+        dtypes = [buffer.dtype for buffer in buffers if buffer.dtype.is_floating_point]
+        return max(dtypes, key=measures.eps, default=torch.float32)
+
+    @functools.cached_property
+    def user_backward(self) -> bool:
+        """Whether any of the user's code ran in the backward."""
+        ops = self.tape.ops(range(self.tape.forward_end, len(self.tape.entries)))
+        hooked = any(op.node is not None and op.place.line != op.node.place.line for op in ops)
+        return hooked or any(node.custom for node in self.tape.nodes)
+
+    def behind(self, edges: Iterable[Edge | None]) -> list[Leaf]:
+        """The leaves that a gradient reaches through these edges."""
+        found = upstream(edges)
+        return [leaf for leaf in self.leaves if leaf.node in found]
+
+    def feeding(self, buffers: Iterable[Buffer], position: int) -> list[Leaf]:
+        """The leaves whose values reach these buffers, whether autograd knows it or not."""
+        found = self.tape.sources(buffers, position)
+        return [leaf for leaf in self.leaves if leaf.value.ref.buffer in found]
+
+
+def upstream(edges: Iterable[Edge | None]) -> set[Node]:
+    """The nodes that a gradient reaches through these edges."""
+    found, todo = set(), list(edges)
+    while todo:
+        edge = todo.pop()
+        if edge is not None and edge.node not in found:
+            found.add(edge.node)
+            todo.extend(edge.node.inputs)
+    return found
+
+
+def record(subject: Subject, options: Options) -> Recording:
+    """Run the subject once under the recorder, and complete its list of leaves."""
+    subject.guard.reset()
+    recorder = Recorder(subject.guard, subject.sites, options)
+    with recorder.recording():
+        with recorder.paused():
+            for tensor in subject.leaves:
+                recorder.meet(tensor)
+        with subject.followed():
+            outputs = subject.forward()
+        values = recorder.end_forward(outputs)
+        with recorder.paused():
+            seeds = subject.seeds_for(outputs)
+            subject.leaves = subject.in_order(_independent([tensor for tensor, _ in recorder.graph.leaves.values()]))
+            edges = [recorder.graph.edge(output) for output in outputs]
+        ends = [Output(*parts) for parts in zip(values, map(recorder.seed, seeds), edges, strict=True)]
+        gradients = subject.backward(outputs, seeds)
+        leaves = [Leaf(subject.name(t), t, recorder.graph.leaves[id(t)][1]) for t in subject.leaves]
+        for leaf, gradient in zip(leaves, gradients, strict=True):
+            if gradient is not None:
+                leaf.node.grad_outputs[0] = recorder.mark(gradient)
+    natives = [mark.native for mark in values if mark.native is not None]
+    return Recording(recorder.tape, leaves, ends, Run(natives, gradients), options)
+
+
+def _independent(tensors: list[Tensor]) -> list[Tensor]:
+    """Leave out leaves from which a captured result was computed before the run: the tape lacks that path."""
+    behind = {id(leaf) for leaf in graph.leaves_behind([tensor.grad_fn for tensor in tensors])}
+    return [tensor for tensor in tensors if id(tensor) not in behind and private.is_dense(tensor)]

@@ -1,0 +1,210 @@
+"""The stages of one gradient check, in order."""
+
+from dataclasses import replace
+
+import torch
+
+from gradproof._engine import call, measures, memory
+from gradproof._engine.recorder import Options
+from gradproof._engine.twin import NoTwinError
+from gradproof._gradients import accuracy, escapes, finite, formula, habits, opaque
+from gradproof._gradients.flux import Suspect
+from gradproof._gradients.recording import Recording, record
+from gradproof._gradients.subject import Run, Subject, UnsteadyError
+from gradproof._gradients.waivers import Waivers
+from gradproof._overrides import announce
+from gradproof._report import Draft, GradproofError
+from gradproof._views.terminal import listing
+
+_SEED_SCALE = 2.0**-8
+
+
+class NothingToCheckError(GradproofError):
+    """No tensor requires a gradient, or no output depends on one."""
+
+
+def run(subject: Subject, allow: tuple[str, ...], draft: Draft) -> Recording | None:
+    """Check a subject. Returns its recording, unless the check stopped early."""
+    try:
+        announce("recording a forward and backward")
+        recording = _first_recording(subject)
+        announce("running the real thing")
+        real = _real_run(subject, recording)
+        checked = _finite(subject, recording, real, draft)
+        if checked is None:
+            return None
+        recording, real = checked
+        _require_steady(subject, recording, real)
+        return _judge(subject, recording, real, allow, draft)
+    except UnsteadyError as error:
+        draft.doubt(
+            f"The function does not repeat itself under a fixed seed: {error}. Draw random numbers from torch's, "
+            "NumPy's or Python's global generator, and keep state in tensors or module attributes."
+        )
+        return None
+
+
+def _first_recording(subject: Subject) -> Recording:
+    try:
+        recording = record(subject, Options())
+    except call.SubjectError as error:
+        if "leaf Variable that requires grad" not in str(error) or subject.copy_arguments:
+            raise
+        subject.copy_arguments = True  # it works in place on an argument
+        recording = record(subject, Options())
+    if not recording.leaves:
+        raise NothingToCheckError(
+            "Nothing requires a gradient. Call .requires_grad_() on the floating-point arguments to check, or "
+            "unfreeze a parameter."
+        )
+    if not recording.outputs:
+        raise NothingToCheckError("The function returns no floating-point tensor, so it has no gradient to check.")
+    if not any(output.value.ref.buffer.live for output in recording.outputs) and not (
+        any(cut.reads for cut in recording.tape.cuts) or recording.tape.escapes or subject.first_order
+    ):
+        if not any(output.edge for output in recording.outputs):
+            raise NothingToCheckError(
+                f"No output depends on {listing([leaf.name for leaf in recording.leaves])}, the tensors that require "
+                "a gradient. Return a result that is computed from them."
+            )
+    subject.accumulate = recording.tape.reentrant
+    return recording
+
+
+def _real_run(subject: Subject, recording: Recording) -> Run:
+    real = subject.run()
+    if finite.bad_outputs(recording.native) and not finite.bad_outputs(real):
+        recording.options = replace(recording.options, poison=False)
+    return real
+
+
+def _finite(subject: Subject, recording: Recording, real: Run, draft: Draft) -> tuple[Recording, Run] | None:
+    """Report NaN and infinity. Otherwise return runs that have none."""
+    if finite.bad_outputs(real):
+        draft.findings.append(finite.output_finding(subject, record(subject, Options(trace=True)), real))
+        return None
+    if not recording.options.poison:
+        recording = record(subject, recording.options)
+    if finite.bad_gradients(real) and recording.lowest_dtype == torch.float16 and subject.loss is None:
+        # A random gradient of size 1 at every output is far larger than a real one, and may overflow by itself.
+        seeds = subject.seeds
+        subject.seeds = [seed * _SEED_SCALE for seed in seeds or ()]
+        smaller = subject.run()
+        if finite.bad_gradients(smaller):
+            subject.seeds = seeds
+        else:
+            draft.note(f"float16 overflows for incoming gradients of size 1, so they were scaled by {_SEED_SCALE:.1g}.")
+            recording, real = record(subject, recording.options), smaller
+    if finite.bad_gradients(real) or finite.bad_gradients(recording.native):
+        draft.findings += finite.gradient_findings(record(subject, replace(recording.options, trace=True)), real)
+        return None
+    if not all(map(measures.all_finite, real.outputs)):
+        draft.note("Some outputs are -inf, as masked scores are; no gradient was sent through those elements.")
+    return recording, real
+
+
+def _apart(a: Run, b: Run, recording: Recording) -> float:
+    """How far the outputs of two runs differ, in units of what rounding allows."""
+    size = measures.total(measures.norm(measures.finite(output)) for output in a.outputs)
+    distance = measures.total(map(measures.distance, a.outputs, b.outputs))
+    allowed = max(100 * measures.eps(torch.float32), 4 * measures.eps(recording.lowest_dtype)) * size
+    return distance / allowed if allowed else float(distance > 0) * 2
+
+
+def _require_steady(subject: Subject, recording: Recording, real: Run) -> None:
+    if _apart(real, recording.native, recording) > 1 and _apart(real, subject.run(), recording) > 1:
+        raise UnsteadyError("two runs give different outputs")
+
+
+def _judge(subject: Subject, recording: Recording, real: Run, allow: tuple[str, ...], draft: Draft) -> Recording:
+    before = len(draft.findings)
+    announce("trying other gradient layouts")
+    faulty = habits.check(subject, recording, draft)
+    if faulty:
+        recording = record(subject, replace(recording.options, protect=True))
+    spoils_others = any(what in ("its input", "its output") for what in faulty.values())
+
+    def explained(suspect: Suspect) -> bool:
+        return spoils_others and not suspect.node.custom
+
+    announce("probing the float64 shadow")
+    while True:
+        _require_room(recording)
+        waivers = Waivers(allow, subject.sites, recording.tape)
+        try:
+            checked = formula.check(subject, recording, waivers, draft, explained)
+            break
+        except NoTwinError as error:
+            options = recording.options
+            if error.name in options.foreign:
+                raise GradproofError(f"The shadow cannot run this function in float64: {error}") from error
+            fused = not options.plain and any(word in error.name for word in ("dnn", "attention", "miopen"))
+            options = replace(options, plain=True) if fused else replace(options, foreign=options.foreign | {error.name})
+            recording = record(subject, options)
+    waivers.describe(draft)
+    escapes.check(subject, recording, waivers, draft)
+
+    tape = recording.tape
+    ran = [node for node in tape.nodes if node.grad_outputs and node not in waivers.nodes and node not in waivers.stock]
+    kernels = [node for node in ran if node.opaque]
+    if kernels:
+        announce("checking opaque kernels in their own dtype")
+        opaque.check_nodes(subject, recording, [node for node in kernels if node.recall is not None], draft)
+    announce("measuring the rounding of the real run")
+    visible = [node for node in ran if node.custom and node.forward and not node.opaque and node not in checked.blamed]
+    accuracy.check_custom_nodes(recording, visible, subject.seed, draft)
+    if len(draft.findings) > before:
+        return recording
+
+    unseen = _why_unseen(subject, recording, real)
+    if unseen and (waivers.nodes or waivers.cuts or waivers.stock or waivers.documented):
+        draft.doubt(f"{unseen}, and a check of the whole run cannot leave its surrogates out. Check the parts alone.")
+    elif unseen:
+        announce("checking the whole run in its own dtype")
+        opaque.check_whole(subject, recording, unseen, draft)
+    else:
+        accuracy.check_whole(recording, checked.point, real, subject.seed, draft)
+    _note_unchecked(subject, recording, draft)
+    return recording
+
+
+def _why_unseen(subject: Subject, recording: Recording, real: Run) -> str | None:
+    """Why the shadow and the kernels' own checks do not cover the real run, if they do not."""
+    tape = recording.tape
+    if _apart(real, recording.native, recording) > 10:
+        return "The real run computes other values than the same code run eagerly, as compiled dropout does"
+    for node in tape.nodes:
+        if node.opaque and node.recall is None and not node.opaque.startswith("the random"):
+            return f"{node.name} is opaque ({node.opaque}) and cannot be called by itself"
+    covered = {mark.ref.buffer for node in tape.nodes if node.opaque for mark in node.outputs.values()}
+    needed = tape.sources([output.value.ref.buffer for output in recording.outputs], tape.forward_end)
+    for write in tape.hidden_writes:
+        if write.ref.buffer in needed and write.ref.buffer not in covered and not write.random:
+            return f"Code outside autograd writes values that are used at {write.place.line or 'the output'}"
+    if subject.first_order is not None and subject.first_order.has_opaque:
+        return "The second derivative goes through an opaque kernel"
+    return None
+
+
+def _require_room(recording: Recording) -> None:
+    """The shadow holds the tape's peak in float64, and a direction and gradients for the leaves beside it."""
+    leaves = sum(leaf.tensor.numel() for leaf in recording.leaves)
+    memory.require(8 * recording.tape.peak_elements() + 4 * leaves, recording.leaves[0].tensor.device)
+
+
+def _note_unchecked(subject: Subject, recording: Recording, draft: Draft) -> None:
+    unused = [leaf.name for leaf in recording.leaves if leaf.gradient is None]
+    if unused and subject.first_order is None:
+        draft.note(f"No gradient reaches {listing(unused)}, and the outputs do not depend on {_them(unused)}.")
+    frozen = [n for n, t in subject.named() if isinstance(t, torch.nn.Parameter) and not t.requires_grad]
+    if frozen and not subject.root:
+        draft.note(f"Frozen, so not checked: {listing(frozen)}.")
+    sparse = [name for name, tensor in subject.named() if tensor.requires_grad and tensor.layout != torch.strided]
+    if sparse:
+        draft.note(f"Sparse inputs are held constant, so not checked: {listing(sparse)}.")
+    if subject.left_out:
+        draft.note(f"Left out because they require no gradient: {listing(subject.left_out)}.")
+
+
+def _them(names: list[str]) -> str:
+    return "it" if len(names) == 1 else "them"

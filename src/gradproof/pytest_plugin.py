@@ -1,0 +1,72 @@
+"""The pytest plugin. It imports no torch, so a test run that does not use gradproof starts as fast as before."""
+
+import linecache
+import re
+from collections.abc import Generator
+from typing import Any
+
+import pytest
+
+from gradproof._overrides import OVERRIDES
+from gradproof._report import Report
+
+
+def pytest_addoption(parser: pytest.Parser) -> None:
+    group = parser.getgroup("gradproof")
+    group.addoption("--gradproof-seed", type=_seed, metavar="N", help="use this seed for every gradproof check")
+    group.addoption(
+        "--gradproof-exhaustive",
+        action="store_true",
+        help="also compare the whole Jacobian in every gradient check that is small enough",
+    )
+
+
+def pytest_configure(config: pytest.Config) -> None:
+    before = OVERRIDES.seed, OVERRIDES.exhaustive
+
+    def restore() -> None:
+        OVERRIDES.seed, OVERRIDES.exhaustive = before
+
+    config.add_cleanup(restore)
+    OVERRIDES.seed = config.getoption("--gradproof-seed")
+    OVERRIDES.exhaustive = config.getoption("--gradproof-exhaustive")
+
+
+def pytest_report_header() -> str | None:
+    settings = [f"seed {OVERRIDES.seed}"] * (OVERRIDES.seed is not None) + ["exhaustive"] * OVERRIDES.exhaustive
+    return f"gradproof: {', '.join(settings)}" if settings else None
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_call() -> Generator[None, Any, Any]:
+    """Attach the whole report to a failed `assert`, of which pytest itself shows only a shortened line."""
+    try:
+        return (yield)
+    except AssertionError as error:
+        for report in _asserted(error):
+            if str(report) not in str(error):
+                error.add_note(f"\n{report}")
+        raise
+
+
+def _asserted(error: AssertionError) -> list[Report]:
+    """The reports in the failed statement: those that pytest's explanation of it mentions."""
+    trace = error.__traceback__
+    while trace is not None and trace.tb_next is not None:
+        trace = trace.tb_next
+    values = trace.tb_frame.f_locals.items() if trace is not None else ()
+    reports = {name: value for name, value in values if isinstance(value, Report) and not value.ok}
+    line = _statement(trace)
+    used = [report for name, report in reports.items() if name.startswith("@") or name in line]
+    return list({id(report): report for report in used}.values())
+
+
+def _statement(trace: Any) -> list[str]:
+    """The words of the line that failed."""
+    return re.findall(r"\w+", linecache.getline(trace.tb_frame.f_code.co_filename, trace.tb_lineno)) if trace else []
+
+
+def _seed(text: str) -> int:
+    if not text.isdecimal() or int(text) >= 2**63:
+        raise pytest.UsageError(f"--gradproof-seed takes a whole number from 0 to 2**63 - 1, not {text!r}.")
+    return int(text)
