@@ -69,7 +69,7 @@ class Replay:
     ) -> None:
         self.tape = tape
         self.holds = holds or Holds(())
-        self._watch = watch or {}
+        self._watch = {} if watch is None else watch
         self._data: dict[Buffer, Tensor] = {}
         self._shifts: dict[Buffer, list[Shift]] = {}
         for shift in shifts:

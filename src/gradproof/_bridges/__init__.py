@@ -1,0 +1,1 @@
+"""Other libraries, which are imported here and nowhere else."""

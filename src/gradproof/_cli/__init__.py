@@ -1,0 +1,21 @@
+"""The `gradproof` command. Nothing here imports torch until a command runs, so `--help` is quick."""
+
+import typer
+
+from gradproof._cli import check, demo
+
+app = typer.Typer(
+    help="Find silent numerical bugs in PyTorch code, and where they are.",
+    epilog="Exit codes: 0 pass, 1 fail, 2 bad usage or input, 3 inconclusive.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+)
+app.command("demo")(demo.command)
+app.command("check")(check.command)
+
+
+def main() -> None:
+    """Run the command line."""
+    app(prog_name="gradproof")

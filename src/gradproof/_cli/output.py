@@ -1,0 +1,70 @@
+"""What all commands share: progress on stderr, errors without a traceback, and the report with its exit code."""
+
+import sys
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, redirect_stdout
+from pathlib import Path
+from typing import NoReturn
+
+import typer
+
+from gradproof._overrides import OVERRIDES
+from gradproof._report import GradproofError, Report
+from gradproof._report.report import to_json, write_json
+from gradproof._views import terminal
+
+EXIT_CODES = {"pass": 0, "fail": 1, "inconclusive": 3}
+BAD_INPUT = 2
+
+
+@contextmanager
+def clear_errors() -> Iterator[None]:
+    """Turn an error into a message and exit code 2, since 1 means that a check failed."""
+    try:
+        yield
+    except (typer.Exit, typer.Abort):
+        raise
+    except Exception as error:
+        unexpected = f"gradproof could not finish. {type(error).__name__}: {error}"
+        text = str(error) if isinstance(error, GradproofError) else unexpected
+        print("error: " + "\n".join(map(terminal.printable, text.splitlines())), file=sys.stderr)
+        raise typer.Exit(BAD_INPUT) from None
+
+
+@contextmanager
+def working() -> Iterator[None]:
+    """Show the present stage on a terminal. What the user's code prints goes to stderr, clear of the report."""
+    from rich.console import Console
+    from rich.text import Text
+
+    with ExitStack() as stack:
+        if sys.stderr.isatty():
+            status = stack.enter_context(Console(stderr=True).status("starting"))
+            stack.callback(setattr, OVERRIDES, "progress", OVERRIDES.progress)
+            OVERRIDES.progress = lambda stage: status.update(Text(terminal.printable(stage)))
+        stack.enter_context(redirect_stdout(sys.stderr))
+        yield
+
+
+def require_writable(json: str | None) -> None:
+    """Refuse a bad path before the work, not after it."""
+    if json is not None and json != "-" and (Path(json).is_dir() or not Path(json).parent.is_dir()):
+        raise GradproofError(f"Cannot write the report to {json!r}. Give a file in a folder that exists, or -.")
+
+
+def show(report: Report) -> None:
+    """Print a report."""
+    from rich.console import Console
+
+    Console(soft_wrap=True, highlight=False).print(terminal.styled(report.to_dict()))
+
+
+def finish(report: Report, json: str | None) -> NoReturn:
+    """Print or write the report, and exit with its code."""
+    if json == "-":
+        sys.stdout.write(to_json(report))
+    else:
+        show(report)
+        if json is not None:
+            write_json(report, Path(json))
+    raise typer.Exit(EXIT_CODES[report.verdict])

@@ -1,0 +1,35 @@
+"""The scenes of `gradproof demo`: real checks on small models with planted bugs."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from gradproof._demo import gradients
+from gradproof._report import Kind, Report
+
+
+@dataclass(frozen=True)
+class Scene:
+    """A check, and the kind and site of the bug that was planted for it; None for a healthy model."""
+
+    story: str
+    run: Callable[[], Report]
+    planted: tuple[Kind, str] | None
+
+    def succeeded(self, report: Report) -> bool:
+        """Whether the report shows the planted bug and nothing else."""
+        if self.planted is None:
+            return report.ok
+        return [(finding.kind, finding.site) for finding in report.findings] == [self.planted]
+
+
+SCENES = [
+    Scene("A healthy transformer in bfloat16, with dropout and a tied head.", gradients.healthy, None),
+    Scene(
+        "The same model. One layer's activation has a backward that is 1% off.",
+        gradients.activation,
+        (Kind.WRONG_GRADIENT, "layers.2.act"),
+    ),
+    Scene("The same model. One norm detaches its scale.", gradients.detached, (Kind.CUT_GRADIENT, "layers.1.norm")),
+    Scene("An embedding bag whose backward forgets the mean.", gradients.bag, (Kind.WRONG_GRADIENT, "")),
+    Scene("One element among a million is 1% off.", gradients.needle, (Kind.WRONG_GRADIENT, "")),
+]
