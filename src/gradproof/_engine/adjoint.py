@@ -4,7 +4,7 @@ It goes through custom forwards and ignores custom backwards and hooks, so it gi
 that they should have produced. It shares torch's own mistakes, so only finite differences decide a verdict.
 """
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -15,8 +15,11 @@ from gradproof._engine.replay import Replay, plain_arithmetic
 from gradproof._engine.tape import Buffer, Load, Mark, Op, Ref
 
 
+_Input = tuple[Ref, Tensor, Callable[[Tensor], Tensor] | None]
+
+
 class _Step(NamedTuple):
-    inputs: list[tuple[Ref, Tensor, Tensor | None]]
+    inputs: list[_Input]
     results: list[tuple[Ref, Tensor]]
 
 
@@ -39,12 +42,12 @@ class Adjoint(Replay):
             for index, ref in enumerate(op.reads):
                 if ref.buffer.written:
                     tensors[index] = tensors[index].clone()
-                factor = held[index].factor if index in held else None
-                fixed = index in held or (ref.buffer.initial is not None and not ref.buffer.live and not op.live[index])
-                constant = fixed and factor is None and (index in held or not ref.buffer.written)
+                passes = held[index].passes if index in held else None
+                untouched = ref.buffer.initial is not None and not (ref.buffer.live or ref.buffer.written)
+                constant = passes is None if index in held else untouched
                 if floats[index] and not constant and not (ref in op.writes and not ref.buffer.live):
                     tensors[index] = tensors[index].detach().requires_grad_()
-                    inputs.append((ref, tensors[index], factor))
+                    inputs.append((ref, tensors[index], passes))
                 if ref in op.writes and all(ref != other for other, _ in written):
                     tensors[index] = tensors[index].clone()
                     written.append((ref, tensors[index]))
@@ -98,9 +101,9 @@ class Adjoint(Replay):
                 elif isinstance(entry, Op) and entry in self._steps:
                     inputs, results = self._steps.pop(entry)
                     flowing = [(result, take(ref, last=ref in entry.outs)) for ref, result in results]
-                    for (ref, _, factor), grad in zip(inputs, _pull(inputs, flowing), strict=False):
+                    for (ref, _, passes), grad in zip(inputs, _pull(inputs, flowing), strict=False):
                         if grad is not None:
-                            ref.add_into(room(ref.buffer), grad if factor is None else measures.dense(grad) * factor)
+                            ref.add_into(room(ref.buffer), grad if passes is None else passes(measures.dense(grad)))
             return found | {key: ref.view(room(ref.buffer)) for key, ref in wanted.items() if not ref.buffer.whole}
 
 
@@ -116,7 +119,7 @@ def _differentiable(
 
 
 def _pull(
-    inputs: list[tuple[Ref, Tensor, Tensor | None]], flowing: list[tuple[Tensor, Tensor | None]]
+    inputs: list[_Input], flowing: list[tuple[Tensor, Tensor | None]]
 ) -> Sequence[Tensor | None]:
     pairs = [(result, grad) for result, grad in flowing if grad is not None and result.requires_grad]
     if not pairs or not inputs:

@@ -92,9 +92,9 @@ class CutWatcher:
             return self._cut("saved" if running is not None else "non-differentiable", self._place())
         return self._cut("alias" if buffer.key is not None else "unknown", self._place())
 
-    def deliberate(self, feature: str, factor: Tensor) -> Cut:
-        """A cut for an option of an operator that scales its gradient."""
-        cut = Cut("option", self._place(), documented=feature, factor=factor)
+    def deliberate(self, feature: str, passes: Callable[[Tensor], Tensor]) -> Cut:
+        """A cut for an operator that alters its gradient on purpose."""
+        cut = Cut("option", self._place(), documented=feature, passes=passes)
         self._tape.cuts.append(cut)
         return cut
 

@@ -40,7 +40,7 @@ def finite(tensor: Tensor) -> Tensor:
 
 def all_finite(tensor: Tensor) -> bool:
     """Whether there is no NaN and no infinity."""
-    tensor = dense(tensor.detach())
+    tensor = real(dense(tensor.detach()))
     if tensor.dtype.itemsize == 1:
         tensor = tensor.float()
     return bool(tensor.sum().isfinite()) or bool(tensor.isfinite().all())

@@ -1,5 +1,6 @@
 """What the recorder must know about single operators, beyond what their schemas declare."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -76,8 +77,10 @@ def softened_mask(info: Schema, tensors: list[Tensor], live: list[bool]) -> tupl
     return index, torch.where(hidden, -(1e3 + 4 * scores) * (1 + (mask / MASK_LEVEL).log()), mask)
 
 
-def gradient_factor(info: Schema, args: Any, kwargs: Any) -> tuple[str, Tensor] | None:
-    """For an embedding whose options scale the gradient of each row on purpose: the options, and the factors."""
+def altered_gradient(info: Schema, args: Any, kwargs: Any) -> tuple[str, Callable[[Tensor], Tensor]] | None:
+    """For an operator that alters the gradient of its first argument on purpose: the feature, and the alteration."""
+    if info.name in ("cholesky", "linalg_cholesky_ex", "_linalg_eigh"):
+        return "a matrix that is taken to be symmetric", lambda change: (change + change.mH) / 2
     if info.name not in ("embedding", "_embedding_bag"):
         return None
     weight, indices = args[0], args[1].reshape(-1).long()
@@ -91,4 +94,4 @@ def gradient_factor(info: Schema, args: Any, kwargs: Any) -> tuple[str, Tensor] 
         factor /= indices.bincount(minlength=len(weight)).clamp(min=1)
     if padded:
         factor[padding] = 0
-    return " and ".join(["padding_idx"] * padded + ["scale_grad_by_freq"] * by_frequency), factor[:, None]
+    return " and ".join(["padding_idx"] * padded + ["scale_grad_by_freq"] * by_frequency), factor[:, None].mul

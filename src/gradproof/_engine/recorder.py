@@ -222,7 +222,7 @@ class Recorder(private.Mode):
         spoiled = self._spoiled(tensors, reads) if self._options.trace and not blind else []
         again = recall(func, args, kwargs) if foreign and follows and self.in_forward else None
         if follows and self.in_forward and self.inside is None and torch.is_grad_enabled() and live[0]:
-            option = operators.gradient_factor(info, args, kwargs)
+            option = operators.altered_gradient(info, args, kwargs)
             if option is not None and 0 not in cuts:
                 cuts[0] = self.cuts.deliberate(*option)
 

@@ -121,7 +121,7 @@ class Replay:
                 self.holds.values[op, index] = now.clone()
                 continue
             before = self.holds.values[op, index]
-            value = before if cut.factor is None else before.lerp(now, cut.factor)
+            value = before if cut.passes is None else before + cut.passes(now - before)
             tensors[index] = now.copy_(value) if op.reads[index] in op.writes else value
         return tensors
 

@@ -213,14 +213,14 @@ class Cut:
     Attributes:
         how: Such as "detach" or "no_grad".
         documented: The feature of torch that does this on purpose, if one does.
-        factor: The share of the gradient that still passes, where that is not zero.
+        passes: The part of a change, or of a gradient, that still gets through, where that is not nothing.
         reads: Which argument of which operator reads the cut values.
     """
 
     how: str
     place: Place
     documented: str | None = None
-    factor: Tensor | None = None
+    passes: Callable[[Tensor], Tensor] | None = None
     reads: list[tuple[Op, int]] = field(default_factory=list)
 
 

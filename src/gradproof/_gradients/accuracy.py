@@ -23,6 +23,8 @@ HARMLESS = 1e-4
 _MARGIN = 4.0
 _GROSS = 0.25
 _LOUD = 16.0
+_FEW = 64
+"""With fewer elements than this, one draw of rounding errors may be small by chance."""
 
 
 class _Rough(Replay):
@@ -41,7 +43,12 @@ class _Rough(Replay):
 
     def compute(self, op: Op, tensors: list[Tensor]) -> list[Tensor]:
         results = super().compute(op, tensors)
-        return list(map(self.rounded, results)) if op.position in self._positions else results
+        if op.position not in self._positions or not self._eps:
+            return results
+        for number, (ref, result) in enumerate(zip(op.outs, results, strict=False)):
+            if ref is not None and ref.dtype.is_floating_point and result.layout == torch.strided:
+                results[number] = torch.where(result.to(ref.dtype) == 0, 0, result)  # underflow
+        return list(map(self.rounded, results))
 
 
 def check_custom_nodes(recording: Recording, nodes: list[Node], seed: int, draft: Draft) -> None:
@@ -60,11 +67,15 @@ def check_custom_nodes(recording: Recording, nodes: list[Node], seed: int, draft
                 errors[mark] = node, error, honest
     if not errors:
         return
-    rough = _on_real_inputs(recording.tape, nodes, eps, seed)
-    errors = {m: (n, e, measures.total([h, measures.distance(rough[m], exact[m])])) for m, (n, e, h) in errors.items()}
-    errors = {mark: entry for mark, entry in errors.items() if entry[1] > _MARGIN * entry[2]}
-    if not errors:
-        return
+    floors = {mark: honest for mark, (_, _, honest) in errors.items()}
+    for draw in range(8 if any(exact[mark].numel() < _FEW for mark in errors) else 1):
+        rough = _on_real_inputs(recording.tape, nodes, eps, seed + draw)
+        for mark, (node, error, honest) in errors.items():
+            moved = measures.total([floors[mark], measures.distance(rough[mark], exact[mark])])
+            errors[mark] = node, error, max(honest, moved)
+        errors = {mark: entry for mark, entry in errors.items() if entry[1] > _MARGIN * entry[2]}
+        if not errors:
+            return
     # Rounding may have put an element on the other side of a kink. Moves both ways cancel everywhere else.
     up, down = (_on_real_inputs(recording.tape, nodes, sign * _LOUD * eps, seed + 1) for sign in (1, -1))
     groups: dict[Any, list[tuple[Node, Mark, float, float]]] = {}
@@ -95,13 +106,18 @@ def check_whole(recording: Recording, point: Point, real: Run, seed: int, draft:
         return max(measures.norm(exact), 1e-3 * loudest * exact.numel() ** 0.5)
 
     apart = [row for row in rows if row[3] > max(_MARGIN * row[4], max(HARMLESS, _MARGIN * eps) * size(row[2]))]
-    gross = [row for row in rows if row[3] > _GROSS * size(row[2]) and eps < 1e-6 and not recording.tape.softened]
+    # The shadow may rightly take another path: the other sign of an eigenvector, or a gentler mask.
+    ends = [(point.tensors[end.value], value) for end, value in zip(recording.outputs, real.outputs, strict=True)]
+    faithful = all(measures.distance(a, b) <= 1e-3 * measures.norm(measures.finite(a)) for a, b in ends)
+    comparable = faithful and eps < 1e-6 and not recording.tape.softened
+    gross = [row for row in rows if comparable and row[3] > _GROSS * size(row[2])]
     if apart or gross:
-        rough = _all_rough(recording, 4 * eps, seed)
+        draws = 4 if any(row[2].numel() < _FEW for row in apart or gross) else 1
+        roughs = [_all_rough(recording, 4 * eps, seed + draw) for draw in range(draws)]
 
         def unexplained(row: tuple[Leaf, Tensor | None, Tensor, float, float]) -> bool:
             mark = row[0].gradient
-            return mark is None or row[3] > _MARGIN * measures.distance(rough[mark], row[2])
+            return mark is None or all(row[3] > _MARGIN * measures.distance(r[mark], row[2]) for r in roughs)
 
         bad = [row for row in apart or gross if unexplained(row)]
         if bad and loudest + bad[0][3] > 0:

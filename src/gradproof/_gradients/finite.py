@@ -31,7 +31,7 @@ def output_finding(subject: Subject, traced: Recording, real: Run) -> Finding:
     mark, name = traced.outputs[index].value, subject.output_names[index]
     origin, buffer = _origin(traced.tape, mark.ref.buffer, mark.position, 0)
     evidence = _element(name, real.outputs[index], lambda value: value.isnan() | value.isposinf())
-    what = f"{name[0].upper() * (name[0] != 'o') or name[0]}{name[1:]} holds {_word(evidence)}"
+    what = f"{'The ' + name if name.startswith('output') else 'T' + name[1:]} holds {_word(evidence)}"
     given = [n for n, t in subject.named() if private.is_dense(t) and buffer.key == _key(t)] if origin is None else []
     if given:
         message = f"{what}, which comes from {given[0]}."
@@ -65,7 +65,8 @@ def gradient_findings(traced: Recording, real: Run) -> list[Finding]:
         if origin is not None and origin.node is not None:
             evidence |= diagnose.node_evidence([each.node for _, each in group if each and each.node])
             message += f" within {origin.node.name}"
-            if not origin.node.custom and _word(evidence) == "NaN":
+            selects = any(private.schema(op.func).name == "where" for op in tape.ops(range(origin.position)))
+            if selects and not origin.node.custom and _word(evidence) == "NaN":
                 message += ". torch.where does not keep NaN out of a gradient: make the input of that line safe instead"
         found.append(
             Finding(

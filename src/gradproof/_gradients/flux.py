@@ -14,9 +14,10 @@ import torch
 from torch import Tensor
 
 from gradproof._engine import measures
+from gradproof._engine.operators import MASK_LEVEL
 from gradproof._engine.tape import Edge, Mark, Node
 from gradproof._gradients.ladder import Probe
-from gradproof._gradients.shadow import Shadow, Term, Watch
+from gradproof._gradients.shadow import EPS, Shadow, Term, Watch
 
 
 @dataclass(eq=False)
@@ -34,8 +35,11 @@ class Suspect:
         return self.node.inputs if self.edge is None else [self.edge]
 
 
-def blame(shadow: Shadow, probe: Probe) -> list[Suspect]:
-    """The places that break the balance, in the order of the backward."""
+def blame(shadow: Shadow, probe: Probe) -> tuple[list[Suspect], float]:
+    """The places that break the balance, in the order of the backward.
+
+    Also the largest product of a value and its gradient on the way: rounding that value may have swallowed the step.
+    """
     waived = {term[:2] for term in shadow.waived}
     suspects = [s for s in _ledger(shadow) if s.terms and not all(term[:2] in waived for term in s.terms)]
     fluxes = _fluxes(shadow, probe, {term[:2] for suspect in suspects for term in suspect.terms})
@@ -43,12 +47,14 @@ def blame(shadow: Shadow, probe: Probe) -> list[Suspect]:
     for suspect in suspects:
         first, second = (math.fsum(t.sign * fluxes[t[:2]][rung] for t in suspect.terms) for rung in (0, 1))
         size = max(fluxes[term[:2]][2] for term in suspect.terms)
+        rounding = 4 * EPS * max(fluxes[term[:2]][3] for term in suspect.terms) / probe.best.step
         suspect.imbalance = first
-        if abs(first) > max(probe.threshold() / 2, 3e-7 * size) and abs(first - second) <= 0.25 * abs(first):
+        if abs(first) > max(probe.threshold() / 2, 3e-7 * size, rounding) and abs(first - second) <= 0.25 * abs(first):
             guilty.append(suspect)
     # Two steps that undo each other, such as scaling a gradient up and down again, are right together.
     guilty = [a for a in guilty if not any(abs(a.imbalance + b.imbalance) < 1e-4 * abs(a.imbalance) for b in guilty)]
-    return sorted(guilty, key=lambda suspect: suspect.node.backward.start if not suspect.node.leaf else math.inf)
+    guilty.sort(key=lambda suspect: math.inf if suspect.node.leaf else suspect.node.backward.start)
+    return guilty, max((flux[3] for flux in fluxes.values() if math.isfinite(flux[3])), default=0.0)
 
 
 def _ledger(shadow: Shadow) -> list[Suspect]:
@@ -88,14 +94,18 @@ def _ledger(shadow: Shadow) -> list[Suspect]:
 
 
 def _fluxes(shadow: Shadow, probe: Probe, pairs: set[tuple[Mark, Mark]]) -> dict[tuple[Mark, Mark], list[float]]:
-    """For each value and gradient: their product at the two sharpest steps, and its typical size."""
+    """For each value and gradient: the flux at the two sharpest steps, its typical size, and their own product."""
     point, marks = probe.point, {value for value, _ in pairs}
     slopes: dict[Mark, list[Tensor]] = {mark: [] for mark in marks}
+    sizes: dict[Mark, Tensor] = {}
     for reading in probe.readings[:2]:
         ahead = shadow.values(point, probe.direction, reading.step, marks)
 
         def difference(mark: Mark, step: float, ahead: dict[Mark, Tensor], behind: Tensor) -> None:
             slope = measures.finite((ahead.pop(mark) - measures.dense(behind)).div_(2 * step))
+            if mark not in sizes:  # a mask is a constant, and is not rounded
+                size = measures.dense(behind).abs().bfloat16()
+                sizes[mark] = torch.where(size < -MASK_LEVEL, size, 0)
             slopes[mark].append(slope.to(torch.complex64 if slope.is_complex() else torch.float32))
 
         watch: Watch = defaultdict(list, {mark: [partial(difference, mark, reading.step, ahead)] for mark in marks})
@@ -106,10 +116,11 @@ def _fluxes(shadow: Shadow, probe: Probe, pairs: set[tuple[Mark, Mark]]) -> dict
     def weigh(value: Mark, mark: Mark, gradient: Tensor) -> None:
         gradient = measures.dense(gradient)
         if gradient.shape != slopes[value][0].shape:
-            found[value, mark] = [math.nan] * 3
+            found[value, mark] = [math.nan] * 4
             return
         size = measures.norm(gradient) * measures.rms(slopes[value][0])
         found[value, mark] = [*(measures.dot(gradient, slope) for slope in slopes[value]), size]
+        found[value, mark].append(measures.norm(gradient * sizes[value]))
 
     watch = defaultdict(list)
     for value, gradient in pairs:

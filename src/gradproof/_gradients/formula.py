@@ -30,10 +30,12 @@ def check(
     """Add the verdict on the formula to `draft`. Suspects that an earlier finding has `explained` are not repeated."""
     tape = recording.tape
     terms: list[Term] = []
+    magnitude = 0.0
     while True:
         excised = [node for node in tape.nodes if node.opaque or node in waivers.nodes or node in waivers.stock]
         shadow = Shadow(recording, excised, dict.fromkeys(waivers.cuts + waivers.documented), terms)
         point = shadow.settle()
+        point.magnitude = max(point.magnitude, magnitude)
         decided = judge(shadow, point, subject.generator)
         if not decided.fails:
             _conclude(decided, draft)
@@ -46,7 +48,10 @@ def check(
         found = cuts.findings(held, decided.probe, lines)
         if lines:
             shadow, decided = held, judge(held, point, subject.generator)
-        suspects = flux.blame(shadow, decided.probe) if decided.fails else []
+        suspects, inner = flux.blame(shadow, decided.probe) if decided.fails else ([], 0.0)
+        if not suspects and not found and inner > 2 * point.magnitude and not magnitude:
+            magnitude = inner
+            continue
 
         strayed = [s.node for s in suspects if s.node in decided.probe.point.strayed and not s.node.opaque]
         accepted = [s for s in suspects if _accepted(s, recording, waivers, draft)]

@@ -103,6 +103,9 @@ def climb(shadow: Shadow, point: Point, direction: Direction) -> Probe:
         last = now
 
     best = probe.best
+    if probe.scale <= _ZERO and not (best.expected or best.noise):
+        probe.outcome = "zero"  # the outputs do not move at all, and the gradient is the shadow's own rounding
+        return probe
     if probe.shows_gap(best):
         other = shadow.measure(point, direction, best.step / 2, got)
         apart = abs(other.gap - best.gap)

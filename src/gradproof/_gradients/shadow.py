@@ -23,7 +23,7 @@ from gradproof._gradients.recording import Recording
 
 Watch = defaultdict[Mark, list[Callable[[Tensor], object]]]
 
-_EPS = 2.0**-52
+EPS = 2.0**-52
 
 
 @dataclass(eq=False)
@@ -164,7 +164,7 @@ class Shadow:
             expected.append(sign * measures.dot(weight, slope))
             bends.append(measures.norm(bend.mul_(weight)))
         inputs = measures.total(point.sizes[source] * point.norms[source] for source in direction)
-        rounding = _EPS * math.hypot(inputs, point.magnitude) / (2 * step)
+        rounding = EPS * math.hypot(inputs, point.magnitude) / (2 * step)
         return Reading(step, got, sum(expected) / (2 * step), measures.total(bends) / (2 * step), rounding)
 
     def reference(self, point: Point) -> dict[Source, Tensor]:

@@ -191,8 +191,8 @@ class Subject:
         if self.loss is not None:
             return torch.ones_like(output)
         seed = measures.random_signs(output, self.generator)
-        if output.numel() == 1:  # well away from 1, so that a backward that ignores it shows
-            seed = seed / seed.abs() * (1 + seed.abs() / 2)
+        if output.numel() == 1 and not output.is_complex():  # well away from 1, so that ignoring it shows
+            seed = seed.sign() + seed / 2
         return seed if measures.all_finite(output) else torch.where(output.isfinite(), seed, 0)
 
     def _name(self, name: str, tensor: Tensor) -> None:

@@ -93,6 +93,7 @@ def _at_random(shadow: Shadow, point: Point, generator: torch.Generator) -> Verd
 
     move = directions.relative if at_edge else directions.natural
     near = shadow.settle(move(shadow, point, generator, _STEP_OFF))
+    near.magnitude = max(near.magnitude, point.magnitude)
     direction = directions.relative(shadow, near, generator) if at_edge else directions.balanced(shadow, near, generator)
     beside = climb(shadow, near, direction)
     if beside.outcome == "differs":
