@@ -42,6 +42,12 @@ def in_place(x):
     return y
 
 
+def by_detach_(x):
+    scale = x.norm()
+    scale.detach_()
+    return x * scale
+
+
 def wholly(x):
     return x.sin().detach()
 
@@ -54,6 +60,7 @@ CUTS = {
     by_numpy: "numpy()",
     by_new_leaf: "detach()",
     in_place: ".data",
+    by_detach_: "detach_()",
     wholly: "detach()",
 }
 

@@ -17,9 +17,9 @@ from tests.cases.tools import mlp, only_finding, passes, randn, scaled
 def in_place_on_views(x):
     y = x.clone()
     row = y[3]
-    y[:, 2:5] *= x[:, :3]
-    y[1].add_(y[2].sin())
-    return y * row
+    y[:, 2:5] += x[:, :3].sin()
+    y[1].add_(y[2] * 3)
+    return y + row
 
 
 def filled_in_a_loop(x):
@@ -87,7 +87,7 @@ def masked_writes(x, g):
 
 FUNCTIONS = {
     "tied maxima": lambda x: torch.cat([x, x], 1).amax(1),
-    "median of ties": lambda x: (x - x.detach().round()).new_zeros(()) + torch.stack([x, x, x]).median(0).values,
+    "median of ties": lambda x: torch.stack([x, x, x]).median(0).values,
     "max pool after relu": lambda x: F.max_pool2d(x.relu()[None], 2),
     "sort": lambda x: x.sort(1).values.cumsum(1),
     "clamp": lambda x: x.clamp(-0.5, 0.5),
@@ -246,7 +246,7 @@ def test_the_whole_gradient_for_each_of_several_tied_maxima_is_no_subgradient():
 
     for seed in range(10):
         passes(gp.check_gradients(maximum(share=True), x, seed=seed))
-        assert "tied" in only_finding(gp.check_gradients(maximum(share=False), x, seed=seed)).message
+        assert "ties" in only_finding(gp.check_gradients(maximum(share=False), x, seed=seed)).message
 
 
 def test_changes_lost_even_in_float64_are_inconclusive():

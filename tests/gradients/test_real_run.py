@@ -34,6 +34,16 @@ def test_running_sum_in_half_precision(dtype):
         assert finding.names == ("args[1]",)
 
 
+def test_backward_that_takes_a_variance_from_raw_squares():
+    def spread(variance):
+        return custom(lambda x: x.std(1, correction=0), lambda x, g: (x - x.mean(1, True)) * (g / variance(x).sqrt())[:, None] / 64)
+
+    for seed in range(5):
+        x = randn(32, 64, seed=seed) + 300
+        passes(gp.check_gradients(spread(lambda x: x.var(1, correction=0)), x))
+        only_finding(gp.check_gradients(spread(lambda x: x.square().mean(1) - x.mean(1).square()), x), "inaccurate-gradient")
+
+
 def test_backward_that_drops_to_half_precision():
     for seed in range(5):
         x = randn(32, 32, seed=seed)

@@ -2,6 +2,7 @@
 
 import linecache
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from typing import NamedTuple
 
 import torch
@@ -29,9 +30,14 @@ class _Alias(NamedTuple):
 
 
 class CutWatcher:
-    """Decides for each read of a live tensor whether autograd follows it, and if not, why."""
+    """Decides for each read of a live tensor whether autograd follows it, and if not, why.
+
+    Attributes:
+        resolved: Copies that torch makes of a conjugate view, below autograd, for an operator that cannot read one.
+    """
 
     def __init__(self, tape: Tape, place: Callable[[], Place]) -> None:
+        self.resolved: set[Buffer] = set()
         self._tape = tape
         self._place = place
         self._cuts: dict[tuple[str, Place], Cut] = {}
@@ -46,6 +52,16 @@ class CutWatcher:
             self._no_grad = None
         elif torch.is_grad_enabled():
             self._no_grad = self._place()
+
+    def watching_detach_(self) -> AbstractContextManager[None]:
+        """A context in which `detach_()` is seen, though it never reaches the dispatcher."""
+        original = Tensor.detach_
+
+        def detach_(tensor: Tensor) -> Tensor:
+            self.viewed(tensor, [tensor], detach=True)
+            return original(tensor)
+
+        return private.patched(Tensor, "detach_", detach_)
 
     def enter(self, arguments: set[Buffer]) -> None:
         """A custom forward begins, whose backward answers for these buffers."""
@@ -86,7 +102,7 @@ class CutWatcher:
             return self._cut("captured", inside.place if buffer.key is None else self._place())
         if self._switched_off():
             return self._cut("no_grad", self._no_grad or self._place())
-        if tensor.requires_grad or not torch.is_grad_enabled():
+        if tensor.requires_grad or not torch.is_grad_enabled() or buffer in self.resolved:
             return None
         if buffer in self._made_in:
             return self._cut("saved" if running is not None else "non-differentiable", self._place())

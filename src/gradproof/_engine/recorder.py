@@ -77,6 +77,7 @@ class Recorder(private.Mode):
             stack.enter_context(private.around_functions(self.functions.around))
             stack.enter_context(private.on_grad_mode(self.cuts.grad_mode))
             stack.enter_context(exits.watched(escaped))
+            stack.enter_context(self.cuts.watching_detach_())
             stack.enter_context(self._hooks)
             stack.enter_context(self)
             yield
@@ -245,6 +246,8 @@ class Recorder(private.Mode):
         op = Op(func, *on_tape, reads, writes, outs, tuple(live), place, self.inside or self.graph.running())
         for ref in writes:
             ref.buffer.written = True
+        if info.name == "clone" and (reads[0].conj or reads[0].neg):
+            self.cuts.resolved.update(ref.buffer for ref in op.results)
         for tensor, ref in zip(changed + statistics, op.results, strict=True):
             self._buffers.settle(tensor, ref.buffer)
             if follows and measures.is_float(ref.dtype) and not any(tensor is other for other in statistics):

@@ -1,7 +1,7 @@
 """Is the real run accurate? Its gradients against the shadow's, with honest rounding as the yardstick."""
 
-from collections import defaultdict
-from collections.abc import Iterable
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator
 from functools import partial
 from typing import Any
 
@@ -23,6 +23,7 @@ HARMLESS = 1e-4
 _MARGIN = 4.0
 _GROSS = 0.25
 _LOUD = 16.0
+_ROUNDS = 6
 _FEW = 64
 """With fewer elements than this, one draw of rounding errors may be small by chance."""
 
@@ -62,7 +63,7 @@ def check_custom_nodes(recording: Recording, nodes: list[Node], seed: int, draft
         for mark in node.grad_inputs.values():
             error = 0.0 if mark.native is None else measures.distance(mark.native, exact[mark])
             own = max(eps, measures.eps(mark.ref.dtype))
-            honest = 0.25 * own * measures.norm(exact[mark]) + 0.05 * own * _saturation(node)
+            honest = 0.25 * own * measures.norm(exact[mark])
             if error > max(_MARGIN * honest, HARMLESS * measures.norm(exact[mark])):
                 errors[mark] = node, error, honest
     if not errors:
@@ -70,9 +71,11 @@ def check_custom_nodes(recording: Recording, nodes: list[Node], seed: int, draft
     floors = {mark: honest for mark, (_, _, honest) in errors.items()}
     for draw in range(8 if any(exact[mark].numel() < _FEW for mark in errors) else 1):
         rough = _on_real_inputs(recording.tape, nodes, eps, seed + draw)
+        rougher = _on_real_inputs(recording.tape, nodes, eps, seed + draw, backward=True)
         for mark, (node, error, honest) in errors.items():
-            moved = measures.total([floors[mark], measures.distance(rough[mark], exact[mark])])
-            errors[mark] = node, error, max(honest, moved)
+            cancelled = min(measures.distance(rougher[mark], exact[mark]), eps * _unsaturated(node, mark))
+            moved = max(measures.distance(rough[mark], exact[mark]), cancelled)
+            errors[mark] = node, error, max(honest, measures.total([floors[mark], moved]))
         errors = {mark: entry for mark, entry in errors.items() if entry[1] > _MARGIN * entry[2]}
         if not errors:
             return
@@ -138,17 +141,36 @@ def _identical(a: Tensor, b: Tensor) -> bool:
     return a.layout == b.layout == torch.strided and torch.equal(a, b)
 
 
-def _saturation(node: Node) -> float:
-    """The gradient that a node would return if it were not saturated. Its rounding errors are of that scale."""
-    incoming = measures.total(measures.norm(m.native) for m in node.grad_outputs.values() if m.native is not None)
-    sizes = [measures.rms(mark.native) for mark in node.arguments if mark.native is not None]
-    return incoming / max([1.0, *sizes]) if node.arguments else 0.0
+def _unsaturated(node: Node, result: Mark) -> float:
+    """The size of the terms that a sound backward may subtract from one another, as a saturated softmax does.
+
+    Cancellation among larger terms, as in a variance from raw squares, is the backward's own fault.
+    """
+    grads = [mark.native for mark in node.grad_outputs.values() if mark.native is not None]
+    spread = max(1.0, torch.Size(result.ref.shape).numel() / max(1, sum(grad.numel() for grad in grads))) ** 0.5
+    sizes = [size for mark in node.arguments if mark.native is not None and (size := measures.rms(mark.native))]
+    gain = max([1.0, *sizes[1:]]) / min([1.0, *sizes])
+    return 2 * measures.total(map(measures.norm, grads)) * spread * gain
 
 
-def _on_real_inputs(tape: Tape, nodes: list[Node], eps: float, seed: int) -> dict[Mark, Tensor]:
+def _straight_line(tape: Tape, node: Node) -> Iterator[int]:
+    """The operators of a backward without the later rounds of its loops, whose errors pile up avoidably."""
+    counts: Counter[Any] = Counter()
+    for op in tape.ops(node.backward):
+        counts[op.func, op.place.line] += 1
+        if counts[op.func, op.place.line] <= _ROUNDS:
+            yield op.position
+
+
+def _on_real_inputs(tape: Tape, nodes: list[Node], eps: float, seed: int, backward: bool = False) -> dict[Mark, Tensor]:
     found: dict[Mark, Tensor] = {}
     watch: Watch = defaultdict(list)
-    replay = _Rough(tape, watch, (position for node in nodes for position in node.forward), eps, seed)
+    positions = [position for node in nodes for position in node.forward]
+    positions += [position for node in nodes for position in _straight_line(tape, node) if backward]
+    replay = _Rough(tape, watch, positions, eps, seed)
+
+    def keep(mark: Mark, value: Tensor) -> None:
+        found[mark] = measures.dense(value).clone()
 
     def take_real(native: Tensor, target: Tensor) -> None:
         if target.layout == native.layout == torch.strided:
@@ -159,7 +181,7 @@ def _on_real_inputs(tape: Tape, nodes: list[Node], eps: float, seed: int) -> dic
             watch[mark].append(partial(take_real, mark.native))
     for node in nodes:
         for mark in node.grad_inputs.values():
-            watch[mark].append(lambda value, mark=mark: found.update({mark: measures.dense(value).clone()}))  # type: ignore[misc]
+            watch[mark].append(partial(keep, mark))
     replay.run()
     return found
 

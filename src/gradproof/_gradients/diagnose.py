@@ -86,7 +86,7 @@ def findings(
             guilty, evidence = _by_halving(shadow, probe, candidates or shadow.sources)
             cause = _cause_of_element(evidence, [*shapes, *_shapes(first)])
         names = _leaf_names(shadow, guilty)
-        if group:
+        if first is not None and not first.node.leaf:
             evidence |= node_evidence([suspect.node for suspect in group])
         line = _line(tape, first, parts[0].edge if parts else None)
         message = _message(first, cause, names, parts, decided)
@@ -100,7 +100,7 @@ def findings(
             Finding(
                 kind=Kind.WRONG_GRADIENT,
                 message=message,
-                site=_site(first),
+                site=_site(shadow, first),
                 names=names,
                 phase="backward",
                 source=str(line) if line else None,
@@ -113,7 +113,7 @@ def findings(
 def _message(
     suspect: Suspect | None, cause: str, names: tuple[str, ...], parts: list[_Local], decided: verdict.Verdict
 ) -> str:
-    tail = ", where inputs are tied or exactly 0" if decided.only_at_point else ""
+    tail = "; it is right beside these inputs, so look at exact zeros and ties" if decided.only_at_point else ""
     if suspect is None:
         return f"The gradient {cause}{tail}."
     node = suspect.node
@@ -127,8 +127,12 @@ def _message(
     return f"The gradient that {node.name} returns{which} {cause}{tail}."
 
 
-def _site(suspect: Suspect | None) -> str | None:
-    return None if suspect is None or suspect.node.leaf else suspect.node.place.site
+def _site(shadow: Shadow, suspect: Suspect | None) -> str | None:
+    """A hook on a leaf counts as being where the leaf is first used."""
+    if suspect is None or not suspect.node.leaf:
+        return suspect and suspect.node.place.site
+    users = (node for node in shadow.tape.nodes if Edge(suspect.node, 0) in node.inputs)
+    return next((node.place.site for node in users), None)
 
 
 def _line(tape: Tape, suspect: Suspect | None, edge: Edge | None) -> Line | None:

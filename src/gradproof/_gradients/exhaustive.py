@@ -19,7 +19,7 @@ MAX_ENTRIES = 2**25
 MAX_OPERATORS = 5_000_000
 
 _STEP = 2.0**-22
-_ROWS_JUDGED = 4
+_ROWS_JUDGED = 8
 
 
 class TooLargeError(GradproofError):
@@ -54,8 +54,9 @@ def check(subject: Subject, recording: Recording, allow: tuple[str, ...], draft:
 
     doubtful = [row for row in worst.argsort(descending=True)[:_ROWS_JUDGED].tolist() if worst[row] > 1]
     for row in doubtful:
-        alone = Draft()
-        stages.run(subject.seeded(_one_hot(subject, row)), allow, alone)
+        alone, focused = Draft(), subject.seeded(_one_hot(subject, row))
+        focused.one_row = True
+        stages.run(focused, allow, alone)
         if alone.findings:
             for finding in alone.findings:
                 finding.evidence["jacobian_row"] = row

@@ -107,9 +107,9 @@ def check(subject: Subject, recording: Recording, draft: Draft) -> dict[tuple[An
         try:
             expected, got = make()
         except call.SubjectError as error:
-            draft.note(f"A custom backward refuses {trial} with an error: {str(error.__cause__).splitlines()[0][:200]}")
+            draft.note(f"A custom backward refuses {trial} with an error: {error.__cause__!r:.200}")
             return
-        for number, wrong, evidence in _differences(expected, got, share):
+        for number, wrong, evidence in _differences(expected, got, plain, share):
             faults.setdefault(number, (kind, text, evidence, wrong))
 
     if all(what == "its incoming gradient" for what in plain.overwrote.values()):
@@ -187,11 +187,13 @@ def _apart(got: Tensor, expected: Tensor, share: float, floor: float = 0.0) -> b
     return measures.distance(got, expected) > share * max(measures.norm(measures.finite(measures.dense(expected))), floor)
 
 
-def _differences(expected: _Pass, got: _Pass, share: float) -> Iterator[tuple[int, list[int], dict[str, Any]]]:
+def _differences(expected: _Pass, got: _Pass, plain: _Pass, share: float) -> Iterator[tuple[int, list[int], dict[str, Any]]]:
     for number, right in expected.returned.items():
-        floor = 0.01 * max((measures.norm(grad) for grad in right if grad is not None), default=0.0)
+        # A constant grad_output may cancel to pure rounding, as in a softmax, so the plain pass sets the scale.
+        sizes = [0.0 if grad is None else measures.norm(grad) for grad in plain.returned[number]]
+        floors = [max(size, 0.01 * max(sizes)) for size in sizes]
         pairs = {i: (a, b) for i, (a, b) in enumerate(zip(got.returned[number], right, strict=True))}
-        wrong = [i for i, (a, b) in pairs.items() if a is not None and b is not None and _apart(a, b, share, floor)]
+        wrong = [i for i, (a, b) in pairs.items() if a is not None and b is not None and _apart(a, b, share, floors[i])]
         if wrong:
             a, b = pairs[wrong[0]]
             assert a is not None and b is not None

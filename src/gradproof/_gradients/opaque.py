@@ -106,11 +106,14 @@ def _kernel(subject: Subject, node: Node, again: Recall) -> tuple[Kernel, list[E
         return Run(results, call.backward(outputs, [seed.clone() for seed in seeds], leaves))
 
     outputs = [output.detach() for output in forward({})[0]]
-    seeds = [
-        # An output that the run never used may have no backward at all.
-        torch.where(output.isfinite(), measures.random_signs(output, subject.generator), 0) * (number in node.grad_outputs)
-        for number, output in zip(sorted(node.outputs) + [-1] * len(outputs), outputs, strict=False)
-    ]
+    seeds = []
+    for number, output in zip(sorted(node.outputs) + [-1] * len(outputs), outputs, strict=False):
+        got = node.grad_outputs[number].native if number in node.grad_outputs else None
+        if got is None:  # an output that the run never used may have no backward at all
+            seeds.append(torch.zeros_like(output))
+        else:
+            seed = measures.dense(got) if subject.one_row else measures.random_signs(output, subject.generator)
+            seeds.append(torch.where(output.isfinite(), seed, 0).contiguous())
     dtypes = [tensor.dtype for tensor in inputs + outputs] + ([again.autocast[1]] if again.autocast else [])
     return Kernel(inputs, seeds, run, max(map(measures.eps, dtypes))), [edges.get(id(tensor)) for tensor in inputs]
 

@@ -24,6 +24,7 @@ from gradproof._gradients.recording import Recording
 Watch = defaultdict[Mark, list[Callable[[Tensor], object]]]
 
 EPS = 2.0**-52
+_LARGE = 2**21
 
 
 @dataclass(eq=False)
@@ -50,13 +51,22 @@ Direction = dict[Source, tuple[Tensor, float]]
 
 @dataclass(eq=False)
 class Point:
-    """The shadow's forward and backward at the user's inputs, or at a small `offset` from them."""
+    """The shadow's forward and backward at the user's inputs, or at a small `offset` from them.
+
+    Attributes:
+        sizes: The root mean square of each source.
+        norms: The norm of each source's gradient.
+        products: The norm of each source times its gradient, which is the scale of its rounding errors.
+        magnitude: The same for the outputs.
+        strayed: Nodes in which the shadow would take another branch than the real run took.
+    """
 
     offset: Direction
     holds: Holds
     tensors: dict[Mark, Tensor] = field(default_factory=dict)
     sizes: dict[Source, float] = field(default_factory=dict)
     norms: dict[Source, float] = field(default_factory=dict)
+    products: dict[Source, float] = field(default_factory=dict)
     magnitude: float = 0.0
     strayed: set[Node] = field(default_factory=set)
 
@@ -124,6 +134,9 @@ class Shadow:
             gradient = point.gradient(source)
             point.sizes[source] = measures.rms(self.value(point, source))
             point.norms[source] = 0.0 if gradient is None else measures.norm(gradient)
+            point.products[source] = point.sizes[source] * point.norms[source]
+            if gradient is not None and gradient.numel() < _LARGE:  # large values and large gradients may never meet
+                point.products[source] = measures.norm(measures.finite(gradient * self.value(point, source)))
         return point
 
     def value(self, point: Point, source: Source) -> Tensor:
@@ -163,7 +176,7 @@ class Shadow:
                 slope, bend = (torch.where(centre.isfinite() & (weight != 0), part, 0) for part in (slope, bend))
             expected.append(sign * measures.dot(weight, slope))
             bends.append(measures.norm(bend.mul_(weight)))
-        inputs = measures.total(point.sizes[source] * point.norms[source] for source in direction)
+        inputs = measures.total(point.products[source] for source in direction)
         rounding = EPS * math.hypot(inputs, point.magnitude) / (2 * step)
         return Reading(step, got, sum(expected) / (2 * step), measures.total(bends) / (2 * step), rounding)
 

@@ -30,6 +30,11 @@ class Subject:
         output_names: The names of the outputs that the last forward returned.
         left_out: The names of its floating-point outputs that require no gradient.
         seeds: The gradients that each backward starts from. The first forward sets them.
+        first_order: The subject whose gradient this one is, in a check of second derivatives.
+        copy_arguments: The function works in place on an argument, so it gets copies.
+        accumulate: The backward must go through `.backward()`.
+        has_opaque: Its check met an opaque kernel.
+        one_row: The seeds pick one row of the Jacobian, so opaque kernels keep the gradients that they got.
     """
 
     def __init__(
@@ -50,7 +55,7 @@ class Subject:
         self.left_out: list[str] = []
         self.seeds: list[Tensor] | None = None
         self.first_order: Subject | None = None
-        self.copy_arguments = self.accumulate = self.has_opaque = False
+        self.copy_arguments = self.accumulate = self.has_opaque = self.one_row = False
         self._names: dict[int, tuple[str, Tensor]] = {}
 
         prefix = f"{within[1]}." if within and within[1] else ""
@@ -59,9 +64,7 @@ class Subject:
         captured = [] if within else list(_captured(function))
         self.sites = within[0].sites if within else Sites({})
         self.root = (within[1],) if within and within[1] else ()
-        if within:
-            self._names.update(within[0]._names)
-        for name, tensor in self.arguments:
+        for name, tensor in self.arguments + (within[0].named() if within else []):
             self._name(name, tensor)
         guard.keep((self.args, self.kwargs))
         modules = {id(part): (name, part) for name, part in (captured + given)[::-1] if isinstance(part, nn.Module)}

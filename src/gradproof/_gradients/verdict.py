@@ -1,5 +1,6 @@
 """Is the formula right? Chooses the points and directions that settle it, kinks included."""
 
+import math
 from dataclasses import dataclass, field
 
 import torch
@@ -16,6 +17,7 @@ CONSTANTS = 2e-6
 """A backward may be off by this much in every element: its constants are often written to 7 digits."""
 
 _STEP_OFF = 1e-4
+_TRIALS = 10
 
 
 @dataclass
@@ -88,50 +90,69 @@ def _at_random(shadow: Shadow, point: Point, generator: torch.Generator) -> Verd
     sharp = probe.outcome == "agrees" and not (probe.kinked and probe.resolution > ladder.SHARP)
     if sharp or probe.outcome == "zero":
         return Verdict(probe, probe.resolution, [_AT_EDGE] * at_edge)
-    if probe.outcome == "differs" and _smooth(shadow, probe, generator):
-        return Verdict(probe, probe.resolution)
 
-    move = directions.relative if at_edge else directions.natural
-    near = shadow.settle(move(shadow, point, generator, _STEP_OFF))
-    near.magnitude = max(near.magnitude, point.magnitude)
-    direction = directions.relative(shadow, near, generator) if at_edge else directions.balanced(shadow, near, generator)
-    beside = climb(shadow, near, direction)
+    near, faded = _step_off(shadow, point, generator, at_edge)
+    beside = climb(shadow, near, (directions.relative if at_edge else directions.balanced)(shadow, near, generator))
+    if probe.outcome == "differs" and _smooth(shadow, probe, generator, 1 if beside.outcome == "differs" else _TRIALS):
+        return Verdict(probe, probe.resolution, only_at_point=beside.outcome == "agrees" and not faded)
     if beside.outcome == "differs":
         return Verdict(beside, beside.resolution)
-    if beside.outcome == "agrees" or (beside.outcome == "zero" and not probe.scale):
+    trusted = beside.outcome in ("agrees", "zero")
+    if trusted and faded:  # beside the point these have no gradient left to check
+        alone = climb(shadow, point, directions.balanced(shadow, point, generator, faded))
+        if alone.outcome == "differs" and _smooth(shadow, alone, generator, _TRIALS):
+            return Verdict(alone, alone.resolution)
+        trusted = alone.outcome == "agrees"
+    if trusted:
         along = climb(shadow, point, directions.along_ties(shadow, point, generator))
-        if along.outcome == "differs" and _smooth(shadow, along, generator, ties=True):
+        if along.outcome == "differs" and _smooth(shadow, along, generator, _TRIALS, ties=True):
             return Verdict(along, along.resolution, only_at_point=True)
         return Verdict(beside, beside.resolution, [_STEPPED_OFF])
     if probe.outcome == "agrees":
         return Verdict(probe, probe.resolution)
-    if not at_edge and beside.outcome != "zero":
+    if not at_edge and not faded:
         last = climb(shadow, point, directions.relative(shadow, point, generator))
-        if last.outcome == "agrees" or (last.outcome == "differs" and _smooth(shadow, last, generator, ties=True)):
+        wrong = last.outcome == "differs" and _smooth(shadow, last, generator, _TRIALS, ties=True)
+        if last.outcome == "agrees" or wrong:
             return Verdict(last, last.resolution, [_AT_EDGE])
     probe.outcome = "blurred" if probe.readings else "undefined"
-    return Verdict(probe, probe.resolution if probe.readings else float("inf"))
+    return Verdict(probe, math.inf)
 
 
-def _smooth(shadow: Shadow, probe: Probe, generator: torch.Generator, ties: bool = False) -> bool:
+def _step_off(shadow: Shadow, point: Point, generator: torch.Generator, at_edge: bool) -> tuple[Point, list[Source]]:
+    """A point just beside the given one, and the sources whose gradient vanishes there."""
+    offset = (directions.relative if at_edge else directions.natural)(shadow, point, generator, _STEP_OFF)
+    real = [source for source in shadow.sources if point.norms[source] > 1e-9 * max(point.norms.values())]
+    for sign in (1, -1):
+        near = shadow.settle({source: (pattern, sign * size) for source, (pattern, size) in offset.items()})
+        near.magnitude = max(near.magnitude, point.magnitude)
+        faded = [source for source in real if near.norms[source] < 1e-6 * point.norms[source]]
+        if not faded:
+            break
+    return near, faded
+
+
+def _smooth(shadow: Shadow, probe: Probe, generator: torch.Generator, trials: int, ties: bool = False) -> bool:
     """Whether the function has a derivative at the point, so that a gap is no matter of choosing a subgradient.
 
-    Its two one-sided slopes must agree, and slopes must add up: a median of ties passes the first test alone.
+    Its two one-sided slopes must agree, and slopes must add up. A median of ties passes the first test, and each
+    trial of the second by chance.
     """
     best, point = probe.best, probe.point
     if best.noise > 0.01 * abs(best.gap):
         return False
-    parts: tuple[Direction, Direction] = {}, {}
-    other = directions.along_ties(shadow, point, generator) if ties else {}
-    for source, (pattern, factor) in probe.direction.items():
-        if ties:
-            first = other[source][0] * (pattern != 0)
-        else:
-            first = pattern * measures.random_signs(pattern.real, generator)
-        parts[0][source], parts[1][source] = (first, factor), (pattern.to(torch.result_type(first, pattern)), factor)
-    whole = {s: (measures.wide(parts[0][s][0]) + parts[1][s][0], f) for s, (_, f) in probe.direction.items()}
-    one, both = (shadow.measure(point, direction, best.step, 0.0).expected for direction in (parts[0], whole))
-    return abs(both - one - best.expected) <= max(0.02 * abs(best.gap), min(probe.threshold(), 0.3 * abs(best.gap)))
+    allowed = max(0.02 * abs(best.gap), min(probe.threshold(), 0.3 * abs(best.gap)))
+    for _ in range(trials):
+        tied = directions.along_ties(shadow, point, generator) if ties else {}
+        other: Direction = {}
+        both: Direction = {}
+        for source, (pattern, factor) in probe.direction.items():
+            extra = 4 * (tied[source][0] if ties else pattern * measures.random_signs(pattern.real, generator))
+            other[source], both[source] = (extra, factor), (measures.wide(extra) + pattern, factor)
+        one, two = (shadow.measure(point, direction, best.step / 2, 0.0).expected for direction in (other, both))
+        if not abs(two - one - best.expected) <= 2 * allowed:
+            return False
+    return True
 
 
 def _quiet_tensors(shadow: Shadow, verdict: Verdict, generator: torch.Generator) -> Verdict:
@@ -146,7 +167,7 @@ def _quiet_tensors(shadow: Shadow, verdict: Verdict, generator: torch.Generator)
     if not quiet or len(quiet) == len(probe.direction):
         return verdict
     alone = climb(shadow, point, directions.balanced(shadow, point, generator, quiet))
-    if alone.outcome == "differs" and _smooth(shadow, alone, generator):
+    if alone.outcome == "differs" and _smooth(shadow, alone, generator, 1):
         return Verdict(alone, alone.resolution)
     if alone.outcome not in ("agrees", "zero"):
         names = listing([source.name for source in quiet])
