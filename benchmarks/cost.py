@@ -106,7 +106,9 @@ def against_gradcheck() -> None:
 
 
 def main(word: str = "") -> None:
-    print("| Model | Step | Passing check | Its peak memory | Failing check, located |\n| --- | --- | --- | --- | --- |")
+    print(
+        "| Model | Step | Passing check | Its peak memory | Failing check, located |\n| --- | --- | --- | --- | --- |"
+    )
     for row in (row for row in ROWS if word in row):
         command = [sys.executable, "-m", "benchmarks.cost", "--row", row]
         r = json.loads(subprocess.run(command, stdout=subprocess.PIPE, check=True).stdout)

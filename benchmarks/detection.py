@@ -25,7 +25,12 @@ def fast_gradcheck(fn: Any, args: tuple[Any, ...], order: int, seed: int, wide: 
     names = [name for name, _ in fn.named_parameters()] if isinstance(fn, nn.Module) else []
     inputs = [*args, *(fn.parameters() if names else ())]
     if wide:
-        inputs = [t.detach().to(torch.complex128 if t.is_complex() else torch.float64).requires_grad_() if t.requires_grad else t for t in inputs]
+        inputs = [
+            t.detach().to(torch.complex128 if t.is_complex() else torch.float64).requires_grad_()
+            if t.requires_grad
+            else t
+            for t in inputs
+        ]
         fn = fn.double() if isinstance(fn, nn.Module) else fn
 
     def call(*tensors: Any) -> Any:
@@ -33,7 +38,9 @@ def fast_gradcheck(fn: Any, args: tuple[Any, ...], order: int, seed: int, wide: 
             torch.manual_seed(seed)
             if not names:
                 return fn(*tensors)
-            return torch.func.functional_call(fn, dict(zip(names, tensors[len(args) :], strict=True)), tensors[: len(args)])
+            return torch.func.functional_call(
+                fn, dict(zip(names, tensors[len(args) :], strict=True)), tensors[: len(args)]
+            )
 
     torch.manual_seed(seed)
     check = torch.autograd.gradcheck if order == 1 else torch.autograd.gradgradcheck
@@ -56,7 +63,11 @@ def main() -> None:
     print("| --- | --- | --- |")
     for name, tool in TOOLS.items():
         told = sum(
-            all(tool(*case["make"](buggy), case["order"], seed) == (not buggy) for seed in SEEDS for buggy in (True, False))
+            all(
+                tool(*case["make"](buggy), case["order"], seed) == (not buggy)
+                for seed in SEEDS
+                for buggy in (True, False)
+            )
             for case in BUGS.values()
         )
         passed = sum(all(tool(*make(), 1, seed) for seed in SEEDS) for make in HEALTHY.values())

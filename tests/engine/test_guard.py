@@ -34,9 +34,16 @@ def world(model, x):
     return {
         "values": [t.tolist() for t in tensors],
         "grads": [(id(t.grad), None if t.grad is None else t.grad.tolist(), t.requires_grad) for t in tensors],
-        "modules": [(m.training, sorted(vars(m)), len(m._forward_hooks), len(m._backward_hooks)) for m in model.modules()],
+        "modules": [
+            (m.training, sorted(vars(m)), len(m._forward_hooks), len(m._backward_hooks)) for m in model.modules()
+        ],
         "attributes": (model.calls, list(model.history), model.generator.get_state().tolist()),
-        "random": (torch.get_rng_state().tolist(), random.getstate(), np.random.get_state()[1].tolist(), np.random.get_state()[2]),
+        "random": (
+            torch.get_rng_state().tolist(),
+            random.getstate(),
+            np.random.get_state()[1].tolist(),
+            np.random.get_state()[2],
+        ),
         "torch": (
             torch.is_grad_enabled(),
             torch.is_autocast_enabled("cpu"),

@@ -23,7 +23,9 @@ def wrong_tensors(case):
         output = fn(*args)
         seed = torch.randn((*output.shape, 2), dtype=output.dtype)[..., 0]
         for _ in range(2):
-            grads = torch.autograd.grad(output, leaves, seed, create_graph=case["order"] == 2, retain_graph=True, materialize_grads=True)
+            grads = torch.autograd.grad(
+                output, leaves, seed, create_graph=case["order"] == 2, retain_graph=True, materialize_grads=True
+            )
         if case["order"] == 2:
             grads = torch.autograd.grad(grads[0].square().sum() + 0 * leaves[0].sum(), leaves)
         results.append(grads)
@@ -63,7 +65,9 @@ def test_code_that_resists_another_precision_is_judged_both_ways(name):
     for seed in SEEDS:
         fn, args = awkward_cases.AWKWARD[name]()
         passes(gp.check_gradients(fn, args, seed=seed))
-        finding = only_finding(gp.check_gradients(lambda x, fn=fn: fn(awkward_cases.off_by_one_percent(x)), args, seed=seed))
+        finding = only_finding(
+            gp.check_gradients(lambda x, fn=fn: fn(awkward_cases.off_by_one_percent(x)), args, seed=seed)
+        )
         assert finding.names == ("args[0]",)
         assert "1.01 times too large" in finding.message
 

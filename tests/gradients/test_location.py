@@ -67,7 +67,10 @@ def test_a_bug_in_every_layer_is_one_finding_and_two_bugs_are_two():
     finding = only_finding(gp.check_gradients(model, decoder.tokens(2, 16)))
     assert finding.evidence["sites"] == [f"layers.{i}.mlp.act.1" for i in reversed(range(6))]
     model.layers[1].attn_norm = Apply(Halved.apply)
-    assert [f.site for f in gp.check_gradients(model, decoder.tokens(2, 16)).findings] == ["layers.5.mlp.act.1", "layers.1.attn_norm"]
+    assert [f.site for f in gp.check_gradients(model, decoder.tokens(2, 16)).findings] == [
+        "layers.5.mlp.act.1",
+        "layers.1.attn_norm",
+    ]
 
 
 def test_the_second_call_of_a_module_is_its_own_site():
@@ -135,7 +138,9 @@ def zero_tail(g):
     ],
 )
 def test_cause(backward, words):
-    assert words in only_finding(gp.check_gradients(custom(torch.clone, lambda x, g: backward(g)), randn(16, 16))).message
+    assert (
+        words in only_finding(gp.check_gradients(custom(torch.clone, lambda x, g: backward(g)), randn(16, 16))).message
+    )
 
 
 def test_cause_of_a_conjugated_gradient():

@@ -222,12 +222,16 @@ def test_values_that_span_many_magnitudes():
     assert not gp.check_gradients(lambda x: scaled(1.01)(x).log(), x)
 
 
-@pytest.mark.parametrize("fn", [lambda x: x.softmax(1).sum(1), lambda x: x - x, torch.floor, lambda x: 1 + (x - 9).erf()])
+@pytest.mark.parametrize(
+    "fn", [lambda x: x.softmax(1).sum(1), lambda x: x - x, torch.floor, lambda x: 1 + (x - 9).erf()]
+)
 def test_a_gradient_that_is_truly_zero_passes_and_says_so(fn):
     assert "zero" in passes(gp.check_gradients(fn, randn(4, 4, scale=0.5))).notes[0]
 
 
-@pytest.mark.parametrize("fn", [torch.relu, torch.abs, lambda x: x.amax(1), lambda x: x.median(1).values, lambda x: x.norm()])
+@pytest.mark.parametrize(
+    "fn", [torch.relu, torch.abs, lambda x: x.amax(1), lambda x: x.median(1).values, lambda x: x.norm()]
+)
 def test_any_subgradient_is_accepted(fn):
     for seed in range(20):
         passes(gp.check_gradients(fn, torch.zeros(4, 3, requires_grad=True), seed=seed))

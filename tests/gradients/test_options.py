@@ -11,7 +11,9 @@ from tests.cases.awkward_cases import custom
 from tests.cases.tools import Apply, mlp, only_finding, passes, randn, scaled
 
 
-@pytest.mark.parametrize("middle", [nn.Tanh(), nn.ReLU(), nn.LayerNorm(16), nn.BatchNorm1d(16), nn.Dropout(0.2), nn.Identity()], ids=repr)
+@pytest.mark.parametrize(
+    "middle", [nn.Tanh(), nn.ReLU(), nn.LayerNorm(16), nn.BatchNorm1d(16), nn.Dropout(0.2), nn.Identity()], ids=repr
+)
 def test_second_order_and_forward_mode_of_stock_layers(middle):
     for seed in range(3):
         passes(gp.check_gradients(mlp(middle), randn(8, 16, seed=seed), order=2, forward_mode=True, seed=seed))
@@ -58,7 +60,9 @@ def test_forward_mode(opaque):
         x = randn(4, 16, seed=seed)
         passes(gp.check_gradients(mlp(sine(1.0, opaque)), x, forward_mode=True, seed=seed))
         passes(gp.check_gradients(mlp(sine(1.01, opaque)), x, seed=seed))
-        finding = only_finding(gp.check_gradients(mlp(sine(1.01, opaque)), x, forward_mode=True, seed=seed), "wrong-tangent")
+        finding = only_finding(
+            gp.check_gradients(mlp(sine(1.01, opaque)), x, forward_mode=True, seed=seed), "wrong-tangent"
+        )
         assert "2.weight" not in finding.names
         assert opaque or (finding.site == "1" and "1.01 times too large" in finding.message)
 
@@ -123,7 +127,9 @@ def test_check_notes_what_is_frozen_unused_or_not_optimised():
     model = mlp(torch.tanh)
     model[0].bias.requires_grad_(False)
     model.spare = nn.Parameter(torch.ones(2))
-    notes = " ".join(passes(gp.check(model, randn(4, 16), optimizer=torch.optim.SGD([model[0].weight, model.spare]))).notes)
+    notes = " ".join(
+        passes(gp.check(model, randn(4, 16), optimizer=torch.optim.SGD([model[0].weight, model.spare]))).notes
+    )
     assert "No gradient reaches spare" in notes
     assert "Frozen, so not checked: 0.bias" in notes
     assert "No optimizer holds 2.weight, 2.bias" in notes

@@ -36,12 +36,17 @@ def test_running_sum_in_half_precision(dtype):
 
 def test_backward_that_takes_a_variance_from_raw_squares():
     def spread(variance):
-        return custom(lambda x: x.std(1, correction=0), lambda x, g: (x - x.mean(1, True)) * (g / variance(x).sqrt())[:, None] / 64)
+        return custom(
+            lambda x: x.std(1, correction=0),
+            lambda x, g: (x - x.mean(1, True)) * (g / variance(x).sqrt())[:, None] / 64,
+        )
 
     for seed in range(5):
         x = randn(32, 64, seed=seed) + 300
         passes(gp.check_gradients(spread(lambda x: x.var(1, correction=0)), x))
-        only_finding(gp.check_gradients(spread(lambda x: x.square().mean(1) - x.mean(1).square()), x), "inaccurate-gradient")
+        only_finding(
+            gp.check_gradients(spread(lambda x: x.square().mean(1) - x.mean(1).square()), x), "inaccurate-gradient"
+        )
 
 
 def test_backward_that_drops_to_half_precision():
@@ -82,7 +87,9 @@ def test_infinite_gradient():
         return x.relu().add(0).square().sum(1).sqrt()
 
     model = mlp(lambda x: root(x - 100)[:, None] + x)
-    finding = only_finding(gp.check_gradients(lambda x: x.sqrt(), torch.zeros(3, requires_grad=True)), "non-finite-gradient")
+    finding = only_finding(
+        gp.check_gradients(lambda x: x.sqrt(), torch.zeros(3, requires_grad=True)), "non-finite-gradient"
+    )
     assert finding.evidence["node"] == "SqrtBackward0" and "infinity" in finding.message
     passes(gp.check_gradients(model, randn(2, 16)))  # relu's backward selects, so the NaN goes no further
 
@@ -105,7 +112,10 @@ def test_gradient_that_is_left_unwritten():
         result[:-1] = g[:-1]
         return result
 
-    assert "never written" in only_finding(gp.check_gradients(custom(torch.clone, backward), randn(9, 4)), "non-finite-gradient").message
+    assert (
+        "never written"
+        in only_finding(gp.check_gradients(custom(torch.clone, backward), randn(9, 4)), "non-finite-gradient").message
+    )
 
 
 def test_float16_overflow_from_the_probe_alone_is_no_finding():
@@ -117,7 +127,12 @@ def test_backward_that_takes_an_expanded_gradient_for_a_full_one():
     def backward(x, g):
         return 2 * (g.as_strided(g.shape, x.stride()) if 0 in g.stride() else g)
 
-    assert "expanded" in only_finding(gp.check_gradients(custom(lambda x: 2 * x, backward), randn(4, 4)), "grad-output-layout").message
+    assert (
+        "expanded"
+        in only_finding(
+            gp.check_gradients(custom(lambda x: 2 * x, backward), randn(4, 4)), "grad-output-layout"
+        ).message
+    )
 
 
 def test_backward_that_refuses_a_strided_gradient_is_a_note():

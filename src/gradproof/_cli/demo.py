@@ -19,5 +19,7 @@ def command() -> None:
             found = scene.succeeded(report)
             missed += not found
             print("" if found else "\nThis is not what was planted.\n")
-        print(f"{missed} of {len(SCENES)} scenes went wrong." if missed else "Each planted bug was found, in its place.")
+        print(
+            f"{missed} of {len(SCENES)} scenes went wrong." if missed else "Each planted bug was found, in its place."
+        )
         raise typer.Exit(1 if missed else 0)

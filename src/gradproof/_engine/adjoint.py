@@ -14,7 +14,6 @@ from gradproof._engine import measures, twin
 from gradproof._engine.replay import Replay, plain_arithmetic
 from gradproof._engine.tape import Buffer, Load, Mark, Op, Ref
 
-
 _Input = tuple[Ref, Tensor, Callable[[Tensor], Tensor] | None]
 
 
@@ -118,9 +117,7 @@ def _differentiable(
     return results, list(zip(op.writes, results, strict=False))
 
 
-def _pull(
-    inputs: list[_Input], flowing: list[tuple[Tensor, Tensor | None]]
-) -> Sequence[Tensor | None]:
+def _pull(inputs: list[_Input], flowing: list[tuple[Tensor, Tensor | None]]) -> Sequence[Tensor | None]:
     pairs = [(result, grad) for result, grad in flowing if grad is not None and result.requires_grad]
     if not pairs or not inputs:
         return ()

@@ -69,7 +69,9 @@ class Buffers:
             by_dtype[dtype] = buffer
         buffer.size = max(buffer.size, size)
         offset = int(tensor.storage_offset())
-        return Ref(buffer, tensor.dtype, tuple(tensor.shape), tensor.stride(), offset, tensor.is_conj(), tensor.is_neg())
+        return Ref(
+            buffer, tensor.dtype, tuple(tensor.shape), tensor.stride(), offset, tensor.is_conj(), tensor.is_neg()
+        )
 
     def expose(self, buffer: Buffer) -> None:
         """Code outside the dispatcher has this buffer's address, so it is verified at every use."""

@@ -120,7 +120,11 @@ class Graph:
         return Edge(self._old[source, number], 0) if (source, number) in self._old else None
 
     def _marks(self, node: Node, grads: Sequence[Tensor | None]) -> dict[int, Mark]:
-        return {i: self._mark(grad, native=node.custom or bool(node.opaque)) for i, grad in enumerate(grads) if grad is not None}
+        return {
+            i: self._mark(grad, native=node.custom or bool(node.opaque))
+            for i, grad in enumerate(grads)
+            if grad is not None
+        }
 
     def _before(self, node: Node, protect: bool) -> Callable[..., Any]:
         def hook(grads: Sequence[Tensor | None]) -> Any:

@@ -2,7 +2,7 @@
 
 import math
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from typing import Any
@@ -16,7 +16,21 @@ from gradproof._engine.functions import FunctionWatcher, recall
 from gradproof._engine.graph import Graph
 from gradproof._engine.guard import Guard
 from gradproof._engine.sites import Sites
-from gradproof._engine.tape import Cut, Entry, Escape, Load, Mark, Node, Op, Place, Recall, Ref, Tape, flatten, substitute
+from gradproof._engine.tape import (
+    Cut,
+    Entry,
+    Escape,
+    Load,
+    Mark,
+    Node,
+    Op,
+    Place,
+    Recall,
+    Ref,
+    Tape,
+    flatten,
+    substitute,
+)
 
 aten = torch.ops.aten
 

@@ -29,7 +29,9 @@ def children(value: Any) -> list[tuple[str, Any, Any]]:
     return [(f".{name}", name, part) for name, part in getattr(value, "__dict__", {}).items()]
 
 
-def walk(value: Any, name: str = "", _above: tuple[int, ...] = (), *, depth: int | None = None) -> Iterator[tuple[str, Any]]:
+def walk(
+    value: Any, name: str = "", _above: tuple[int, ...] = (), *, depth: int | None = None
+) -> Iterator[tuple[str, Any]]:
     """Every part of `value`, itself first, with a name such as `args[0]['mask']`, down to `depth`."""
     if id(value) in _above:
         return

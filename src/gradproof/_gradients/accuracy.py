@@ -194,7 +194,9 @@ def _all_rough(recording: Recording, eps: float, seed: int) -> dict[Mark, Tensor
     return found
 
 
-def _inaccurate(recording: Recording, group: list[tuple[Node, Mark, float, float]], exact: dict[Mark, Tensor]) -> Finding:
+def _inaccurate(
+    recording: Recording, group: list[tuple[Node, Mark, float, float]], exact: dict[Mark, Tensor]
+) -> Finding:
     edges = [node.inputs[i] for node, mark, _, _ in group for i, other in node.grad_inputs.items() if other is mark]
     node, mark, error, honest = group[0]
     leaves = recording.behind(edges)
@@ -231,7 +233,9 @@ def _real_run_differs(recording: Recording, rows: list[Any], eager_is_right: boo
             "the same random draws twice. Use use_reentrant=False"
         )
     else:
-        reason = "it is right when the same code runs eagerly, so look at torch.compile or at what differs between calls"
+        reason = (
+            "it is right when the same code runs eagerly, so look at torch.compile or at what differs between calls"
+        )
     return Finding(
         kind=Kind.WRONG_GRADIENT,
         message=f"In the real run the gradient of {leaf.name} {cause}: {reason}.",

@@ -101,7 +101,9 @@ def examine(
     if included is not None:
         draft.note(f"Only the call sites {list(included)} were checked, each on the inputs that it gets in the model.")
     what = "first and second derivatives" if order == 2 else "gradients"
-    return f"The {what} of {count} tensor{'s' * (count != 1)} match finite differences" + " in both modes" * forward_mode
+    return (
+        f"The {what} of {count} tensor{'s' * (count != 1)} match finite differences" + " in both modes" * forward_mode
+    )
 
 
 def title(fn: Any) -> str:
@@ -156,7 +158,9 @@ def _validated(fn: Any, args: Any, kwargs: Any) -> tuple[Callable[..., Any], tup
         hint = "Pass it as kwargs, with args=()." if isinstance(args, Mapping) else "Write (value,) for one argument."
         raise GradproofError(f"args must be a tuple or a tensor, not {type(args).__name__}. {hint}")
     if kwargs is not None and not isinstance(kwargs, Mapping):
-        raise GradproofError(f"kwargs must be a dict, not {type(kwargs).__name__}. Put all positional arguments in args.")
+        raise GradproofError(
+            f"kwargs must be a dict, not {type(kwargs).__name__}. Put all positional arguments in args."
+        )
     arguments, keywords = (args,) if isinstance(args, Tensor) else tuple(args), dict(kwargs or {})
     for name, tensor in tree.tensors(arguments, "args") + tree.tensors(keywords, "kwargs"):
         if tensor.is_meta:

@@ -50,9 +50,7 @@ def node_evidence(nodes: list[Node]) -> dict[str, Any]:
     return {"node": nodes[0].name, "sites": sites, "called_at": str(line) if line else None}
 
 
-def findings(
-    shadow: Shadow, decided: verdict.Verdict, suspects: list[Suspect], shapes: causes.Shapes
-) -> list[Finding]:
+def findings(shadow: Shadow, decided: verdict.Verdict, suspects: list[Suspect], shapes: causes.Shapes) -> list[Finding]:
     """One finding for each faulty piece of code, however many times it runs."""
     probe, tape = decided.probe, shadow.tape
     expected = verdict.reference(shadow, probe.point)

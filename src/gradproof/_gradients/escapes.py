@@ -66,7 +66,9 @@ def check(subject: Subject, recording: Recording, waivers: Waivers, draft: Draft
     if not lines:
         return
     plain = outputs((), 1.0)
-    noise = 4 * measures.eps(recording.lowest_dtype) * measures.total(map(measures.norm, map(measures.finite, plain or ())))
+    noise = (
+        4 * measures.eps(recording.lowest_dtype) * measures.total(map(measures.norm, map(measures.finite, plain or ())))
+    )
     noise = noise / 16 if recording.lowest_dtype.itemsize < 4 else noise * 4
     if len(lines) > 1 and not matters(lines):
         return

@@ -131,7 +131,11 @@ def _in_shadow(subject: Subject, recording: Recording, tangents: dict[int, Tenso
         for dual in duals:
             value, up, down = centre[dual.value], ahead[dual.value], behind[dual.value]
             slope, bend = (measures.finite(part / (2 * _STEP)) for part in (up - down, up + down - 2 * value))
-            got = torch.zeros_like(slope) if dual.tangent is None else torch.where(value.isfinite(), centre[dual.tangent], 0)
+            got = (
+                torch.zeros_like(slope)
+                if dual.tangent is None
+                else torch.where(value.isfinite(), centre[dual.tangent], 0)
+            )
             typical = float(bend.abs().median()) if bend.numel() else 0.0
             floor = 30 * typical + 2.0**-48 * measures.rms(value) / _STEP + CONSTANTS * measures.rms(slope)
             off = ~((got - slope).abs() <= 6 * bend.abs() + CONSTANTS * slope.abs() + floor)
@@ -164,7 +168,9 @@ def _in_shadow(subject: Subject, recording: Recording, tangents: dict[int, Tenso
     )
 
 
-def _against_backward(subject: Subject, recording: Recording, tangents: dict[int, Tensor], draft: Draft) -> Fault | None:
+def _against_backward(
+    subject: Subject, recording: Recording, tangents: dict[int, Tensor], draft: Draft
+) -> Fault | None:
     subject.guard.reset()
     with _duals(subject, tangents) as (args, kwargs):
         outputs = dict(float_outputs(subject.call(args, kwargs)))

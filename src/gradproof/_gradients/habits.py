@@ -55,8 +55,12 @@ class _Graph:
         def before(number: int, grads: Grads) -> Grads:
             result.incoming[number] = like.incoming[number] if like else [graph.packed_copy(grad) for grad in grads]
             fed = tuple(layout(g) if g is not None and private.is_dense(g) else g for g in result.incoming[number])
-            watched = [("its incoming gradient", g.untyped_storage()) for g in fed if g is not None and private.is_dense(g)]
-            watched += [(what, s) for what, weak in self._given.get(self.nodes[number], ()) if (s := private.revive(weak))]
+            watched = [
+                ("its incoming gradient", g.untyped_storage()) for g in fed if g is not None and private.is_dense(g)
+            ]
+            watched += [
+                (what, s) for what, weak in self._given.get(self.nodes[number], ()) if (s := private.revive(weak))
+            ]
             prints[number] = [(what, storage, memory.fingerprint(storage)) for what, storage in watched]
             return fed
 
@@ -81,7 +85,9 @@ class _Graph:
         result = apply(*args, **kwargs)
         outputs = [output for output in flatten(result) if output.grad_fn is not None]
         if outputs and not private.in_transform():
-            tensors = [("its input", t) for t in flatten(args) if t.requires_grad] + [("its output", t) for t in outputs]
+            tensors = [("its input", t) for t in flatten(args) if t.requires_grad] + [
+                ("its output", t) for t in outputs
+            ]
             dense = [(what, tensor) for what, tensor in tensors if private.is_dense(tensor)]
             self._given[outputs[0].grad_fn] = [(what, private.StorageWeakRef(t.untyped_storage())) for what, t in dense]
         return result
@@ -100,7 +106,9 @@ def check(subject: Subject, recording: Recording, draft: Draft) -> dict[tuple[An
     plain = first.backward()
     faults: dict[int, tuple[Kind, str, dict[str, Any], list[int] | None]] = {}
     for number, what in plain.overwrote.items():
-        text = f"writes into {what}, which other parts of the graph, or a second backward, may still need. Write to a copy"
+        text = (
+            f"writes into {what}, which other parts of the graph, or a second backward, may still need. Write to a copy"
+        )
         faults[number] = Kind.BACKWARD_OVERWRITES, text, {}, None
 
     def compare(make: Callable[[], tuple[_Pass, _Pass]], kind: Kind, trial: str, text: str) -> None:
@@ -184,10 +192,14 @@ def _overwriting_line(recording: Recording, node: Node) -> Any:
 
 
 def _apart(got: Tensor, expected: Tensor, share: float, floor: float = 0.0) -> bool:
-    return measures.distance(got, expected) > share * max(measures.norm(measures.finite(measures.dense(expected))), floor)
+    return measures.distance(got, expected) > share * max(
+        measures.norm(measures.finite(measures.dense(expected))), floor
+    )
 
 
-def _differences(expected: _Pass, got: _Pass, plain: _Pass, share: float) -> Iterator[tuple[int, list[int], dict[str, Any]]]:
+def _differences(
+    expected: _Pass, got: _Pass, plain: _Pass, share: float
+) -> Iterator[tuple[int, list[int], dict[str, Any]]]:
     for number, right in expected.returned.items():
         # A constant grad_output may cancel to pure rounding, as in a softmax, so the plain pass sets the scale.
         sizes = [0.0 if grad is None else measures.norm(grad) for grad in plain.returned[number]]
@@ -212,5 +224,3 @@ def _expanded(grad: Tensor) -> Tensor:
     room = grad.new_zeros(grad.numel() + 1)
     room[0] = grad.reshape(-1)[grad.reshape(-1).abs().argmax()] / 4 if grad.numel() else 0
     return room[0].expand(grad.shape)
-
-

@@ -46,7 +46,9 @@ def check_nodes(subject: Subject, recording: Recording, nodes: list[Node], draft
 def check_whole(subject: Subject, recording: Recording, why: str, draft: Draft) -> None:
     """Check the real run from end to end, with differences in its own dtype."""
     kernel = whole(subject, recording)
-    numbers = [number for number, leaf in enumerate(recording.leaves) if leaf.tensor.numel() and not leaf.value.ref.overlaps()]
+    numbers = [
+        number for number, leaf in enumerate(recording.leaves) if leaf.tensor.numel() and not leaf.value.ref.overlaps()
+    ]
     groups = [[number] for number in numbers] if len(numbers) <= _ONE_BY_ONE else [numbers]
     outcomes = [quadrature.examine(kernel, group, subject.generator) for group in groups]
     wrong = [outcome for outcome in outcomes if outcome.element is not None]

@@ -100,7 +100,7 @@ def examine(kernel: Kernel, numbers: Sequence[int], generator: torch.Generator) 
             break
     if not trials:
         return Outcome(math.inf, math.inf)
-    best, step, relative, move = min(trials, key=lambda trial: (trial[0].threshold / trial[1] / _unit(trial)))
+    best, step, relative, move = min(trials, key=lambda trial: trial[0].threshold / trial[1] / _unit(trial))
 
     seeds = kernel.seeds
     smooth = _without_kinks(kernel.seeds, best.bends)

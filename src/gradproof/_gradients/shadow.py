@@ -142,7 +142,9 @@ class Shadow:
     def value(self, point: Point, source: Source) -> Tensor:
         """A source's value, without the point's offset if it is a leaf."""
         initial = source.value.ref.buffer.initial
-        return source.value.ref.view(initial) if source.node.leaf and initial is not None else point.tensors[source.value]
+        return (
+            source.value.ref.view(initial) if source.node.leaf and initial is not None else point.tensors[source.value]
+        )
 
     def replay(self, point: Point, direction: Direction, step: float, watch: Watch, kind: Any = Replay) -> Any:
         """A pass, not yet run, at `step` along `direction` from the point."""

@@ -139,7 +139,9 @@ def _judge(subject: Subject, recording: Recording, real: Run, allow: tuple[str, 
             if error.name in options.foreign:
                 raise GradproofError(f"The shadow cannot run this function in float64: {error}") from error
             fused = not options.plain and any(word in error.name for word in ("dnn", "attention", "miopen"))
-            options = replace(options, plain=True) if fused else replace(options, foreign=options.foreign | {error.name})
+            options = (
+                replace(options, plain=True) if fused else replace(options, foreign=options.foreign | {error.name})
+            )
             recording = record(subject, options)
     waivers.describe(draft)
     escapes.check(subject, recording, waivers, draft)

@@ -240,7 +240,9 @@ def _captured(function: Any, depth: int = 0) -> Iterator[tuple[str, Any]]:
     elif inspect.isfunction(function):
         cells = zip(function.__code__.co_freevars, function.__closure__ or (), strict=True)
         held = {name: cell.cell_contents for name, cell in cells if cell != type(cell)()}
-        held |= {name: function.__globals__[name] for name in function.__code__.co_names if name in function.__globals__}
+        held |= {
+            name: function.__globals__[name] for name in function.__code__.co_names if name in function.__globals__
+        }
     else:
         held = {"self": function}
     for name, value in held.items():

@@ -4,7 +4,7 @@ from fnmatch import fnmatchcase
 
 from gradproof._engine import private
 from gradproof._engine.sites import Sites
-from gradproof._engine.tape import Cut, Node, Place, Tape
+from gradproof._engine.tape import Node, Place, Tape
 from gradproof._report import Draft
 from gradproof._views.terminal import listing
 

@@ -1,0 +1,62 @@
+"""`Report` and its views."""
+
+import json
+import math
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import gradproof as gp
+from gradproof._report import Draft, Kind
+from tests.cases.tools import ROOT
+
+
+def report(findings=(), doubts=(), resolutions=()):
+    return Draft(list(findings), [], list(doubts), list(resolutions)).finish("title", "All is well")
+
+
+FINDING = gp.Finding(kind=Kind.WRONG_GRADIENT, message="Wrong.", site="", evidence={"got": math.nan, "expected": 1j})
+
+
+def test_fail_beats_inconclusive_beats_pass():
+    assert report([FINDING], ["unsure"], [1e-7]).verdict == "fail"
+    assert report([], ["unsure"], [1e-7]).verdict == "inconclusive"
+    assert report([], [], [1e-7, 1e-5]).summary == "All is well, at a resolution of 1e-05."
+
+
+def test_a_check_that_compared_nothing_does_not_pass():
+    assert report().verdict == "inconclusive"
+
+
+def test_only_a_pass_is_true():
+    report(resolutions=[1e-7]).raise_if_failed()
+    for other in (report([FINDING]), report()):
+        assert not other and not other.ok
+        with pytest.raises(AssertionError, match=other.verdict.upper()):
+            other.raise_if_failed()
+
+
+def test_json_is_strict_and_versioned(tmp_path):
+    report([FINDING]).save(tmp_path / "out.json")
+    data = json.loads((tmp_path / "out.json").read_text(), parse_constant=pytest.fail)
+    assert data["version"] == 1
+    assert data["findings"][0]["evidence"] == {"got": "nan", "expected": {"real": 0.0, "imag": 1.0}}
+
+
+@pytest.mark.parametrize("name", ["out.txt", "missing/out.json"])
+def test_a_path_that_cannot_be_saved(tmp_path, name):
+    with pytest.raises(gp.GradproofError, match="Cannot"):
+        report().save(tmp_path / name)
+
+
+@settings(derandomize=True, max_examples=50, database=None, deadline=None)
+@given(st.text(st.characters(max_codepoint=0x2FFF)))
+def test_users_text_stays_text(text):
+    finding = gp.Finding(kind="wrong-gradient", message=text, site=text, names=(text,), source=text)
+    assert str(report([finding])).replace("\n", "").isprintable()
+
+
+@pytest.mark.parametrize("kind", Kind)
+def test_each_kind_has_a_paragraph_in_the_docs(kind):
+    assert f"## `{kind}`" in (ROOT / "docs" / "findings.md").read_text()

@@ -1,0 +1,63 @@
+"""The plugin, in pytest runs of its own."""
+
+import pytest
+
+PRELUDE = """
+import torch, gradproof as gp
+
+class Doubled(torch.autograd.Function):
+    forward = staticmethod(lambda ctx, x: x * 1)
+    backward = staticmethod(lambda ctx, g: g * 2)
+
+def x(size=3):
+    return torch.ones(size, requires_grad=True)
+"""
+
+
+def run(pytester, body, *flags):
+    pytester.makepyfile(PRELUDE + body)
+    return pytester.runpytest_subprocess(*flags)
+
+
+def test_a_failed_assert_shows_the_whole_report(pytester):
+    body = """
+def test_direct():
+    assert gp.check_gradients(Doubled.apply, x())
+
+def test_attribute():
+    assert gp.check_gradients(Doubled.apply, x()).ok
+
+def test_variable():
+    report = gp.check_gradients(Doubled.apply, x())
+    assert report.verdict == "pass"
+
+def test_unrelated():
+    report = gp.check_gradients(Doubled.apply, x())
+    assert 1 == 2
+
+def test_healthy():
+    assert gp.check_gradients(torch.sin, x())
+"""
+    result = run(pytester, body)
+    result.assert_outcomes(failed=4, passed=1)
+    sections = result.stdout.str().partition("short test summary")[0].split(" test_")
+    shown = {s.split()[0] for s in sections if "2.00 times too large" in s and "node       DoubledBackward" in s}
+    assert {name.partition("(")[0] for name in shown} == {"direct", "attribute", "variable"}
+
+
+def test_flags_apply_to_every_check(pytester):
+    body = """
+def test_seed():
+    first, second = (gp.check(Doubled.apply, x(), seed=seed).to_dict() for seed in (1, 2))
+    assert first == second
+
+def test_exhaustive():
+    assert "3 x 3 entries" in gp.check_gradients(torch.sin, x()).notes[0]
+    assert "Not checked exhaustively" in gp.check_gradients(torch.sin, x(100_000)).notes[0]
+"""
+    run(pytester, body).assert_outcomes(failed=2)
+    run(pytester, body, "--gradproof-seed", "7", "--gradproof-exhaustive").assert_outcomes(passed=2)
+
+
+def test_bad_seed(pytester):
+    assert pytester.runpytest_subprocess("--gradproof-seed", "x").ret == pytest.ExitCode.USAGE_ERROR
