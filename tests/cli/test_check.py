@@ -87,7 +87,7 @@ def test_dtype_device_and_train(run):
         (["my_models.py:chaty"], "closest: chatty"),
         (["my_models.py:bare"], "must return (model, args)"),
         (["my_models.py:instance"], "Name a function"),
-        (["my_models.py:raises"], "my_models.py:21"),
+        (["my_models.py:raises"], "my_models.py:22"),
         (["unfinished.py:build"], "SyntaxError"),
         (["hf:./nowhere"], "no folder"),
         (["hf:."], "Cannot load hf:."),

@@ -114,7 +114,7 @@ def test_torch_library_operator():
 
 
 EXTENSION = """
-torch::Tensor square(torch::Tensor x) {
+torch::Tensor squared(torch::Tensor x) {
   x = x.contiguous();
   auto y = torch::empty_like(x);
   for (int64_t i = 0; i < x.numel(); i++) y.data_ptr<float>()[i] = x.data_ptr<float>()[i] * x.data_ptr<float>()[i];
@@ -124,7 +124,7 @@ struct Square : torch::autograd::Function<Square> {
   static torch::Tensor forward(torch::autograd::AutogradContext* ctx, torch::Tensor x, double slope, bool raw) {
     ctx->save_for_backward({x});
     ctx->saved_data["slope"] = slope;
-    return raw ? square(x) : x * x;
+    return raw ? squared(x) : x * x;
   }
   static torch::autograd::tensor_list backward(torch::autograd::AutogradContext* ctx, torch::autograd::tensor_list g) {
     return {g[0] * ctx->get_saved_variables()[0] * ctx->saved_data["slope"].toDouble(), {}, {}};
@@ -138,17 +138,17 @@ torch::Tensor differentiable(torch::Tensor x, double slope, bool raw) { return S
 def test_cpp_extension(tmp_path):
     from torch.utils.cpp_extension import load_inline
 
-    cpp = load_inline("squares", EXTENSION, functions=["square", "differentiable"], build_directory=str(tmp_path))
+    cpp = load_inline("squares", EXTENSION, functions=["squared", "differentiable"], build_directory=str(tmp_path))
     x = randn(8, 16)
     for make in (
-        lambda slope: custom(cpp.square, lambda x, g: slope * x * g),
+        lambda slope: custom(cpp.squared, lambda x, g: slope * x * g),
         lambda slope: lambda x: cpp.differentiable(x, slope, True),
         lambda slope: lambda x: cpp.differentiable(x, slope, False),
     ):
         passes(gp.check_gradients(mlp(make(2.0)), x))
         assert only_finding(gp.check_gradients(mlp(make(2.02)), x)).site == "1"
         assert only_finding(gp.check_gradients(mlp(scaled(1.0001), make(2.0)), x)).site == "1"
-    assert gp.check_gradients(lambda x: x + cpp.square(x), x).verdict == "fail"
+    assert gp.check_gradients(lambda x: x + cpp.squared(x), x).verdict == "fail"
 
 
 def counting_backend(calls, factor=1.0):

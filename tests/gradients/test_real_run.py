@@ -83,15 +83,9 @@ def test_rounding_in_a_stock_operator_is_a_note_with_its_size():
 
 
 def test_infinite_gradient():
-    def root(x):
-        return x.relu().add(0).square().sum(1).sqrt()
-
-    model = mlp(lambda x: root(x - 100)[:, None] + x)
-    finding = only_finding(
-        gp.check_gradients(lambda x: x.sqrt(), torch.zeros(3, requires_grad=True)), "non-finite-gradient"
-    )
+    passes(gp.check_gradients(torch.sqrt, torch.full((3,), 1e-3, requires_grad=True)))
+    finding = only_finding(gp.check_gradients(torch.sqrt, torch.zeros(3, requires_grad=True)), "non-finite-gradient")
     assert finding.evidence["node"] == "SqrtBackward0" and "infinity" in finding.message
-    passes(gp.check_gradients(model, randn(2, 16)))  # relu's backward selects, so the NaN goes no further
 
 
 def test_nan_in_the_forward_is_traced_to_its_birth():

@@ -72,7 +72,7 @@ def _inputs(transformers: Any, name: str, model: Any) -> dict[str, Any]:
     if "use_cache" in accepted:
         inputs["use_cache"] = False
     floats = {key: value for key, value in inputs.items() if isinstance(value, Tensor) and value.is_floating_point()}
-    return inputs | {key: value.to(model.dtype).requires_grad_() for key, value in floats.items()}
+    return inputs | {key: value.to(model.dtype) for key, value in floats.items()}
 
 
 def _text(transformers: Any, name: str, config: Any, generator: torch.Generator) -> dict[str, Tensor]:

@@ -44,7 +44,8 @@ def load(name: str, dtype: str | None, device: str | None, train: bool) -> tuple
         result = tensor.to(device=target, dtype=cast if tensor.is_floating_point() else None)
         return moved.setdefault(id(tensor), result)
 
-    return model, *tree.replace((args, kwargs), move)
+    args, kwargs = tree.replace((args, kwargs), move)
+    return model, args, kwargs
 
 
 def _device(name: str) -> torch.device:

@@ -27,7 +27,7 @@ class FusedSiLU(torch.autograd.Function):
 
 class FusedActivation(nn.Module):
     def forward(self, x: Tensor) -> Any:
-        return FusedSiLU.apply(x)
+        return FusedSiLU.apply(x)  # type: ignore[no-untyped-call]
 
 
 class DetachedNorm(nn.Module):

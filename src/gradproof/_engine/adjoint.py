@@ -36,7 +36,8 @@ class Adjoint(Replay):
             return super().step(op)
         held = self.holds.reads.get(op, {})
         tensors = self.held(op, [self.view(ref) for ref in op.reads])
-        inputs, written = [], []
+        inputs: list[_Input] = []
+        written: list[tuple[Ref, Tensor]] = []
         with torch.enable_grad():
             for index, ref in enumerate(op.reads):
                 if ref.buffer.written:

@@ -25,6 +25,9 @@ class Mode(TorchDispatchMode):
 
     supports_higher_order_operators = True
 
+    def __init__(self) -> None:
+        super().__init__()
+
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
         return False  # it only ever runs with the compiler switched off
@@ -147,7 +150,7 @@ def node_number(node: Any) -> int:
 
 def last_node_number() -> int:
     """The number of the autograd node that this thread made last."""
-    return int(torch._C._autograd._get_sequence_nr()) - 1  # type: ignore[attr-defined]
+    return int(torch._C._autograd._get_sequence_nr()) - 1
 
 
 def running_node() -> Node | None:
@@ -158,7 +161,7 @@ def running_node() -> Node | None:
 
 def function_of(node: Node) -> Any:
     """The `autograd.Function` behind a node, or None for a node written in C++."""
-    return node._forward_cls if isinstance(node, BackwardCFunction) else None  # type: ignore[attr-defined]
+    return node._forward_cls if isinstance(node, BackwardCFunction) else None
 
 
 @contextmanager

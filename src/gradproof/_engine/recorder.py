@@ -256,8 +256,8 @@ class Recorder(private.Mode):
             if info.outs:  # an `out=` tensor may have been resized
                 reads[max(i for i, other in enumerate(tensors) if other is tensor)] = ref
         supply = iter(reads)
-        on_tape = substitute((tuple(args), kwargs), Tensor, lambda _: next(supply))
-        op = Op(func, *on_tape, reads, writes, outs, tuple(live), place, self.inside or self.graph.running())
+        tape_args, tape_kwargs = substitute((tuple(args), kwargs), Tensor, lambda _: next(supply))
+        op = Op(func, tape_args, tape_kwargs, reads, writes, outs, tuple(live), place, self._node())
         for ref in writes:
             ref.buffer.written = True
         if info.name == "clone" and (reads[0].conj or reads[0].neg):
@@ -359,6 +359,9 @@ class Recorder(private.Mode):
         if (node := self._custom()) is not None and not measures.is_float(tensor.dtype):
             node.steering.append(self.mark(tensor, native=True))
 
+    def _node(self) -> Node | None:
+        return self.inside or self.graph.running()
+
     def _custom(self) -> Node | None:
         """The custom node whose forward or backward is running."""
         node = self.inside or (None if self.in_forward else self.graph.running())
@@ -369,7 +372,7 @@ class Recorder(private.Mode):
             node.opaque = node.opaque or why
 
     def _load(self, ref: Ref, tensor: Tensor) -> Load:
-        load = Load(ref, tensor.detach().clone(), self.place(), self.inside or self.graph.running())
+        load = Load(ref, tensor.detach().clone(), self.place(), self._node())
         self._add(load)
         if self._options.trace and measures.is_float(ref.dtype) and not measures.all_finite(tensor):
             self.tape.spoiled[load.position] = []

@@ -99,8 +99,9 @@ def check_whole(recording: Recording, point: Point, real: Run, seed: int, draft:
             exact = torch.zeros_like(measures.wide(got))
         if exact is not None and exact.numel():
             error = measures.norm(exact) if got is None else measures.distance(got, exact)
-            same = recorded is None or (got is not None and _identical(got, recorded))
-            eager = error if same and recorded is not None else measures.distance(recorded, exact) if not same else 0.0
+            eager = 0.0
+            if recorded is not None:
+                eager = error if got is not None and _identical(got, recorded) else measures.distance(recorded, exact)
             rows.append((leaf, got, exact, error, eager))
     loudest = max((measures.rms(exact) for _, _, exact, _, _ in rows), default=0.0)
 
@@ -147,7 +148,7 @@ def _unsaturated(node: Node, result: Mark) -> float:
     Cancellation among larger terms, as in a variance from raw squares, is the backward's own fault.
     """
     grads = [mark.native for mark in node.grad_outputs.values() if mark.native is not None]
-    spread = max(1.0, torch.Size(result.ref.shape).numel() / max(1, sum(grad.numel() for grad in grads))) ** 0.5
+    spread: float = max(1.0, torch.Size(result.ref.shape).numel() / max(1, sum(grad.numel() for grad in grads))) ** 0.5
     sizes = [size for mark in node.arguments if mark.native is not None and (size := measures.rms(mark.native))]
     gain = max([1.0, *sizes[1:]]) / min([1.0, *sizes])
     return 2 * measures.total(map(measures.norm, grads)) * spread * gain
@@ -203,9 +204,10 @@ def _inaccurate(
     direct = [leaf.name for leaf in leaves if edges[0] is not None and leaf.node is edges[0].node]
     assert mark.native is not None
     line = diagnose.source_of(recording.tape, node, edges[0])
+    lost = causes.percent(error / (measures.norm(exact[mark]) or error))
     return Finding(
         kind=Kind.INACCURATE_GRADIENT,
-        message=f"{node.name} has the right formula but loses {causes.percent(error / (measures.norm(exact[mark]) or error))} "
+        message=f"{node.name} has the right formula but loses {lost} "
         f"to rounding, {error / (honest or error):.0f} times what {measures.dtype_name(recording.lowest_dtype)} must "
         "cost. Keep its sums and saved tensors in a wider dtype.",
         site=node.place.site,

@@ -128,7 +128,7 @@ def _message(
 def _site(shadow: Shadow, suspect: Suspect | None) -> str | None:
     """A hook on a leaf counts as being where the leaf is first used."""
     if suspect is None or not suspect.node.leaf:
-        return suspect and suspect.node.place.site
+        return None if suspect is None else suspect.node.place.site
     users = (node for node in shadow.tape.nodes if Edge(suspect.node, 0) in node.inputs)
     return next((node.place.site for node in users), None)
 

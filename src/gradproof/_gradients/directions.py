@@ -56,7 +56,7 @@ def element(shadow: Shadow, point: Point, source: Source, index: Iterable[int], 
     """A move of one element."""
     value = shadow.value(point, source)
     pattern = torch.zeros(value.shape, dtype=torch.complex64 if value.is_complex() else torch.float32)
-    pattern[tuple(index)] = unit
+    pattern[tuple(index)] = torch.tensor(unit)
     return {source: (pattern.to(value.device), point.sizes[source] or 1.0)}
 
 

@@ -66,10 +66,8 @@ def check(subject: Subject, recording: Recording, waivers: Waivers, draft: Draft
     if not lines:
         return
     plain = outputs((), 1.0)
-    noise = (
-        4 * measures.eps(recording.lowest_dtype) * measures.total(map(measures.norm, map(measures.finite, plain or ())))
-    )
-    noise = noise / 16 if recording.lowest_dtype.itemsize < 4 else noise * 4
+    size = measures.total(measures.norm(measures.finite(output)) for output in plain or ())
+    noise = min(16 * measures.eps(recording.lowest_dtype), 1e-4) * size
     if len(lines) > 1 and not matters(lines):
         return
     for line, escapes in lines.items():

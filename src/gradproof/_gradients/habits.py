@@ -120,9 +120,12 @@ def check(subject: Subject, recording: Recording, draft: Draft) -> dict[tuple[An
         for number, wrong, evidence in _differences(expected, got, plain, share):
             faults.setdefault(number, (kind, text, evidence, wrong))
 
+    def again(used: _Graph) -> tuple[_Pass, _Pass]:
+        return plain, used.backward(plain)
+
     if all(what == "its incoming gradient" for what in plain.overwrote.values()):
         text = "returns another gradient when it runs a second time on a retained graph. Leave what it saved unchanged"
-        compare(lambda: (plain, first.backward(plain)), Kind.BACKWARD_NOT_REPEATABLE, "a second run", text)
+        compare(partial(again, first), Kind.BACKWARD_NOT_REPEATABLE, "a second run", text)
     del first
     text = "returns another gradient when grad_output is {}, as it is after {}. Call .contiguous() on it first"
     compare(

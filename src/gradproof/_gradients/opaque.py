@@ -78,7 +78,11 @@ def whole(subject: Subject, recording: Recording) -> Kernel:
     subject.guard.reset()
 
     def run(values: dict[int, Tensor], seeds: list[Tensor]) -> Run:
-        return subject.seeded(seeds).run(lambda: [overwrite(subject.leaves[n].data, v) for n, v in values.items()])
+        def prepare() -> None:
+            for number, value in values.items():
+                overwrite(subject.leaves[number].data, value)
+
+        return subject.seeded(seeds).run(prepare)
 
     inputs = [leaf.detach().clone() for leaf in subject.leaves]
     return Kernel(inputs, subject.seeds or [], run, measures.eps(recording.lowest_dtype))

@@ -10,6 +10,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from functools import partial
+from itertools import pairwise
 from typing import Any, NamedTuple
 
 import torch
@@ -255,7 +256,7 @@ def _overlap(group: list[Source]) -> bool:
         last = ref.offset + sum((size - 1) * stride for size, stride in zip(ref.shape, ref.stride, strict=True))
         spans.append((ref.offset * width, (last + 1) * width))
     spans.sort()
-    crossing = any(start < end for (_, end), (start, _) in zip(spans, spans[1:], strict=False))
+    crossing = any(start < end for (_, end), (start, _) in pairwise(spans))
     return crossing or any(source.value.ref.overlaps() for source in group)
 
 

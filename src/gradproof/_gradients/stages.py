@@ -29,7 +29,7 @@ def run(subject: Subject, allow: tuple[str, ...], draft: Draft) -> Recording | N
         announce("recording a forward and backward")
         recording = _first_recording(subject)
         announce("running the real thing")
-        real = _real_run(subject, recording)
+        real = subject.run()
         checked = _finite(subject, recording, real, draft)
         if checked is None:
             return None
@@ -59,23 +59,14 @@ def _first_recording(subject: Subject) -> Recording:
         )
     if not recording.outputs:
         raise NothingToCheckError("The function returns no floating-point tensor, so it has no gradient to check.")
-    if not any(output.value.ref.buffer.live for output in recording.outputs) and not (
-        any(cut.reads for cut in recording.tape.cuts) or recording.tape.escapes or subject.first_order
-    ):
-        if not any(output.edge for output in recording.outputs):
-            raise NothingToCheckError(
-                f"No output depends on {listing([leaf.name for leaf in recording.leaves])}, the tensors that require "
-                "a gradient. Return a result that is computed from them."
-            )
+    reached = any(output.edge or output.value.ref.buffer.live for output in recording.outputs)
+    if not (reached or any(cut.reads for cut in recording.tape.cuts) or recording.tape.escapes or subject.first_order):
+        raise NothingToCheckError(
+            f"No output depends on {listing([leaf.name for leaf in recording.leaves])}, the tensors that require a "
+            "gradient. Return a result that is computed from them."
+        )
     subject.accumulate = recording.tape.reentrant
     return recording
-
-
-def _real_run(subject: Subject, recording: Recording) -> Run:
-    real = subject.run()
-    if finite.bad_outputs(recording.native) and not finite.bad_outputs(real):
-        recording.options = replace(recording.options, poison=False)
-    return real
 
 
 def _finite(subject: Subject, recording: Recording, real: Run, draft: Draft) -> tuple[Recording, Run] | None:
@@ -83,8 +74,8 @@ def _finite(subject: Subject, recording: Recording, real: Run, draft: Draft) -> 
     if finite.bad_outputs(real):
         draft.findings.append(finite.output_finding(subject, record(subject, Options(trace=True)), real))
         return None
-    if not recording.options.poison:
-        recording = record(subject, recording.options)
+    if finite.bad_outputs(recording.native):  # the forward reads unwritten memory, if only to multiply it by 0
+        recording = record(subject, Options(poison=False))
     if finite.bad_gradients(real) and recording.lowest_dtype == torch.float16 and subject.loss is None:
         # A random gradient of size 1 at every output is far larger than a real one, and may overflow by itself.
         seeds = subject.seeds

@@ -62,7 +62,7 @@ class Subject:
         given = [*tree.walk(self.args, f"{prefix}args"), *tree.walk(self.kwargs, f"{prefix}kwargs")]
         self.arguments = [(name, part) for name, part in given if isinstance(part, Tensor)]
         captured = [] if within else list(_captured(function))
-        self.sites = within[0].sites if within else Sites({})
+        self.sites: Sites = within[0].sites if within else Sites({})
         self.root = (within[1],) if within and within[1] else ()
         for name, tensor in self.arguments + (within[0].named() if within else []):
             self._name(name, tensor)
