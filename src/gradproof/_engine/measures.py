@@ -7,6 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+_PIECE = 2**18
+
 
 def is_float(dtype: torch.dtype) -> bool:
     """Whether values of this dtype can carry a gradient."""
@@ -69,9 +71,21 @@ def rms(tensor: Tensor) -> float:
     return (size if math.isfinite(size) else norm(finite(tensor))) / math.sqrt(max(tensor.numel(), 1))
 
 
+def pieces(a: Tensor, b: Tensor) -> Iterable[tuple[Tensor, Tensor]]:
+    """Two tensors of one shape in matching parts that fit the cache.
+
+    Arithmetic on mixed dtypes makes a widened copy, and fresh memory of that size costs more than the arithmetic.
+    """
+    if a.numel() <= _PIECE or a.device.type != "cpu" or a.shape != b.shape:
+        return [(a, b)]
+    rows = max(1, _PIECE * len(a) // a.numel())
+    return zip(a.split(rows), b.split(rows), strict=True)
+
+
 def dot(a: Tensor, b: Tensor) -> float:
     """The real inner product, in float64."""
-    return float(torch.dot(real(wide(a)).reshape(-1), real(wide(b)).reshape(-1)))
+    parts = pieces(dense(a), dense(b))
+    return sum(float(torch.dot(real(wide(x)).reshape(-1), real(wide(y)).reshape(-1))) for x, y in parts)
 
 
 def distance(a: Tensor, b: Tensor) -> float:
@@ -79,6 +93,10 @@ def distance(a: Tensor, b: Tensor) -> float:
     a, b = dense(a.detach()), dense(b.detach())
     if a.shape != b.shape:
         return math.inf
+    return total(_distance(x, y) for x, y in pieces(a, b))
+
+
+def _distance(a: Tensor, b: Tensor) -> float:
     if a.dtype != b.dtype or a.dtype.itemsize < 4:
         a, b = wide(a), wide(b)
     result = norm(a - b)

@@ -65,7 +65,8 @@ class Ref:
         """Add `amount` times `values` to this tensor within `data`; elements that share an address add up there."""
         values = measures.dense(values)
         if not self.overlaps():
-            self.view(data).add_(values, alpha=amount)
+            for target, part in measures.pieces(self.view(data), values):
+                target.add_(part, alpha=amount)
             return
         values = values.conj() if self.conj else values
         values = measures.real(-values if self.neg else values)
