@@ -143,3 +143,16 @@ def test_under_the_callers_modes(context):
     with context():
         assert gp.check_gradients(healthy, x).ok
         assert gp.check_gradients(broken, x).findings[0].site == "1"
+
+
+def test_an_argument_that_starts_empty():
+    class Cache:
+        keys = None
+
+    def fn(x, cache):
+        cache.keys = x.sin() if cache.keys is None else torch.cat([cache.keys, x.sin()])
+        return cache.keys
+
+    cache = Cache()
+    passes(gp.check_gradients(fn, (randn(2), cache)))
+    assert cache.keys is None

@@ -48,6 +48,10 @@ def by_detach_(x):
     return x * scale
 
 
+def by_parameter(x):
+    return x * nn.Parameter(x)
+
+
 def wholly(x):
     return x.sin().detach()
 
@@ -61,6 +65,7 @@ CUTS = {
     by_new_leaf: "detach()",
     in_place: ".data",
     by_detach_: "detach_()",
+    by_parameter: "nn.Parameter",
     wholly: "detach()",
 }
 

@@ -156,3 +156,7 @@ def test_sparse_gradient(buggy):
         return torch.sparse_coo_tensor(ids[None], g * (1.01 if buggy else 1), table.shape, check_invariants=True)
 
     assert gp.check_gradients(custom(lambda table: table[ids], backward), randn(9, 4)).ok != buggy
+
+
+def test_one_piece_of_code_that_is_wrong_in_two_ways():
+    assert [f.site for f in gp.check_gradients(mlp(scaled(2), scaled(3)), randn(4, 16)).findings] == ["3", "1"]

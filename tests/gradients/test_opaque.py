@@ -57,10 +57,10 @@ def test_stated_resolution_is_calibrated(name):
     found = 0
     for seed in range(20):
         x = randn(64, 64, seed=seed)
-        size = 10 * passes(gp.check_gradients(kernel(KERNELS[name]), x, seed=seed)).resolution
+        size = passes(gp.check_gradients(kernel(KERNELS[name]), x, seed=seed)).resolution
         noise = size * randn(64, 64, seed=100 + seed).detach()
         found += not gp.check_gradients(kernel(KERNELS[name], lambda g, noise=noise: g * (1 + noise)), x, seed=seed)
-    assert size < 1e-3 and found >= 16
+    assert size < 1e-3 and found >= 18
 
 
 def test_wrong_element_of_a_kernel_is_named():

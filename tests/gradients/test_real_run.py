@@ -151,3 +151,56 @@ def test_backward_that_uses_up_what_it_saved(buggy):
 
     report = gp.check_gradients(mlp(Exp.apply), randn(4, 16))
     assert [(f.kind, f.site) for f in report.findings] == [("backward-not-repeatable", "1")] * buggy
+
+
+@pytest.mark.parametrize("buggy", [False, True])
+def test_shortcut_for_a_gradient_of_exactly_one(buggy):
+    def backward(x, g):
+        return x * (1 if buggy else 2) if g.item() == 1 else 2 * x * g
+
+    for loss in (None, lambda out: out):
+        report = gp.check(custom(lambda x: x.square().sum(), backward), randn(4, 4), loss=loss)
+        assert "exactly 1" in only_finding(report).message if buggy else report.ok
+
+
+@pytest.mark.parametrize("buggy", [False, True])
+def test_shortcut_for_an_unused_output(buggy):
+    class Both(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            ctx.set_materialize_grads(False)
+            return 2 * x, 3 * x
+
+        @staticmethod
+        def backward(ctx, a, b):
+            if buggy and (a is None or b is None):
+                return None
+            return (0 if a is None else 2 * a) + (0 if b is None else 3 * b)
+
+    report = gp.check_gradients(Both.apply, randn(4, 4))
+    assert "not used" in only_finding(report).message if buggy else report.ok
+
+
+@pytest.mark.parametrize("factor", [1.0, 1.01])
+def test_forward_that_bisects(factor):
+    def root(x):
+        low, high = torch.zeros_like(x), torch.full_like(x, 4)
+        for _ in range(24):
+            middle = (low + high) / 2
+            above = middle**2 > x
+            low, high = torch.where(above, low, middle), torch.where(above, middle, high)
+        return low
+
+    x = torch.linspace(1, 9, 64, requires_grad=True)
+    assert gp.check_gradients(custom(root, lambda x, g: factor * g / (2 * x.sqrt())), x).ok == (factor == 1)
+
+
+def test_saved_tensor_that_is_changed_through_data():
+    def fn(x):
+        h = x * 2
+        y = h.sin()
+        h.data.zero_()
+        return y
+
+    finding = only_finding(gp.check_gradients(fn, randn(4)))
+    assert "has changed" in finding.message and "zero_" in text_at(finding.source)

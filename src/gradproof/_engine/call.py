@@ -20,7 +20,7 @@ def forward(function: Callable[..., Any], args: Any, kwargs: Any, what: str = "T
         return function(*args, **kwargs)
     except GradproofError:
         raise
-    except Exception as error:
+    except (Exception, SystemExit) as error:
         raise SubjectError(f"{what} raised {frames.describe(error)}") from error
 
 

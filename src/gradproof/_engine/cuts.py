@@ -1,12 +1,12 @@
 """Notices, while recording, where values that depend on a checked tensor are used behind autograd's back."""
 
 import linecache
-from collections.abc import Callable
-from contextlib import AbstractContextManager
-from typing import NamedTuple
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from gradproof._engine import frames, private
 from gradproof._engine.tape import Buffer, Cut, Node, Place, Tape
@@ -53,15 +53,26 @@ class CutWatcher:
         elif torch.is_grad_enabled():
             self._no_grad = self._place()
 
-    def watching_detach_(self) -> AbstractContextManager[None]:
-        """A context in which `detach_()` is seen, though it never reaches the dispatcher."""
-        original = Tensor.detach_
+    @contextmanager
+    def watching(self) -> Iterator[None]:
+        """Also see `detach_()` and `nn.Parameter(tensor)`, which do not reach the dispatcher."""
+        original, wrap = Tensor.detach_, nn.Parameter.__new__
 
         def detach_(tensor: Tensor) -> Tensor:
             self.viewed(tensor, [tensor], detach=True)
             return original(tensor)
 
-        return private.patched(Tensor, "detach_", detach_)
+        def parameter(cls: Any, data: Any = None, *args: Any, **kwargs: Any) -> Any:
+            result: Any = wrap(cls, data, *args, **kwargs)
+            if isinstance(data, Tensor) and data.requires_grad:
+                self._aliases[result] = _Alias(self._cut("nn.Parameter()", self._place(), keep=False), False)
+            return result
+
+        with (
+            private.patched(Tensor, "detach_", detach_),
+            private.patched(nn.Parameter, "__new__", staticmethod(parameter)),
+        ):
+            yield
 
     def enter(self, arguments: set[Buffer]) -> None:
         """A custom forward begins, whose backward answers for these buffers."""

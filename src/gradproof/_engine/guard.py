@@ -120,7 +120,7 @@ class Guard:
 
     def _keep_contents(self, value: Any) -> None:
         held = value if isinstance(value, dict | list | set | deque) else None
-        if held is None and tree.children(value):
+        if held is None and not isinstance(value, tree.SEALED):
             held = getattr(value, "__dict__", None)
         if held is None or id(held) in self._kept:
             return

@@ -91,7 +91,7 @@ class Recorder(private.Mode):
             stack.enter_context(private.around_functions(self.functions.around))
             stack.enter_context(private.on_grad_mode(self.cuts.grad_mode))
             stack.enter_context(exits.watched(escaped))
-            stack.enter_context(self.cuts.watching_detach_())
+            stack.enter_context(self.cuts.watching())
             stack.enter_context(self._hooks)
             stack.enter_context(self)
             yield

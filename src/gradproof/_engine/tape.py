@@ -295,6 +295,13 @@ class Tape:
         return found
 
 
+def node_evidence(nodes: list[Node]) -> dict[str, Any]:
+    """What every finding about a node says of it."""
+    sites = list(dict.fromkeys(node.place.site for node in nodes))
+    line = nodes[0].place.line
+    return {"node": nodes[0].name, "sites": sites, "called_at": str(line) if line else None}
+
+
 def refs(entry: Entry) -> list[Ref]:
     """Every tensor that an entry touches."""
     return entry.reads + entry.results if isinstance(entry, Op) else [entry.ref]

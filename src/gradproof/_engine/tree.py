@@ -11,12 +11,12 @@ from torch import Tensor, nn
 from gradproof._report import GradproofError
 
 MAX_DEPTH = 64
-_SEALED = (nn.Module, type, types.ModuleType, types.FunctionType, types.MethodType, BaseException)
+SEALED = (nn.Module, type, types.ModuleType, types.FunctionType, types.MethodType, BaseException)
 
 
 def children(value: Any) -> list[tuple[str, Any, Any]]:
     """The parts of a container, each as (suffix of its name, key, part)."""
-    if isinstance(value, (Tensor, *_SEALED)):
+    if isinstance(value, (Tensor, *SEALED)):
         return []
     if isinstance(value, Mapping):
         return [(f"[{key!r}]", key, part) for key, part in value.items()]

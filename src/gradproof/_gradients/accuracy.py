@@ -8,13 +8,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from gradproof._engine import measures
+from gradproof._engine import causes, measures
+from gradproof._engine.recording import Leaf, Recording
 from gradproof._engine.replay import Replay, overwrite
-from gradproof._engine.tape import Mark, Node, Op, Tape
-from gradproof._gradients import causes, diagnose
-from gradproof._gradients.recording import Leaf, Recording
+from gradproof._engine.subject import Run
+from gradproof._engine.tape import Mark, Node, Op, Tape, node_evidence
+from gradproof._gradients import diagnose
 from gradproof._gradients.shadow import Point, Watch, store
-from gradproof._gradients.subject import Run
 from gradproof._report import Draft, Finding, Kind
 
 HARMLESS = 1e-4
@@ -217,7 +217,7 @@ def _inaccurate(
         evidence={
             "tensor": direct[0] if direct else f"the input of {node.name}",
             **measures.worst_element(mark.native, exact[mark]),
-            **diagnose.node_evidence([entry[0] for entry in group]),
+            **node_evidence([entry[0] for entry in group]),
         },
     )
 

@@ -7,12 +7,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from gradproof._engine import private, tree
+from gradproof._engine import parts, private, tree
 from gradproof._engine.guard import Guard
+from gradproof._engine.subject import Subject
 from gradproof._gradients import exhaustive as jacobian
 from gradproof._gradients import forward_mode as tangents
-from gradproof._gradients import parts, stages
-from gradproof._gradients.subject import Subject
+from gradproof._gradients import stages
 from gradproof._overrides import OVERRIDES, announce
 from gradproof._report import Draft, GradproofError, Report
 

@@ -1,6 +1,6 @@
 """Turns the places that break the balance into findings: which tensors, which element, and why."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -8,19 +8,20 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from gradproof._engine import measures, private
+from gradproof._engine import causes, measures, private
 from gradproof._engine.adjoint import Adjoint
 from gradproof._engine.frames import Line
-from gradproof._engine.tape import Edge, Load, Mark, Node, Tape
+from gradproof._engine.recording import upstream
+from gradproof._engine.tape import Edge, Load, Mark, Node, Tape, node_evidence
 from gradproof._engine.twin import NoTwinError
-from gradproof._gradients import causes, directions, verdict
+from gradproof._gradients import directions, verdict
 from gradproof._gradients.flux import Suspect
 from gradproof._gradients.ladder import Probe
-from gradproof._gradients.recording import upstream
 from gradproof._gradients.shadow import Direction, Shadow, Source, Watch, store
 from gradproof._report import Finding, Kind
 
 _PROBED_ONE_BY_ONE = 8
+_STALE = "stale"
 
 
 @dataclass
@@ -37,17 +38,20 @@ def source_of(tape: Tape, node: Node, edge: Edge | None = None) -> Line | None:
     if not node.custom:
         return node.place.line
     results = [mark.ref.buffer for i, mark in node.grad_inputs.items() if edge is None or node.inputs[i] == edge]
+    cast = None
     for op in reversed(tape.ops(node.backward)):
         if op.place.line != node.place.line and any(ref.buffer in results for ref in op.results):
-            return op.place.line
-    return node.defined_at or node.place.line
+            if private.schema(op.func).name not in ("_to_copy", "clone") or not op.reads[0].buffer.live:
+                return op.place.line
+            results, cast = [op.reads[0].buffer], cast or op.place.line  # a last cast is not where the formula is
+    return cast or node.defined_at or node.place.line
 
 
-def node_evidence(nodes: list[Node]) -> dict[str, Any]:
-    """What every finding about a node says of it."""
-    sites = list(dict.fromkeys(node.place.site for node in nodes))
-    line = nodes[0].place.line
-    return {"node": nodes[0].name, "sites": sites, "called_at": str(line) if line else None}
+def iterates(tape: Tape, node: Node) -> bool:
+    """Whether a custom forward loops and compares values, as a solver or a search does."""
+    ops = tape.ops(node.forward)
+    compares = Counter(op.place.line for op in ops if any(ref.dtype == torch.bool for ref in op.results))
+    return max(compares.values(), default=0) > 4
 
 
 def findings(shadow: Shadow, decided: verdict.Verdict, suspects: list[Suspect], shapes: causes.Shapes) -> list[Finding]:
@@ -55,14 +59,19 @@ def findings(shadow: Shadow, decided: verdict.Verdict, suspects: list[Suspect], 
     probe, tape = decided.probe, shadow.tape
     expected = verdict.reference(shadow, probe.point)
     wrong = verdict.mismatches(shadow, probe.point, expected)
-    redrawn = _redrawn(tape)
+    local = _local(shadow, probe, [s.node for s in suspects if s.node.custom and s.node.forward and s.edge is None])
     groups: dict[Any, list[Suspect]] = {}
     for suspect in suspects:
         node = suspect.node
-        key = _hook_line(tape, suspect) if suspect.edge else (node.name, node.defined_at or node.place.line)
-        groups.setdefault("redrawn" if redrawn and not node.custom and wrong else key, []).append(suspect)
-    firsts = [group[0] for group in groups.values()]
-    local = _local(shadow, probe, [s.node for s in firsts if s.node.custom and s.node.forward and s.edge is None])
+        key: Any = node.name, node.defined_at or node.place.line
+        if suspect.edge is not None:
+            key = _hook_line(tape, suspect)
+        elif node in local:  # one piece of code may be wrong in two ways
+            cause = causes.explain(local[node][0].got, local[node][0].expected, ())
+            key = *key, cause if "times too" in cause else None
+        elif not node.custom and any(source.node in upstream(node.inputs) for source in wrong):
+            key = _STALE  # torch's formula is right when it is applied afresh
+        groups.setdefault(key, []).append(suspect)
 
     found = []
     for key, group in (groups or {None: []}).items():
@@ -88,12 +97,12 @@ def findings(shadow: Shadow, decided: verdict.Verdict, suspects: list[Suspect], 
             evidence |= node_evidence([suspect.node for suspect in group])
         line = _line(tape, first, parts[0].edge if parts else None)
         message = _message(first, cause, names, parts, decided)
-        if key == "redrawn" and redrawn is not None:
-            line = redrawn.place.line
-            message = (
-                f"The gradient {cause}: checkpointing computes this part again with other random numbers. Keep "
-                "preserve_rng_state=True, and draw from torch's global generator."
-            )
+        if key == _STALE and first is not None:
+            message, line = _stale(tape, first.node)
+        elif len(group) > 1:
+            message += f" It runs {len(group)} times, and the element shown has the effect of them all."
+        elif first is not None and first.share < 1e-3 and iterates(tape, first.node):
+            message += f" The error is about {first.share:.0e}, which may be the tolerance of the forward's solver."
         found.append(
             Finding(
                 kind=Kind.WRONG_GRADIENT,
@@ -147,6 +156,23 @@ def _hook_line(tape: Tape, suspect: Suspect) -> Line | None:
             if any(ref.buffer is mark.ref.buffer for ref in op.results):
                 return op.place.line
     return suspect.node.place.line
+
+
+def _stale(tape: Tape, node: Node) -> tuple[str, Line | None]:
+    """Why one of torch's nodes read other values in the backward than the forward had."""
+    redrawn = _redrawn(tape)
+    if redrawn is not None:
+        return (
+            "The gradient is wrong because checkpointing computes this part again with other random numbers. Keep "
+            "preserve_rng_state=True, and draw from torch's global generator."
+        ), redrawn.place.line
+    saved = {ref.buffer for op in tape.ops(node.backward) for ref in op.reads}
+    since = range(max((mark.position for mark in node.outputs.values()), default=0), node.backward.start)
+    writers = [op for op in tape.ops(since) if any(ref.buffer in saved for ref in op.writes)]
+    return (
+        f"The gradient is wrong because a tensor that {node.name} saved has changed by the time of the backward. Look "
+        "for a write through .data, for saved_tensors_hooks, or for state that changes a checkpoint's second run."
+    ), (writers[0] if writers else node).place.line
 
 
 def _redrawn(tape: Tape) -> Load | None:

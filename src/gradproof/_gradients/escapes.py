@@ -8,9 +8,9 @@ from torch import Tensor
 
 from gradproof._engine import call, exits, frames, measures, private
 from gradproof._engine.frames import Line
+from gradproof._engine.recording import Recording
+from gradproof._engine.subject import Subject
 from gradproof._engine.tape import Escape
-from gradproof._gradients.recording import Recording
-from gradproof._gradients.subject import Subject
 from gradproof._gradients.waivers import Waivers, at
 from gradproof._report import Draft, Finding, Kind
 

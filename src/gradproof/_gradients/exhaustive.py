@@ -7,10 +7,10 @@ import torch
 from torch import Tensor
 
 from gradproof._engine import measures
+from gradproof._engine.recording import Recording
+from gradproof._engine.subject import Subject
 from gradproof._gradients import directions, opaque, stages
-from gradproof._gradients.recording import Recording
 from gradproof._gradients.shadow import Shadow
-from gradproof._gradients.subject import Subject
 from gradproof._gradients.waivers import Waivers
 from gradproof._overrides import announce
 from gradproof._report import Draft, GradproofError

@@ -28,6 +28,7 @@ class Suspect:
     edge: Edge | None = None
     terms: list[Term] = field(default_factory=list)
     imbalance: float = 0.0
+    share: float = 0.0
 
     @property
     def inputs(self) -> list[Edge | None]:
@@ -48,7 +49,7 @@ def blame(shadow: Shadow, probe: Probe) -> tuple[list[Suspect], float]:
         first, second = (math.fsum(t.sign * fluxes[t[:2]][rung] for t in suspect.terms) for rung in (0, 1))
         size = max(fluxes[term[:2]][2] for term in suspect.terms)
         rounding = 4 * EPS * max(fluxes[term[:2]][3] for term in suspect.terms) / probe.best.step
-        suspect.imbalance = first
+        suspect.imbalance, suspect.share = first, abs(first) / size if size else 1.0
         if abs(first) > max(probe.threshold() / 2, 3e-7 * size, rounding) and abs(first - second) <= 0.25 * abs(first):
             guilty.append(suspect)
     # Two steps that undo each other, such as scaling a gradient up and down again, are right together.

@@ -3,11 +3,11 @@
 from collections.abc import Callable
 from typing import NamedTuple
 
+from gradproof._engine.recording import Recording
+from gradproof._engine.subject import Subject
 from gradproof._engine.tape import Node
-from gradproof._gradients import cuts, diagnose, flux, ladder
-from gradproof._gradients.recording import Recording
+from gradproof._gradients import cuts, diagnose, flux, ladder, opaque
 from gradproof._gradients.shadow import Point, Shadow, Term
-from gradproof._gradients.subject import Subject
 from gradproof._gradients.verdict import Verdict, judge
 from gradproof._gradients.waivers import Waivers, at
 from gradproof._overrides import announce
@@ -53,11 +53,15 @@ def check(
             magnitude = inner
             continue
 
-        strayed = [s.node for s in suspects if s.node in decided.probe.point.strayed and not s.node.opaque]
+        visible = [s for s in suspects if s.node.custom and s.edge is None and not s.node.opaque]
+        strayed = {s.node: _STRAYED for s in visible if s.node in decided.probe.point.strayed}
+        for suspect in visible:
+            if diagnose.iterates(tape, suspect.node) and opaque.agrees_at_large(subject, suspect.node, suspect.share):
+                strayed[suspect.node] = "a search that is flat for a small step"
         accepted = [s for s in suspects if _accepted(s, recording, waivers, draft)]
         if strayed or accepted:
-            for node in strayed:
-                node.opaque = _STRAYED
+            for node, why in strayed.items():
+                node.opaque = why
             terms += [term._replace(sign=-term.sign) for suspect in accepted for term in suspect.terms]
             continue
         fresh = [suspect for suspect in suspects if not explained(suspect)]

@@ -4,6 +4,8 @@ Each custom backward is fed the same gradient packed, strided, expanded and a se
 leave alone what it was given.
 """
 
+import math
+import textwrap
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field
@@ -15,15 +17,17 @@ from torch import Tensor
 from torch.utils.checkpoint import CheckpointFunction
 
 from gradproof._engine import call, graph, measures, memory, private
-from gradproof._engine.tape import Node, flatten
-from gradproof._gradients import diagnose
+from gradproof._engine.recording import Recording
+from gradproof._engine.subject import Subject
+from gradproof._engine.tape import Node, flatten, node_evidence
 from gradproof._gradients.accuracy import HARMLESS
-from gradproof._gradients.recording import Recording
-from gradproof._gradients.subject import Subject
 from gradproof._report import Draft, Finding, Kind
+
+_OUTPUTS_TRIED = 4
 
 Grads = Sequence[Tensor | None]
 Layout = Callable[[Tensor], Tensor]
+Values = Callable[[Grads], Grads]
 
 
 @dataclass
@@ -48,13 +52,15 @@ class _Graph:
             self._outputs = subject.forward()
         self.nodes = [node for node in graph.reachable(self._outputs, first) if graph.is_custom(node)]
 
-    def backward(self, like: _Pass | None = None, layout: Layout = torch.clone) -> _Pass:
+    def backward(self, like: _Pass | None = None, layout: Layout = torch.clone, values: Values = list) -> _Pass:
         """One backward. With `like`, every node gets the values that it got there, so none inherits a fault."""
         result, prints = _Pass(), {}
 
         def before(number: int, grads: Grads) -> Grads:
             result.incoming[number] = like.incoming[number] if like else [graph.packed_copy(grad) for grad in grads]
-            fed = tuple(layout(g) if g is not None and private.is_dense(g) else g for g in result.incoming[number])
+            fed = tuple(
+                layout(g) if g is not None and private.is_dense(g) else g for g in values(result.incoming[number])
+            )
             watched = [
                 ("its incoming gradient", g.untyped_storage()) for g in fed if g is not None and private.is_dense(g)
             ]
@@ -94,7 +100,7 @@ class _Graph:
 
 
 def check(subject: Subject, recording: Recording, draft: Draft) -> dict[tuple[Any, ...], str]:
-    """Add a finding for each bad habit. Returns the kind found for each node, under its `identity`."""
+    """Add a finding for each bad habit. Returns what each faulty node overwrites, if anything, by `identity`."""
     nodes = [node for node in recording.tape.nodes if node.custom]
     if not nodes:
         return {}
@@ -115,7 +121,7 @@ def check(subject: Subject, recording: Recording, draft: Draft) -> dict[tuple[An
         try:
             expected, got = make()
         except call.SubjectError as error:
-            draft.note(f"A custom backward refuses {trial} with an error: {error.__cause__!r:.200}")
+            draft.note(f"A custom backward refuses {trial} with an error: {_brief(error)}")
             return
         for number, wrong, evidence in _differences(expected, got, plain, share):
             faults.setdefault(number, (kind, text, evidence, wrong))
@@ -152,6 +158,52 @@ def check(subject: Subject, recording: Recording, draft: Draft) -> dict[tuple[An
     return {identity(nodes[number]): plain.overwrote.get(number, "") for number in faults}
 
 
+def check_shortcuts(subject: Subject, recording: Recording, sound: list[Node], draft: Draft) -> None:
+    """Try the gradients for which backwards have branches of their own: exactly 1, and none for an unused output.
+
+    Only `sound` nodes are judged, since a surrogate or a wrong formula need not be linear.
+    """
+    nodes = [node for node in recording.tape.nodes if node.custom]
+    most = max((len(node.grad_outputs) for node in sound if node.custom), default=0)
+    trials: list[tuple[Values, Values, float, str]] = []
+    if any(math.prod(mark.ref.shape) == 1 for node in sound for mark in node.grad_outputs.values()):
+        trials.append((partial(_scalars_at, 1), partial(_scalars_at, 2), 0.5, "is exactly 1, as in loss.backward()"))
+    for index in range(min(most, _OUTPUTS_TRIED) if most > 1 else 0):
+        words = f"is missing for output {index}, as it is when that output is not used"
+        trials.append((partial(_without, index, False), partial(_without, index, True), 1.0, words))
+    first = _Graph(subject) if trials else None
+    if first is None or [graph.name_of(node) for node in first.nodes] != [node.name for node in nodes]:
+        return
+    plain, share, seen = first.backward(), max(HARMLESS, 4 * measures.eps(recording.lowest_dtype)), set()
+    for special, ordinary, factor, words in trials:
+        try:
+            got, expected = (_Graph(subject).backward(plain, values=values) for values in (special, ordinary))
+        except call.SubjectError as error:
+            draft.note(f"A custom backward raises when grad_output {words}: {_brief(error)}")
+            continue
+        for number, grads in expected.returned.items():
+            expected.returned[number] = [None if grad is None else grad * factor for grad in grads]
+        for number, wrong, evidence in _differences(expected, got, plain, share):
+            if nodes[number] in sound and identity(nodes[number]) not in seen:
+                seen.add(identity(nodes[number]))
+                fault = Kind.WRONG_GRADIENT, f"returns a wrong gradient when grad_output {words}", evidence, wrong
+                draft.findings.append(_finding(recording, [nodes[number]], fault, plain, share))
+
+
+def _scalars_at(value: int, grads: Grads) -> Grads:
+    return [None if g is None else torch.full_like(g, value) if g.numel() == 1 else g * value for g in grads]
+
+
+def _without(index: int, as_zeros: bool, grads: Grads) -> Grads:
+    if sum(grad is not None for grad in grads) < 2:
+        return grads
+    return [g if i != index or g is None else torch.zeros_like(g) if as_zeros else None for i, g in enumerate(grads)]
+
+
+def _brief(error: call.SubjectError) -> str:
+    return textwrap.shorten(f"{type(error.__cause__).__name__}: {error.__cause__}", 200, placeholder=" ...")
+
+
 def identity(node: Node) -> tuple[Any, ...]:
     """The same for all nodes that run the same backward, in any recording."""
     return node.name, node.defined_at
@@ -184,7 +236,7 @@ def _finding(
         names=tuple(leaf.name for leaf in leaves),
         phase="backward",
         source=str(line) if line else None,
-        evidence=evidence | diagnose.node_evidence(nodes),
+        evidence=evidence | node_evidence(nodes),
     )
 
 
@@ -207,12 +259,14 @@ def _differences(
         # A constant grad_output may cancel to pure rounding, as in a softmax, so the plain pass sets the scale.
         sizes = [0.0 if grad is None else measures.norm(grad) for grad in plain.returned[number]]
         floors = [max(size, 0.01 * max(sizes)) for size in sizes]
-        pairs = {i: (a, b) for i, (a, b) in enumerate(zip(got.returned[number], right, strict=True))}
-        wrong = [i for i, (a, b) in pairs.items() if a is not None and b is not None and _apart(a, b, share, floors[i])]
+        pairs = {
+            i: (torch.zeros_like(b) if a is None else a, b)
+            for i, (a, b) in enumerate(zip(got.returned.get(number, right), right, strict=True))
+            if b is not None
+        }
+        wrong = [i for i, (a, b) in pairs.items() if _apart(a, b, share, floors[i])]
         if wrong:
-            a, b = pairs[wrong[0]]
-            assert a is not None and b is not None
-            yield number, wrong, measures.worst_element(a, b)
+            yield number, wrong, measures.worst_element(*pairs[wrong[0]])
 
 
 def _strided(grad: Tensor) -> Tensor:

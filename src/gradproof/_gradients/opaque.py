@@ -6,13 +6,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from gradproof._engine import call, measures, private
+from gradproof._engine import call, causes, measures, private
+from gradproof._engine.recording import Recording
 from gradproof._engine.replay import overwrite
-from gradproof._engine.tape import Edge, Node, Recall, flatten, substitute
-from gradproof._gradients import causes, diagnose, quadrature
+from gradproof._engine.subject import Run, Subject
+from gradproof._engine.tape import Edge, Node, Recall, flatten, node_evidence, substitute
+from gradproof._gradients import diagnose, quadrature
 from gradproof._gradients.quadrature import Kernel, Outcome
-from gradproof._gradients.recording import Recording
-from gradproof._gradients.subject import Run, Subject
 from gradproof._gradients.waivers import at
 from gradproof._report import Draft, Finding, Kind
 
@@ -43,6 +43,18 @@ def check_nodes(subject: Subject, recording: Recording, nodes: list[Node], draft
             _conclude(f"{node.name} {at(node.place)} is opaque ({node.opaque})", outcomes, eps, draft)
 
 
+def agrees_at_large(subject: Subject, node: Node, error: float) -> bool:
+    """Whether large steps, fine enough to see a relative `error`, find the node's gradient right.
+
+    A forward that bisects is a staircase: flat for a tiny step, though its backward is right for the limit.
+    """
+    if node.recall is None:
+        return False
+    kernel, _ = _kernel(subject, node, node.recall)
+    outcomes = [quadrature.examine(kernel, [number], subject.generator) for number in range(len(kernel.inputs))]
+    return all(outcome.element is None and outcome.resolution < error / 10 for outcome in outcomes)
+
+
 def check_whole(subject: Subject, recording: Recording, why: str, draft: Draft) -> None:
     """Check the real run from end to end, with differences in its own dtype."""
     kernel = whole(subject, recording)
@@ -68,7 +80,7 @@ def check_whole(subject: Subject, recording: Recording, why: str, draft: Draft) 
             names=names,
             phase="backward",
             source=str(place.line) if place and place.line else None,
-            evidence=_evidence(names[0], wrong[0], cause) | (diagnose.node_evidence(nodes[::-1]) if nodes else {}),
+            evidence=_evidence(names[0], wrong[0], cause) | (node_evidence(nodes[::-1]) if nodes else {}),
         )
     )
 
@@ -127,7 +139,7 @@ def _kernel(subject: Subject, node: Node, again: Recall) -> tuple[Kernel, list[E
 def _conclude(why: str, outcomes: list[Outcome], eps: float, draft: Draft) -> None:
     coarse, uniform = max(o.resolution for o in outcomes), max(o.uniform for o in outcomes)
     if uniform > (0.05 if eps < 1e-6 else 0.25):
-        draft.doubt(f"{why}, and differences in its own dtype are too noisy to judge it. Try float32 or other inputs.")
+        draft.doubt(f"{why}, and differences in its own dtype are too noisy to judge it. Try a wider dtype.")
         return
     draft.compared(max(min(coarse, 1.0), 1e-7))
     draft.note(
@@ -161,5 +173,5 @@ def _node_finding(subject: Subject, recording: Recording, wrong: list[tuple[Node
         names=tuple(leaf.name for leaf in leaves),
         phase="backward",
         source=str(line) if line else None,
-        evidence=_evidence(tensor, outcome, cause) | diagnose.node_evidence([each for each, _, _ in wrong]),
+        evidence=_evidence(tensor, outcome, cause) | node_evidence([each for each, _, _ in wrong]),
     )

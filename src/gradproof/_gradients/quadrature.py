@@ -14,11 +14,12 @@ import torch
 from torch import Tensor
 
 from gradproof._engine import call, measures
-from gradproof._gradients.subject import Run
+from gradproof._engine.subject import Run
 
 _BOOLE = (7 / 90, 32 / 90, 12 / 90, 32 / 90, 7 / 90)
 _FOURTH = (1, -4, 6, -4, 1)
 _SIGMAS = 5
+_DIRECTIONS = 4
 
 
 @dataclass
@@ -110,7 +111,11 @@ def examine(kernel: Kernel, numbers: Sequence[int], generator: torch.Generator) 
     along = measure(kernel, aligned, kernel.seeds, aligned=True)
 
     # A gap counts only if a shorter segment shows it too: a jump or a sharp bend would not scale with the length.
-    for segment, direction, weights, lined_up in ((best, move, seeds, False), (along, aligned, kernel.seeds, True)):
+    unsure = 0
+    others = [moves(step, relative) for _ in range(_DIRECTIONS - 1)]
+    segments = [(best, move, seeds, False), (along, aligned, kernel.seeds, True)]
+    segments += [(measure(kernel, other, kernel.seeds), other, kernel.seeds, False) for other in others]
+    for segment, direction, weights, lined_up in segments:
         if segment is not None and segment.differs:
             half = measure(kernel, {n: d / 2 for n, d in direction.items()}, weights, aligned=lined_up)
             slack = 0 if half is None else min(half.threshold, 0.3 * abs(segment.gap))
@@ -120,8 +125,11 @@ def examine(kernel: Kernel, numbers: Sequence[int], generator: torch.Generator) 
                 if ratio and abs(best.integral - ratio * best.change) > best.threshold * max(1, abs(ratio)):
                     ratio = None
                 return Outcome(0, 0, _worst_element(kernel, direction, weights, segment.gap), ratio)
-            return Outcome(math.inf, math.inf)
-    return Outcome(best.resolution, min(best.resolution, along.resolution if along else math.inf))
+            unsure += 1
+    if unsure > 1:
+        return Outcome(math.inf, math.inf)
+    # The gap along a random direction is the error times a standard normal number, hence the margin.
+    return Outcome(3 * best.resolution, min(3 * best.resolution, along.resolution if along else math.inf))
 
 
 def measure(kernel: Kernel, moves: dict[int, Tensor], seeds: list[Tensor], aligned: bool = False) -> Segment | None:

@@ -18,9 +18,9 @@ from torch import Tensor
 
 from gradproof._engine import measures
 from gradproof._engine.adjoint import Adjoint
+from gradproof._engine.recording import Recording
 from gradproof._engine.replay import Holds, Replay, Shift, kept, overwrite
 from gradproof._engine.tape import Buffer, Cut, Load, Mark, Node, Op
-from gradproof._gradients.recording import Recording
 
 Watch = defaultdict[Mark, list[Callable[[Tensor], object]]]
 

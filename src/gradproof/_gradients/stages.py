@@ -4,13 +4,13 @@ from dataclasses import replace
 
 import torch
 
-from gradproof._engine import call, measures, memory
+from gradproof._engine import call, finite, measures, memory
 from gradproof._engine.recorder import Options
+from gradproof._engine.recording import Recording, record
+from gradproof._engine.subject import Run, Subject, UnsteadyError
 from gradproof._engine.twin import NoTwinError
-from gradproof._gradients import accuracy, escapes, finite, formula, habits, opaque
+from gradproof._gradients import accuracy, escapes, formula, habits, opaque
 from gradproof._gradients.flux import Suspect
-from gradproof._gradients.recording import Recording, record
-from gradproof._gradients.subject import Run, Subject, UnsteadyError
 from gradproof._gradients.waivers import Waivers
 from gradproof._overrides import announce
 from gradproof._report import Draft, GradproofError
@@ -146,6 +146,8 @@ def _judge(subject: Subject, recording: Recording, real: Run, allow: tuple[str, 
     announce("measuring the rounding of the real run")
     visible = [node for node in ran if node.custom and node.forward and not node.opaque and node not in checked.blamed]
     accuracy.check_custom_nodes(recording, visible, subject.seed, draft)
+    if len(draft.findings) == before:
+        habits.check_shortcuts(subject, recording, visible + kernels, draft)
     if len(draft.findings) > before:
         return recording
 
@@ -189,6 +191,10 @@ def _note_unchecked(subject: Subject, recording: Recording, draft: Draft) -> Non
     unused = [leaf.name for leaf in recording.leaves if leaf.gradient is None]
     if unused and subject.first_order is None:
         draft.note(f"No gradient reaches {listing(unused)}, and the outputs do not depend on {_them(unused)}.")
+    pairs = zip(recording.leaves, recording.native.gradients, strict=True)
+    dead = [leaf.name for leaf, grad in pairs if grad is not None and grad.numel() and not measures.norm(grad)]
+    if dead and len(dead) < len(recording.leaves) and subject.first_order is None:
+        draft.note(f"The gradient of {listing(dead)} is exactly zero at these inputs, and rightly so.")
     frozen = [n for n, t in subject.named() if isinstance(t, torch.nn.Parameter) and not t.requires_grad]
     if frozen and not subject.root:
         draft.note(f"Frozen, so not checked: {listing(frozen)}.")

@@ -66,6 +66,6 @@ def at(place: Place) -> str:
 
 def _deliberate(node: Node) -> bool:
     if node.opaque:
-        return node.opaque.startswith("the random") and not node.custom
+        return node.opaque.startswith("the random") and node.defined_at is None
     name = private.schema(node.op.func).name if node.op else ""
     return "fake_quant" in name or "obs_fq" in name

@@ -1,5 +1,6 @@
 """The likely cause of a wrong gradient, from how it relates to the right one."""
 
+import math
 from collections.abc import Callable, Iterator, Sequence
 
 import torch
@@ -27,7 +28,8 @@ def explain(got: Tensor, expected: Tensor, shapes: Shapes, indices: Sequence[Ten
     where = _where(wrong, expected, indices)
     if where is not None:
         part = _whole(got[wrong], expected[wrong], shapes) if measures.norm(got[wrong]) else "is zero"
-        return f"{part or 'is wrong'} {where}"
+        size = measures.distance(got[wrong], expected[wrong]) / (measures.norm(expected[wrong]) or math.nan)
+        return f"{part or (f'is off by {percent(size)}' if size == size else 'is not zero')} {where}"
     size = measures.distance(got, expected) / measures.norm(expected)
     for dim in _dims(got):
         if _fits_by_slice(got, expected, dim):
@@ -110,7 +112,7 @@ def _where(wrong: Tensor, expected: Tensor, indices: Sequence[Tensor]) -> str | 
     for dim in range(wrong.ndim):
         hit = wrong.movedim(dim, 0).reshape(wrong.shape[dim], -1).any(1)
         k = int(hit.sum())
-        if k < len(hit) and (hit[-k:].all() or hit[:k].all()):
+        if 2 * k <= len(hit) and (hit[-k:].all() or hit[:k].all()):
             return f"only in the {'last' if hit[-1] else 'first'} {k} of the {len(hit):,} indices of dim {dim}"
     if wrong.reshape(-1)[-count:].all():
         return f"only in the last {count:,} elements"

@@ -7,10 +7,9 @@ import torch
 from torch import Tensor
 
 from gradproof._engine import measures, operators, private
-from gradproof._engine.tape import Buffer, Load, Op, Tape
-from gradproof._gradients import diagnose
-from gradproof._gradients.recording import Recording
-from gradproof._gradients.subject import Run, Subject
+from gradproof._engine.recording import Recording
+from gradproof._engine.subject import Run, Subject
+from gradproof._engine.tape import Buffer, Load, Op, Tape, node_evidence
 from gradproof._report import Finding, Kind
 
 
@@ -63,11 +62,12 @@ def gradient_findings(traced: Recording, real: Run) -> list[Finding]:
         evidence = _element(name, gradient, lambda value: ~value.isfinite())
         message = f"The gradient of {name} holds {_word(evidence)}{_born(origin)}"
         if origin is not None and origin.node is not None:
-            evidence |= diagnose.node_evidence([each.node for _, each in group if each and each.node])
+            evidence |= node_evidence([each.node for _, each in group if each and each.node])
             message += f" within {origin.node.name}"
             selects = any(private.schema(op.func).name == "where" for op in tape.ops(range(origin.position)))
             if selects and not origin.node.custom and _word(evidence) == "NaN":
                 message += ". torch.where does not keep NaN out of a gradient: make the input of that line safe instead"
+        line = origin and (origin.place.line or (origin.node.defined_at if origin.node else None))
         found.append(
             Finding(
                 kind=Kind.NON_FINITE_GRADIENT,
@@ -75,7 +75,7 @@ def gradient_findings(traced: Recording, real: Run) -> list[Finding]:
                 site=origin.place.site if origin else None,
                 names=tuple(traced.leaves[i].name for i, _ in group),
                 phase="backward",
-                source=str(origin.place.line) if origin and origin.place.line else None,
+                source=str(line) if line else None,
                 evidence=evidence,
             )
         )

@@ -9,8 +9,8 @@ from torch import Tensor
 
 from gradproof._engine import graph, measures, private
 from gradproof._engine.recorder import Options, Recorder
+from gradproof._engine.subject import Run, Subject
 from gradproof._engine.tape import Buffer, Edge, Mark, Node, Tape
-from gradproof._gradients.subject import Run, Subject
 
 
 @dataclass(eq=False)

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from gradproof._engine import measures, tree
-from gradproof._gradients.subject import Subject
+from gradproof._engine.subject import Subject
 from gradproof._report import GradproofError
 
 
