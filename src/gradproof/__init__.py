@@ -8,10 +8,11 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from gradproof._check import check
+    from gradproof._compare import compare
     from gradproof._gradients import check_gradients
     from gradproof._report import Finding, GradproofError, Report
 
-__all__ = ["Finding", "GradproofError", "Report", "check", "check_gradients"]
+__all__ = ["Finding", "GradproofError", "Report", "check", "check_gradients", "compare"]
 
 _HOMES = {
     "Finding": "_report",
@@ -19,6 +20,7 @@ _HOMES = {
     "Report": "_report",
     "check": "_check",
     "check_gradients": "_gradients",
+    "compare": "_compare",
 }
 
 

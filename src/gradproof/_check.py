@@ -6,7 +6,8 @@ from typing import Any
 import torch
 from torch import nn
 
-from gradproof._gradients import examine, title
+from gradproof._engine import arguments
+from gradproof._gradients import examine
 from gradproof._report import Draft, GradproofError, Report
 from gradproof._views.terminal import listing
 
@@ -42,8 +43,7 @@ def check(
         GradproofError: There is nothing to check, the model raises, or the work is too large.
     """
     __tracebackhide__ = True
-    if loss is not None and not callable(loss):
-        raise GradproofError("loss= must be a function of the model's output, such as lambda out: out.loss.")
+    arguments.loss(loss)
     optimizers = [] if optimizer is None else list(optimizer) if isinstance(optimizer, Iterable) else [optimizer]
     if not all(hasattr(each, "param_groups") for each in optimizers):
         raise GradproofError("optimizer= must be a torch optimizer, or a list of them.")
@@ -54,4 +54,4 @@ def check(
         missing = [name for name, p in model.named_parameters() if p.requires_grad and id(p) not in held]
         if missing:
             draft.note(f"No optimizer holds {listing(missing)}.")
-    return draft.finish(title(model), claim)
+    return draft.finish(arguments.title(model), claim)

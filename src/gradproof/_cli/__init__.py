@@ -2,7 +2,7 @@
 
 import typer
 
-from gradproof._cli import check, demo
+from gradproof._cli import check, compare, demo
 
 app = typer.Typer(
     help="Find silent numerical bugs in PyTorch code, and where they are.",
@@ -14,6 +14,7 @@ app = typer.Typer(
 )
 app.command("demo")(demo.command)
 app.command("check")(check.command)
+app.command("compare")(compare.command)
 
 
 def main() -> None:

@@ -1,5 +1,6 @@
 """The three ways to name a model: `file.py:name`, `package.module:name` and `hf:ID`."""
 
+import copy
 import difflib
 import importlib
 import importlib.util
@@ -21,8 +22,9 @@ _FORMS = "Name a model as file.py:function, package.module:function, hf:ID or hf
 _RETURNS = "(model, args) or (model, args, kwargs)"
 
 
-def load(name: str, dtype: str | None, device: str | None, train: bool) -> tuple[Any, Any, dict[str, Any]]:
+def load(name: str, dtype: str | None, device: str | None, train: bool, seed: int) -> tuple[Any, Any, dict[str, Any]]:
     """The model with its arguments, cast, moved and set to train as asked."""
+    torch.manual_seed(seed)
     cast: torch.dtype | None = None if dtype is None else getattr(torch, dtype)
     target = None if device is None else _device(device)
     args: Any
@@ -46,6 +48,19 @@ def load(name: str, dtype: str | None, device: str | None, train: bool) -> tuple
 
     args, kwargs = tree.replace((args, kwargs), move)
     return model, args, kwargs
+
+
+def load_beside(
+    model: Any, name: str, other: str | None, dtype: str | None, device: str | None, train: bool, seed: int
+) -> Any:
+    """The candidate for a reference `model`: the `other` model, or else a cast of the same one."""
+    if other is not None or name.startswith("hf:"):
+        result = load(other or name, dtype, device, train, seed)[0]
+    else:
+        result = copy.deepcopy(model).to(getattr(torch, dtype or "")) if isinstance(model, nn.Module) else model
+    if dtype is not None and not (isinstance(result, nn.Module) and next(result.parameters(), None) is not None):
+        raise GradproofError(f"--dtype casts a module's parameters, and {other or name} has none. Cast it yourself.")
+    return result
 
 
 def _device(name: str) -> torch.device:
@@ -95,6 +110,9 @@ def _import(where: str) -> ModuleType:
 
 
 def _run_file(path: Path) -> ModuleType:
+    loaded = sys.modules.get(path.stem)
+    if loaded is not None and getattr(loaded, "__file__", None) == str(path):
+        return loaded
     name = path.stem if path.stem not in sys.modules else f"{path.stem}_under_check"
     spec = importlib.util.spec_from_file_location(name, path)
     assert spec is not None and spec.loader is not None

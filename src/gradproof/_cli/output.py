@@ -10,7 +10,7 @@ import typer
 
 from gradproof._overrides import OVERRIDES
 from gradproof._report import GradproofError, Report
-from gradproof._report.report import to_json, write_json
+from gradproof._report.report import to_html, to_json, write
 from gradproof._views import terminal
 
 EXIT_CODES = {"pass": 0, "fail": 1, "inconclusive": 3}
@@ -46,10 +46,15 @@ def working() -> Iterator[None]:
         yield
 
 
-def require_writable(json: str | None) -> None:
+def require_writable(json: str | None, html: str | None) -> None:
     """Refuse a bad path before the work, not after it."""
-    if json is not None and json != "-" and (Path(json).is_dir() or not Path(json).parent.is_dir()):
-        raise GradproofError(f"Cannot write the report to {json!r}. Give a file in a folder that exists, or -.")
+    if html == "-":
+        raise GradproofError("--html needs a file name; only --json can write to stdout.")
+    for path in (json, html):
+        if path is not None and path != "-" and (Path(path).is_dir() or not Path(path).parent.is_dir()):
+            raise GradproofError(f"Cannot write the report to {path!r}. Give a file in a folder that exists.")
+    if json is not None and json == html:
+        raise GradproofError(f"--json and --html both name {json}. Give two files.")
 
 
 def show(report: Report) -> None:
@@ -59,12 +64,14 @@ def show(report: Report) -> None:
     Console(soft_wrap=True, highlight=False).print(terminal.styled(report.to_dict()))
 
 
-def finish(report: Report, json: str | None) -> NoReturn:
+def finish(report: Report, json: str | None, html: str | None) -> NoReturn:
     """Print or write the report, and exit with its code."""
     if json == "-":
         sys.stdout.write(to_json(report))
     else:
         show(report)
         if json is not None:
-            write_json(report, Path(json))
+            write(to_json(report), Path(json))
+    if html is not None:
+        write(to_html(report), Path(html))
     raise typer.Exit(EXIT_CODES[report.verdict])

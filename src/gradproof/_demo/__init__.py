@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from gradproof._demo import gradients
+from gradproof._demo import gradients, ports
 from gradproof._report import Kind, Report
 
 
@@ -32,4 +32,10 @@ SCENES = [
     Scene("The same model. One norm detaches its scale.", gradients.detached, (Kind.CUT_GRADIENT, "layers.1.norm")),
     Scene("An embedding bag whose backward forgets the mean.", gradients.bag, (Kind.WRONG_GRADIENT, "")),
     Scene("One element among a million is 1% off.", gradients.needle, (Kind.WRONG_GRADIENT, "")),
+    Scene("The transformer against its own bfloat16 copy.", ports.cast, None),
+    Scene(
+        "The same copy, with one norm's eps changed by far less than bfloat16 can show.",
+        ports.epsilon,
+        (Kind.DIFFERENT_CODE, "layers.2.norm"),
+    ),
 ]

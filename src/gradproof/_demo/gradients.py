@@ -63,7 +63,7 @@ class Sine(torch.autograd.Function):
 class Layer(nn.Module):
     def __init__(self) -> None:
         super().__init__()
-        self.norm: nn.Module = nn.RMSNorm(WIDTH)
+        self.norm: nn.Module = nn.RMSNorm(WIDTH, 1e-5)
         self.attention = nn.MultiheadAttention(WIDTH, 4, dropout=0.1, batch_first=True)
         self.up = nn.Linear(WIDTH, 2 * WIDTH)
         self.act: nn.Module = nn.SiLU()

@@ -116,7 +116,13 @@ def _element(name: str, tensor: Tensor, test: Callable[[Tensor], Tensor]) -> dic
     bad = test(measures.real(value))
     bad = bad.any(-1) if value.is_complex() else bad
     index = measures.unravel(int(bad.reshape(-1).byte().argmax()), value.shape)
-    return {"tensor": name, "index": list(index), "got": value[index].item(), "count": int(bad.sum())}
+    return {
+        "tensor": name,
+        "index": list(index),
+        "got": value[index].item(),
+        "count": int(bad.sum()),
+        "heatmap": measures.heatmap(bad.double()),
+    }
 
 
 def _word(evidence: dict[str, Any]) -> str:

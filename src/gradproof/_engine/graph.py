@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from gradproof._engine import frames, private
+from gradproof._engine.options import Options
 from gradproof._engine.tape import Edge, Mark, Node, Op, Place, Tape
 
 TorchNode = torch.autograd.graph.Node
@@ -58,6 +59,7 @@ class Graph:
     def __init__(self, tape: Tape, mark: Callable[..., Mark]) -> None:
         self.leaves: dict[int, tuple[Tensor, Node]] = {}
         self.first = private.last_node_number() + 1
+        self._keep_all = False
         self._tape = tape
         self._mark = mark
         self._nodes: dict[TorchNode, Node] = {}
@@ -94,12 +96,10 @@ class Graph:
             return Edge(self.leaves[id(tensor)][1], 0) if id(tensor) in self.leaves else None
         return self._edge(tensor.grad_fn, tensor.output_nr)
 
-    def close(self, outputs: Sequence[Tensor], hooks: ExitStack, protect: bool) -> None:
-        """Link the nodes behind `outputs`, and watch their gradients until `hooks` closes.
-
-        With `protect`, each custom backward gets packed copies of its incoming gradients.
-        """
+    def close(self, outputs: Sequence[Tensor], hooks: ExitStack, options: Options) -> None:
+        """Link the nodes behind `outputs`, and watch their gradients until `hooks` closes."""
         sources = reachable(outputs, self.first)
+        self._keep_all = options.gradients or (options.calls and any(map(is_custom, sources)))
         for source in sources:
             if source not in self._nodes:
                 self._nodes[source] = Node(name_of(source), Place(("",), None), custom=is_custom(source))
@@ -108,7 +108,7 @@ class Graph:
             node.inputs = [self._edge(parent, number) for parent, number in source.next_functions]
             if (function := private.function_of(source)) is not None:
                 node.defined_at = frames.definition(function.backward) or frames.definition(function.vjp)
-            hooks.callback(source.register_prehook(self._before(node, protect and node.custom)).remove)
+            hooks.callback(source.register_prehook(self._before(node, options.protect and node.custom)).remove)
             hooks.callback(source.register_hook(self._after(node)).remove)
             self._tape.nodes.append(node)
 
@@ -121,7 +121,7 @@ class Graph:
 
     def _marks(self, node: Node, grads: Sequence[Tensor | None]) -> dict[int, Mark]:
         return {
-            i: self._mark(grad, native=node.custom or bool(node.opaque))
+            i: self._mark(grad, native=self._keep_all or node.custom or bool(node.opaque))
             for i, grad in enumerate(grads)
             if grad is not None
         }

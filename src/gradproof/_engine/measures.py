@@ -135,7 +135,15 @@ def worst_element(got: Tensor, expected: Tensor) -> dict[str, Any]:
     got, expected = wide(got), wide(expected)
     error = (got - expected).abs().nan_to_num(nan=math.inf)
     index = unravel(int(error.argmax()), got.shape)
-    return {"index": list(index), "got": got[index].item(), "expected": expected[index].item()}
+    values = {"got": got[index].item(), "expected": expected[index].item()}
+    return {"index": list(index), **values, "heatmap": heatmap(error)}
+
+
+def heatmap(error: Tensor) -> dict[str, Any]:
+    """The largest error in each cell of a coarse grid. Columns span the last dimension, rows all the others."""
+    plane = error.reshape(1, -1, error.shape[-1] if error.ndim else 1).clamp(max=1e300)
+    grid = torch.nn.functional.adaptive_max_pool2d(plane, (min(plane.shape[1], 24), min(plane.shape[2], 48)))[0]
+    return {"shape": list(error.shape), "cells": [[float(f"{cell:.2g}") for cell in row] for row in grid.tolist()]}
 
 
 def random_signs(like: Tensor, generator: torch.Generator, dtype: torch.dtype | None = None) -> Tensor:

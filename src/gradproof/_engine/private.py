@@ -17,7 +17,8 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 __all__ = ["StorageWeakRef", "WeakIdKeyDictionary"]
 
-COMPILED_WRAPPER = "_orig_mod"
+WRAPPER_NAMES = ("_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module")
+"""The attributes under which torch's wrappers keep the user's module."""
 
 
 class Mode(TorchDispatchMode):
@@ -210,6 +211,30 @@ def on_grad_mode(listener: Callable[[bool], None]) -> AbstractContextManager[Non
         original(enabled)
 
     return patched(torch._C, "_set_grad_enabled", switch)
+
+
+def wrapper_name(module: nn.Module) -> str | None:
+    """The attribute that holds the user's module, if this is one of torch's wrappers."""
+    if isinstance(module, nn.DataParallel | nn.parallel.DistributedDataParallel):
+        return "module"
+    return next((name for name in WRAPPER_NAMES if name in module._modules), None)
+
+
+def unwrapped(module: nn.Module) -> nn.Module:
+    """The user's module inside any of torch's wrappers."""
+    while (name := wrapper_name(module)) is not None:
+        module = getattr(module, name)
+    return module
+
+
+def is_compiled(module: nn.Module) -> bool:
+    """Whether `torch.compile` or `.compile()` was applied to this very module."""
+    forward = vars(module).get("forward")
+    return (
+        "_orig_mod" in module._modules
+        or bool(module._compiled_call_impl)
+        or hasattr(forward, "_torchdynamo_orig_callable")
+    )
 
 
 def own_parameters(module: nn.Module) -> dict[str, Any]:

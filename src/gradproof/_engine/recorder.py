@@ -4,7 +4,6 @@ import math
 import threading
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -15,6 +14,7 @@ from gradproof._engine.cuts import CutWatcher
 from gradproof._engine.functions import FunctionWatcher, recall
 from gradproof._engine.graph import Graph
 from gradproof._engine.guard import Guard
+from gradproof._engine.options import Options
 from gradproof._engine.sites import Sites
 from gradproof._engine.tape import (
     Cut,
@@ -35,25 +35,6 @@ from gradproof._engine.tape import (
 aten = torch.ops.aten
 
 
-@dataclass(frozen=True)
-class Options:
-    """How to record.
-
-    Attributes:
-        poison: Fill uninitialised memory with NaN instead of zeros, so that a read of it shows.
-        trace: Keep what is needed to trace NaN and infinity to their origin.
-        protect: Give each custom backward packed copies of its incoming gradients.
-        plain: Avoid fused vendor kernels, which have no float64 form.
-        foreign: Stock operators to treat as opaque.
-    """
-
-    poison: bool = True
-    trace: bool = False
-    protect: bool = False
-    plain: bool = False
-    foreign: frozenset[str] = frozenset()
-
-
 class Recorder(private.Mode):
     """Writes what runs under `recording()` to `tape`. Call `end_forward` between the forward and the backward."""
 
@@ -69,6 +50,7 @@ class Recorder(private.Mode):
         self._buffers = buffers.Buffers(guard)
         self._pending: tuple[list[Tensor], Place, Op | None] | None = None
         self._unseen: dict[Any, tuple[str, Recall | None]] = {}
+        self._natives: dict[Ref, Tensor] = {}
         self._hooks = ExitStack()
         self._busy = False
 
@@ -114,7 +96,7 @@ class Recorder(private.Mode):
                 self.meet(output)
                 self.note(output, self.place())
             marks = [self.mark(output, native=True) for output in outputs]
-            self.graph.close(outputs, self._hooks, self._options.protect)
+            self.graph.close(outputs, self._hooks, self._options)
         self.in_forward, self.tape.forward_end = False, len(self.tape.entries)
         return marks
 
@@ -133,7 +115,9 @@ class Recorder(private.Mode):
         """Let replays see the tensor as it is now; with `native`, keep its real values too."""
         with self.paused():
             ref = self.read(tensor, force=True) if native else self._buffers.ref(tensor)
-            mark = Mark(ref, tensor.detach().clone() if native else None)
+            if native and (ref.buffer.written or ref not in self._natives):
+                self._natives[ref] = tensor.detach().clone()
+            mark = Mark(ref, self._natives[ref] if native else None)
         self._add(mark)
         return mark
 
@@ -250,6 +234,9 @@ class Recorder(private.Mode):
         changed = [tensor for tensor, new in zip(returned, made, strict=True) if new] + written
         if operators.is_uninitialised(info) and changed and private.is_dense(changed[0]):
             changed[0].fill_(math.nan if self._options.poison and measures.is_float(changed[0].dtype) else 0)
+        random = operators.is_random(info, args, kwargs)
+        if random and self._options.draws is not None:
+            self._options.draws(info, args, changed, self.in_forward)
         outs = [self._buffers.ref(t, made=True) if new else None for t, new in zip(returned, made, strict=True)]
         writes = [self._buffers.ref(tensor) for tensor in written + statistics]
         for tensor, ref in zip(written, writes, strict=False):
@@ -269,7 +256,7 @@ class Recorder(private.Mode):
                 self.cuts.wrote(tensor, ref.buffer, self.inside)
 
         first = len(self.tape.entries)
-        if foreign or operators.is_random(info, args, kwargs):
+        if foreign or random:
             self._unrepeatable(op, info, args, changed, again if foreign else None, follows)
         elif op.results:
             self._add(op)
@@ -299,7 +286,7 @@ class Recorder(private.Mode):
             if private.is_dense(tensors[index]):
                 self._steer(tensors[index])
                 reads[index] = buffers.constant(tensors[index])
-        softened = operators.softened_mask(info, tensors, live)
+        softened = None if self._options.calls else operators.softened_mask(info, tensors, live)
         if softened is not None:
             reads[softened[0]] = buffers.constant(softened[1])
             self.tape.softened = True
@@ -313,6 +300,9 @@ class Recorder(private.Mode):
     ) -> None:
         """Keep the results of a random or foreign operator, since a replay cannot compute them."""
         loads = [self._load(ref, tensor) for ref, tensor in zip(op.results, changed, strict=False)]
+        random = info.stock and info.name not in self._options.foreign
+        for load in loads:
+            load.random = random
         if info.name == "native_dropout" or info.name == "rrelu_with_noise":
             # The draw is a mask, and the result follows the input.
             scale = 1 / (1 - args[1]) if info.name == "native_dropout" and args[1] < 1 else 1.0
@@ -321,9 +311,7 @@ class Recorder(private.Mode):
             op.reads, op.writes, op.outs, op.live = [source, mask], [], op.outs[:1], (op.live[0], False)
             self._add(op)
         elif follows:
-            random = info.stock and info.name not in self._options.foreign
             for load in loads:
-                load.random = random
                 if measures.is_float(load.ref.dtype):
                     self._unseen_write(load, f"{'the random' if random else 'the'} operator {info.name}", again)
 
@@ -338,6 +326,8 @@ class Recorder(private.Mode):
     def _literal(self, tensor: Tensor) -> None:
         if not self._buffers.knows(tensor):
             self._buffers.ref(tensor, literal=True)
+            if self._options.calls and measures.is_float(tensor.dtype):
+                self.tape.literals.append(self.mark(tensor, native=True))
             if (node := self._custom()) is not None and tensor.is_floating_point():
                 node.literal_eps = max(node.literal_eps, measures.eps(tensor.dtype))
 
@@ -348,6 +338,8 @@ class Recorder(private.Mode):
         ref = self.read(tensor, force=how != "item")
         if how not in ("item", "tolist"):
             self._buffers.expose(ref.buffer)
+        if self._options.calls and measures.is_float(ref.dtype):
+            self.tape.exits.append(self.mark(tensor))
         if not measures.is_float(ref.dtype):
             self._steer(tensor)
         elif ref.buffer.live and self._custom():
@@ -356,8 +348,11 @@ class Recorder(private.Mode):
             self.tape.escapes.append(Escape(how, self.place(), self.mark(tensor)))
 
     def _steer(self, tensor: Tensor) -> None:
-        if (node := self._custom()) is not None and not measures.is_float(tensor.dtype):
-            node.steering.append(self.mark(tensor, native=True))
+        node = self._custom()
+        if (node is not None or self._options.calls) and not measures.is_float(tensor.dtype):
+            self.tape.steering.append(self.mark(tensor, native=True))
+            if node is not None:
+                node.steering.append(self.tape.steering[-1])
 
     def _node(self) -> Node | None:
         return self.inside or self.graph.running()

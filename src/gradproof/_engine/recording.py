@@ -2,15 +2,19 @@
 
 import functools
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
 
 from gradproof._engine import graph, measures, private
-from gradproof._engine.recorder import Options, Recorder
+from gradproof._engine.calls import Call, CallWatcher
+from gradproof._engine.options import Options
+from gradproof._engine.recorder import Recorder
 from gradproof._engine.subject import Run, Subject
 from gradproof._engine.tape import Buffer, Edge, Mark, Node, Tape
+from gradproof._engine.twin import NoTwinError
+from gradproof._report import GradproofError
 
 
 @dataclass(eq=False)
@@ -43,13 +47,14 @@ class Output:
 
 @dataclass(eq=False)
 class Recording:
-    """A tape with its two ends; `native` is what the recorded run itself computed."""
+    """A tape with its two ends; `native` is what the recorded run itself computed, `root` its tree of calls."""
 
     tape: Tape
     leaves: list[Leaf]
     outputs: list[Output]
     native: Run
     options: Options
+    root: Call | None = None
 
     @functools.cached_property
     def lowest_dtype(self) -> torch.dtype:
@@ -90,14 +95,16 @@ def upstream(edges: Iterable[Edge | None]) -> set[Node]:
 
 def record(subject: Subject, options: Options) -> Recording:
     """Run the subject once under the recorder, and complete its list of leaves."""
-    subject.guard.reset()
+    subject.reset()
     recorder = Recorder(subject.guard, subject.sites, options)
     with recorder.recording():
         with recorder.paused():
             for tensor in subject.leaves:
                 recorder.meet(tensor)
-        with subject.followed():
-            outputs = subject.forward()
+        calls = CallWatcher(recorder)
+        around = calls.around if options.calls else None
+        with subject.followed(around):
+            outputs = subject.forward(around)
         values = recorder.end_forward(outputs)
         with recorder.paused():
             seeds = subject.seeds_for(outputs)
@@ -110,10 +117,19 @@ def record(subject: Subject, options: Options) -> Recording:
             if gradient is not None:
                 leaf.node.grad_outputs[0] = recorder.mark(gradient)
     natives = [mark.native for mark in values if mark.native is not None]
-    return Recording(recorder.tape, leaves, ends, Run(natives, gradients), options)
+    return Recording(recorder.tape, leaves, ends, Run(natives, gradients), options, calls.root)
 
 
 def _independent(tensors: list[Tensor]) -> list[Tensor]:
     """Leave out leaves from which a captured result was computed before the run: the tape lacks that path."""
     behind = {id(leaf) for leaf in graph.leaves_behind([tensor.grad_fn for tensor in tensors])}
     return [tensor for tensor in tensors if id(tensor) not in behind and private.is_dense(tensor)]
+
+
+def wider_options(options: Options, error: NoTwinError) -> Options:
+    """How to record again, after an operator turned out to have no float64 form."""
+    if error.name in options.foreign:
+        raise GradproofError(f"The shadow cannot run this function in float64: {error}") from error
+    if not options.plain and any(word in error.name for word in ("dnn", "attention", "miopen")):
+        return replace(options, plain=True)
+    return replace(options, foreign=options.foreign | {error.name})

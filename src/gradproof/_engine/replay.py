@@ -94,7 +94,7 @@ class Replay:
     def view(self, ref: Ref) -> Tensor:
         """A tensor as it is at this point of the pass."""
         if ref.buffer not in self._data:
-            self._data[ref.buffer] = self._start(ref.buffer)
+            self._data[ref.buffer] = self.start(ref.buffer)
         return ref.view(self._data[ref.buffer])
 
     def load(self, load: Load) -> None:
@@ -164,7 +164,8 @@ class Replay:
         self.compute(op, self.held(op, tensors))
         self.holds.values[op, -1] = target - before
 
-    def _start(self, buffer: Buffer) -> Tensor:
+    def start(self, buffer: Buffer) -> Tensor:
+        """What a buffer holds when the pass first meets it."""
         dtype = measures.wide_dtype(buffer.dtype)
         if buffer.initial is None:
             return torch.zeros(buffer.size, dtype=dtype, device=buffer.device)

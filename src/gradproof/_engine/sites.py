@@ -16,16 +16,27 @@ Stack = tuple[str, ...]
 """The call sites that are open at some moment, the root first."""
 
 
-def join(*parts: str) -> str:
-    """A dotted path, without empty parts and without the wrapper that `torch.compile` adds."""
-    return ".".join(p for part in parts for p in part.split(".") if p and p != private.COMPILED_WRAPPER)
+def join(prefix: str, root: nn.Module, path: str) -> str:
+    """`prefix` and a dotted path within `root`, without the parts that torch's wrappers add."""
+    parts = [prefix] if prefix else []
+    owner: Any = root
+    for part in filter(None, path.split(".")):
+        if not (isinstance(owner, nn.Module) and private.wrapper_name(owner) == part):
+            parts.append(part)
+        owner = getattr(owner, part, None) if isinstance(owner, nn.Module) else None
+    return ".".join(parts)
 
 
 class Sites:
-    """Names the modules of a subject, and follows which of them are running."""
+    """Names the modules of a subject, and follows which of them are running.
+
+    Attributes:
+        called: The call sites of the last run in order, as a report lists them.
+    """
 
     def __init__(self, roots: Mapping[str, nn.Module]) -> None:
         self.stack: Stack = ("",)
+        self.called: list[dict[str, Any]] = []
         self._paths: dict[int, str] = {}
         self._aliases: dict[str, list[str]] = {}
         self._calls: Counter[str] = Counter()
@@ -37,12 +48,21 @@ class Sites:
         """Name `root` and everything in it. A module keeps the first name that it got."""
         self.roots[prefix] = root
         for path, module in root.named_modules(remove_duplicate=False):
-            name = join(prefix, path)
+            name = join(prefix, root, path)
             self._aliases.setdefault(self._paths.setdefault(id(module), name), []).append(name)
 
     def path(self, module: nn.Module) -> str | None:
         """The first name of a module, if it has one."""
         return self._paths.get(id(module))
+
+    def modules(self) -> dict[str, nn.Module]:
+        """Every module under each of its names; a wrapper hides the module that it wraps."""
+        named = [
+            (join(prefix, root, path), module)
+            for prefix, root in self.roots.items()
+            for path, module in root.named_modules(remove_duplicate=False)
+        ]
+        return dict(reversed(named))
 
     def matches(self, site: str, globs: Iterable[str]) -> bool:
         """Whether a glob names this call, or its module under any of its paths."""
@@ -52,10 +72,16 @@ class Sites:
         return any(glob == name or fnmatchcase(name, glob) for glob in globs for name in names)
 
     @contextmanager
-    def follow(self, on_call: Callable[[nn.Module, Any, Any], None] | None = None, start: Stack = ()) -> Iterator[None]:
+    def follow(
+        self,
+        on_call: Callable[[nn.Module, Any, Any], None] | None = None,
+        start: Stack = (),
+        around_site: Callable[..., Any] | None = None,
+    ) -> Iterator[None]:
         """Keep `stack` up to date during one call of the root, and tell `on_call` of each module's call.
 
         `start` holds the sites that count as open already, when only a part of the model runs.
+        `around_site(site, module, call, args, kwargs)` makes the call at each site below those.
         """
         thread = threading.get_ident()
 
@@ -70,14 +96,23 @@ class Sites:
                 count = self._calls[path]
                 self._calls[path] += 1
                 self.stack = (*before, f"{path}#{count}" if count else path)
+                self.called.append(_entry(self.stack, private.unwrapped(module)))
             try:
                 if on_call is not None and path is not None:
                     on_call(module, args, kwargs)
+                if around_site is not None and self.stack is not before:
+                    return around_site(self.stack[-1], module, call, args, kwargs)
                 return call(*args, **kwargs)
             finally:
                 self.stack = before
 
         self._calls.clear()
         self.stack = ("", *start)
+        root = self.roots.get("")
+        self.called = [_entry(self.stack, None if start or root is None else private.unwrapped(root))]
         with private.around_modules(around):
             yield
+
+
+def _entry(stack: Stack, module: nn.Module | None) -> dict[str, Any]:
+    return {"site": stack[-1], "type": "" if module is None else type(module).__name__, "depth": len(stack) - 1}

@@ -30,6 +30,9 @@ class Subject:
         output_names: The names of the outputs that the last forward returned.
         left_out: The names of its floating-point outputs that require no gradient.
         seeds: The gradients that each backward starts from. The first forward sets them.
+        role: What an error calls it.
+        selection: The names of the outputs to use, instead of all that require a gradient.
+        prepare: Changes guarded state before each run.
         first_order: The subject whose gradient this one is, in a check of second derivatives.
         copy_arguments: The function works in place on an argument, so it gets copies.
         accumulate: The backward must go through `.backward()`.
@@ -54,6 +57,9 @@ class Subject:
         self.output_names: list[str] = []
         self.left_out: list[str] = []
         self.seeds: list[Tensor] | None = None
+        self.role = "The function"
+        self.selection: list[str] | None = None
+        self.prepare: Callable[[], None] | None = None
         self.first_order: Subject | None = None
         self.copy_arguments = self.accumulate = self.has_opaque = self.one_row = False
         self._names: dict[int, tuple[str, Tensor]] = {}
@@ -84,13 +90,17 @@ class Subject:
         """Name a module's call sites and tensors, and guard its state."""
         for path, tensor in [*module.named_parameters(), *module.named_buffers()]:
             if nn.parameter.is_lazy(tensor):
-                raise GradproofError(f"{join(prefix, path)} is not initialised yet. Run the lazy module once first.")
+                raise GradproofError(
+                    f"{join(prefix, module, path)} is not initialised yet. Run the lazy module once first."
+                )
             if tensor.is_meta:
-                raise GradproofError(f"{join(prefix, path)} is on the meta device. Load the model's weights first.")
-            self._name(join(prefix, path), tensor)
+                raise GradproofError(
+                    f"{join(prefix, module, path)} is on the meta device. Load the model's weights first."
+                )
+            self._name(join(prefix, module, path), tensor)
         for path, part in module.named_modules():
             for name, tensor in tree.tensors({k: v for k, v in vars(part).items() if isinstance(v, Tensor)}):
-                self._name(join(prefix, path, name[2:-2]), tensor)
+                self._name(join(prefix, module, f"{path}.{name[2:-2]}"), tensor)
         self.sites.add(prefix, module)
         self.guard.keep(module)
 
@@ -109,7 +119,7 @@ class Subject:
         """Every tensor that has a name."""
         return list(self._names.values())
 
-    def followed(self) -> Any:
+    def followed(self, around_site: Callable[..., Any] | None = None) -> Any:
         """A context in which `sites` follows the run, and takes in modules that no argument leads to."""
 
         def on_call(module: nn.Module, args: Any, kwargs: Any) -> None:
@@ -118,14 +128,28 @@ class Subject:
                     taken = "" in self.sites.roots or len(self.sites.stack) > 1
                     self.adopt(type(module).__name__ if taken else "", module)
 
-        return self.sites.follow(on_call, self.root)
+        return self.sites.follow(on_call, self.root, around_site)
 
-    def call(self, args: Any = None, kwargs: Any = None) -> Any:
+    def reset(self) -> None:
+        """Undo the last run, and get ready for the next."""
+        self.guard.reset()
+        if self.prepare is not None:
+            self.prepare()
+
+    def call(self, args: Any = None, kwargs: Any = None, around_root: Callable[..., Any] | None = None) -> Any:
         """The function's own result, or the loss."""
         args, kwargs = (self.args, self.kwargs) if args is None else (args, kwargs)
         if self.copy_arguments:
             args, kwargs = tree.replace((args, kwargs), lambda t: t.clone() if t.requires_grad else t)
-        result = call.forward(self.function, args, kwargs)
+
+        def run(*args: Any, **kwargs: Any) -> Any:
+            return call.forward(self.function, args, kwargs, self.role)
+
+        site, module = (
+            self.root[0] if self.root else "",
+            self.function if isinstance(self.function, nn.Module) else None,
+        )
+        result = run(*args, **kwargs) if around_root is None else around_root(site, module, run, args, kwargs)
         if self.loss is None:
             return result
         result = call.forward(self.loss, (result,), {}, "loss=")
@@ -134,12 +158,14 @@ class Subject:
             raise GradproofError(f"loss= must return one floating-point number in a tensor, not {what}.")
         return result
 
-    def forward(self) -> list[Tensor]:
+    def forward(self, around_root: Callable[..., Any] | None = None) -> list[Tensor]:
         """The outputs that the check is about."""
         if self.first_order is not None:
             return self._gradient_function(self.first_order)
-        floats = float_outputs(self.call())
+        floats = float_outputs(self.call(around_root=around_root))
         kept = [(name, output) for name, output in floats if output.requires_grad] or floats
+        if self.selection is not None:
+            kept = [(name, dict(floats)[name]) for name in self.selection]
         self.output_names = [name for name, _ in kept]
         self.left_out = [name for name, _ in floats if name not in self.output_names]
         # A copy is a use, so a result that was detached last of all shows as a cut.
@@ -160,7 +186,7 @@ class Subject:
 
     def run(self, prepare: Callable[[], object] | None = None) -> Run:
         """One forward and backward exactly as the user would run them: no mode, no hook."""
-        self.guard.reset()
+        self.reset()
         if prepare is not None:
             prepare()
         outputs = self.forward()

@@ -1,5 +1,5 @@
 """The gradient check. docs/method.md describes how its parts fit together."""
 
-from gradproof._gradients.api import check_gradients, examine, title
+from gradproof._gradients.api import check_gradients, examine
 
-__all__ = ["check_gradients", "examine", "title"]
+__all__ = ["check_gradients", "examine"]

@@ -1,13 +1,13 @@
 """`check_gradients`: validates the call, guards the user's state, and runs the stages."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import Any
 
 import torch
-from torch import Tensor, nn
 
-from gradproof._engine import parts, private, tree
+from gradproof._engine import arguments, parts
+from gradproof._engine.arguments import Globs
 from gradproof._engine.guard import Guard
 from gradproof._engine.subject import Subject
 from gradproof._gradients import exhaustive as jacobian
@@ -15,8 +15,6 @@ from gradproof._gradients import forward_mode as tangents
 from gradproof._gradients import stages
 from gradproof._overrides import OVERRIDES, announce
 from gradproof._report import Draft, GradproofError, Report
-
-Globs = str | Iterable[str]
 
 
 def check_gradients(
@@ -59,7 +57,7 @@ def check_gradients(
     draft = Draft()
     options = {"order": order, "forward_mode": forward_mode, "exhaustive": exhaustive}
     claim = examine(draft, fn, args, kwargs, allow=allow, include=include, seed=seed, **options)  # type: ignore[arg-type]
-    return draft.finish(f"gradients of {title(fn)}", claim)
+    return draft.finish(f"gradients of {arguments.title(fn)}", claim)
 
 
 def examine(
@@ -77,21 +75,21 @@ def examine(
     exhaustive: bool = False,
 ) -> str:
     """Add the gradient check to a draft. Returns what a pass would claim."""
-    function, arguments, keywords = _validated(fn, args, kwargs)
-    allowed, included = _globs("allow", allow), None if include is None else _globs("include", include)
-    if included == ():
-        raise GradproofError("include= is empty, so nothing would be checked. Leave it out to check everything.")
-    if not isinstance(seed, int) or not 0 <= seed < 2**63:
-        raise GradproofError(f"seed must be a whole number from 0 to 2**63 - 1, not {seed!r}.")
-    seed = seed if OVERRIDES.seed is None else OVERRIDES.seed
+    function, (args, keywords) = arguments.function(fn), arguments.inputs(args, kwargs)
+    allowed, included = (
+        arguments.globs("allow", allow),
+        None if include is None else arguments.globs("include", include),
+    )
+    seed = arguments.seed(seed)
 
     count = 0
     with Guard(seed) as guard, torch.inference_mode(False), torch.enable_grad():
-        whole = Subject(function, arguments, keywords, guard, seed, loss=loss)
+        whole = Subject(function, args, keywords, guard, seed, loss=loss)
         for subject in [whole] if included is None else parts.split(whole, included):
             try:
                 _examine(subject, allowed, draft, order, forward_mode, exhaustive)
                 count += len(subject.leaves)
+                draft.sites += [site for site in subject.sites.called if site["site"] or not subject.root]
             except stages.NothingToCheckError:
                 if included is None:
                     raise
@@ -104,15 +102,6 @@ def examine(
     return (
         f"The {what} of {count} tensor{'s' * (count != 1)} match finite differences" + " in both modes" * forward_mode
     )
-
-
-def title(fn: Any) -> str:
-    """A short name for a function or a model."""
-    owner = getattr(fn, "__self__", None)
-    if isinstance(owner, type):
-        return owner.__name__
-    fn = getattr(fn, private.COMPILED_WRAPPER, fn)
-    return str(getattr(fn, "__name__", None) or type(fn).__name__)
 
 
 def _examine(
@@ -145,31 +134,3 @@ def _examine(
             before = len(draft.findings)
         if derivative < order:
             subject = subject.second_order()
-
-
-def _validated(fn: Any, args: Any, kwargs: Any) -> tuple[Callable[..., Any], tuple[Any, ...], dict[str, Any]]:
-    if isinstance(fn, type) and issubclass(fn, torch.autograd.Function):
-        fn = fn.apply
-    if isinstance(fn, type) and issubclass(fn, nn.Module):
-        raise GradproofError(f"{fn.__name__} is a class. Pass an instance of it, such as {fn.__name__}(...).")
-    if not callable(fn):
-        raise GradproofError(f"The first argument must be a function or a module, not {type(fn).__name__}.")
-    if not isinstance(args, Tensor | tuple | list):
-        hint = "Pass it as kwargs, with args=()." if isinstance(args, Mapping) else "Write (value,) for one argument."
-        raise GradproofError(f"args must be a tuple or a tensor, not {type(args).__name__}. {hint}")
-    if kwargs is not None and not isinstance(kwargs, Mapping):
-        raise GradproofError(
-            f"kwargs must be a dict, not {type(kwargs).__name__}. Put all positional arguments in args."
-        )
-    arguments, keywords = (args,) if isinstance(args, Tensor) else tuple(args), dict(kwargs or {})
-    for name, tensor in tree.tensors(arguments, "args") + tree.tensors(keywords, "kwargs"):
-        if tensor.is_meta:
-            raise GradproofError(f"{name} is on the meta device, so it has no values. Pass a real tensor.")
-    return fn, arguments, keywords
-
-
-def _globs(name: str, value: Any) -> tuple[str, ...]:
-    globs = (value,) if isinstance(value, str) else tuple(value) if isinstance(value, Iterable) else (value,)
-    if not all(isinstance(glob, str) for glob in globs):
-        raise GradproofError(f"{name}= takes names of call sites, such as ['layers.*.quant'], not {value!r:.80}.")
-    return globs

@@ -5,8 +5,8 @@ from dataclasses import replace
 import torch
 
 from gradproof._engine import call, finite, measures, memory
-from gradproof._engine.recorder import Options
-from gradproof._engine.recording import Recording, record
+from gradproof._engine.options import Options
+from gradproof._engine.recording import Recording, record, wider_options
 from gradproof._engine.subject import Run, Subject, UnsteadyError
 from gradproof._engine.twin import NoTwinError
 from gradproof._gradients import accuracy, escapes, formula, habits, opaque
@@ -126,14 +126,7 @@ def _judge(subject: Subject, recording: Recording, real: Run, allow: tuple[str, 
             checked = formula.check(subject, recording, waivers, draft, explained)
             break
         except NoTwinError as error:
-            options = recording.options
-            if error.name in options.foreign:
-                raise GradproofError(f"The shadow cannot run this function in float64: {error}") from error
-            fused = not options.plain and any(word in error.name for word in ("dnn", "attention", "miopen"))
-            options = (
-                replace(options, plain=True) if fused else replace(options, foreign=options.foreign | {error.name})
-            )
-            recording = record(subject, options)
+            recording = record(subject, wider_options(recording.options, error))
     waivers.describe(draft)
     escapes.check(subject, recording, waivers, draft)
 

@@ -15,3 +15,7 @@ class Kind(StrEnum):
     BACKWARD_OVERWRITES = "backward-overwrites"
     BACKWARD_NOT_REPEATABLE = "backward-not-repeatable"
     WRONG_TANGENT = "wrong-tangent"
+    DIFFERENT_CODE = "different-code"
+    DIFFERENT_WEIGHTS = "different-weights"
+    DIFFERENT_GRADIENT = "different-gradient"
+    LOST_PRECISION = "lost-precision"

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 from gradproof._report.errors import GradproofError
-from gradproof._views import terminal
+from gradproof._views import html, terminal
 
 JSON_VERSION = 1
 
@@ -55,6 +55,8 @@ class Report:
         findings: The cause first. Empty unless the verdict is "fail".
         notes: Worth knowing, but not wrong.
         resolution: The smallest relative error that the check would have seen, at its coarsest part.
+        sites: The call sites in the order of execution, each a dict with "site", "type" and "depth". A comparison
+            adds "status", and where measured "error", "honest" and "gap".
     """
 
     title: str
@@ -63,6 +65,7 @@ class Report:
     findings: list[Finding] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
     resolution: float | None = None
+    sites: list[dict[str, Any]] = field(default_factory=list)
 
     @property
     def ok(self) -> bool:
@@ -83,10 +86,11 @@ class Report:
         return {"version": JSON_VERSION, **_plain(asdict(self))}
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Write the report to a `.json` file."""
-        if Path(path).suffix.lower() != ".json":
-            raise GradproofError(f"Cannot save a report as {os.fspath(path)!r}: give a name that ends in .json.")
-        write_json(self, Path(path))
+        """Write the report to an `.html` or a `.json` file."""
+        view = {".json": to_json, ".html": to_html, ".htm": to_html}.get(Path(path).suffix.lower())
+        if view is None:
+            raise GradproofError(f"Cannot save a report as {os.fspath(path)!r}: end the name in .html or .json.")
+        write(view(self), Path(path))
 
     def __str__(self) -> str:
         return terminal.plain(self.to_dict())
@@ -97,16 +101,24 @@ class Report:
     def _repr_pretty_(self, printer: Any, cycle: bool) -> None:
         printer.text(str(self))
 
+    def _repr_html_(self) -> str:
+        return html.framed(self.to_dict())
+
 
 def to_json(report: Report) -> str:
     """The text of the JSON view."""
     return json.dumps(report.to_dict(), indent=2, allow_nan=False) + "\n"
 
 
-def write_json(report: Report, path: Path) -> None:
-    """Write the JSON view to `path`, whatever its suffix."""
+def to_html(report: Report) -> str:
+    """The text of the HTML view."""
+    return html.page(report.to_dict())
+
+
+def write(text: str, path: Path) -> None:
+    """Write a view to `path`, whatever its suffix."""
     try:
-        path.write_text(to_json(report), encoding="utf-8")
+        path.write_text(text, encoding="utf-8", errors="backslashreplace")
     except OSError as error:
         raise GradproofError(f"Cannot write the report to {path}: {error.strerror}. Choose another path.") from error
 
@@ -131,6 +143,7 @@ class Draft:
     notes: list[str] = field(default_factory=list)
     doubts: list[str] = field(default_factory=list)
     resolutions: list[float] = field(default_factory=list)
+    sites: list[dict[str, Any]] = field(default_factory=list)
 
     def note(self, text: str) -> None:
         """Add something worth knowing, once."""
@@ -145,6 +158,14 @@ class Draft:
     def compared(self, resolution: float) -> None:
         """Record a comparison that held, and how fine it was."""
         self.resolutions.append(resolution)
+
+    def absorb(self, other: "Draft") -> None:
+        """Take over all that another draft holds."""
+        self.findings += other.findings
+        self.resolutions += other.resolutions
+        self.sites += other.sites
+        self.notes += [note for note in other.notes if note not in self.notes]
+        self.doubts += [doubt for doubt in other.doubts if doubt not in self.doubts]
 
     def finish(self, title: str, claim: str) -> Report:
         """Settle the verdict. `claim` is what a pass says, without its resolution."""
@@ -162,5 +183,11 @@ class Draft:
             verdict, summary = "pass", f"{claim}, at a resolution of {resolution:.0e}."
             notes = self.notes
         return Report(
-            title=title, verdict=verdict, summary=summary, findings=self.findings, notes=notes, resolution=resolution
+            title=title,
+            verdict=verdict,
+            summary=summary,
+            findings=self.findings,
+            notes=notes,
+            resolution=resolution,
+            sites=self.sites,
         )

@@ -45,7 +45,7 @@ def _lines(report: Mapping[str, Any]) -> Iterator[_Line]:
         yield []
         yield [(f"  {number}. ", ""), (finding["kind"], "bold red")]
         yield from _paragraph(finding["message"], "     ", "     ", "")
-        for label, value in _facts(finding):
+        for label, value in facts(finding):
             yield [(f"     {label:<11}", "dim"), (printable(value), "")]
     if report["notes"]:
         yield []
@@ -65,7 +65,8 @@ def _paragraph(text: str, first: str, rest: str, style: str) -> Iterator[_Line]:
     return ([(line, style)] for line in lines)
 
 
-def _facts(finding: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
+def facts(finding: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
+    """The labelled lines under a finding's message."""
     evidence = finding["evidence"]
     if finding["site"] is not None:
         yield "site", listing([site or "(root)" for site in evidence.get("sites", [finding["site"]])])
@@ -76,6 +77,8 @@ def _facts(finding: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
         if "expected" in evidence:
             values += f", expected {_number(evidence['expected'])}"
         yield "element", f"{evidence['tensor']} at {evidence['index']}: {values}"
+    if evidence.get("reference_site") not in (None, finding["site"]):
+        yield "reference", evidence["reference_site"] or "(root)"
     if "node" in evidence:
         yield "node", evidence["node"]
     if finding["source"]:

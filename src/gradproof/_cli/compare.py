@@ -1,0 +1,53 @@
+"""`gradproof compare`."""
+
+from dataclasses import replace
+from typing import Annotated
+
+import typer
+
+import gradproof
+from gradproof._cli import files, options, output
+from gradproof._overrides import announce
+from gradproof._report import GradproofError
+
+
+def command(
+    reference: Annotated[str, typer.Argument(metavar="REFERENCE", help=f"Gives the inputs too. {options.MODEL}")],
+    candidate: Annotated[str | None, typer.Argument(metavar="[CANDIDATE]", help="By default the reference.")] = None,
+    dtype: Annotated[options.Dtype | None, typer.Option(help="Cast the candidate.")] = None,
+    device: options.Device = None,
+    train: options.Train = False,
+    names: Annotated[str | None, typer.Option(metavar="FILE", help="A JSON or TOML map of module names.")] = None,
+    backward: Annotated[bool, typer.Option(help="Compare the gradients too.")] = True,
+    allow: options.Allow = None,
+    include: options.Include = None,
+    seed: options.Seed = 0,
+    json: options.Json = None,
+    html: options.Html = None,
+) -> None:
+    """Compare two models, or one with its own cast, and name the module in which they part."""
+    with output.clear_errors():
+        if candidate is None and dtype is None:
+            raise GradproofError("Name a second model, or give --dtype to compare the model with its own cast.")
+        output.require_writable(json, html)
+        mapping = None if names is None else files.read_names(names)
+        with output.working():
+            announce(f"loading {reference}")
+            from gradproof._cli import models
+
+            first, args, kwargs = models.load(reference, None, device, train, seed)
+            announce(f"loading {candidate or reference}")
+            second = models.load_beside(first, reference, candidate, dtype and dtype.value, device, train, seed)
+            report = gradproof.compare(
+                first,
+                second,
+                args,
+                kwargs,
+                names=mapping,
+                backward=backward,
+                allow=allow or (),
+                include=include or None,
+                seed=seed,
+            )
+        title = f"{candidate or reference}{f' in {dtype.value}' if dtype else ''} against {reference}"
+        output.finish(replace(report, title=title), json, html)

@@ -1,0 +1,29 @@
+"""The arguments and options that several commands take."""
+
+from enum import StrEnum
+from typing import Annotated
+
+import typer
+
+
+class Dtype(StrEnum):
+    """The dtypes that a model can be cast to."""
+
+    float64 = "float64"
+    float32 = "float32"
+    bfloat16 = "bfloat16"
+    float16 = "float16"
+
+
+MODEL = (
+    "file.py:name or package.module:name (a function that returns (model, args) or (model, args, kwargs)), hf:ID or "
+    "hf:FOLDER."
+)
+
+Device = Annotated[str | None, typer.Option(help="Move the model and its inputs, for example to cuda.")]
+Train = Annotated[bool, typer.Option("--train", help="Use train mode.")]
+Allow = Annotated[list[str] | None, typer.Option(metavar="GLOB", help="Accept what is deliberate at these sites.")]
+Include = Annotated[list[str] | None, typer.Option(metavar="GLOB", help="Work only on these call sites.")]
+Seed = Annotated[int, typer.Option(min=0, max=2**63 - 1, metavar="N", help="Seeds every random draw.")]
+Json = Annotated[str | None, typer.Option(metavar="FILE", help="Write the report as JSON; - for stdout.")]
+Html = Annotated[str | None, typer.Option(metavar="FILE", help="Write the report as one HTML file.")]

@@ -1,0 +1,114 @@
+"""Is the candidate as accurate? The error that each site adds in the real run, against what it must cost.
+
+The reference's shadow is run with the real values of another run put in at every boundary. What it computes just
+before is the exact result for those very inputs.
+"""
+
+import math
+from collections import defaultdict
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from gradproof._compare import backward
+from gradproof._compare.flows import Flow
+from gradproof._compare.pairs import Link, Pair
+from gradproof._compare.shadows import Setting, Watch, gap
+from gradproof._engine import measures
+from gradproof._engine.replay import overwrite
+from gradproof._engine.tape import Mark
+
+MARGIN = 3.5
+_FEW = 64
+
+
+@dataclass(eq=False)
+class Loss:
+    """The error of one tensor that a pair's own code makes."""
+
+    pair: Pair
+    name: str
+    error: float
+    count: int
+    backward: bool = False
+    key: Any = None
+    honest: float = 0.0
+    limit: float = math.inf
+    evidence: dict[str, Any] = field(default_factory=dict)
+
+
+def floor(precision: torch.dtype, count: int = _FEW) -> float:
+    """The least error that counts as honest: about one rounding, and more for a few elements, which vary by chance."""
+    eps = measures.eps(precision)
+    return max(eps * (0.25 if count >= _FEW else 1.0), 6e-6 if eps > 1e-10 else 1e-10)
+
+
+def measure(
+    setting: Setting,
+    root: Pair,
+    usable: Iterable[Link],
+    flows: dict[Pair, Flow],
+    judged: set[Pair],
+    honest: dict[Any, Loss] | None = None,
+) -> dict[Any, Loss]:
+    """The errors of the run on the candidate's side of `root`, keyed by the reference's tensors.
+
+    The gradients of the `judged` pairs are measured too. With `honest`, errors above it get their worst element.
+    """
+    watch: Watch = defaultdict(list)
+    found: dict[Any, Loss] = {}
+    forced = set(usable)
+
+    def note(key: Any, loss: Loss, got: Tensor, exact: Tensor) -> None:
+        found[key], loss.key = loss, key
+        if honest is not None:
+            other = honest.get(key)
+            precision = setting.sides["candidate"].precision
+            rounding = 0.25 * measures.eps(precision)
+            loss.honest = max(rounding, other.error) if other else (16 if loss.backward else 4) * rounding
+            loss.limit = MARGIN * max(
+                loss.honest, floor(precision, loss.count) * (4 if loss.backward and rounding < 1e-6 else 1)
+            )
+            if loss.error > loss.limit and measures.is_float(got.dtype):
+                loss.evidence = measures.worst_element(got.to(exact.device), exact)
+
+    def visit(owner: Pair | None, name: str, link: Link, exact: Tensor) -> None:
+        native = link.candidate.mark.native
+        assert native is not None
+        if owner is not None and measures.is_float(native.dtype):
+            note(link.reference.mark, Loss(owner, name, gap(native, exact), native.numel()), native, exact)
+        overwrite(exact, native)
+
+    for pair in root.walk():
+        for link in forced.intersection(pair.inputs):
+            watch[link.reference.mark].append(partial(visit, pair.parent, f"{link.name} of {pair.site}", link))
+        for link in forced.intersection(pair.outputs):
+            watch[link.reference.mark].append(partial(visit, pair, link.name, link))
+
+    values: dict[Mark, Tensor] = {}
+
+    def keep(mark: Mark, value: Tensor) -> None:
+        values[mark] = measures.dense(value).clone()
+
+    for pair in judged:
+        for _, ours, theirs in flows[pair].arrivals:
+            if theirs is not None and theirs.native is not None and not ours.ref.buffer.whole:
+                watch[ours].append(partial(overwrite, value=measures.dense(theirs.native)))
+        for mark in {mark for departure in flows[pair].departures for mark in departure.reference}:
+            watch[mark].insert(0, partial(keep, mark))
+    setting.run("reference", watch, backward=bool(judged), exact_weights=True)
+
+    for pair in judged:
+        departures = flows[pair].departures if flows[pair].reached else []
+        natives = {m: measures.wide(m.native) for d in departures for m in d.candidate if m.native is not None}
+        least = 1e-3 * max((measures.rms(native) for native in natives.values()), default=0.0)
+        for departure in departures:
+            if all(mark in natives for mark in departure.candidate):
+                parts = backward.added(departure.candidate, natives), backward.added(departure.reference, values)
+                if (both := backward.sums(departure, *parts)) is not None:
+                    note(departure.key, Loss(pair, departure.name, gap(*both, least), both[0].numel(), True), *both)
+    return found

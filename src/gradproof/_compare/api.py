@@ -1,0 +1,120 @@
+"""`compare`: validates the call, guards the user's state, and runs the stages."""
+
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+import torch
+
+from gradproof._compare import matching, sides, stages
+from gradproof._compare.names import NameMap
+from gradproof._engine import arguments, call, parts
+from gradproof._engine.arguments import Globs
+from gradproof._engine.guard import Guard
+from gradproof._engine.subject import Subject, UnsteadyError
+from gradproof._report import Draft, GradproofError, Report
+from gradproof._views.terminal import listing
+
+
+def compare(
+    reference: Callable[..., Any],
+    candidate: Callable[..., Any],
+    args: Any,
+    kwargs: Mapping[str, Any] | None = None,
+    *,
+    loss: Callable[[Any], Any] | None = None,
+    names: Mapping[str, str] | None = None,
+    backward: bool = True,
+    allow: Globs = (),
+    include: Globs | None = None,
+    seed: int = 0,
+) -> Report:
+    """Check that two models compute the same, forward and backward, and name the module in which they part.
+
+    The models may have different dtypes and module trees. There is no tolerance to choose: rounding passes, and a
+    difference in the formula is found even when it is far smaller than rounding.
+
+    Args:
+        reference: The model that is taken to be right.
+        candidate: The model under test. Findings use its names.
+        args: A tuple of arguments, or a lone tensor. Floating-point ones are cast to each model's dtype.
+        kwargs: Keyword arguments.
+        loss: Turns the output into a scalar. Without it the backward starts from a seeded random gradient.
+        names: Patterns from the reference's module paths to the candidate's, such as `{"layers.*": "blocks.*"}`.
+        backward: False compares only the forward, under `no_grad`.
+        allow: Globs of the candidate's call sites that are known to differ.
+        include: Globs of the candidate's call sites to compare one by one, instead of the whole.
+        seed: Seeds the incoming gradient, and both models' random draws.
+
+    Returns:
+        A report that is true only on a pass.
+
+    Raises:
+        GradproofError: A model raises or returns no tensor, or the work is too large.
+    """
+    __tracebackhide__ = True
+    models = arguments.function(reference, "The reference"), arguments.function(candidate, "The candidate")
+    inputs, name_map = arguments.inputs(args, kwargs), NameMap(names)
+    allowed, included = (
+        arguments.globs("allow", allow),
+        None if include is None else arguments.globs("include", include),
+    )
+    arguments.loss(loss)
+    seed, draft = arguments.seed(seed), Draft()
+
+    with Guard(seed) as guard, torch.inference_mode(False), torch.set_grad_enabled(bool(backward)):
+
+        def subjects(models: Any, inputs: Any, loss: Any, within: Any = (None, None)) -> tuple[Subject, Subject]:
+            def attempt(track: bool) -> tuple[Subject, Subject]:
+                made = []
+                for model, other, part, role in zip(
+                    models, models[::-1], within, ("reference", "candidate"), strict=True
+                ):
+                    made.append(
+                        Subject(model, *sides.adapted(inputs, model, other, track), guard, seed, loss=loss, within=part)
+                    )
+                    made[-1].role = f"The {role}"
+                sides.share_seeds(*made)
+                return made[0], made[1]
+
+            try:
+                return attempt(track=bool(backward))
+            except call.SubjectError:
+                return attempt(track=False)  # some models refuse inputs that require a gradient
+
+        try:
+            whole = subjects(models, inputs, loss)
+            if included is None:
+                stages.run(*whole, name_map, allowed, draft)
+            else:
+                for ours, site, theirs in _parts(*whole, included, name_map):
+                    within = (whole[0], site), (whole[1], theirs.root[0] if theirs.root else "")
+                    pair = subjects((ours, theirs.function), (theirs.args, theirs.kwargs), None, within)
+                    stages.run(*pair, name_map, allowed, draft)
+                draft.note(
+                    f"Only the call sites {list(included)} were compared, on the inputs that the candidate gives them."
+                )
+        except UnsteadyError as error:
+            draft.doubt(f"A model does not repeat itself under a fixed seed: {error}.")
+    if name_map.unused and included is None:
+        draft.note(f"These patterns of names= led to no call site of the candidate: {listing(name_map.unused)}.")
+    if allowed and not any(note.startswith("Accepted by allow=") for note in draft.notes):
+        draft.note(f"allow={list(allowed)} matched no difference.")
+    count = sum(row["status"] != "unmatched" for row in draft.sites)
+    claim = f"The models agree, {'forward and backward' if backward else 'forward'}, at {count} call site{'s' * (count != 1)}"
+    return draft.finish(f"{arguments.title(candidate)} against {arguments.title(reference)}", claim)
+
+
+def _parts(
+    reference: Subject, candidate: Subject, globs: tuple[str, ...], names: NameMap
+) -> Iterator[tuple[Any, str, Subject]]:
+    """Each included call site of the candidate, with the reference's module of the same or the mapped name."""
+    modules = reference.sites.modules()
+    wanted = {matching.plain(path): path for path in modules}
+    wanted |= {matching.plain(target): path for path in modules for _, target in list(names.targets(path))[:1]}
+    for part in parts.split(candidate, globs):
+        path = part.root[0].partition("#")[0] if part.root else ""
+        if matching.plain(path) not in wanted:
+            raise GradproofError(
+                f"include= names {path}, and the reference has no module of that name. Map it with names=."
+            )
+        yield modules[wanted[matching.plain(path)]], wanted[matching.plain(path)], part

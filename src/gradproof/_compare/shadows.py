@@ -1,0 +1,102 @@
+"""Both models in float64, from equal weights, and how far apart two of their tensors are."""
+
+import math
+from collections import defaultdict
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from gradproof._compare.pairs import Pair, Role
+from gradproof._compare.sides import Side
+from gradproof._compare.weights import Edit, Weights
+from gradproof._engine import measures
+from gradproof._engine.replay import Replay, kept, overwrite
+from gradproof._engine.tape import Buffer, Mark, Op, Tape
+
+Watch = defaultdict[Mark, list[Callable[[Tensor], object]]]
+
+_MASKED = -1e4
+
+
+class Shadow(Replay):
+    """A replay from edited weights that keeps casts below the working precision, which are part of the function."""
+
+    def __init__(self, tape: Tape, watch: Watch, edits: Iterable[Edit], precision: torch.dtype) -> None:
+        super().__init__(tape, watch=watch)
+        self._precision = precision
+        self._edits: dict[Buffer, list[Edit]] = {}
+        for edit in edits:
+            self._edits.setdefault(edit[0].buffer, []).append(edit)
+
+    def compute(self, op: Op, tensors: list[Tensor]) -> list[Tensor]:
+        results = super().compute(op, tensors)
+        for number, (ref, result) in enumerate(zip(op.outs, results, strict=False)):
+            if ref is not None and is_below(ref.dtype, self._precision):
+                results[number] = result.float().to(ref.dtype).double()
+        return results
+
+    def start(self, buffer: Buffer) -> Tensor:
+        data = super().start(buffer)
+        for ref, change in self._edits.get(buffer, ()):
+            view = ref.view(data)
+            if isinstance(change, Tensor) or ref.overlaps():
+                overwrite(view, change if isinstance(change, Tensor) else view.to(change))
+            else:
+                for part, _ in measures.pieces(view, view):
+                    part.copy_(part.to(change))
+        return data
+
+
+@dataclass(eq=False)
+class Setting:
+    """What every stage of one comparison needs."""
+
+    sides: dict[Role, Side]
+    root: Pair
+    weights: Weights
+
+    @property
+    def precision(self) -> torch.dtype:
+        """The coarser of the two models' declared precisions."""
+        return max((side.precision for side in self.sides.values()), key=measures.eps)
+
+    def run(self, role: Role, watch: Watch, backward: bool, exact_weights: bool = False) -> None:
+        """One pass of one model's shadow."""
+        tape, edits = self.sides[role].tape, () if exact_weights else self.weights.edits[role]
+        Shadow(tape, watch, edits, self.precision).run(None if backward else tape.forward_end)
+
+
+def is_below(dtype: torch.dtype, precision: torch.dtype) -> bool:
+    """Whether a dtype is coarser than the working precision. float16 beside bfloat16 is not."""
+    return dtype.is_floating_point and measures.eps(dtype) > measures.eps(precision)
+
+
+def keeping(marks: Iterable[Mark], found: dict[Mark, Tensor], watch: Watch) -> Watch:
+    """Add listeners that keep the tensors at some marks."""
+
+    def keep(mark: Mark, value: Tensor) -> None:
+        found[mark] = kept(mark, value)
+
+    for mark in dict.fromkeys(marks):
+        watch[mark].append(partial(keep, mark))
+    return watch
+
+
+def gap(got: Tensor, expected: Tensor, floor: float = 0.0) -> float:
+    """The relative distance. Two masks are equal where both hide, whichever huge number they use."""
+    got = got.to(expected.device)
+    if not measures.is_float(expected.dtype):
+        return float((got != expected).double().mean())
+    size = measures.norm(expected)
+    if not size < -_MASKED and expected.is_floating_point():
+        hidden = (got <= _MASKED * 0.99) & (expected <= _MASKED * 0.99)
+        masks = hidden & ((expected <= _MASKED * 1e4) | (expected == expected.min()))
+        got, expected = torch.where(masks, 0, got), torch.where(masks, 0, expected)
+        size = measures.norm(measures.finite(expected))
+    error = measures.distance(got, expected)
+    if not error:
+        return 0.0
+    return error / (max(size, floor * expected.numel() ** 0.5) or error) if math.isfinite(error) else math.inf

@@ -1,0 +1,95 @@
+"""What a comparison says beside its findings: the table of sites, and the notes."""
+
+import math
+from typing import Any
+
+from torch import Tensor, nn
+
+from gradproof._compare.accuracy import Loss
+from gradproof._compare.forward import Search
+from gradproof._compare.matching import Matcher
+from gradproof._compare.pairs import ROLES, Pair
+from gradproof._compare.shadows import Setting, gap
+from gradproof._engine import causes, measures
+from gradproof._engine.calls import Call
+from gradproof._engine.tape import Mark
+from gradproof._report import Draft
+from gradproof._views.terminal import listing
+
+_RANKED = 5
+
+
+def sites(root: Pair) -> list[dict[str, Any]]:
+    """A row for each call site of the candidate."""
+    matched = {pair.candidate for pair in root.walk()}
+    depths: dict[Call | None, int] = {None: -1}
+    rows = []
+    for call in root.candidate.walk():
+        depths[call] = depths[call.parent] + 1
+        status = "same" if call in matched else "unmatched"
+        rows.append({"site": call.site, "type": call.type, "depth": depths[call], "status": status})
+    return rows
+
+
+def note_totals(setting: Setting, expected: dict[Mark, Tensor], draft: Draft) -> None:
+    """For a cast model, say how far its real output is from the exact one."""
+    reference, candidate = (setting.sides[role].precision for role in ROLES)
+    links = [link for link in setting.root.outputs if measures.is_float(link.candidate.mark.ref.dtype)]
+    if measures.eps(candidate) > measures.eps(reference) and links and links[0].candidate.mark.native is not None:
+        size = gap(links[0].candidate.mark.native, expected[links[0].reference.mark])
+        draft.note(
+            f"In {measures.dtype_name(candidate)} the candidate's {links[0].name} is {_share(size)} from the exact one."
+        )
+
+
+def describe(
+    setting: Setting, matcher: Matcher, search: Search, losses: list[Loss], faulty: dict[Pair, bool], draft: Draft
+) -> None:
+    """Fill in the table, and add the notes. `faulty` tells for each differing pair whether it is allowed."""
+    rows = {row["site"]: row for row in draft.sites}
+    for loss in sorted((loss for loss in losses if not loss.backward), key=lambda loss: loss.error):
+        rows[loss.pair.site] |= {"error": min(loss.error, 1e30), "honest": min(loss.honest, 1e30)}
+    for fault in search.faults:
+        rows[fault.pair.site]["gap"] = min(fault.gap, 1e30)
+    for pair, allowed in faulty.items():
+        rows[pair.site]["status"] = "allowed" if allowed else "differs"
+
+    reference, candidate = (setting.sides[role].precision for role in ROLES)
+    ranked = sorted(
+        (row for row in rows.values() if row.get("error") and row["status"] == "same"), key=lambda r: -r["error"]
+    )
+    if measures.eps(candidate) > measures.eps(reference) and ranked:
+        worst = ", ".join(f"{row['site'] or '(root)'} {_share(row['error'])}" for row in ranked[:_RANKED])
+        draft.note(f"The sites that lose most precision, each on its own inputs: {worst}.")
+    accepted = [pair.site or "(root)" for pair, allowed in faulty.items() if allowed]
+    if accepted:
+        draft.note(f"Accepted by allow=: {listing(sorted(accepted))}.")
+    if matcher.by_structure:
+        first, count = min(matcher.by_structure, key=lambda match: match[1].span.start), len(matcher.by_structure)
+        draft.note(
+            f"Matched {count} call site{'s' * (count > 1)} by weights and structure, such as {first[0].site} to {first[1].site}."
+        )
+    for role in ROLES:
+        matched = {pair.call(role) for pair in setting.root.walk()}
+        alone = [call.site for call in setting.root.call(role).walk() if call not in matched]
+        if alone:
+            draft.note(f"Only in the {role}, so judged through their parents: {listing(alone)}.")
+    coarse = [pair.site or "(root)" for pair, allowed in search.excused.items() if allowed == math.inf]
+    if coarse:
+        draft.note(
+            f"Judged only to the precision of the real run, because of code outside torch or routing that rounding "
+            f"changes: {listing(coarse)}."
+        )
+    couples = [c for c in setting.weights.couples() if isinstance(c.candidate.tensor, nn.Parameter)]
+    frozen = [c.candidate.name for c in couples if c.candidate.tensor.requires_grad != c.reference.tensor.requires_grad]
+    if frozen:
+        draft.note(f"Frozen in only one of the models, so their gradients were not compared: {listing(frozen)}.")
+    for role in ROLES:
+        linked = [link.port(role) for link in setting.root.outputs]
+        extra = [name for name, port in setting.root.call(role).outputs.items() if port not in linked]
+        if extra:
+            draft.note(f"Only the {role} returns {listing(extra)}.")
+
+
+def _share(size: float) -> str:
+    return causes.percent(size) if 1e-4 <= size < 1e6 else f"{size:.0e}"

@@ -1,0 +1,30 @@
+"""The choices of one recording."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+
+@dataclass(frozen=True)
+class Options:
+    """How to record.
+
+    Attributes:
+        poison: Fill uninitialised memory with NaN instead of zeros, so that a read of it shows.
+        trace: Keep what is needed to trace NaN and infinity to their origin.
+        protect: Give each custom backward packed copies of its incoming gradients.
+        plain: Avoid fused vendor kernels, which have no float64 form.
+        foreign: Stock operators to treat as opaque.
+        calls: Keep each module's inputs and outputs. Masks are then left as they are, since no step is taken.
+        gradients: Keep the real values of all gradients. With `calls`, a custom node turns this on.
+        draws: Gets `(schema, args, results, in_forward)` after each random operator, and may overwrite the results.
+    """
+
+    poison: bool = True
+    trace: bool = False
+    protect: bool = False
+    plain: bool = False
+    foreign: frozenset[str] = frozenset()
+    calls: bool = False
+    gradients: bool = False
+    draws: Callable[..., Any] | None = None

@@ -1,0 +1,48 @@
+"""The HTML view: one file that needs no network. Text from the user's code is only ever text."""
+
+import functools
+import json
+from collections.abc import Mapping
+from html import escape
+from importlib import resources
+from typing import Any
+
+from gradproof._views import terminal
+
+
+def page(report: Mapping[str, Any]) -> str:
+    """The report as a whole document."""
+    findings = [
+        {**finding, "facts": list(terminal.facts(finding)), "heatmap": finding["evidence"].get("heatmap")}
+        for finding in report["findings"]
+    ]
+    faulty = [finding["evidence"].get("sites", [finding["site"]]) for finding in findings]
+    data = {"sites": report["sites"], "faulty": faulty, "heatmaps": [finding["heatmap"] for finding in findings]}
+    text: str = _template().render(
+        report=report,
+        findings=findings,
+        measured=any("error" in site for site in report["sites"]),
+        data=json.dumps(data, separators=(",", ":")).replace("<", "\\u003c"),
+        style=_asset("report.css"),
+        script=_asset("report.js"),
+    )
+    return text
+
+
+def framed(report: Mapping[str, Any]) -> str:
+    """The page in a frame of its own, so that it and a notebook leave each other's styles alone."""
+    style = "width:100%;height:640px;border:0;resize:vertical"
+    return f'<iframe title="gradproof report" sandbox="allow-scripts" style="{style}" srcdoc="{escape(page(report))}"></iframe>'
+
+
+def _asset(name: str) -> str:
+    return resources.files(__package__).joinpath(name).read_text(encoding="utf-8")
+
+
+@functools.cache
+def _template() -> Any:
+    import jinja2
+
+    environment = jinja2.Environment(autoescape=True, trim_blocks=True, undefined=jinja2.StrictUndefined)
+    environment.filters["printable"] = terminal.printable
+    return environment.from_string(_asset("report.html"))
