@@ -7,6 +7,7 @@ import torch
 
 from gradproof._compare import matching, sides, stages
 from gradproof._compare.names import NameMap
+from gradproof._compare.pairs import ROLES
 from gradproof._engine import arguments, call, parts
 from gradproof._engine.arguments import Globs
 from gradproof._engine.guard import Guard
@@ -62,37 +63,16 @@ def compare(
     seed, draft = arguments.seed(seed), Draft()
 
     with Guard(seed) as guard, torch.inference_mode(False), torch.set_grad_enabled(bool(backward)):
-
-        def subjects(models: Any, inputs: Any, loss: Any, within: Any = (None, None)) -> tuple[Subject, Subject]:
-            def attempt(track: bool) -> tuple[Subject, Subject]:
-                made = []
-                for model, other, part, role in zip(
-                    models, models[::-1], within, ("reference", "candidate"), strict=True
-                ):
-                    made.append(
-                        Subject(model, *sides.adapted(inputs, model, other, track), guard, seed, loss=loss, within=part)
-                    )
-                    made[-1].role = f"The {role}"
-                sides.share_seeds(*made)
-                return made[0], made[1]
-
-            try:
-                return attempt(track=bool(backward))
-            except call.SubjectError:
-                return attempt(track=False)  # some models refuse inputs that require a gradient
-
         try:
-            whole = subjects(models, inputs, loss)
+            whole = _subjects(models, inputs, guard, seed, loss)
             if included is None:
                 stages.run(*whole, name_map, allowed, draft)
             else:
                 for ours, site, theirs in _parts(*whole, included, name_map):
                     within = (whole[0], site), (whole[1], theirs.root[0] if theirs.root else "")
-                    pair = subjects((ours, theirs.function), (theirs.args, theirs.kwargs), None, within)
+                    pair = _subjects((ours, theirs.function), (theirs.args, theirs.kwargs), guard, seed, None, within)
                     stages.run(*pair, name_map, allowed, draft)
-                draft.note(
-                    f"Only the call sites {list(included)} were compared, on the inputs that the candidate gives them."
-                )
+                draft.note(f"Only the call sites {list(included)} were compared, each on the candidate's inputs.")
         except UnsteadyError as error:
             draft.doubt(f"A model does not repeat itself under a fixed seed: {error}.")
     if name_map.unused and included is None:
@@ -102,6 +82,26 @@ def compare(
     count = sum(row["status"] != "unmatched" for row in draft.sites)
     claim = f"The models agree, {'forward and backward' if backward else 'forward'}, at {count} call site{'s' * (count != 1)}"
     return draft.finish(f"{arguments.title(candidate)} against {arguments.title(reference)}", claim)
+
+
+def _subjects(
+    models: tuple[Any, Any], inputs: Any, guard: Guard, seed: int, loss: Any, within: Any = (None, None)
+) -> tuple[Subject, Subject]:
+    """Both models with their own copies of the inputs, and with shared seeds."""
+
+    def attempt(track: bool) -> tuple[Subject, Subject]:
+        made = []
+        for model, other, part, role in zip(models, models[::-1], within, ROLES, strict=True):
+            args, kwargs = sides.adapted(inputs, model, other, track)
+            made.append(Subject(model, args, kwargs, guard, seed, loss=loss, within=part))
+            made[-1].role = f"The {role}"
+        sides.share_seeds(*made)
+        return made[0], made[1]
+
+    try:
+        return attempt(track=torch.is_grad_enabled())
+    except call.SubjectError:
+        return attempt(track=False)  # some models refuse inputs that require a gradient
 
 
 def _parts(

@@ -99,7 +99,7 @@ class Matcher:
     @functools.cached_property
     def _signatures(self) -> dict[Tensor, Signature]:
         """For each weight, figures that survive a cast and a transpose, where they tell it from all the others."""
-        found = {}
+        found: dict[Tensor, Signature] = {}
         for root in self._roots:
             weights = {p for call in root.walk() if call.module is not None for p in call.module.parameters()}
             signatures = {p: (p.numel(), int((p.detach().real > 0).sum())) for p in weights}
@@ -123,7 +123,7 @@ def _by_name(reference: Call, candidate: Call, names: NameMap) -> dict[Call, Cal
         for call in list(root.walk())[1:]:
             side.setdefault(call.path, []).append(call)
     unwrapped = {plain(path): found for path, found in calls[1].items()}
-    result = {}
+    result: dict[Call, Call] = {}
     for path, mine in calls[0].items():
         mapped = next(((rule, target) for rule, target in names.targets(path) if plain(target) in unwrapped), None)
         if mapped is not None:

@@ -73,7 +73,8 @@ class Pair:
 
     def own(self, role: Role) -> list[int]:
         """The tape positions of its own code."""
-        position, found = self.call(role).span.start, []
+        position = self.call(role).span.start
+        found: list[int] = []
         for span in sorted((child.call(role).span for child in self.children), key=lambda span: span.start):
             found += range(position, span.start)
             position = max(position, span.stop)

@@ -51,7 +51,7 @@ class Side:
     @property
     def precision(self) -> torch.dtype:
         """The coarsest precision that it declares, through its weights, its inputs or autocast."""
-        weights = [t for _, t in self.subject.named() if isinstance(t, nn.Parameter)]
+        weights: list[Tensor] = [t for _, t in self.subject.named() if isinstance(t, nn.Parameter)]
         tensors = weights or [tensor for _, tensor in self.subject.arguments]
         dtypes = [t.dtype.to_real() for t in tensors if measures.is_float(t.dtype)] or [torch.float32]
         return max(dtypes + ([self.autocast[1]] if self.autocast else []), key=measures.eps)
@@ -187,7 +187,7 @@ def honest(
 def _autocasts() -> Iterator[list[Autocast]]:
     """Collect the autocast regions that are open now or are entered meanwhile."""
     regions: list[Autocast] = []
-    enter = torch.autocast.__enter__
+    enter: Any = torch.autocast.__enter__
 
     def look() -> None:
         regions.extend((d, torch.get_autocast_dtype(d)) for d in ("cpu", "cuda") if torch.is_autocast_enabled(d))

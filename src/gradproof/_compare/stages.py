@@ -60,7 +60,7 @@ def _compare(both: dict[Role, Side], names: NameMap, allow: tuple[str, ...], dra
     announce("running both in the float64 shadow")
     search = Search(setting, {}, set())
     wanted = [link.reference.mark for link in links] + _ends(both["reference"])
-    wanted += backward.marks(flows.flows(root, *graphs.values(), links, couples))
+    wanted += backward.marks(flows.flows(root, graphs["reference"], graphs["candidate"], links, couples))
     watch = straying(both["reference"].tape.steering, search.strayed, defaultdict(list))
     setting.run("reference", keeping(wanted, search.expected, watch), backward=True)
     exact: dict[Mark, Tensor] = {}
@@ -79,7 +79,7 @@ def _compare(both: dict[Role, Side], names: NameMap, allow: tuple[str, ...], dra
     ]
     found += _unused_differences(setting, search)
     usable = search.usable()
-    flow = flows.flows(root, *graphs.values(), usable, couples)
+    flow = flows.flows(root, graphs["reference"], graphs["candidate"], usable, couples)
     if differing:
         explained = {pair for pair, _ in found} | search.sealed | {p for p, t in search.excused.items() if t > 1e-3}
         faults = backward.locate(search, graphs, flow, explained)

@@ -67,7 +67,8 @@ def describe(
     if matcher.by_structure:
         first, count = min(matcher.by_structure, key=lambda match: match[1].span.start), len(matcher.by_structure)
         draft.note(
-            f"Matched {count} call site{'s' * (count > 1)} by weights and structure, such as {first[0].site} to {first[1].site}."
+            f"Matched {count} call site{'s' * (count > 1)} by weights and structure, such as {first[0].site} to "
+            f"{first[1].site}."
         )
     for role in ROLES:
         matched = {pair.call(role) for pair in setting.root.walk()}

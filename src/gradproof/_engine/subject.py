@@ -69,7 +69,7 @@ class Subject:
         self.arguments = [(name, part) for name, part in given if isinstance(part, Tensor)]
         captured = [] if within else list(_captured(function))
         self.sites: Sites = within[0].sites if within else Sites({})
-        self.root = (within[1],) if within and within[1] else ()
+        self.root: tuple[str, ...] = (within[1],) if within and within[1] else ()
         for name, tensor in self.arguments + (within[0].named() if within else []):
             self._name(name, tensor)
         guard.keep((self.args, self.kwargs))

@@ -32,7 +32,8 @@ def page(report: Mapping[str, Any]) -> str:
 def framed(report: Mapping[str, Any]) -> str:
     """The page in a frame of its own, so that it and a notebook leave each other's styles alone."""
     style = "width:100%;height:640px;border:0;resize:vertical"
-    return f'<iframe title="gradproof report" sandbox="allow-scripts" style="{style}" srcdoc="{escape(page(report))}"></iframe>'
+    attributes = f'title="gradproof report" sandbox="allow-scripts" style="{style}"'
+    return f'<iframe {attributes} srcdoc="{escape(page(report))}"></iframe>'
 
 
 def _asset(name: str) -> str:

@@ -1,0 +1,78 @@
+"""`gradproof compare`, and the files of names that it reads."""
+
+import json
+
+import pytest
+from typer.testing import CliRunner
+
+from gradproof import GradproofError
+from gradproof._cli import app
+from gradproof._cli.files import MAX_BYTES, read_names
+from tests.cases.tools import ROOT
+
+EXAMPLE = ROOT / "examples" / "port.py"
+NAMES = {"layers.*": "blocks.*", "größe": "size"}
+
+
+def run(*words):
+    return CliRunner().invoke(app, ["compare", *map(str, words)])
+
+
+def test_two_models(tmp_path):
+    assert run(f"{EXAMPLE}:reference", f"{EXAMPLE}:reference").exit_code == 0
+    result = run(f"{EXAMPLE}:reference", f"{EXAMPLE}:port", "--json", "-", "--html", tmp_path / "out.html")
+    assert result.exit_code == 1
+    assert json.loads(result.stdout)["findings"][0]["site"] == "blocks.2.ln"
+    assert "blocks.2.ln" in (tmp_path / "out.html").read_text()
+    assert run(f"{EXAMPLE}:reference", f"{EXAMPLE}:port", "--allow", "*.ln", "--no-backward").exit_code == 0
+
+
+def test_a_model_against_its_own_cast_ranks_the_sites():
+    result = run(f"{EXAMPLE}:reference", "--dtype", "bfloat16")
+    assert result.exit_code == 0 and "lose most precision" in result.stdout
+
+
+def test_names_file(tmp_path):
+    (tmp_path / "names.toml").write_text('"*.norm" = "blocks.*.ln"\nunused = "other"\n')
+    result = run(f"{EXAMPLE}:reference", f"{EXAMPLE}:port", "--names", tmp_path / "names.toml")
+    assert result.exit_code == 1 and "candidate: unused." in result.stdout
+
+
+def test_one_model_needs_a_dtype():
+    result = run(f"{EXAMPLE}:reference")
+    assert result.exit_code == 2 and "--dtype" in result.stderr
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [
+        ("a.json", json.dumps(NAMES, indent=1, ensure_ascii=False)),
+        ("a.txt", json.dumps(NAMES)),
+        ("a.TOML", '# a comment\r\n"layers.*" = "blocks.*"\r\n"größe" = "size"\r\n'),
+        ("a.toml", '[names]\nlayers."*" = "blocks.*"\n"größe" = " size"'),
+    ],
+)
+def test_names_read_the_same_however_they_are_saved(tmp_path, name, text, encoding):
+    (tmp_path / name).write_bytes(text.encode(encoding))
+    assert read_names(str(tmp_path / name)) == NAMES
+
+
+@pytest.mark.parametrize(
+    ("name", "data", "words"),
+    [
+        ("a.json", b'{"a": "b",}', "not valid JSON"),
+        ("a.toml", b"layers.* = blocks.*", "not valid TOML"),
+        ("a.json", b'["a"]', "no map of names"),
+        ("a.json", b'{"a": null}', "not a name"),
+        ("a.json", b'{"a": "b", "a": "c"}', "two different values"),
+        ("a.json", b"[" * 100_000, "nested too deeply"),
+        ("a.json", b'{"\xe9": "b"}', "UTF-8"),
+        ("a.json", b" " * (MAX_BYTES + 1), "larger than"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_bad_names_file(tmp_path, name, data, words):
+    (tmp_path / name).write_bytes(data)
+    with pytest.raises(GradproofError, match=words):
+        read_names(str(tmp_path / name))

@@ -1,0 +1,22 @@
+"""Re-created porting bugs and benign pairs, with default arguments."""
+
+import pytest
+
+import gradproof as gp
+from tests.cases import decoder
+from tests.cases.divergence_cases import BENIGN, BUGS
+from tests.cases.tools import passes
+
+
+@pytest.mark.parametrize("name", BUGS)
+def test_bug_is_one_finding_at_its_site(name):
+    report = gp.compare(*BUGS[name]["make"]())
+    assert [(f.site, f.phase) for f in report.findings] == [(BUGS[name]["culprit"], BUGS[name]["phase"])], str(report)
+
+
+@pytest.mark.parametrize("name", BENIGN)
+def test_benign_pair_passes(name):
+    reference, candidate, args = BENIGN[name]()
+    passes(gp.compare(reference, candidate, args))
+    for seed in range(1, 3):
+        passes(gp.compare(reference, candidate, decoder.tokens(2, 8 * seed, seed), seed=seed))
