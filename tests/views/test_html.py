@@ -62,7 +62,7 @@ def show(browser, tmp_path):
 
 
 def names(page):
-    return page.locator(".row .name").all_inner_texts()
+    return page.locator(".row .name").all_text_contents()
 
 
 @pytest.mark.heavy
@@ -93,7 +93,7 @@ def test_verdict_plot_tree_and_heat_map(show, comparison):
 def test_other_reports_and_the_notebook_frame(show, comparison):
     x = randn(4, 16)
     failed = show(gp.check_gradients(mlp(scaled(1.01)), x))
-    assert failed.locator(".row.differs .name").inner_text() == "1" and failed.locator(".cell").count() > 0
+    assert failed.locator(".row.differs .name").text_content() == "1" and failed.locator(".cell").count() > 0
     assert show(gp.check_gradients(torch.sin, x)).inner_text("h1").startswith("PASS")
     assert show(gp.check_gradients(lambda x: x + 1e20, x)).inner_text("h1").startswith("INCONCLUSIVE")
     assert show(gp.check(torch.log, x)).locator(".cell").count() > 0

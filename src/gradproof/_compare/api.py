@@ -80,7 +80,8 @@ def compare(
     if allowed and not any(note.startswith("Accepted by allow=") for note in draft.notes):
         draft.note(f"allow={list(allowed)} matched no difference.")
     count = sum(row["status"] != "unmatched" for row in draft.sites)
-    claim = f"The models agree, {'forward and backward' if backward else 'forward'}, at {count} call site{'s' * (count != 1)}"
+    phases = "forward and backward" if backward else "forward"
+    claim = f"The models agree, {phases}, in {count} call site{'s' * (count != 1)}"
     return draft.finish(f"{arguments.title(candidate)} against {arguments.title(reference)}", claim)
 
 

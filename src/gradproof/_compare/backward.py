@@ -61,6 +61,17 @@ def own_nodes(graphs: dict[Role, Graph], pair: Pair, role: Role) -> list[Node]:
     return graphs[role].own_nodes(pair.call(role), [child.call(role) for child in pair.children])
 
 
+def recomputed_after(pairs: set[Pair]) -> set[Pair]:
+    """The pairs that checkpointing may run again on the results of these, which nothing puts right the second time."""
+    found = set()
+    for pair in pairs:
+        region = next((outer.parent for outer in reversed(list(pair.lineage())) if outer.candidate.recomputed), pair)
+        for inner in (region or pair).walk():
+            if inner.candidate.recomputed and inner.candidate.span.stop > pair.candidate.span.start:
+                found.add(inner)
+    return found - pairs
+
+
 def locate(search: Search, graphs: dict[Role, Graph], found: dict[Pair, Flow], explained: set[Pair]) -> list[Fault]:
     """The innermost pairs with a wrong gradient, in the order of the backward.
 

@@ -127,7 +127,8 @@ class Search:
         tape, corrected = self.setting.sides["candidate"].tape, self.corrected()
         owner: dict[int, Pair] = {}
         for pair in self._visible():
-            if pair.parent is not None and self._worst(pair.outputs, set()) > _VISIBLE:
+            made = pair.outputs + [link for child in pair.children if child in self.fed for link in child.inputs]
+            if pair.parent is not None and self._worst(made, set()) > _VISIBLE:
                 owner.update(dict.fromkeys(pair.own("candidate") if pair in self.opened else pair.candidate.span, pair))
         at = defaultdict(list)
         for pair in self.setting.root.walk():
@@ -183,16 +184,20 @@ class Search:
         """A large difference inside a site that agrees as a whole is a convention, as when a norm is folded away."""
         for outer in pair.lineage():
             whole = self.opened.get(outer, math.inf)
-            if size > max(1e-3, 20 * whole):
-                allowed = slack.tolerance(self.setting, outer, self.strayed)
-                if whole <= max(1e-9, allowed if math.isfinite(allowed) else 0.0):
-                    self.sealed.add(outer)
-                    for inner in outer.walk():
-                        self.opened.pop(inner, None)
-                        if inner is not outer:
-                            self.fed.pop(inner, None)
-                    return True
+            faded = whole <= 1e-5 and size > max(1e-3, 1e4 * whole)
+            undone = outer is pair.parent and size > 20 * whole and self._mismatching_children(outer, size) > 1
+            if (faded or undone) and whole <= max(1e-9, slack.of_weights(self.setting, outer, only_spare=not faded)):
+                self.sealed.add(outer)
+                for inner in outer.walk():
+                    self.opened.pop(inner, None)
+                    if inner is not outer:
+                        self.fed.pop(inner, None)
+                return True
         return False
+
+    def _mismatching_children(self, pair: Pair, size: float) -> int:
+        """How many of a pair's children, and it itself, are about this far off."""
+        return sum(self._worst(each.outputs, set()) > size / 20 for each in (pair, *pair.children))
 
 
 def straying(marks: list[Mark], strayed: set[Mark], watch: Watch) -> Watch:

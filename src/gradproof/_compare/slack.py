@@ -43,6 +43,14 @@ def tolerance(setting: Setting, pair: Pair, strayed: set[Mark], spans: dict[Role
     return max(allowed)
 
 
+def of_weights(setting: Setting, pair: Pair, only_spare: bool) -> float:
+    """What the rounding of weights may cost, if those within a pair were computed from the reference's."""
+    holdings = [setting.weights.of[inner] for inner in pair.walk()]
+    spare = [w for h in holdings if not h.regrouped for role in ROLES for w in h.spare[role]]
+    changed = [couple.candidate for h in holdings for couple in h.couples if couple.differs]
+    return max((_rounding(w.value) for w in spare + changed), default=0.0) if spare or not only_spare else 0.0
+
+
 def is_opaque(tape: Tape, positions: set[int]) -> bool:
     """Whether code at these positions computes with the model's values outside the dispatcher."""
     entries = (tape.entries[position] for position in positions)

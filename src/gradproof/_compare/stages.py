@@ -82,7 +82,13 @@ def _compare(both: dict[Role, Side], names: NameMap, allow: tuple[str, ...], dra
     flow = flows.flows(root, graphs["reference"], graphs["candidate"], usable, couples)
     if differing:
         explained = {pair for pair, _ in found} | search.sealed | {p for p, t in search.excused.items() if t > 1e-3}
-        faults = backward.locate(search, graphs, flow, explained)
+        unseen = backward.recomputed_after(explained)
+        if unseen:
+            draft.note(
+                f"Checkpointing repeats a differing site, so the backward of {len(unseen)} sites was not judged."
+            )
+        faults = backward.locate(search, graphs, flow, explained | unseen)
+        flow = {pair: each for pair, each in flow.items() if pair not in unseen}
         found += [(fault.pair, wording.of_backward(setting, graphs, fault)) for fault in faults]
         if not (found or explained or search.excused):
             found += _unlocated(setting, differing)

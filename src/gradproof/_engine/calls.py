@@ -22,7 +22,11 @@ class Port(NamedTuple):
 
 @dataclass(eq=False)
 class Call:
-    """One call site in one run. The root of a plain function has no module."""
+    """One call site in one run. The root of a plain function has no module.
+
+    Attributes:
+        recomputed: Checkpointing ran its module again in the backward.
+    """
 
     site: str
     module: nn.Module | None
@@ -31,6 +35,7 @@ class Call:
     outputs: dict[str, Port] = field(default_factory=dict)
     children: "list[Call]" = field(default_factory=list)
     span: range = range(0)
+    recomputed: bool = False
 
     @property
     def path(self) -> str:

@@ -111,7 +111,10 @@ def record(subject: Subject, options: Options) -> Recording:
             subject.leaves = subject.in_order(_independent([tensor for tensor, _ in recorder.graph.leaves.values()]))
             edges = [recorder.graph.edge(output) for output in outputs]
         ends = [Output(*parts) for parts in zip(values, map(recorder.seed, seeds), edges, strict=True)]
-        gradients = subject.backward(outputs, seeds)
+        with subject.sites.recomputation() as paths:
+            gradients = subject.backward(outputs, seeds)
+        for call in calls.root.walk() if calls.root else ():
+            call.recomputed = call.path in paths
         leaves = [Leaf(subject.name(t), t, recorder.graph.leaves[id(t)][1]) for t in subject.leaves]
         for leaf, gradient in zip(leaves, gradients, strict=True):
             if gradient is not None:

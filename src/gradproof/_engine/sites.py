@@ -51,6 +51,18 @@ class Sites:
             name = join(prefix, root, path)
             self._aliases.setdefault(self._paths.setdefault(id(module), name), []).append(name)
 
+    @contextmanager
+    def recomputation(self) -> Iterator[set[str | None]]:
+        """Collect the paths of the modules that run meanwhile, as they do in a backward under checkpointing."""
+        paths: set[str | None] = set()
+
+        def around(module: nn.Module, call: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+            paths.add(self.path(module))
+            return call(*args, **kwargs)
+
+        with private.around_modules(around):
+            yield paths
+
     def path(self, module: nn.Module) -> str | None:
         """The first name of a module, if it has one."""
         return self._paths.get(id(module))
