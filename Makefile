@@ -24,8 +24,10 @@ lint: $(VENV)/.installed-dev
 	$(BIN)/lint-imports
 
 bench: $(VENV)/.installed-dev
+	$(BIN)/python -m pip install --quiet --editable ".[bench]"
 	$(BIN)/python -m benchmarks.detection
 	$(BIN)/python -m benchmarks.cost
+	$(BIN)/python -m benchmarks.comparison
 
 $(VENV)/.installed: pyproject.toml
 	$(PYTHON) -m venv $(VENV)

@@ -11,6 +11,7 @@ import subprocess
 import sys
 import time
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -53,6 +54,13 @@ def seconds(work: Callable[[], object], repeats: int) -> float:
     return statistics.median(times)
 
 
+def training_step(model: nn.Module, ids: Tensor, kwargs: dict[str, Any]) -> None:
+    output = model(ids, **kwargs)
+    logits = output if isinstance(output, Tensor) else output.logits
+    nn.functional.cross_entropy(logits.flatten(0, 1), ids.flatten()).backward()
+    model.zero_grad()
+
+
 def resident(key: str) -> int:
     lines = dict(line.split(":") for line in Path("/proc/self/status").read_text().splitlines())
     return int(lines[key].split()[0]) * 1024
@@ -66,11 +74,7 @@ def measure(row: str) -> dict[str, float]:
     bare = resident("VmRSS")
     model, ids, kwargs, site = ROWS[row]()
 
-    def step() -> None:
-        output = model(ids, **kwargs)
-        logits = output if isinstance(output, Tensor) else output.logits
-        nn.functional.cross_entropy(logits.flatten(0, 1), ids.flatten()).backward()
-        model.zero_grad()
+    step = partial(training_step, model, ids, kwargs)
 
     def passing() -> None:
         assert gp.check_gradients(model, ids, kwargs)

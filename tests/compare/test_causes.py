@@ -324,3 +324,25 @@ def test_both_models_are_left_as_they_were():
 def test_misuse(call, words):
     with pytest.raises(gp.GradproofError, match=words):
         call()
+
+
+@pytest.mark.parametrize("side", [0, 1])
+def test_code_after_the_last_child_is_not_blamed_on_that_childs_backward(side):
+    models = small()
+    models[side].layers[1].mlp.register_forward_hook(lambda module, args, output: 1.01 * output)
+    assert places(gp.compare(*models, IDS)) == [("layers.1.mlp", "forward")]
+
+
+def test_a_model_that_recasts_a_weight_as_it_runs():
+    class Router(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.score = nn.Linear(16, 4)
+
+        def forward(self, x):
+            return self.score.float()(x.float())
+
+    reference = Router()
+    candidate = copy.deepcopy(reference).bfloat16()
+    passes(gp.compare(reference, candidate, randn(8, 16)))
+    assert candidate.score.weight.dtype == torch.bfloat16

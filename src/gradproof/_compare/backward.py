@@ -90,9 +90,9 @@ def locate(search: Search, graphs: dict[Role, Graph], found: dict[Pair, Flow], e
 
     for pair, flow in found.items():  # outermost first, so that a shared edge is blamed on the code around it
         for link, ours, theirs in flow.arrivals:
-            if ours in seen or theirs in seen:
+            if (ours, theirs) in seen:
                 continue
-            seen |= {ours, theirs} - {None}
+            seen.add((ours, theirs))
             if theirs is not None:
                 watch[theirs].append(partial(arrive, pair, link.name, expected[ours]))
             elif measures.norm(expected[ours]) and link.candidate.edge is not None:

@@ -52,6 +52,7 @@ def _compare(both: dict[Role, Side], names: NameMap, allow: tuple[str, ...], dra
     if not _comparable(matcher, draft) or not _all_finite(both, draws, draft):
         return
     _require_room(both, root)
+    both["reference"].subject.guard.reset()  # a forward may have pointed a weight at other memory
     setting = Setting(both, root, Weights(both, root))
     graphs = {role: flows.Graph(both[role]) for role in ROLES}
     couples = {pair: holdings.couples for pair, holdings in setting.weights.of.items()}

@@ -81,10 +81,21 @@ class Weights:
         for pair in root.walk():
             read = [[w for w in self._read(sides[r], r, pair) if id(w.tensor) not in given[r]] for r in ROLES]
             self.of[pair] = self._holdings(*read)
+        self._couple_across_sites()
 
     def couples(self) -> list[Couple]:
         """Every couple once, the inputs first."""
         return list(self._couples.values())
+
+    def _couple_across_sites(self) -> None:
+        """Weights of one name that the two models read in different sites, as when one casts it further out."""
+        spare = {role: {w.name: w for held in self.of.values() for w in held.spare[role]} for role in ROLES}
+        for name in [name for name in spare["reference"] if name in spare["candidate"]]:
+            a, b = spare["reference"][name], spare["candidate"][name]
+            if (a, b) in self._couples or _aligned(a.value, b.value) is _as_is:
+                self._couples[a, b] = self._couples.get((a, b)) or self._couple(a, b)
+                for held in self.of.values():
+                    held.spare = {role: [w for w in held.spare[role] if w not in (a, b)] for role in ROLES}
 
     def _read(self, side: Side, role: Role, pair: Pair) -> list[Weight]:
         entries = (side.tape.entries[position] for position in pair.own(role))
