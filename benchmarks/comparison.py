@@ -100,9 +100,7 @@ def cost() -> None:
 
 
 def depth() -> None:
-    print(
-        "| Decoder layers, 4 x 128 tokens | Comparison with a bug in the last layer | For each layer |\n| --- | --- | --- |"
-    )
+    print("| Decoder layers, 4 x 128 tokens | With a bug in the last layer | For each layer |\n| --- | --- | --- |")
     for layers in (6, 12, 24, 48):
         reference, ids = decoder.build(), decoder.tokens(4, 128)
         reference.layers = nn.ModuleList(copy.deepcopy(reference.layers[i % 6]) for i in range(layers))

@@ -346,3 +346,59 @@ def test_a_model_that_recasts_a_weight_as_it_runs():
     candidate = copy.deepcopy(reference).bfloat16()
     passes(gp.compare(reference, candidate, randn(8, 16)))
     assert candidate.score.weight.dtype == torch.bfloat16
+
+
+class Experts(nn.Module):
+    damage = staticmethod(lambda weights: weights)
+
+    def __init__(self):
+        super().__init__()
+        self.gate, self.experts = nn.Linear(16, 4), nn.ModuleList(mlp(nn.Tanh()) for _ in range(4))
+
+    def forward(self, x):
+        weights, chosen = self.gate(x).softmax(1).topk(2)
+        out = torch.zeros_like(x)
+        for number, expert in enumerate(self.experts):
+            rows, slots = torch.where(chosen == number)
+            out = out.index_add(0, rows, (expert(x[rows]) * self.damage(weights)[rows, slots, None]).to(x.dtype))
+        return out
+
+
+def test_experts_whose_routing_changes_with_rounding():
+    reference, x = mlp(Experts()), randn(1024, 16)
+    candidate = copy.deepcopy(reference).bfloat16()
+    assert any("which experts" in note for note in passes(gp.compare(reference, candidate, x)).notes)
+    assert candidate[0].weight.dtype == torch.bfloat16 and not torch.equal(reference[0].weight, candidate[0].weight)
+    candidate[1].damage = lambda weights: weights.detach()
+    assert places(gp.compare(reference, candidate, x)) == [("1", "backward")]
+    del candidate[1].damage
+    candidate[1].experts[2][0].weight.data *= 1.2
+    assert places(gp.compare(reference, candidate, x)) == [("1.experts.2.0", "forward")]
+
+
+@pytest.mark.parametrize(
+    "dtypes",
+    [(torch.bfloat16, torch.float32), (torch.bfloat16, torch.float16), (torch.float16, torch.bfloat16)],
+    ids=str,
+)
+def test_any_two_casts_of_one_model(dtypes):
+    reference, candidate = (small(dtype)[1] for dtype in dtypes)
+    passes(gp.compare(reference, candidate, IDS))
+    candidate.layers[1].mlp_norm.eps = 1e-6
+    assert places(gp.compare(reference, candidate, IDS)) == [("layers.1.mlp_norm", "forward")]
+
+
+def test_a_loss_without_a_gradient_is_inconclusive():
+    assert swapped(torch.sin, torch.sin, loss=lambda out: out.sum() * 0).verdict == "inconclusive"
+
+
+def test_forward_only_sees_inside_torchs_transformer_layer():
+    reference = nn.TransformerEncoderLayer(16, 2, 32, batch_first=True).eval()
+    candidate = copy.deepcopy(reference)
+    candidate.norm2.eps = 1e-6
+    assert places(gp.compare(reference, candidate, randn(2, 4, 16), backward=False)) == [("norm2", "forward")]
+    assert torch.backends.mha.get_fastpath_enabled()
+
+
+def test_a_setting_that_changes_nothing_now_is_a_note():
+    assert "momentum=0.9" in passes(swapped(nn.BatchNorm1d(16), nn.BatchNorm1d(16, momentum=0.9))).notes[0]

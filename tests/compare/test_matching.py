@@ -195,4 +195,16 @@ def test_fused_weights_in_the_wrong_order(dtype):
     weight = candidate.layers[2].attn.qkv_proj.weight
     weight.data = weight.data.roll(64, 0)
     finding = only_finding(gp.compare(reference, candidate, IDS), "different-code")
-    assert finding.site == "layers.2.attn" and "check their order" in finding.message
+    assert finding.site == "layers.2.attn" and "their order" in finding.message
+
+
+def test_a_fold_beside_a_fault_in_the_same_parent():
+    reference = nn.Sequential(nn.Linear(16, 16), nn.BatchNorm1d(16), nn.ReLU(inplace=True), nn.Linear(16, 4)).eval()
+    reference[1].running_var.uniform_(0.5, 2)
+    candidate = copy.deepcopy(reference)
+    candidate[0], candidate[1] = nn.utils.fuse_linear_bn_eval(*candidate[:2]), nn.Identity()
+    candidate[3].bias.data += 1
+    assert only_finding(gp.compare(reference, candidate, randn(8, 16)), "different-weights").site == "3"
+    passes(gp.compare(reference, candidate, randn(8, 16), allow="3"))
+    candidate[0].weight.data *= 1.1
+    assert gp.compare(reference, candidate, randn(8, 16), allow="3").findings[0].site == "0"

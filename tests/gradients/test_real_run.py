@@ -117,6 +117,13 @@ def test_float16_overflow_from_the_probe_alone_is_no_finding():
     assert "scaled" in passes(gp.check_gradients(lambda x: x * 1000 * 1000, x)).notes[0]
 
 
+def test_float16_overflow_on_the_way_to_a_gradient_that_fits():
+    x = randn(64, dtype=torch.float16, scale=50)
+    passes(gp.check_gradients(custom(lambda x: x * x / 1000, lambda x, g: g * x / 500), x))
+    report = gp.check_gradients(custom(lambda x: x * x / 1000, lambda x, g: g * 1000 * x / 1000 / 500), x)
+    only_finding(report, "non-finite-gradient")
+
+
 def test_backward_that_takes_an_expanded_gradient_for_a_full_one():
     def backward(x, g):
         return 2 * (g.as_strided(g.shape, x.stride()) if 0 in g.stride() else g)

@@ -1,5 +1,8 @@
 """The `gradproof` command. Nothing here imports torch until a command runs, so `--help` is quick."""
 
+import io
+import sys
+
 import typer
 
 from gradproof._cli import check, compare, demo
@@ -19,4 +22,6 @@ app.command("compare")(compare.command)
 
 def main() -> None:
     """Run the command line."""
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # a module's name may not fit the terminal's encoding
     app(prog_name="gradproof")

@@ -19,7 +19,7 @@ def read_names(path: str) -> dict[str, str]:
     table = _read(path)
     if isinstance(table, dict) and list(table) == ["names"] and isinstance(table["names"], dict):
         table = table["names"]
-    if not isinstance(table, dict):
+    if not isinstance(table, dict) or not table:
         raise GradproofError(f"{path} holds no map of names. {_EXAMPLE}")
     return _unique(list(_flat(table, path, ())), path)
 

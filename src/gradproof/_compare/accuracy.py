@@ -67,7 +67,7 @@ def measure(
         found[key], loss.key = loss, key
         if honest is not None:
             other = honest.get(key)
-            precision = setting.sides["candidate"].precision
+            precision = setting.precision
             rounding = 0.25 * measures.eps(precision)
             loss.honest = max(rounding, other.error) if other else (16 if loss.backward else 4) * rounding
             loss.limit = MARGIN * max(
@@ -100,7 +100,8 @@ def measure(
                 watch[ours].append(partial(overwrite, value=measures.dense(theirs.native)))
         for mark in {mark for departure in flows[pair].departures for mark in departure.reference}:
             watch[mark].insert(0, partial(keep, mark))
-    setting.run("reference", watch, backward=bool(judged), exact_weights=True)
+    finer = [] if honest is None else setting.weights.finer()
+    setting.run("reference", watch, backward=bool(judged), edits=finer)
 
     for pair in judged:
         departures = flows[pair].departures if flows[pair].reached else []

@@ -5,14 +5,14 @@ from typing import Any
 
 import torch
 
-from gradproof._compare import matching, sides, stages
+from gradproof._compare import matching, sides, stages, widening
 from gradproof._compare.names import NameMap
 from gradproof._compare.pairs import ROLES
 from gradproof._engine import arguments, call, parts
 from gradproof._engine.arguments import Globs
 from gradproof._engine.guard import Guard
 from gradproof._engine.subject import Subject, UnsteadyError
-from gradproof._report import Draft, GradproofError, Report
+from gradproof._report import Draft, GradproofError, Kind, Report
 from gradproof._views.terminal import listing
 
 
@@ -62,16 +62,21 @@ def compare(
     arguments.loss(loss)
     seed, draft = arguments.seed(seed), Draft()
 
-    with Guard(seed) as guard, torch.inference_mode(False), torch.set_grad_enabled(bool(backward)):
+    with (
+        Guard(seed) as guard,
+        torch.inference_mode(False),
+        torch.set_grad_enabled(bool(backward)),
+        sides.no_fast_path(),
+    ):
         try:
             whole = _subjects(models, inputs, guard, seed, loss)
             if included is None:
-                stages.run(*whole, name_map, allowed, draft)
+                _run(whole, name_map, allowed, draft)
             else:
                 for ours, site, theirs in _parts(*whole, included, name_map):
                     within = (whole[0], site), (whole[1], theirs.root[0] if theirs.root else "")
                     pair = _subjects((ours, theirs.function), (theirs.args, theirs.kwargs), guard, seed, None, within)
-                    stages.run(*pair, name_map, allowed, draft)
+                    _run(pair, name_map, allowed, draft, within)
                 draft.note(f"Only the call sites {list(included)} were compared, each on the candidate's inputs.")
         except UnsteadyError as error:
             draft.doubt(f"A model does not repeat itself under a fixed seed: {error}.")
@@ -83,6 +88,34 @@ def compare(
     phases = "forward and backward" if backward else "forward"
     claim = f"The models agree, {phases}, in {count} call site{'s' * (count != 1)}"
     return draft.finish(f"{arguments.title(candidate)} against {arguments.title(reference)}", claim)
+
+
+def _run(
+    pair: tuple[Subject, Subject], names: NameMap, allow: tuple[str, ...], draft: Draft, within: Any = (None, None)
+) -> None:
+    """Compare two subjects, and once more in float32 if rounding changes their routing."""
+    first, second = Draft(), Draft()
+    setting = stages.run(*pair, names, allow, first)
+    if setting is not None:
+        reference, candidate = pair
+        try:
+            with widening.widened(setting), Guard(reference.seed) as guard:
+                models, inputs = (reference.function, candidate.function), (candidate.args, candidate.kwargs)
+                again = _subjects(models, inputs, guard, reference.seed, reference.loss, within)
+                settled = stages.run(*again, names, allow, second) is None
+        except call.SubjectError:
+            settled = False
+        if settled:
+            known = {finding.site for finding in second.findings}
+            first.findings = second.findings + [
+                f for f in first.findings if f.kind == Kind.LOST_PRECISION and f.site not in known
+            ]
+            first.doubts += second.doubts
+            first.notes += [note for note in second.notes if note.startswith("Accepted") and note not in first.notes]
+            first.note("Rounding changes which experts or branches run, so the formulas were compared in float32.")
+        else:
+            first.doubt("Rounding changes which experts or branches run, even in float32. Try fewer or other inputs.")
+    draft.absorb(first)
 
 
 def _subjects(

@@ -9,6 +9,7 @@ import math
 from collections import defaultdict
 from dataclasses import dataclass, field
 from functools import partial
+from itertools import pairwise
 from typing import Any
 
 import torch
@@ -47,6 +48,7 @@ class Search:
         opened: For each open pair, how far its output was off when it was opened.
         fed: The pairs whose inputs are put right too, with how far their output was off before that.
         sealed: Pairs that agree as a whole, though their children follow other conventions.
+        bridged: Pairs whose weights hold those of a later site too, so that their outputs mean something else.
         excused: The pairs whose own difference is within their slack.
     """
 
@@ -57,13 +59,20 @@ class Search:
     opened: dict[Pair, float] = field(default_factory=dict)
     fed: dict[Pair, float] = field(default_factory=dict)
     sealed: set[Pair] = field(default_factory=set)
+    bridged: set[Pair] = field(default_factory=set)
     excused: dict[Pair, float] = field(default_factory=dict)
     faults: list[Fault] = field(default_factory=list)
     _got: dict[Link, Tensor] = field(default_factory=dict)
 
     def corrected(self) -> set[Link]:
         """The links that are given the reference's values."""
-        links = {link for pair in self.opened for child in pair.children for link in child.outputs}
+        links = {
+            link
+            for pair in self.opened
+            for child in pair.children
+            if child not in self.bridged
+            for link in child.outputs
+        }
         return links | {link for pair in self.fed for link in pair.inputs}
 
     def usable(self) -> set[Link]:
@@ -71,6 +80,11 @@ class Search:
         inside = {link for p in self.sealed for q in p.walk() if q is not p for link in q.inputs + q.outputs}
         near = {link for link, size in self.gaps.items() if size <= slack.EXACT}
         return (near | self.corrected() | set(self.setting.root.outputs)) - inside
+
+    def rerouted(self) -> set[Pair]:
+        """The pairs that could not be judged because rounding changed their routing."""
+        tapes = {role: side.tape for role, side in self.setting.sides.items()}
+        return {p for p in self.excused if any(slack.strays(t, set(p.own(r)), self.strayed) for r, t in tapes.items())}
 
     def listeners(self, measure: bool = True) -> Watch:
         """What a pass of the candidate does at each link."""
@@ -100,23 +114,57 @@ class Search:
 
     def run(self) -> None:
         """Go on from a first pass, which the caller has made with `listeners`."""
-        while self._advance() or self._conclude():
-            self.setting.run("candidate", self.listeners(), backward=False)
+        self._descend()
+        folds = self._folds()
+        while folds:  # suppose that they are folds, and keep those that then vanish
+            self.bridged = set(folds)
+            self.fed.clear()
+            self._repeat()
+            self._descend()
+            wrong = {fault.pair for fault in self.faults}
+            if not wrong.intersection(folds.values()):
+                break
+            folds = {pair: later for pair, later in folds.items() if later not in wrong}
+            if not folds:
+                self.bridged = set()
+                self.fed.clear()
+                self._repeat()
+                self._descend()
         self._got.clear()
+
+    def _repeat(self) -> None:
+        self.setting.run("candidate", self.listeners(), backward=False)
+
+    def _descend(self) -> None:
+        while self._advance() or self._conclude():
+            self._repeat()
+
+    def _folds(self) -> dict[Pair, Pair]:
+        """Sites with other weights, each with the faulty site after it, whose weights one model lacks."""
+        held = self.setting.weights.of
+        return {
+            first.pair: later.pair
+            for first, later in pairwise(self.faults)
+            if any(couple.differs for couple in held[first.pair].couples)
+            and first.pair.parent in (later.pair, later.pair.parent)
+            and any(held[later.pair].spare.values())
+        }
 
     def _worst(self, links: list[Link], inherited: set[Link]) -> float:
         return max((self.gaps[link] for link in links if link not in inherited), default=0.0)
 
     def _visible(self) -> list[Pair]:
-        return [self.setting.root, *(child for pair in self.opened for child in pair.children)]
+        return [self.setting.root, *(c for pair in self.opened for c in pair.children if c not in self.bridged)]
 
     def _advance(self) -> bool:
         inherited, changed = self.inherited(), False
+        folded = {link.candidate.mark.ref.buffer for pair in self.bridged for link in pair.outputs}
         for pair in self._visible():
             size = self._worst(pair.outputs, set())
             if size <= _VISIBLE or pair in self.opened or pair in self.sealed:
                 continue
-            if pair.parent is not None and pair not in self.fed and self._worst(pair.inputs, inherited) > _VISIBLE:
+            inputs = [link for link in pair.inputs if link.candidate.mark.ref.buffer not in folded]
+            if pair.parent is not None and pair not in self.fed and self._worst(inputs, inherited) > _VISIBLE:
                 self.fed[pair], changed = size, True
             elif pair.children:
                 self.opened[pair], changed = size, True

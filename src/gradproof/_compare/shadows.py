@@ -63,9 +63,9 @@ class Setting:
         """The coarser of the two models' declared precisions."""
         return max((side.precision for side in self.sides.values()), key=measures.eps)
 
-    def run(self, role: Role, watch: Watch, backward: bool, exact_weights: bool = False) -> None:
-        """One pass of one model's shadow."""
-        tape, edits = self.sides[role].tape, () if exact_weights else self.weights.edits[role]
+    def run(self, role: Role, watch: Watch, backward: bool, edits: list[Edit] | None = None) -> None:
+        """One pass of one model's shadow, by default from the weights that both models share."""
+        tape, edits = self.sides[role].tape, self.weights.edits[role] if edits is None else edits
         Shadow(tape, watch, edits, self.precision).run(None if backward else tape.forward_end)
 
 

@@ -155,6 +155,7 @@ def honest(
     for _, tensor in source.named():
         usual = wanted.dtype if own is not None and wanted is not None and tensor.dtype == own.dtype else tensor.dtype
         if tensor.is_floating_point() and tensor.is_leaf and private.is_dense(tensor):
+            usual = max(tensor.dtype, usual, key=measures.eps)
             casts.append((tensor, dtypes.get(id(tensor), usual), usual))
     autocast = candidate.autocast if reference.autocast is None else None
     if autocast is None and not gradients and all(tensor.dtype == dtype for tensor, dtype, _ in casts):
@@ -181,6 +182,17 @@ def honest(
                 tensor.grad, tensor.data = None, tensor.data.to(target)
 
     return attempt(lambda: cast(False)) or attempt(lambda: cast(True))
+
+
+@contextmanager
+def no_fast_path() -> Iterator[None]:
+    """Keep torch's transformer layers from skipping their own submodules, as they do without gradients."""
+    before = torch.backends.mha.get_fastpath_enabled()
+    try:
+        torch.backends.mha.set_fastpath_enabled(False)
+        yield
+    finally:
+        torch.backends.mha.set_fastpath_enabled(before)
 
 
 @contextmanager

@@ -29,7 +29,7 @@ def tolerance(setting: Setting, pair: Pair, strayed: set[Mark], spans: dict[Role
     for role in ROLES:
         tape = setting.sides[role].tape
         own = set(pair.own(role) if spans is None else spans[role])
-        if is_opaque(tape, own) or any(mark.position in own for mark in strayed.intersection(tape.steering)):
+        if is_opaque(tape, own) or strays(tape, own, strayed):
             return math.inf
         literals.append([mark.native for mark in tape.literals if mark.position in own and mark.native is not None])
         entries = (tape.entries[position] for position in own)
@@ -49,6 +49,11 @@ def of_weights(setting: Setting, pair: Pair, only_spare: bool) -> float:
     spare = [w for h in holdings if not h.regrouped for role in ROLES for w in h.spare[role]]
     changed = [couple.candidate for h in holdings for couple in h.couples if couple.differs]
     return max((_rounding(w.value) for w in spare + changed), default=0.0) if spare or not only_spare else 0.0
+
+
+def strays(tape: Tape, positions: set[int], strayed: set[Mark]) -> bool:
+    """Whether rounding made code at these positions route or branch otherwise than exact arithmetic would."""
+    return any(mark.position in positions for mark in strayed.intersection(tape.steering))
 
 
 def is_opaque(tape: Tape, positions: set[int]) -> bool:

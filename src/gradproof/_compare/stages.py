@@ -3,18 +3,16 @@
 import math
 from collections import defaultdict
 from dataclasses import replace
-from typing import Any
 
 from torch import Tensor, nn
 
-from gradproof._compare import accuracy, backward, flows, real, sides, slack, summary, wording
-from gradproof._compare.accuracy import Loss
+from gradproof._compare import backward, flows, precision, real, sides, slack, summary, totals, wording
 from gradproof._compare.draws import Draws
 from gradproof._compare.forward import Search, straying
 from gradproof._compare.matching import Matcher
 from gradproof._compare.names import NameMap
 from gradproof._compare.pairs import ROLES, Pair, Role
-from gradproof._compare.shadows import Setting, gap, keeping
+from gradproof._compare.shadows import Setting, keeping
 from gradproof._compare.sides import Side
 from gradproof._compare.weights import Weights
 from gradproof._engine import finite, measures, memory
@@ -26,8 +24,8 @@ from gradproof._overrides import announce
 from gradproof._report import Draft, Finding, GradproofError, Kind
 
 
-def run(reference: Subject, candidate: Subject, names: NameMap, allow: tuple[str, ...], draft: Draft) -> None:
-    """Compare two subjects, whose seeds are shared."""
+def run(reference: Subject, candidate: Subject, names: NameMap, allow: tuple[str, ...], draft: Draft) -> Setting | None:
+    """Compare two subjects, whose seeds are shared. Returns the setting if rounding changed the routing."""
     options, draws = sides.OPTIONS, Draws()
     while True:
         announce("recording both models")
@@ -37,20 +35,22 @@ def run(reference: Subject, candidate: Subject, names: NameMap, allow: tuple[str
         }
         trial = Draft()
         try:
-            _compare(both, names, allow, draws, trial)
+            rerouted = _compare(both, names, allow, draws, trial)
         except NoTwinError as error:
             options = wider_options(options, error)
             continue
         draft.absorb(trial)
-        return
+        return rerouted
 
 
-def _compare(both: dict[Role, Side], names: NameMap, allow: tuple[str, ...], draws: Draws, draft: Draft) -> None:
+def _compare(
+    both: dict[Role, Side], names: NameMap, allow: tuple[str, ...], draws: Draws, draft: Draft
+) -> Setting | None:
     matcher = Matcher(both["reference"].root, both["candidate"].root, names)
     root = matcher.root
     draft.sites += summary.sites(root)
     if not _comparable(matcher, draft) or not _all_finite(both, draws, draft):
-        return
+        return None
     _require_room(both, root)
     both["reference"].subject.guard.reset()  # a forward may have pointed a weight at other memory
     setting = Setting(both, root, Weights(both, root))
@@ -66,7 +66,8 @@ def _compare(both: dict[Role, Side], names: NameMap, allow: tuple[str, ...], dra
     setting.run("reference", keeping(wanted, search.expected, watch), backward=True)
     exact: dict[Mark, Tensor] = {}
     setting.run("candidate", keeping(_ends(both["candidate"]), exact, search.listeners()), backward=True)
-    differing = _differing_gradients(setting, graphs, search.expected, exact)
+    differing = totals.differing(setting, graphs, search.expected, exact)
+    totals.require_some(both["reference"], draft)
     announce("running the candidate as it is")
     really = real.check(both["candidate"], exact, draft)
     summary.note_totals(setting, search.expected, draft)
@@ -82,7 +83,12 @@ def _compare(both: dict[Role, Side], names: NameMap, allow: tuple[str, ...], dra
     usable = search.usable()
     flow = flows.flows(root, graphs["reference"], graphs["candidate"], usable, couples)
     if differing:
-        explained = {pair for pair, _ in found} | search.sealed | {p for p, t in search.excused.items() if t > 1e-3}
+        explained = (
+            {pair for pair, _ in found}
+            | search.sealed
+            | search.bridged
+            | {p for p, t in search.excused.items() if t > 1e-3}
+        )
         unseen = backward.recomputed_after(explained)
         if unseen:
             draft.note(
@@ -92,12 +98,18 @@ def _compare(both: dict[Role, Side], names: NameMap, allow: tuple[str, ...], dra
         flow = {pair: each for pair, each in flow.items() if pair not in unseen}
         found += [(fault.pair, wording.of_backward(setting, graphs, fault)) for fault in faults]
         if not (found or explained or search.excused):
-            found += _unlocated(setting, differing)
+            found += totals.unlocated(setting, differing)
     search.expected.clear()
 
     announce("measuring the rounding of each site")
-    losses = _losses(setting, graphs, usable, flow, draws, draft)
-    found += _inaccurate(setting, graphs, search, losses, {pair for pair, _ in found})
+    rerouted = search.rerouted()
+    unseen = {pair for pair, slack_ in search.excused.items() if slack_ == math.inf} - rerouted
+    losses = [
+        loss
+        for loss in precision.measure(setting, graphs, usable, flow, unseen, draws, draft)
+        if loss.pair not in rerouted
+    ]
+    found += precision.faults(setting, graphs, search, losses, {pair for pair, _ in found})
 
     sites, faulty = both["candidate"].subject.sites, {pair for pair, _ in found}
 
@@ -109,7 +121,11 @@ def _compare(both: dict[Role, Side], names: NameMap, allow: tuple[str, ...], dra
     draft.findings += wording.merged(keyed for pair, keyed in found if not allowed(pair))
     draft.findings += [finding for finding in really if not sites.matches(finding.site or "", allow)]
     draft.compared(max([slack.EXACT, *(t for t in search.excused.values() if math.isfinite(t))]))
+    for loss in losses:
+        if loss.pair in unseen:
+            draft.compared(loss.limit)
     summary.describe(setting, matcher, search, losses, {pair: allowed(pair) for pair in faulty}, draft)
+    return setting if rerouted else None
 
 
 def _order(item: tuple[Pair, wording.Keyed], search: Search) -> tuple[int, int]:
@@ -129,7 +145,7 @@ def _comparable(matcher: Matcher, draft: Draft) -> bool:
     root = matcher.root
     if not (root.reference.outputs and root.candidate.outputs):
         raise GradproofError(
-            f"The {'candidate' if root.reference.outputs else 'reference'} returns no tensor to compare."
+            f"The {'candidate' if root.reference.outputs else 'reference'} returns no tensor with elements to compare."
         )
     linked = {link.name for link in root.outputs}
     unlike = [name for name in root.candidate.outputs if name in root.reference.outputs and name not in linked]
@@ -168,58 +184,6 @@ def _require_room(both: dict[Role, Side], root: Pair) -> None:
     memory.require(8 * elements, root.outputs[0].candidate.mark.ref.buffer.device)
 
 
-def _differing_gradients(
-    setting: Setting, graphs: dict[Role, flows.Graph], expected: dict[Mark, Tensor], got: dict[Mark, Tensor]
-) -> dict[str, float]:
-    """The weights and inputs whose gradients differ in the shadow, and by how much."""
-
-    def gradient(role: Role, tensor: Tensor) -> Tensor | None:
-        leaf = graphs[role].leaves.get(id(tensor))
-        mark = leaf.gradient if leaf else None
-        return None if mark is None else (expected if role == "reference" else got)[mark]
-
-    floor = 1e-6 * max((measures.rms(value) for value in got.values()), default=0.0)
-    found = {}
-    for couple in setting.weights.couples():
-        a, b = couple.reference.tensor, couple.candidate.tensor
-        if a.requires_grad and b.requires_grad and couple.align is not None:
-            departure = flows.Departure("", None, [], [], couple)
-            pair = backward.sums(departure, gradient("candidate", b), gradient("reference", a))
-            found[couple.candidate.name] = 0.0 if pair is None else gap(*pair, floor)
-    for holdings in setting.weights.of.values():
-        spare = [weight for role in ROLES for weight in holdings.spare[role]]
-        if holdings.regrouped and all(weight.tensor.requires_grad for weight in spare):
-            grads = [[gradient(role, weight.tensor) for weight in holdings.spare[role]] for role in ROLES]
-            ours, theirs = (measures.total(measures.norm(g) for g in side if g is not None) for side in grads)
-            found[spare[-1].name] = abs(ours - theirs) / max(ours, floor, 1e-300)
-    return {name: size for name, size in found.items() if size > slack.EXACT}
-
-
-def _unlocated(setting: Setting, differing: dict[str, float]) -> list[Any]:
-    """Every site sends on the right gradient, so the difference lies in what happens at the weight itself."""
-    name = max(differing, key=differing.__getitem__)
-    inexact = any(node.custom for side in setting.sides.values() for node in side.tape.nodes)
-    opaque = any(node.opaque for side in setting.sides.values() for node in side.tape.nodes)
-    if opaque or differing[name] < (1e-4 if inexact else 1e-7):
-        return []
-    names = tuple(name for name, size in differing.items() if size > differing[name] / 100)
-
-    def holds(pair: Pair) -> bool:
-        holdings = setting.weights.of[pair]
-        return any(w.name == names[0] for w in holdings.spare["candidate"] + [c.candidate for c in holdings.couples])
-
-    pair = next(filter(holds, setting.root.walk()), setting.root)
-    message = (
-        f"The forward agrees, but the gradient of {names[0]} differs. Look for a weight that is tied in only one of "
-        "the models, for a hook on it, or at the backward that computes it."
-    )
-    evidence = {"gap": differing[names[0]], "reference_site": pair.reference.site}
-    finding = Finding(
-        kind=Kind.DIFFERENT_GRADIENT, message=message, site=pair.site, names=names, phase="backward", evidence=evidence
-    )
-    return [(pair, ((Kind.DIFFERENT_GRADIENT, names), finding))]
-
-
 def _unused_differences(setting: Setting, search: Search) -> list[tuple[Pair, wording.Keyed]]:
     """Weights that differ where these inputs do not look, such as other rows of an embedding."""
     faulty, found = {fault.pair for fault in search.faults}, []
@@ -232,54 +196,3 @@ def _unused_differences(setting: Setting, search: Search) -> list[tuple[Pair, wo
         if parameters and agrees and same_code and pair not in faulty and (keyed := wording.of_weights(setting, pair)):
             found += [(pair, keyed)] * (keyed[0][1] not in ("transposed", "permuted", "shifted", "scaled"))
     return found
-
-
-def _losses(
-    setting: Setting,
-    graphs: dict[Role, flows.Graph],
-    usable: set[Any],
-    flow: dict[Pair, flows.Flow],
-    draws: Draws,
-    draft: Draft,
-) -> list[Loss]:
-    reference, candidate = setting.sides["reference"], setting.sides["candidate"]
-    judged = {p for p in flow if any(n.custom or n.opaque for n in backward.own_nodes(graphs, p, "candidate"))}
-    dtypes = {id(c.reference.tensor): c.candidate.ref.dtype for c in setting.weights.couples()}
-    side = sides.honest(reference, candidate, dtypes, draws, gradients=bool(judged))
-    honest: dict[Any, Loss] = {}
-    if side is None:
-        draft.note("The reference does not run in the candidate's precision, so honest rounding was estimated.")
-    else:
-        root = setting.root.mirrored(side.root)
-        marks = {link.reference.mark for link in usable}
-        links = {link for pair in root.walk() for link in pair.inputs + pair.outputs if link.reference.mark in marks}
-        own = {pair.reference: [c.mirrored() for c in setting.weights.of[pair].couples] for pair in judged}
-        twins = flows.flows(
-            root, graphs["reference"], flows.Graph(side), links, {p: own.get(p.reference, []) for p in root.walk()}
-        )
-        honest = accuracy.measure(setting, root, links, twins, {pair for pair in twins if pair.reference in own})
-    return list(accuracy.measure(setting, setting.root, usable, flow, judged, honest).values())
-
-
-def _inaccurate(
-    setting: Setting, graphs: dict[Role, flows.Graph], search: Search, losses: list[Loss], faulty: set[Pair]
-) -> list[tuple[Pair, wording.Keyed]]:
-    inherited = search.inherited()
-    spoiled = {link.reference.mark for link in inherited}
-    worst: dict[Pair, Loss] = {}
-    for loss in sorted(losses, key=lambda loss: (not loss.backward, loss.error / loss.honest)):
-        beyond = loss.error > loss.limit and loss.error > 2 * _finite(search.excused.get(loss.pair))
-        if beyond and loss.pair not in faulty and loss.key not in spoiled:
-            worst[loss.pair] = loss
-    around = {outer for pair in [*faulty, *worst] for outer in list(pair.lineage())[1:]}
-    found = []
-    for pair, loss in worst.items():
-        if not (loss.backward and pair in around):
-            nodes = backward.own_nodes(graphs, pair, "candidate") if loss.backward else []
-            opaque = search.excused.get(pair) == math.inf or any(node.opaque for node in nodes)
-            found.append((pair, wording.of_loss(setting, loss, opaque)))
-    return found
-
-
-def _finite(allowed: float | None) -> float:
-    return allowed if allowed is not None and math.isfinite(allowed) else 0.0

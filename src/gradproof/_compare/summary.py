@@ -5,6 +5,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from gradproof._compare import wording
 from gradproof._compare.accuracy import Loss
 from gradproof._compare.forward import Search
 from gradproof._compare.matching import Matcher
@@ -70,17 +71,30 @@ def describe(
             f"Matched {count} call site{'s' * (count > 1)} by weights and structure, such as {first[0].site} to "
             f"{first[1].site}."
         )
+    rerouted = search.rerouted()
     for role in ROLES:
         matched = {pair.call(role) for pair in setting.root.walk()}
+        matched |= {call for pair in rerouted for call in pair.call(role).walk()}
         alone = [call.site for call in setting.root.call(role).walk() if call not in matched]
         if alone:
             draft.note(f"Only in the {role}, so judged through their parents: {listing(alone)}.")
-    coarse = [pair.site or "(root)" for pair, allowed in search.excused.items() if allowed == math.inf]
+    coarse = [
+        pair.site or "(root)"
+        for pair, allowed in search.excused.items()
+        if allowed == math.inf and pair not in rerouted
+    ]
     if coarse:
-        draft.note(
-            f"Judged only to the precision of the real run, because of code outside torch or routing that rounding "
-            f"changes: {listing(coarse)}."
-        )
+        draft.note(f"Judged only to the precision of the real run, because of code outside torch: {listing(coarse)}.")
+    idle = [(pair, wording.settings(pair)) for pair in setting.root.walk() if pair not in faulty and not pair.children]
+    changes = {
+        words: pair.site
+        for pair, found in reversed(idle)
+        for words in found
+        if not words.startswith(("inplace", "training"))
+    }
+    if changes:
+        shown = [f"{site or 'the root'} has {words}" for words, site in reversed(changes.items())]
+        draft.note(f"Settings that differ but change nothing in this run: {listing(shown, 2)}.")
     couples = [c for c in setting.weights.couples() if isinstance(c.candidate.tensor, nn.Parameter)]
     frozen = [c.candidate.name for c in couples if c.candidate.tensor.requires_grad != c.reference.tensor.requires_grad]
     if frozen:

@@ -87,6 +87,15 @@ class Weights:
         """Every couple once, the inputs first."""
         return list(self._couples.values())
 
+    def finer(self) -> list[Edit]:
+        """Edits that give the reference the candidate's weights where those have more digits."""
+        floats = [c for c in self.couples() if c.candidate.ref.dtype.is_floating_point and not c.differs]
+        return [
+            (c.reference.ref, c.align(c.candidate.value))
+            for c in floats
+            if c.align is not None and measures.eps(c.candidate.ref.dtype) < measures.eps(c.reference.ref.dtype)
+        ]
+
     def _couple_across_sites(self) -> None:
         """Weights of one name that the two models read in different sites, as when one casts it further out."""
         spare = {role: {w.name: w for held in self.of.values() for w in held.spare[role]} for role in ROLES}
@@ -175,7 +184,7 @@ def describe(couple: Couple, others: list[Weight]) -> tuple[str, str]:
     if _close(measures.real(raw).reshape(-1).sort().values, measures.real(theirs).reshape(-1).sort().values):
         return "permuted", "has the right values in another order"
     wrong = int(((a - b).abs() > noise / measures.norm(b) * a.abs()).sum())
-    if wrong < a.numel() / 2:
+    if 0 < wrong < a.numel() / 2:
         return "partly", f"differs in {wrong:,} of its {a.numel():,} elements"
     centred = a - a.mean(), b - b.mean()
     spread = measures.norm(centred[0]) * measures.norm(centred[1])
@@ -206,6 +215,8 @@ def _close(a: Tensor, b: Tensor) -> bool:
     dtype = max(a.dtype, b.dtype, key=measures.eps)
     if all(torch.equal(x.to(dtype), y.to(dtype)) for x, y in measures.pieces(a, b)):
         return True
+    if {a.dtype, b.dtype} == {torch.bfloat16, torch.float16}:  # two roundings of the same numbers
+        return torch.allclose(a.float(), b.float(), rtol=measures.eps(dtype), atol=2.0**-24)
     if dtype.to_real().itemsize < 4:  # a cast by way of another dtype may round a rare element the other way
         return float((a.to(dtype) != b.to(dtype)).float().mean()) < 0.01 and _within_eps(a, b, measures.eps(dtype))
     return _within_eps(a, b, 4 * measures.eps(dtype))

@@ -92,7 +92,8 @@ def of_forward(setting: Setting, fault: forward.Fault, expected: Any) -> Keyed:
     clues, line = _clues(setting, pair), _parting_line(pair, ops)
     message = f"This site's own code is at fault: on the same inputs and in exact arithmetic, {what} {effect}."
     message += "".join(f" The {clue}." for clue in clues)
-    key = Kind.DIFFERENT_CODE, _code(pair), line, tuple(_settings(pair))
+    own_line = line if _definition(pair.candidate.module) else None  # torch's modules have only their caller's line
+    key = Kind.DIFFERENT_CODE, _code(pair), own_line, tuple(settings(pair))
     return key, _finding(pair, Kind.DIFFERENT_CODE, message, "forward", line, evidence)
 
 
@@ -120,12 +121,13 @@ def of_backward(setting: Setting, graphs: dict[Role, Graph], fault: backward.Fau
     if len(cuts["candidate"]) > len(cuts["reference"]):
         cut = cuts["candidate"][-1]
         kind, line = Kind.CUT_GRADIENT, cut.place.line
-        how = cut.how if cut.how in ("detach", ".data", "no_grad") else "this line"
+        how = cut.how if cut.how in ("detach", ".data", "no_grad") else cut.documented or "this line"
         message = (
             f"The forward agrees, but {how} cuts a gradient that the reference keeps: that of {fault.name} {cause}."
         )
     elif len(cuts["candidate"]) < len(cuts["reference"]):
-        message += f" The reference has a {cuts['reference'][-1].how} at {cuts['reference'][-1].place.line}."
+        cut = cuts["reference"][-1]
+        message += f" Only the reference has {cut.documented or cut.how}, at {cut.place.line or 'this site'}."
     elif not nodes:
         hooked = (op.place.line for op in tape.ops(range(tape.forward_end, len(tape.entries))) if _in_hook(op, pair))
         line = next(hooked, line)
@@ -135,11 +137,11 @@ def of_backward(setting: Setting, graphs: dict[Role, Graph], fault: backward.Fau
 
 def of_loss(setting: Setting, loss: Loss, opaque: bool) -> Keyed:
     """A finding about a site that is less accurate than the reference in the same precision."""
-    pair, side = loss.pair, setting.sides["candidate"]
+    pair = loss.pair
     about_weights = of_weights(setting, pair)
     if about_weights is not None:
         return about_weights
-    dtype = measures.dtype_name(side.precision)
+    dtype = measures.dtype_name(setting.precision)
     what = f"the gradient of {loss.name}" if loss.backward else loss.name if " of " in loss.name else f"its {loss.name}"
     size = (
         f"{what} is off by {_size(loss.error)}, {loss.error / loss.honest:.0f} times what {dtype} costs the reference"
@@ -218,7 +220,7 @@ def _parting_line(pair: Pair, ops: dict[Role, list[Op]]) -> Line | None:
     return _definition(pair.candidate.module) or next((op.place.line for op in theirs), None)
 
 
-def _settings(pair: Pair) -> list[str]:
+def settings(pair: Pair) -> list[str]:
     """Plain attributes in which the two modules differ."""
     if pair.reference.module is None or pair.candidate.module is None:
         return []
@@ -229,19 +231,21 @@ def _settings(pair: Pair) -> list[str]:
         return isinstance(value, simple) or (isinstance(value, tuple) and all(isinstance(v, simple) for v in value))
 
     keys = [k for k in theirs if k in ours and not k.startswith("_") and shown(ours[k]) and shown(theirs[k])]
-    differing = sorted((key for key in keys if ours[key] != theirs[key]), key=lambda key: key == "training")
+    differing = [key for key in keys if ours[key] != theirs[key]]
+    if len(differing) > 1 or pair.reference.type != pair.candidate.type:
+        differing = [key for key in differing if key != "training"]
     return [f"{key}={theirs[key]!r:.40} and the reference {key}={ours[key]!r:.40}" for key in differing]
 
 
 def _clues(setting: Setting, pair: Pair) -> list[str]:
-    clues = [f"candidate has {words}" for words in _settings(pair)[:3]]
+    clues = [f"candidate has {words}" for words in settings(pair)[:3]]
     if pair.reference.type != pair.candidate.type:
         clues.append(f"candidate's class is {pair.candidate.type}, and the reference's {pair.reference.type}")
     holdings = setting.weights.of[pair]
     for role in ROLES:
         names = [weight.name for weight in holdings.spare[role] if isinstance(weight.tensor, nn.Parameter)]
         if names and holdings.regrouped and role == "candidate":
-            clues.append(f"values of {listing(names)} are right, so check their order")
+            clues.append(f"values of {listing(names)} are right, so look at their order and at the code")
         elif names and not holdings.regrouped:
             clues.append(f"{role}'s {listing(names)} {'has' if len(names) == 1 else 'have'} no counterpart")
     return clues

@@ -8,6 +8,7 @@ from gradproof._engine import call, finite, measures, memory
 from gradproof._engine.options import Options
 from gradproof._engine.recording import Recording, record, wider_options
 from gradproof._engine.subject import Run, Subject, UnsteadyError
+from gradproof._engine.tape import Mark
 from gradproof._engine.twin import NoTwinError
 from gradproof._gradients import accuracy, escapes, formula, habits, opaque
 from gradproof._gradients.flux import Suspect
@@ -81,7 +82,7 @@ def _finite(subject: Subject, recording: Recording, real: Run, draft: Draft) -> 
         seeds = subject.seeds
         subject.seeds = [seed * _SEED_SCALE for seed in seeds or ()]
         smaller = subject.run()
-        if finite.bad_gradients(smaller):
+        if finite.bad_gradients(smaller) or _overflows_needlessly(subject.seeded(seeds or []), recording, smaller):
             subject.seeds = seeds
         else:
             draft.note(f"float16 overflows for incoming gradients of size 1, so they were scaled by {_SEED_SCALE:.1g}.")
@@ -92,6 +93,18 @@ def _finite(subject: Subject, recording: Recording, real: Run, draft: Draft) -> 
     if not all(map(measures.all_finite, real.outputs)):
         draft.note("Some outputs are -inf, as masked scores are; no gradient was sent through those elements.")
     return recording, real
+
+
+def _overflows_needlessly(subject: Subject, recording: Recording, smaller: Run) -> bool:
+    """Whether a custom backward overflows on the way to gradients that float16 could hold."""
+    largest = max(measures.peak(measures.dense(grad)) for grad in smaller.gradients if grad is not None)
+    if largest / _SEED_SCALE > torch.finfo(torch.float16).max:
+        return False
+    tape = record(subject, replace(recording.options, trace=True)).tape
+    born = [
+        tape.entries[position] for position, reads in tape.spoiled.items() if position >= tape.forward_end and not reads
+    ]
+    return any(not isinstance(entry, Mark) and entry.node is not None and entry.node.custom for entry in born)
 
 
 def _apart(a: Run, b: Run, recording: Recording) -> float:

@@ -1,0 +1,41 @@
+"""A second run in float32, for models in which rounding picks other experts or branches.
+
+The tape holds the routing of the real run, so two shadows cannot follow each other once that differs. Run for real
+in float32 and from equal weights, both models route alike.
+"""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import torch
+from torch import Tensor
+
+from gradproof._compare.pairs import ROLES
+from gradproof._compare.shadows import Setting
+from gradproof._engine import measures, private
+
+
+@contextmanager
+def widened(setting: Setting) -> Iterator[None]:
+    """Round the weights and inputs of both models alike, hold them in at least float32, and ignore autocast."""
+    guard = setting.sides["reference"].subject.guard
+    guard.reset()
+    wide = max((side.precision for side in setting.sides.values()), key=lambda dtype: -measures.eps(dtype))
+    wide = wide if wide == torch.float64 else torch.float32
+    try:
+        for role in ROLES:
+            edits = {(ref.buffer.key, ref.offset): change for ref, change in setting.weights.edits[role]}
+            for _, tensor in setting.sides[role].subject.named():
+                if tensor.is_floating_point() and tensor.is_leaf and private.is_dense(tensor):
+                    key = private.storage_id(tensor.untyped_storage()), tensor.dtype
+                    change = edits.get((key, int(tensor.storage_offset())), tensor.dtype)
+                    values = change.to(tensor.device) if isinstance(change, Tensor) else tensor.data.to(change)
+                    tensor.grad, tensor.data = None, values.to(wide, copy=True)
+        with (
+            private.no_autocast(),
+            private.patched(torch.autocast, "__enter__", lambda context: context),
+            private.patched(torch.autocast, "__exit__", lambda context, *_: False),
+        ):
+            yield
+    finally:
+        guard.reset()
