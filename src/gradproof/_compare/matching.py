@@ -132,16 +132,18 @@ def _by_name(reference: Call, candidate: Call, names: NameMap) -> dict[Call, Cal
         theirs = calls[1].get(target) or unwrapped.get(plain(target), [])
         if len(mine) == len(theirs) and (mapped or not _renumbered(mine[0], theirs[0])):
             result.update(zip(mine, theirs, strict=True))
-    shifted = [a for a, b in result.items() if a.parent in result and result[a.parent] is not b.parent]
+    shifted = {a for a, b in result.items() if a.parent in result and result[a.parent] is not b.parent}
     for call in reference.walk():  # within a layer whose number means another layer, names mean nothing
         if call.path in calls[0] and call not in result and call.path.rpartition(".")[2].isdigit():
-            shifted += [inner for inner in call.walk() if inner in result and result[inner].path == inner.path]
-    return {a: b for a, b in result.items() if a not in set(shifted) or a.path != b.path} if shifted else result
+            shifted |= {inner for inner in call.walk() if inner in result and result[inner].path == inner.path}
+    return {a: b for a, b in result.items() if a not in shifted or a.path != b.path}
 
 
 def _renumbered(a: Call, b: Call) -> bool:
     """A number in a `Sequential` means another layer once one has been added or taken out."""
     if not a.path.rpartition(".")[2].isdigit() or a.parent is None or b.parent is None:
+        return False
+    if len(a.parent.children) == len(b.parent.children):
         return False
     prefixes = [call.path.rpartition(".")[0] for call in (a, b)]
     rows = [

@@ -1,6 +1,7 @@
 """The two models, each with inputs in its own dtype and a recording from the same incoming gradients."""
 
 import copy
+import functools
 from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
@@ -48,7 +49,7 @@ class Side:
         assert self.recording.root is not None
         return self.recording.root
 
-    @property
+    @functools.cached_property
     def precision(self) -> torch.dtype:
         """The coarsest precision that it declares, through its weights, its inputs or autocast."""
         weights: list[Tensor] = [t for _, t in self.subject.named() if isinstance(t, nn.Parameter)]
