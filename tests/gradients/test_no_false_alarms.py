@@ -212,6 +212,21 @@ def test_arguments_that_share_memory():
     assert not gp.check_gradients(lambda a, b: a @ scaled(1.01)(b), (a, b))
 
 
+@pytest.mark.parametrize("fresh", [torch.Tensor.detach, lambda x: x[None], lambda x: x.data, lambda x: x])
+def test_model_that_differentiates_with_respect_to_its_own_input(fresh):
+    def slopes(model):
+        def fn(x):
+            x = fresh(x).requires_grad_()
+            return torch.autograd.grad(model(x).sum(), x, create_graph=True)[0] + model(x)
+
+        return fn
+
+    x = randn(4, 16).detach()
+    passes(gp.check_gradients(slopes(mlp(torch.tanh)), x))
+    assert not gp.check_gradients(slopes(mlp(torch.tanh, scaled(1.01))), x)
+    assert not x.requires_grad
+
+
 def test_expanded_and_empty_arguments():
     passes(gp.check_gradients(lambda a, b: torch.cat([a.sin(), b]), (randn(1, 4).expand(3, 4), randn(0, 4))))
 

@@ -51,6 +51,7 @@ class Recorder(private.Mode):
         self._pending: tuple[list[Tensor], Place, Op | None] | None = None
         self._unseen: dict[Any, tuple[str, Recall | None]] = {}
         self._natives: dict[Ref, Tensor] = {}
+        self._new_views = private.WeakIdKeyDictionary()
         self._hooks = ExitStack()
         self._busy = False
 
@@ -136,7 +137,7 @@ class Recorder(private.Mode):
         base = private.view_base(tensor)
         root = base if base is not None and base.requires_grad else tensor
         old = root.is_leaf or private.node_number(root.grad_fn) < self.graph.first
-        if old and not self.cuts.is_alias(root) and self.functions.may_be_leaf(root):
+        if old and root not in self._new_views and not self.cuts.is_alias(root) and self.functions.may_be_leaf(root):
             buffer.live = True
             self.graph.add_leaf(root)
 
@@ -196,6 +197,7 @@ class Recorder(private.Mode):
     def _view(self, func: Any, info: private.Schema, args: Any, kwargs: Any) -> Any:
         result = func(*args, **kwargs)
         views = flatten(result)
+        self._new_views.update({view: True for view in views if view is not args[0]})
         if views and views[0].dtype.to_real() != args[0].dtype.to_real():
             self._escape("view(dtype)", args[0])
         if self.in_forward and self.inside is None:
