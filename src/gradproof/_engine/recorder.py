@@ -52,6 +52,7 @@ class Recorder(private.Mode):
         self._unseen: dict[Any, tuple[str, Recall | None]] = {}
         self._natives: dict[Ref, Tensor] = {}
         self._new_views = private.WeakIdKeyDictionary()
+        self._made_at: dict[Any, Place] = {}
         self._hooks = ExitStack()
         self._busy = False
 
@@ -161,6 +162,8 @@ class Recorder(private.Mode):
     def note(self, tensor: Tensor, place: Place, op: Op | None = None) -> None:
         """Mark a tensor as the output of its node, and pass on what is known against its buffer."""
         node = self.graph.note(tensor, place, op) if tensor.requires_grad else None
+        if node is not None and node.custom and not node.forward:  # a C++ node is first seen where its result is used
+            node.place = self._made_at.pop(self._buffers.ref(tensor).buffer, node.place)
         if node is not None and self._unseen:
             buffer = self.read(tensor).buffer
             if buffer in self._unseen:
@@ -268,6 +271,8 @@ class Recorder(private.Mode):
         if self._options.trace and any(not measures.all_finite(t) for t in changed if measures.is_float(t.dtype)):
             self.tape.spoiled.update(dict.fromkeys(range(first, len(self.tape.entries)), spoiled))
         if self.in_forward and self.inside is None:
+            if not torch.is_grad_enabled():
+                self._made_at.update({ref.buffer: place for ref in outs if ref is not None})
             bases = [base for tensor in written if (base := private.view_base(tensor)) is not None]
             self._pending = (bases + returned + written if torch.is_grad_enabled() else []), place, op
         return result

@@ -101,6 +101,8 @@ def climb(shadow: Shadow, point: Point, direction: Direction) -> Probe:
                 break
             factor, now = _RUNG, last  # rounding, not kinks: go the other way
         last = now
+    if len(probe.readings) > 1 and not (settled() or probe.kinked) and probe.resolution > COARSEST / 10:
+        read(math.sqrt(probe.readings[0].step * probe.readings[1].step))  # between kinks above and rounding below
 
     best = probe.best
     if probe.scale <= _ZERO and not (best.expected or best.noise):
