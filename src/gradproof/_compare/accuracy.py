@@ -17,9 +17,9 @@ from torch import Tensor
 from gradproof._compare import backward
 from gradproof._compare.flows import Flow
 from gradproof._compare.pairs import Link, Pair
-from gradproof._compare.shadows import Setting, Watch, gap
+from gradproof._compare.shadows import Setting, gap
 from gradproof._engine import measures
-from gradproof._engine.replay import overwrite
+from gradproof._engine.replay import Watch, overwrite, store_copy
 from gradproof._engine.tape import Mark
 
 MARGIN = 3.5
@@ -91,15 +91,12 @@ def measure(
 
     values: dict[Mark, Tensor] = {}
 
-    def keep(mark: Mark, value: Tensor) -> None:
-        values[mark] = measures.dense(value).clone()
-
     for pair in judged:
         for _, ours, theirs in flows[pair].arrivals:
             if theirs is not None and theirs.native is not None and not ours.ref.buffer.whole:
                 watch[ours].append(partial(overwrite, value=measures.dense(theirs.native)))
         for mark in {mark for departure in flows[pair].departures for mark in departure.reference}:
-            watch[mark].insert(0, partial(keep, mark))
+            watch[mark].insert(0, partial(store_copy, values, mark))
     finer = [] if honest is None else setting.weights.finer()
     setting.run("reference", watch, backward=bool(judged), edits=finer)
 

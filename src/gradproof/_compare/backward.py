@@ -14,7 +14,7 @@ from gradproof._compare.forward import Search
 from gradproof._compare.pairs import ROLES, Pair, Role
 from gradproof._compare.shadows import gap
 from gradproof._engine import measures
-from gradproof._engine.replay import overwrite
+from gradproof._engine.replay import overwrite, store_copy
 from gradproof._engine.tape import Mark, Node, Op
 
 _SAME = 1e-9
@@ -101,11 +101,8 @@ def locate(search: Search, graphs: dict[Role, Graph], found: dict[Pair, Flow], e
                 )
     got: dict[Mark, Tensor] = {}
 
-    def keep(mark: Mark, value: Tensor) -> None:
-        got[mark] = measures.dense(value).clone()  # the same memory may be put right further on
-
     for mark in {m for flow in found.values() for departure in flow.departures for m in departure.candidate}:
-        watch[mark].append(partial(keep, mark))
+        watch[mark].append(partial(store_copy, got, mark))
     setting.run("candidate", watch, backward=True)
 
     for pair, flow in found.items():

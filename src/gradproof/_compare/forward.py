@@ -17,9 +17,9 @@ from torch import Tensor
 
 from gradproof._compare import slack
 from gradproof._compare.pairs import Link, Pair
-from gradproof._compare.shadows import Setting, Watch, gap
+from gradproof._compare.shadows import Setting, gap
 from gradproof._engine import measures
-from gradproof._engine.replay import overwrite
+from gradproof._engine.replay import Watch, overwrite
 from gradproof._engine.tape import Buffer, Mark, Op
 
 _VISIBLE = 1e-12

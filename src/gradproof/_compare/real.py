@@ -44,7 +44,7 @@ def check(side: Side, exact: dict[Mark, Tensor], draft: Draft) -> list[Finding]:
         if phase == "forward" and _unsteady(subject, real, side.precision):
             draft.doubt("The candidate gives other outputs on each run under the same seed. Make it repeatable.")
             return []
-        site = _culprit(subject, [call.site for call in compiled], side.precision) if compiled else None
+        site = _culprit(subject, [call.site for call in compiled]) if compiled else None
         how = "Compiled" if not side.tape.reentrant or compiled else "With reentrant checkpointing"
         what = f"the {name}" if phase == "forward" else f"the gradient of {name}"
         finding = Finding(
@@ -63,7 +63,7 @@ def _unsteady(subject: Subject, first: Run, precision: torch.dtype) -> bool:
     return any(gap(a, b) > accuracy.MARGIN * accuracy.floor(precision) for a, b in pairs)
 
 
-def _culprit(subject: Subject, sites: list[str], precision: torch.dtype) -> str | None:
+def _culprit(subject: Subject, sites: list[str]) -> str | None:
     """Of several compiled modules, the one that strays furthest from its eager self on its own inputs."""
     if len(sites) == 1 or subject.root or "" in sites:
         return sites[0]

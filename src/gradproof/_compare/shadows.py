@@ -1,8 +1,7 @@
 """Both models in float64, from equal weights, and how far apart two of their tensors are."""
 
 import math
-from collections import defaultdict
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import partial
 
@@ -13,10 +12,8 @@ from gradproof._compare.pairs import Pair, Role
 from gradproof._compare.sides import Side
 from gradproof._compare.weights import Edit, Weights
 from gradproof._engine import measures
-from gradproof._engine.replay import Replay, kept, overwrite
+from gradproof._engine.replay import Replay, Watch, overwrite, store
 from gradproof._engine.tape import Buffer, Mark, Op, Tape
-
-Watch = defaultdict[Mark, list[Callable[[Tensor], object]]]
 
 _MASKED = -1e4
 
@@ -76,12 +73,8 @@ def is_below(dtype: torch.dtype, precision: torch.dtype) -> bool:
 
 def keeping(marks: Iterable[Mark], found: dict[Mark, Tensor], watch: Watch) -> Watch:
     """Add listeners that keep the tensors at some marks."""
-
-    def keep(mark: Mark, value: Tensor) -> None:
-        found[mark] = kept(mark, value)
-
     for mark in dict.fromkeys(marks):
-        watch[mark].append(partial(keep, mark))
+        watch[mark].append(partial(store, found, mark))
     return watch
 
 

@@ -39,7 +39,8 @@ def note_totals(setting: Setting, expected: dict[Mark, Tensor], draft: Draft) ->
     if measures.eps(candidate) > measures.eps(reference) and links and links[0].candidate.mark.native is not None:
         size = gap(links[0].candidate.mark.native, expected[links[0].reference.mark])
         draft.note(
-            f"In {measures.dtype_name(candidate)} the candidate's {links[0].name} is {_share(size)} from the exact one."
+            f"In {measures.dtype_name(candidate)} the candidate's {links[0].name} is {causes.amount(size)} "
+            "from the exact one."
         )
 
 
@@ -60,7 +61,7 @@ def describe(
         (row for row in rows.values() if row.get("error") and row["status"] == "same"), key=lambda r: -r["error"]
     )
     if measures.eps(candidate) > measures.eps(reference) and ranked:
-        worst = ", ".join(f"{row['site'] or '(root)'} {_share(row['error'])}" for row in ranked[:_RANKED])
+        worst = ", ".join(f"{row['site'] or '(root)'} {causes.amount(row['error'])}" for row in ranked[:_RANKED])
         draft.note(f"The sites that lose most precision, each on its own inputs: {worst}.")
     accepted = [pair.site or "(root)" for pair, allowed in faulty.items() if allowed]
     if accepted:
@@ -104,7 +105,3 @@ def describe(
         extra = [name for name, port in setting.root.call(role).outputs.items() if port not in linked]
         if extra:
             draft.note(f"Only the {role} returns {listing(extra)}.")
-
-
-def _share(size: float) -> str:
-    return causes.percent(size) if 1e-4 <= size < 1e6 else f"{size:.0e}"

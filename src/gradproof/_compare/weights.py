@@ -65,7 +65,6 @@ class Weights:
 
     Attributes:
         edits: What makes the two shadows start from equal numbers wherever the weights differ only by a cast.
-        inputs: The models' own arguments.
     """
 
     def __init__(self, sides: dict[Role, Side], root: Pair) -> None:
@@ -76,7 +75,7 @@ class Weights:
         flat = {role: [w for group in self._known[role].values() for w in group] for role in ROLES}
         self.reference = [w for w in flat["reference"] if id(w.tensor) not in given["reference"]]
         arguments = [[w for w in flat[role] if id(w.tensor) in given[role]] for role in ROLES]
-        self.inputs = self._holdings(*arguments).couples
+        self._holdings(*arguments)  # couples the models' own arguments
         self.of: dict[Pair, Holdings] = {}
         for pair in root.walk():
             read = [[w for w in self._read(sides[r], r, pair) if id(w.tensor) not in given[r]] for r in ROLES]

@@ -69,7 +69,7 @@ def of_forward(setting: Setting, fault: forward.Fault, expected: Any) -> Keyed:
     ops = {role: setting.sides[role].tape.ops(pair.own(role)) for role in ROLES}
     tensor = fault.link.name if fault.at is pair else f"{fault.link.name} of {fault.at.site}"
     what = f"its {tensor}" if fault.at is pair else f"what it passes to {fault.at.site}"
-    effect = f"differs by {_size(fault.gap)}"
+    effect = f"differs by {causes.amount(fault.gap)}"
     if fault.got is not None and fault.got.is_floating_point():
         ratio = measures.dot(fault.got, expected) / (measures.norm(expected) ** 2 or 1.0)
         if ratio and measures.distance(fault.got, ratio * expected) < 1e-6 * measures.distance(fault.got, expected):
@@ -144,7 +144,8 @@ def of_loss(setting: Setting, loss: Loss, opaque: bool) -> Keyed:
     dtype = measures.dtype_name(setting.precision)
     what = f"the gradient of {loss.name}" if loss.backward else loss.name if " of " in loss.name else f"its {loss.name}"
     size = (
-        f"{what} is off by {_size(loss.error)}, {loss.error / loss.honest:.0f} times what {dtype} costs the reference"
+        f"{what} is off by {causes.amount(loss.error)}, {loss.error / loss.honest:.0f} times what "
+        f"{dtype} costs the reference"
     )
     ops = {role: setting.sides[role].tape.ops(pair.own(role)) for role in ROLES}
     kind, line = Kind.LOST_PRECISION, _parting_line(pair, ops)
@@ -173,10 +174,6 @@ def _finding(
     return Finding(
         kind=kind, message=message, site=pair.site, names=names, phase=phase, source=source, evidence=evidence
     )
-
-
-def _size(share: float) -> str:
-    return causes.percent(share) if 1e-4 <= share < 1e6 else f"{share:.0e}"
 
 
 def _code(pair: Pair) -> tuple[str, str]:

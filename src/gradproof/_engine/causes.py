@@ -54,6 +54,11 @@ def percent(share: float) -> str:
     return f"{100 * share:.2g}%" if share < 0.995 else f"{100 * share:,.0f}%"
 
 
+def amount(share: float) -> str:
+    """A percentage, or a power of ten where that reads better."""
+    return percent(share) if 1e-4 <= share < 1e6 else f"{share:.0e}"
+
+
 def _sizes(size: float, shapes: Shapes) -> Iterator[str]:
     forms: list[tuple[Callable[[int], float], str]] = [
         (lambda n: n, "{n} is the size of {of}"),

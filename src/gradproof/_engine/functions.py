@@ -98,7 +98,6 @@ class FunctionWatcher:
         recorder = self._recorder
         if cls.__name__.startswith("GeneratedBackwardFor_"):  # made by torch.library, and of no use without it
             node.recall = self._operator
-        node.forward = range(node.forward.start, len(recorder.tape.entries))
         fed = any(mark.ref.buffer.live for mark in node.arguments)
         for output in outputs:
             buffer = recorder.read(output).buffer

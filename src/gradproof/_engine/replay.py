@@ -1,5 +1,6 @@
 """The shadow: a tape run again in float64, without any of the user's code."""
 
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import NamedTuple
@@ -9,6 +10,8 @@ from torch import Tensor
 
 from gradproof._engine import measures, memory, private, twin
 from gradproof._engine.tape import Buffer, Cut, Load, Mark, Op, Ref, Tape
+
+Watch = defaultdict[Mark, list[Callable[[Tensor], object]]]
 
 
 class Shift(NamedTuple):
@@ -56,7 +59,7 @@ class Replay:
         tape: What to run.
         shifts: Perturbations of the tensors that are older than the run.
         watch: What to call with the tensor at each of some marks. It may change the tensor in place, and must copy
-            what it keeps, as `kept` does.
+            what it keeps, as `store` does.
         holds: Cuts to hold. The first pass that meets a held read sets its value.
     """
 
@@ -177,10 +180,15 @@ class Replay:
         return data
 
 
-def kept(mark: Mark, value: Tensor) -> Tensor:
-    """The tensor at a mark, safe from whatever the rest of the pass does."""
+def store(found: dict[Mark, Tensor], mark: Mark, value: Tensor) -> None:
+    """A listener that keeps the tensor at a mark, safe from whatever the rest of the pass computes."""
     value = measures.dense(value)
-    return value.clone() if mark.ref.buffer.written else value
+    found[mark] = value.clone() if mark.ref.buffer.written else value
+
+
+def store_copy(found: dict[Mark, Tensor], mark: Mark, value: Tensor) -> None:
+    """Like `store`, for a pass in which other listeners may overwrite the same memory."""
+    found[mark] = measures.dense(value).clone()
 
 
 def overwrite(target: Tensor, value: Tensor) -> None:

@@ -10,11 +10,11 @@ from torch import Tensor
 
 from gradproof._engine import causes, measures
 from gradproof._engine.recording import Leaf, Recording
-from gradproof._engine.replay import Replay, overwrite
+from gradproof._engine.replay import Replay, Watch, overwrite, store, store_copy
 from gradproof._engine.subject import Run
 from gradproof._engine.tape import Mark, Node, Op, Tape, node_evidence
 from gradproof._gradients import diagnose
-from gradproof._gradients.shadow import Point, Watch, store
+from gradproof._gradients.shadow import Point
 from gradproof._report import Draft, Finding, Kind
 
 HARMLESS = 1e-4
@@ -170,9 +170,6 @@ def _on_real_inputs(tape: Tape, nodes: list[Node], eps: float, seed: int, backwa
     positions += [position for node in nodes for position in _straight_line(tape, node) if backward]
     replay = _Rough(tape, watch, positions, eps, seed)
 
-    def keep(mark: Mark, value: Tensor) -> None:
-        found[mark] = measures.dense(value).clone()
-
     def take_real(native: Tensor, target: Tensor) -> None:
         if target.layout == native.layout == torch.strided:
             overwrite(target, replay.rounded(measures.wide(native)))
@@ -182,7 +179,7 @@ def _on_real_inputs(tape: Tape, nodes: list[Node], eps: float, seed: int, backwa
             watch[mark].append(partial(take_real, mark.native))
     for node in nodes:
         for mark in node.grad_inputs.values():
-            watch[mark].append(partial(keep, mark))
+            watch[mark].append(partial(store_copy, found, mark))
     replay.run()
     return found
 

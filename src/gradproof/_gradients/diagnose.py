@@ -12,12 +12,13 @@ from gradproof._engine import causes, measures, private
 from gradproof._engine.adjoint import Adjoint
 from gradproof._engine.frames import Line
 from gradproof._engine.recording import upstream
+from gradproof._engine.replay import Watch, store
 from gradproof._engine.tape import Edge, Load, Mark, Node, Tape, node_evidence
 from gradproof._engine.twin import NoTwinError
 from gradproof._gradients import directions, verdict
 from gradproof._gradients.flux import Suspect
 from gradproof._gradients.ladder import Probe
-from gradproof._gradients.shadow import Direction, Shadow, Source, Watch, store
+from gradproof._gradients.shadow import Direction, Shadow, Source
 from gradproof._report import Finding, Kind
 
 _PROBED_ONE_BY_ONE = 8

@@ -15,9 +15,10 @@ from torch import Tensor
 
 from gradproof._engine import measures
 from gradproof._engine.operators import MASK_LEVEL
+from gradproof._engine.replay import Watch
 from gradproof._engine.tape import Edge, Mark, Node
 from gradproof._gradients.ladder import Probe
-from gradproof._gradients.shadow import EPS, Shadow, Term, Watch
+from gradproof._gradients.shadow import EPS, Shadow, Term
 
 
 @dataclass(eq=False)

@@ -17,9 +17,8 @@ _STRAYED = "a Python branch or a shape that depends on rounding"
 
 
 class Checked(NamedTuple):
-    """The shadow and its point at the user's own inputs, and the nodes that were found wrong."""
+    """The shadow's point at the user's own inputs, and the nodes that were found wrong."""
 
-    shadow: Shadow
     point: Point
     blamed: set[Node]
 
@@ -39,7 +38,7 @@ def check(
         decided = judge(shadow, point, subject.generator)
         if not decided.fails:
             _conclude(decided, draft)
-            return Checked(shadow, point, set())
+            return Checked(point, set())
 
         announce("locating the fault")
         open_cuts = [cut for cut in tape.cuts if cut.reads and cut not in shadow.cuts]
@@ -69,7 +68,7 @@ def check(
             shapes = [(name, tuple(tensor.shape)) for name, tensor in subject.arguments]
             found += diagnose.findings(shadow, decided, fresh, shapes)
         draft.findings += found
-        return Checked(shadow, point, {suspect.node for suspect in suspects})
+        return Checked(point, {suspect.node for suspect in suspects})
 
 
 def _accepted(suspect: flux.Suspect, recording: Recording, waivers: Waivers, draft: Draft) -> bool:

@@ -13,12 +13,11 @@ from gradproof._engine import call, causes, frames, measures, private, tree
 from gradproof._engine.frames import Line
 from gradproof._engine.recorder import Recorder
 from gradproof._engine.recording import Recording
-from gradproof._engine.replay import Replay, Shift
+from gradproof._engine.replay import Replay, Shift, store
 from gradproof._engine.subject import Subject, float_outputs
 from gradproof._engine.tape import Mark, Place, Tape, flatten
 from gradproof._gradients import ladder
 from gradproof._gradients.accuracy import HARMLESS
-from gradproof._gradients.shadow import store
 from gradproof._gradients.verdict import CONSTANTS
 from gradproof._report import Draft, Finding, Kind
 

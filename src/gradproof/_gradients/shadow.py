@@ -19,10 +19,8 @@ from torch import Tensor
 from gradproof._engine import measures
 from gradproof._engine.adjoint import Adjoint
 from gradproof._engine.recording import Recording
-from gradproof._engine.replay import Holds, Replay, Shift, kept, overwrite
+from gradproof._engine.replay import Holds, Replay, Shift, Watch, overwrite, store
 from gradproof._engine.tape import Buffer, Cut, Load, Mark, Node, Op
-
-Watch = defaultdict[Mark, list[Callable[[Tensor], object]]]
 
 EPS = 2.0**-52
 _LARGE = 2**21
@@ -241,11 +239,6 @@ class Shadow:
                     source.value.ref.add_into(moved, *direction[source])
             result.update({source: (source.value.ref.view(moved), 1.0) for source in group})
         return result
-
-
-def store(found: dict[Mark, Tensor], mark: Mark, value: Tensor) -> None:
-    """A listener that keeps the tensor at a mark."""
-    found[mark] = kept(mark, value)
 
 
 def _overlap(group: list[Source]) -> bool:
