@@ -11,8 +11,9 @@ if TYPE_CHECKING:
     from gradproof._compare import compare
     from gradproof._gradients import check_gradients
     from gradproof._report import Finding, GradproofError, Report
+    from gradproof._traces import diff, open_trace, record
 
-__all__ = ["Finding", "GradproofError", "Report", "check", "check_gradients", "compare"]
+__all__ = ["Finding", "GradproofError", "Report", "check", "check_gradients", "compare", "diff", "open_trace", "record"]
 
 _HOMES = {
     "Finding": "_report",
@@ -21,6 +22,9 @@ _HOMES = {
     "check": "_check",
     "check_gradients": "_gradients",
     "compare": "_compare",
+    "diff": "_traces",
+    "open_trace": "_traces",
+    "record": "_traces",
 }
 
 

@@ -44,9 +44,7 @@ def check(
     """
     __tracebackhide__ = True
     arguments.loss(loss)
-    optimizers = [] if optimizer is None else list(optimizer) if isinstance(optimizer, Iterable) else [optimizer]
-    if not all(hasattr(each, "param_groups") for each in optimizers):
-        raise GradproofError("optimizer= must be a torch optimizer, or a list of them.")
+    optimizers = arguments.optimizers(optimizer)
     draft = Draft()
     claim = examine(draft, model, args, kwargs, loss=loss, allow=allow, include=include, seed=seed)
     if optimizers and isinstance(model, nn.Module):

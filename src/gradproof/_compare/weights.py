@@ -1,7 +1,7 @@
 """The weights that each pair's own code reads: equal, equal up to a cast, or different, and then how."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 
 import torch
@@ -100,7 +100,7 @@ class Weights:
         spare = {role: {w.name: w for held in self.of.values() for w in held.spare[role]} for role in ROLES}
         for name in [name for name in spare["reference"] if name in spare["candidate"]]:
             a, b = spare["reference"][name], spare["candidate"][name]
-            if (a, b) in self._couples or _aligned(a.value, b.value) is _as_is:
+            if (a, b) in self._couples or aligned(a.value, b.value) is _as_is:
                 self._couples[a, b] = self._couples.get((a, b)) or self._couple(a, b)
                 for held in self.of.values():
                     held.spare = {role: [w for w in held.spare[role] if w not in (a, b)] for role in ROLES}
@@ -116,7 +116,7 @@ class Weights:
         result = Holdings(spare={"reference": left, "candidate": right})
         tests: list[Callable[[Weight, Weight], bool]] = [
             lambda a, b: a.name.split(".")[-2:] == b.name.split(".")[-2:],
-            lambda a, b: len(left) > 1 and _aligned(a.value, b.value) is not None,
+            lambda a, b: len(left) > 1 and aligned(a.value, b.value) is not None,
             lambda a, b: a.name.split(".")[-1] == b.name.split(".")[-1] and len(left) == len(right),
             lambda a, b: sorted(a.ref.shape) == sorted(b.ref.shape) and len(left) == len(right),
         ]
@@ -137,7 +137,7 @@ class Weights:
         return result
 
     def _couple(self, a: Weight, b: Weight) -> Couple:
-        align = _aligned(a.value, b.value)
+        align = aligned(a.value, b.value)
         same = a.ref.shape == b.ref.shape
         couple = self._couples[a, b] = Couple(a, b, align, align is None or (same and align is not _as_is))
         if measures.is_float(a.ref.dtype) and measures.is_float(b.ref.dtype):
@@ -150,10 +150,13 @@ class Weights:
         return couple
 
 
-def describe(couple: Couple, others: list[Weight]) -> tuple[str, str]:
-    """A label for the way in which a weight differs, and words that finish "The weight ..."."""
-    raw, theirs = couple.reference.value, couple.candidate.value.to(couple.reference.value.device)
-    if couple.align is not None:
+def describe(raw: Tensor, theirs: Tensor, others: Iterable[tuple[str, Tensor]]) -> tuple[str, str]:
+    """A label for the way in which a weight differs, and words that finish "The weight ...".
+
+    `raw` is the reference's, and `others` are the rest of the reference's weights.
+    """
+    theirs = theirs.to(raw.device)
+    if aligned(raw, theirs) not in (None, _as_is):
         return "transposed", "is transposed"
     if raw.shape != theirs.shape:
         if _close(raw.reshape(-1), theirs.reshape(-1)):
@@ -167,10 +170,10 @@ def describe(couple: Couple, others: list[Weight]) -> tuple[str, str]:
     for dtype in (torch.bfloat16, torch.float16):
         if not raw.is_complex() and torch.equal(raw.to(dtype).double(), b):
             return "rounded", f"was rounded to {measures.dtype_name(dtype)} on its way"
-    other = next((w for w in others if w is not couple.reference and _aligned(w.value, theirs) is _as_is), None)
+    other = next((name for name, value in others if aligned(value, theirs) is _as_is), None)
     constant = bool((b == b.reshape(-1)[0]).all())
     if other is not None and not constant:
-        return "misplaced", f"holds the values of the reference's {other.name}"
+        return "misplaced", f"holds the values of the reference's {other}"
     noise = 2 * max(measures.eps(raw.dtype), measures.eps(theirs.dtype)) * measures.norm(b)
     error, shift = measures.distance(a, b), (b - a).mean()
     ratio = measures.dot(a, b) / (measures.norm(a) ** 2 or 1.0)
@@ -196,7 +199,7 @@ def _as_is(tensor: Tensor) -> Tensor:
     return tensor
 
 
-def _aligned(a: Tensor, b: Tensor) -> Callable[[Tensor], Tensor] | None:
+def aligned(a: Tensor, b: Tensor) -> Callable[[Tensor], Tensor] | None:
     """How to lay out `b` so that it equals `a` up to a cast, if that is possible."""
     b = b.to(a.device)
     if a.shape == b.shape and _close(a, b):

@@ -12,7 +12,7 @@ from gradproof._compare.accuracy import Loss
 from gradproof._compare.flows import Graph
 from gradproof._compare.pairs import ROLES, Pair, Role
 from gradproof._compare.shadows import Setting, is_below
-from gradproof._engine import causes, frames, measures, private
+from gradproof._engine import causes, frames, measures, private, sites
 from gradproof._engine.frames import Line
 from gradproof._engine.tape import Op, Ref
 from gradproof._report import Finding, Kind
@@ -50,7 +50,8 @@ def of_weights(setting: Setting, pair: Pair) -> Keyed | None:
     if not couples:
         return None
     first = couples[0]
-    label, words = weights.describe(first, setting.weights.reference)
+    others = ((weight.name, weight.value) for weight in setting.weights.reference if weight is not first.reference)
+    label, words = weights.describe(first.reference.value, first.candidate.value, others)
     evidence: dict[str, Any] = {"cause": label}
     if first.reference.ref.shape == first.candidate.ref.shape and measures.is_float(first.reference.ref.dtype):
         values = first.candidate.value.to(first.reference.value.device), first.reference.value
@@ -221,17 +222,8 @@ def settings(pair: Pair) -> list[str]:
     """Plain attributes in which the two modules differ."""
     if pair.reference.module is None or pair.candidate.module is None:
         return []
-    ours, theirs = (vars(private.unwrapped(module)) for module in (pair.reference.module, pair.candidate.module))
-    simple = (bool, int, float, str, type(None))
-
-    def shown(value: Any) -> bool:
-        return isinstance(value, simple) or (isinstance(value, tuple) and all(isinstance(v, simple) for v in value))
-
-    keys = [k for k in theirs if k in ours and not k.startswith("_") and shown(ours[k]) and shown(theirs[k])]
-    differing = [key for key in keys if ours[key] != theirs[key]]
-    if len(differing) > 1 or pair.reference.type != pair.candidate.type:
-        differing = [key for key in differing if key != "training"]
-    return [f"{key}={theirs[key]!r:.40} and the reference {key}={ours[key]!r:.40}" for key in differing]
+    both = sites.settings(pair.reference.module), sites.settings(pair.candidate.module)
+    return list(sites.differing(*both, pair.reference.type == pair.candidate.type).values())
 
 
 def _clues(setting: Setting, pair: Pair) -> list[str]:

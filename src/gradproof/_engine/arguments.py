@@ -55,6 +55,23 @@ def loss(value: Any) -> None:
         raise GradproofError("loss= must be a function of the model's output, such as lambda out: out.loss.")
 
 
+def optimizers(value: Any) -> list[torch.optim.Optimizer]:
+    """One optimizer, several or none. Accelerate's wrapper stands for the one inside it."""
+    found = [] if value is None else list(value) if isinstance(value, Iterable) else [value]
+    if not all(hasattr(each, "param_groups") for each in found):
+        raise GradproofError("optimizer= must be a torch optimizer, or a list of them.")
+    inner = [each.optimizer if isinstance(getattr(each, "optimizer", None), torch.optim.Optimizer) else each for each in found]
+    return list({id(each): each for each in inner}.values())
+
+
+def module(value: Any, job: str) -> nn.Module:
+    """A model that must be a module."""
+    if not isinstance(value, nn.Module):
+        what = f"the class {value.__name__}" if isinstance(value, type) else type(value).__name__
+        raise GradproofError(f"{job} needs an instance of nn.Module, not {what}.")
+    return value
+
+
 def seed(value: Any) -> int:
     """The seed to use, which a front end may override."""
     if not isinstance(value, int) or not 0 <= value < 2**63:

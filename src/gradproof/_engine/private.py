@@ -1,6 +1,7 @@
 """Every private name of torch that gradproof relies on. A new torch release is checked here first."""
 
 import functools
+import sys
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
@@ -200,6 +201,63 @@ def around_modules(wrapper: Callable[..., Any]) -> AbstractContextManager[None]:
         return wrapper(module, functools.partial(original, module), args, kwargs)
 
     return patched(nn.Module, "_call_impl", call)
+
+
+def around_calls(wrapper: Callable[..., Any]) -> AbstractContextManager[None]:
+    """Like `around_modules`, but further out: it also sees a module after `.compile()`, and never compiled code."""
+    original = nn.Module.__call__
+
+    def call(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+        if torch.compiler.is_compiling():
+            return original(module, *args, **kwargs)
+        return wrapper(module, functools.partial(original, module), args, kwargs)
+
+    return patched(nn.Module, "__call__", call)
+
+
+def around_backwards(wrapper: Callable[..., Any]) -> AbstractContextManager[None]:
+    """Send each `backward` and `autograd.grad` through `wrapper((accumulates, creates graph), run, args, kwargs)`."""
+    original = vars(torch.autograd)["_engine_run_backward"]
+
+    def run(*args: Any, **kwargs: Any) -> Any:
+        return wrapper((bool(kwargs.get("accumulate_grad")), bool(args[3])), original, args, kwargs)
+
+    return patched(torch.autograd, "_engine_run_backward", run)
+
+
+def uncompiled(function: Callable[..., Any]) -> Callable[..., Any]:
+    """The function, run as it is even when compiled code calls it."""
+    shielded = torch._disable_dynamo(functools.partial(function))
+    return lambda *args: (shielded if "torch._dynamo" in sys.modules else function)(*args)
+
+
+@contextmanager
+def invisible() -> Iterator[None]:
+    """Arithmetic that no mode, autocast or graph of the user's takes part in."""
+    with unobserved(), torch._C.DisableTorchFunction(), no_autocast(), torch.no_grad():
+        yield
+
+
+def in_function_forward() -> bool:
+    """Whether the forward of an `autograd.Function` is running, as under reentrant checkpointing."""
+    return not (torch.is_grad_enabled() or torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled())
+
+
+def version(tensor: Tensor) -> int:
+    """Counts the in-place operators that a tensor's memory has seen."""
+    return 0 if tensor.is_inference() else tensor._version
+
+
+def hook_first(tensor: Tensor, hook: Callable[[Tensor], None]) -> Any:
+    """Register a hook ahead of those that a tensor has, and return its handle. None if it has no hooks."""
+    hooks = tensor._backward_hooks
+    if not hooks:
+        return None
+    others = dict(hooks)
+    hooks.clear()
+    handle = tensor.register_hook(hook)
+    hooks.update(others)
+    return handle
 
 
 def on_grad_mode(listener: Callable[[bool], None]) -> AbstractContextManager[None]:

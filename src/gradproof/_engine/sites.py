@@ -67,6 +67,10 @@ class Sites:
         """The first name of a module, if it has one."""
         return self._paths.get(id(module))
 
+    def aliases(self) -> dict[str, str]:
+        """The first path of each module that has several, by its other paths."""
+        return {name: path for path, names in self._aliases.items() for name in names if name != path}
+
     def modules(self) -> dict[str, nn.Module]:
         """Every module under each of its names; a wrapper hides the module that it wraps."""
         named = [
@@ -124,6 +128,25 @@ class Sites:
         self.called = [_entry(self.stack, None if start or root is None else private.unwrapped(root))]
         with private.around_modules(around):
             yield
+
+
+def settings(module: nn.Module) -> dict[str, Any]:
+    """The plain public attributes of a module, such as `eps`."""
+    simple = (bool, int, float, str, type(None))
+    return {
+        key: value
+        for key, value in vars(private.unwrapped(module)).items()
+        if not key.startswith("_")
+        and (isinstance(value, simple) or (isinstance(value, tuple) and all(isinstance(v, simple) for v in value)))
+    }
+
+
+def differing(reference: Mapping[str, Any], candidate: Mapping[str, Any], same_type: bool = True) -> dict[str, str]:
+    """Words for each setting in which two modules differ. Train mode counts only when nothing else tells them apart."""
+    keys = [key for key in candidate if key in reference and reference[key] != candidate[key]]
+    if len(keys) > 1 or not same_type:
+        keys = [key for key in keys if key != "training"]
+    return {key: f"{key}={candidate[key]!r:.40} and the reference {key}={reference[key]!r:.40}" for key in keys}
 
 
 def _entry(stack: Stack, module: nn.Module | None) -> dict[str, Any]:

@@ -19,3 +19,8 @@ class Kind(StrEnum):
     DIFFERENT_WEIGHTS = "different-weights"
     DIFFERENT_GRADIENT = "different-gradient"
     LOST_PRECISION = "lost-precision"
+    DIFFERENT_BATCH = "different-batch"
+    DIFFERENT_DRAWS = "different-draws"
+    DIFFERENT_UPDATE = "different-update"
+    DIFFERENT_BITS = "different-bits"
+    SKIPPED_STEP = "skipped-step"

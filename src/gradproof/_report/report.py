@@ -57,6 +57,8 @@ class Report:
         resolution: The smallest relative error that the check would have seen, at its coarsest part.
         sites: The call sites in the order of execution, each a dict with "site", "type" and "depth". A comparison
             adds "status", and where measured "error", "honest" and "gap".
+        drift: For two recorded runs, how far apart they are at each step: dicts with "step", and where measured
+            "weights", "output" and "gradients".
     """
 
     title: str
@@ -66,6 +68,7 @@ class Report:
     notes: list[str] = field(default_factory=list)
     resolution: float | None = None
     sites: list[dict[str, Any]] = field(default_factory=list)
+    drift: list[dict[str, Any]] = field(default_factory=list)
 
     @property
     def ok(self) -> bool:
@@ -144,6 +147,7 @@ class Draft:
     doubts: list[str] = field(default_factory=list)
     resolutions: list[float] = field(default_factory=list)
     sites: list[dict[str, Any]] = field(default_factory=list)
+    drift: list[dict[str, Any]] = field(default_factory=list)
 
     def note(self, text: str) -> None:
         """Add something worth knowing, once."""
@@ -180,7 +184,7 @@ class Draft:
             notes = self.doubts[1:] + self.notes
         else:
             resolution = max(self.resolutions)
-            verdict, summary = "pass", f"{claim}, at a resolution of {resolution:.0e}."
+            verdict, summary = "pass", f"{claim}, at a resolution of {resolution:.0e}." if resolution else f"{claim}."
             notes = self.notes
         return Report(
             title=title,
@@ -190,4 +194,5 @@ class Draft:
             notes=notes,
             resolution=resolution,
             sites=self.sites,
+            drift=self.drift,
         )

@@ -68,6 +68,9 @@ def _paragraph(text: str, first: str, rest: str, style: str) -> Iterator[_Line]:
 def facts(finding: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
     """The labelled lines under a finding's message."""
     evidence = finding["evidence"]
+    if finding["step"] is not None:
+        part = f", micro-batch {evidence['micro_batch']}" if "micro_batch" in evidence else ""
+        yield "step", f"{finding['step']}{part} ({finding['phase']})"
     if finding["site"] is not None:
         yield "site", listing([site or "(root)" for site in evidence.get("sites", [finding["site"]])])
     if finding["names"]:

@@ -1,0 +1,1 @@
+"""Watches a training run without changing it."""

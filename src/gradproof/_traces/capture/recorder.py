@@ -1,0 +1,211 @@
+"""`record`: counts the steps of a training run, and watches the chosen ones."""
+
+import difflib
+import os
+import re
+from collections.abc import Callable, Iterable
+from contextlib import ExitStack
+from types import TracebackType
+from typing import Any, Literal, Self
+
+import torch
+from torch import nn
+from torch.optim import Optimizer
+from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
+
+from gradproof._engine import arguments, private
+from gradproof._engine.arguments import Globs
+from gradproof._report import GradproofError
+from gradproof._traces.capture import taps
+from gradproof._traces.capture.scope import Scope
+from gradproof._traces.capture.watcher import StepWatcher, warn
+from gradproof._traces.store import folder
+
+
+def record(
+    model: nn.Module,
+    path: str | os.PathLike[str],
+    *,
+    steps: int | Iterable[int] | None = None,
+    optimizer: Optimizer | Iterable[Optimizer] | None = None,
+    detail: Literal["full", "sketch"] = "full",
+    include: Globs | None = None,
+    exclude: Globs | None = None,
+    overwrite: bool = False,
+    first_step: int = 0,
+) -> "Recorder":
+    """Record a training run inside a `with`, for `diff` and `open_trace`. The run's bits do not change.
+
+    A step ends when each optimizer has stepped or a gradient scaler has skipped it, at `recorder.step()` when no
+    optimizer is given, and at the end of the `with`. A step that cannot be written is lost with a warning.
+
+    Args:
+        model: The module to watch.
+        path: A new or empty folder.
+        steps: Which steps to record, counted from 0. By default all.
+        optimizer: One or several.
+        detail: "full" keeps every tensor, "sketch" about 5 KB of each.
+        include: Globs of the only call sites to record, with the weights inside them.
+        exclude: Globs of call sites and weights to leave out.
+        overwrite: Replace a trace that is at `path`. Nothing else is ever removed.
+        first_step: The number of the first step, for a run that resumes from a checkpoint.
+
+    Raises:
+        GradproofError: An argument is wrong, or something is at `path`.
+    """
+    arguments.module(model, "record")
+    scope = Scope.of(path, steps, detail, include, exclude, overwrite)
+    scope.sites.add("", model)
+    if type(first_step) is not int or not 0 <= first_step < 10**17:
+        raise GradproofError(f"first_step must be a whole number from 0, not {first_step!r:.40}.")
+    optimizers = arguments.optimizers(optimizer)
+    if not all(isinstance(each, Optimizer) for each in optimizers):
+        raise GradproofError("optimizer= must be a torch optimizer. For another kind, leave it out and call recorder.step().")
+    require_matches(scope)
+    return Recorder(scope, optimizers, first_step)
+
+
+def require_matches(scope: Scope) -> None:
+    """A glob of `include=` that names nothing would record nothing."""
+    names = [*scope.sites.modules(), *(name for root in scope.sites.roots.values() for name, _ in root.named_parameters())]
+    for glob in scope.include or ():
+        if not any(scope.sites.matches(name, [re.sub(r"#[\d*?]+$", "", glob)]) for name in names):
+            close = ", ".join(difflib.get_close_matches(glob, [name for name in names if name], cutoff=0))
+            raise GradproofError(f"include={glob!r} matches no module of the model." + f" The closest are {close}." * bool(close))
+
+
+class Recorder:
+    """The context that `record` returns."""
+
+    def __init__(self, scope: Scope, optimizers: list[Optimizer], first_step: int = 0) -> None:
+        self._scope, self._optimizers, self._number = scope, optimizers, first_step
+        self._state: Literal["new", "open", "closed"] = "new"
+        self._whole_run, self._this_step = ExitStack(), ExitStack()
+        self._watcher: StepWatcher | None = None
+        self._stepped: list[Optimizer] = []
+        self._running: list[Optimizer] = []
+        self._skips: list[int] = []
+        self._reached = False
+        self._written: list[int] = []
+
+    def __enter__(self) -> Self:
+        if self._state != "new":
+            raise GradproofError("A recorder works once. Call gp.record again, with another folder.")
+        folder.create(self._scope.path, self._scope.detail, self._scope.overwrite)
+        try:
+            self._state = "open"
+            self._whole_run.enter_context(register_optimizer_step_pre_hook(private.uncompiled(self._before_update)))
+            self._whole_run.enter_context(register_optimizer_step_post_hook(private.uncompiled(self._after_update)))
+            self._whole_run.enter_context(taps.SCALER_STEPS.listening(self._around_scaler))
+            self._begin()
+        except BaseException:
+            self._close()
+            raise
+        return self
+
+    def __exit__(self, kind: type | None, error: BaseException | None, trace: TracebackType | None) -> None:
+        try:
+            if self._watcher is not None:
+                self._watcher.step.interrupted = error is not None and not isinstance(error, SystemExit)
+            self._end(even_if_idle=False)
+        finally:
+            self._close()
+        if error is None and not self._written:
+            warn(f"recorded nothing in {self._scope.path}: the run ended in step {self._number}.")
+
+    def step(self) -> None:
+        """End the present step. With an optimizer that happens by itself, and this call does nothing."""
+        if self._state != "open":
+            raise GradproofError("recorder.step() works only inside the with: write `with gp.record(...) as recorder:`.")
+        if not self._optimizers:
+            self._advance()
+
+    def _close(self) -> None:
+        self._state = "closed"
+        with self._whole_run, self._this_step:
+            if self._watcher is not None:
+                self._watcher.abandon()
+
+    def _begin(self) -> None:
+        if self._scope.steps is None or self._number in self._scope.steps:
+            self._watcher = StepWatcher(self._scope, self._number, self._expects_optimizer)
+            self._this_step.enter_context(taps.MODULES.listening(self._around_module))
+            self._this_step.enter_context(taps.BACKWARDS.listening(private.uncompiled(self._around_backward)))
+
+    def _around_module(self, module: nn.Module, run: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        watcher = self._watcher
+        return run(*args, **kwargs) if watcher is None else watcher.around_module(module, run, args, kwargs)
+
+    def _around_backward(self, kind: tuple[bool, bool], run: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        watcher = self._watcher
+        return run(*args, **kwargs) if watcher is None else watcher.around_backward(kind, run, args, kwargs)
+
+    def _end(self, even_if_idle: bool) -> None:
+        self._this_step.close()
+        if self._watcher is not None:
+            self._watcher.step.skips = self._skips[-1000:]
+            self._written += [self._number] * self._watcher.finish(even_if_idle)
+        self._watcher = None
+
+    def _advance(self) -> None:
+        self._end(even_if_idle=True)
+        self._number += 1
+        self._stepped.clear()
+        self._begin()
+
+    def _expects_optimizer(self) -> bool:
+        return bool(self._optimizers)
+
+    def _concerns(self, optimizer: Optimizer) -> bool:
+        """An optimizer that was not given still tells its settings, if it trains the model."""
+        return optimizer in self._optimizers or (self._watcher is not None and self._trains_model(optimizer))
+
+    def _trains_model(self, optimizer: Optimizer) -> bool:
+        held = {id(p) for group in optimizer.param_groups for p in group["params"]}
+        return any(id(p) in held for root in self._scope.sites.roots.values() for p in root.parameters())
+
+    def _before_update(self, optimizer: Optimizer, args: Any, kwargs: Any) -> None:
+        if self._concerns(optimizer):
+            self._reached = True
+            self._running.append(optimizer)  # a subclass's step may call its parent's
+            if len(self._running) == 1 and not _has_closure(args, kwargs):
+                self._observe(optimizer)
+
+    def _after_update(self, optimizer: Optimizer, args: Any, kwargs: Any) -> None:
+        if self._running and self._running[-1] is optimizer:
+            self._running.pop()
+            if not self._running:
+                if _has_closure(args, kwargs):
+                    self._observe(optimizer)
+                self._count(optimizer, skipped=bool(getattr(optimizer, "found_inf", False)))
+
+    def _around_scaler(self, scaler: torch.amp.GradScaler, run: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        (optimizer,) = arguments.optimizers(args[0] if args else kwargs.get("optimizer")) or [None]
+        if optimizer is None or not scaler.is_enabled() or not self._concerns(optimizer):
+            return run(*args, **kwargs)
+        if self._watcher is not None:
+            self._watcher.step.scale = scaler.get_scale() or 1.0
+        self._reached = False
+        result = run(*args, **kwargs)
+        if not self._reached:
+            self._count(optimizer, skipped=True)
+        return result
+
+    def _observe(self, optimizer: Optimizer) -> None:
+        if self._watcher is not None:
+            self._watcher.safely(self._watcher.weights.find)
+            self._watcher.safely(self._watcher.weights.at_optimizer, optimizer)
+
+    def _count(self, optimizer: Optimizer, skipped: bool) -> None:
+        if skipped and self._number not in self._skips[-1:]:
+            self._skips.append(self._number)
+        if optimizer in self._optimizers:
+            again = optimizer in self._stepped  # then another one is idle, and the step must not wait for it
+            self._stepped.append(optimizer)
+            if again or len(self._stepped) == len(self._optimizers):
+                self._advance()
+
+
+def _has_closure(args: Any, kwargs: Any) -> bool:
+    """Then the gradients are made within the optimizer's step."""
+    return any(callable(arg) for arg in [*args[1:], kwargs.get("closure")])

@@ -1,0 +1,132 @@
+"""Records a script that knows nothing of gradproof, by finding its model and its optimizers as it runs."""
+
+import os
+import runpy
+import sys
+import weakref
+from collections.abc import Callable, Sequence
+from types import FrameType
+from typing import Any, Self
+
+from torch import nn
+from torch.optim import Optimizer
+
+from gradproof._engine import private
+from gradproof._report import GradproofError
+from gradproof._traces.capture import taps
+from gradproof._traces.capture.recorder import Recorder, require_matches
+from gradproof._traces.capture.scope import Scope
+from gradproof._traces.capture.watcher import StepWatcher
+from gradproof._engine.sites import Sites
+
+
+class ScriptRecorder(Recorder):
+    """The model is the first module to be called whose weights an optimizer holds, or one of the class `wanted`.
+
+    Other such modules join it under their class names, up to the end of the first step.
+    """
+
+    def __init__(self, scope: Scope, wanted: str | None) -> None:
+        super().__init__(scope, [])
+        self._wanted = wanted
+        self._made: list[weakref.ref[Optimizer]] = []
+        self._guessed = False
+        self._depth = 0
+        self.problem: GradproofError | None = None
+
+    @property
+    def written(self) -> list[int]:
+        """The steps on disk."""
+        return self._written
+
+    @property
+    def models(self) -> list[str]:
+        """The classes of the modules that were found."""
+        return [type(private.unwrapped(root)).__name__ for root in self._scope.sites.roots.values()]
+
+    def __enter__(self) -> Self:
+        self._this_step.enter_context(taps.MODULES.listening(self._search))
+        self._whole_run.enter_context(taps.NEW_OPTIMIZERS.listening(self._made_one))
+        try:
+            return super().__enter__()
+        except BaseException:
+            self._close()
+            raise
+
+    def run(self, script: str, arguments: Sequence[str]) -> None:
+        """Run a file as `python script arguments` would."""
+        before = sys.argv, list(sys.path)
+        sys.argv = [script, *arguments]
+        sys.path.insert(0, os.path.dirname(os.path.abspath(script)))
+        try:
+            runpy.run_path(script, run_name="__main__")
+        finally:
+            sys.argv, sys.path[:] = before
+
+    def _made_one(self, optimizer: Optimizer, run: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        result = run(*args, **kwargs)
+        self._made.append(weakref.ref(optimizer))
+        return result
+
+    def _alive(self) -> list[Optimizer]:
+        return [optimizer for weak in self._made if (optimizer := weak()) is not None]
+
+    def _concerns(self, optimizer: Optimizer) -> bool:
+        if not self._optimizers or optimizer not in self._optimizers:
+            known = [each for each in [*self._alive(), optimizer] if self._trains_model(each)]
+            self._optimizers[:] = list({id(each): each for each in known}.values())
+        return optimizer in self._optimizers
+
+    def _expects_optimizer(self) -> bool:
+        return bool(self._made)
+
+    def _search(self, module: nn.Module, run: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        if self._scope.sites.path(private.unwrapped(module)) is None and (self._wanted or not self._depth):
+            self._consider(module if self._wanted else _outermost(module))
+        self._depth += 1
+        try:
+            if private.is_compiled(module) and self._watcher is None:
+                with taps.MODULES.lifted():
+                    return run(*args, **kwargs)
+            return run(*args, **kwargs)
+        finally:
+            self._depth -= 1
+
+    def _consider(self, module: nn.Module) -> None:
+        sites, name = self._scope.sites, type(private.unwrapped(module)).__name__
+        held = {id(p) for each in self._alive() for group in each.param_groups for p in group["params"]}
+        trained = any(id(p) in held for p in module.parameters())
+        if self._wanted is not None:
+            if name != self._wanted or sites.roots:
+                return
+        elif not trained and (held or sites.roots or next(module.parameters(), None) is None):
+            return
+        elif self._guessed and trained and not any(map(self._trains_model, self._alive())):
+            self._restart()  # the first guess was some other model, run before there was an optimizer
+            sites = self._scope.sites
+        self._guessed = not trained
+        prefixes = ["", name, *(f"{name}{number}" for number in range(2, len(sites.roots) + 2))]
+        sites.add(next(prefix for prefix in prefixes if prefix not in sites.roots), module)
+        try:
+            require_matches(self._scope)
+            self.problem = None
+        except GradproofError as error:
+            self.problem = error
+
+    def _restart(self) -> None:
+        self._scope.sites = Sites({})
+        if self._watcher is not None:
+            self._watcher.abandon()
+            self._watcher = StepWatcher(self._scope, self._number, self._expects_optimizer)
+
+
+def _outermost(module: nn.Module) -> nn.Module:
+    """The model around a module, when the script calls one of the model's methods rather than the model."""
+    frame: FrameType | None = sys._getframe()
+    while frame is not None:
+        if frame.f_code.co_varnames[:1] == ("self",):
+            owner = frame.f_locals.get("self")
+            if isinstance(owner, nn.Module) and any(part is module for part in owner.modules()):
+                module = owner
+        frame = frame.f_back
+    return module

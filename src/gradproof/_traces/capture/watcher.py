@@ -1,0 +1,214 @@
+"""Everything that happens during one recorded step."""
+
+import os
+import sys
+import threading
+import warnings
+from collections import Counter
+from collections.abc import Callable
+from contextlib import nullcontext
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from gradproof._engine import frames, measures, private, sites, tree
+from gradproof._traces.capture import environment, taps
+from gradproof._traces.capture.gradients import GradientWatcher, Span
+from gradproof._traces.capture.scope import Scope
+from gradproof._traces.capture.weights import WeightWatcher, plain
+from gradproof._traces.store import layout, sketch
+from gradproof._traces.store.steps import Call, Described, MicroBatch, Port, Step, Value
+from gradproof._traces.store.writer import StepWriter
+
+
+class StepWatcher:
+    """Listens to modules and backwards. An error of its own loses the step, and never reaches the training."""
+
+    def __init__(self, scope: Scope, number: int, expects_optimizer: Callable[[], bool]) -> None:
+        self.step = Step(number)
+        self.weights = WeightWatcher(scope, self.step, self._store)
+        self._scope, self._expects_optimizer = scope, expects_optimizer
+        self._gradients = GradientWatcher(self._store, self.safely)
+        self._writer: StepWriter | None = None
+        self._lock = threading.RLock()  # each device's backward has a thread of its own
+        self._process = os.getpid()
+        self._thread: int | None = None
+        self._over = self._backward_ran = self._spent = self._in_backward = False
+        self._modules: list[nn.Module] = []
+        self._calls: list[Call] = []
+        self._counts: Counter[str] = Counter()
+        self._device = torch.device("cpu")
+
+    def safely(self, work: Callable[..., Any], *args: Any) -> Any:
+        """Do a piece of the recording, unless the step is over or lost."""
+        with self._lock:
+            if self._over:
+                return None
+            try:
+                with private.invisible():
+                    return work(*args)
+            except Exception as error:
+                self.abandon()
+                warn(f"could not record step {self.step.number} in {self._scope.path}: {error}. The training goes on.")
+                return None
+
+    def around_module(self, module: nn.Module, run: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        """Make one call of any module, and record it if it is the model's."""
+        inner = private.unwrapped(module)
+        path = self._scope.sites.path(inner)
+        with taps.MODULES.lifted() if private.is_compiled(module) else nullcontext():
+            wrapped = bool(self._modules) and self._modules[-1] is inner
+            if path is None or wrapped or self._over or not self._in_plain_forward():
+                return run(*args, **kwargs)
+            mode = "grad" if torch.is_grad_enabled() else "hidden" if private.in_function_forward() else "no_grad"
+            autocast = _autocast()
+            self._modules.append(inner)
+            self._thread, depth = threading.get_ident(), len(self._calls)
+            try:
+                opened = self.safely(self._enter, path, module, mode, autocast, args, kwargs)
+                result = run(*args, **kwargs)
+                self.safely(self._leave, opened, result)
+            except BaseException:
+                if len(self._modules) == 1 and self.step.micro_batches:
+                    self.step.micro_batches[-1].failed = self._spent = True
+                    self._gradients.forget()
+                raise
+            finally:
+                self._modules.pop()
+                del self._calls[depth:]
+            return result
+
+    def around_backward(self, kind: tuple[bool, bool], run: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        """Run a backward, and store the gradients that it leaves."""
+        accumulates, creates_graph = kind
+        if self._in_backward or self._modules or private.running_node() is not None or os.getpid() != self._process:
+            return run(*args, **kwargs)
+        if accumulates and not self._backward_ran:
+            self.safely(self.weights.before_backward)
+        self._in_backward, self._gradients.listening = True, accumulates or not creates_graph
+        try:
+            result = run(*args, **kwargs)
+        finally:
+            self._in_backward, self._gradients.listening = False, True
+        self.safely(self._gradients.settle)
+        if accumulates:
+            self._backward_ran = self._spent = True
+            self.safely(self.weights.after_backward, not self._expects_optimizer())
+        return result
+
+    def finish(self, even_if_idle: bool) -> bool:
+        """Publish the step, and tell whether that worked."""
+        done = (even_if_idle or self._writer is not None) and bool(self.safely(self._publish))
+        self.abandon()
+        return done
+
+    def abandon(self) -> None:
+        """Stop listening, and remove what is unfinished."""
+        self._over = True
+        self._gradients.close()
+        if self._writer is not None:
+            self._writer.discard()
+
+    def note(self, text: str) -> None:
+        """Keep something that a reader of the trace should know."""
+        if text not in self.step.notes:
+            self.step.notes.append(text)
+
+    def _publish(self) -> bool:
+        if not self.step.micro_batches:
+            self.note("No call of the model was seen. Of a model inside a compiled function only the weights are.")
+        self.weights.find()
+        self.weights.finish()
+        self.step.environment = self.step.environment or environment.describe(self._device)
+        self.step.aliases = self._scope.sites.aliases()
+        self._opened().finish(self.step)
+        return True
+
+    def _in_plain_forward(self) -> bool:
+        """Recomputation in a backward is no new call, and traced or captured code has no values to read."""
+        elsewhere = os.getpid() != self._process or (bool(self._modules) and self._thread != threading.get_ident())
+        capturing = torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
+        return not (elsewhere or capturing or private.running_node() or private.in_transform() or torch.jit.is_tracing())
+
+    def _enter(
+        self, path: str, module: nn.Module, mode: Any, autocast: str | None, args: Any, kwargs: Any
+    ) -> tuple[Span, list[Tensor]] | None:
+        tensors: dict[str, Tensor] = {}
+        given = {"tuple": [layout.flatten(args, "args", tensors), layout.flatten(kwargs, "kwargs", tensors)]}
+        if len(self._modules) == 1:
+            self.weights.find()
+            last = self.step.micro_batches[-1] if self.step.micro_batches and not self._spent else None
+            if last is None or (path == "" and self._counts[path]) or last.training != (mode != "no_grad"):
+                self._begin(module, mode, given, tensors)
+        count = self._counts[path]
+        self._counts[path] += 1
+        site = f"{path}#{count}" if count else path
+        if not self._scope.covers(site) or len(self._calls) > tree.MAX_DEPTH:
+            return None
+        call = Call(site, self._ports(tensors), given=given, mode=mode, autocast=autocast)
+        call.compiled = private.is_compiled(module)
+        if call.compiled:
+            self.note("Of a compiled module only the boundary and the weights are seen, not the call sites inside.")
+        if path not in self.step.modules:
+            inner = private.unwrapped(module)
+            line = frames.definition(getattr(inner, "forward", None))
+            self.step.modules[path] = Described(type(inner).__name__, plain(sites.settings(inner)), line and str(line))
+        (self._calls[-1].children if self._calls else self.step.micro_batches[-1].calls).append(call)
+        self._calls.append(call)
+        return self._gradients.enter(call, tensors), list(self._generators().values())
+
+    def _leave(self, opened: tuple[Span, list[Tensor]] | None, result: Any) -> None:
+        if opened is not None:
+            span, before = opened
+            tensors: dict[str, Tensor] = {}
+            span.call.returned = layout.flatten(result, "output", tensors)
+            span.call.outputs = self._ports(tensors)
+            if not all(map(torch.equal, before, self._generators().values())):
+                span.call.draws = sketch.digest(before[-1])
+            self._gradients.leave(span, tensors, self._calls[-2] if len(self._calls) > 1 else None)
+        if len(self._modules) == 1:
+            self._gradients.survey()
+            self.weights.find()  # a lazy module has its weights by now
+
+    def _begin(self, module: nn.Module, mode: str, given: Any, tensors: dict[str, Tensor]) -> None:
+        self._device = next((t.device for t in [*module.parameters(), *tensors.values()]), self._device)
+        self.step.environment = self.step.environment or environment.describe(self._device)
+        random = {name: self._opened().add(state) for name, state in self._generators().items()}
+        batch = MicroBatch(self._ports(tensors), given, [], mode != "no_grad", random, bool(self.step.groups))
+        self.step.micro_batches.append(batch)
+        self._counts.clear()
+        self._spent = False
+
+    def _generators(self) -> dict[str, Tensor]:
+        states = {"cpu": torch.get_rng_state()}
+        return states | {"cuda": torch.cuda.get_rng_state(self._device)} if self._device.type == "cuda" else states
+
+    def _ports(self, tensors: dict[str, Tensor]) -> dict[str, Port]:
+        values = {name: self._store(tensor) for name, tensor in tensors.items()}
+        return {name: Port(value, tensors[name].requires_grad) for name, value in values.items() if value is not None}
+
+    def _store(self, tensor: Tensor, full: bool | None = None) -> Value | None:
+        sparse = tensor.layout in (torch.sparse_coo, torch.sparse_csr) and tensor.numel() < 2**31
+        if not (private.is_dense(tensor) or sparse):
+            self.note(f"Tensors without plain memory, such as a {type(tensor).__name__} of layout {tensor.layout}, were left out.")
+            return None
+        return self._opened().add(tensor, full)
+
+    def _opened(self) -> StepWriter:
+        if self._writer is None:
+            self._writer = StepWriter(self._scope.path, self.step.number, self._scope.detail == "full")
+        return self._writer
+
+
+def warn(text: str) -> None:
+    """Tell the user, even where warnings are errors, without raising."""
+    try:
+        warnings.warn(f"gradproof {text}", RuntimeWarning, stacklevel=2)
+    except RuntimeWarning:
+        print(f"gradproof {text}", file=sys.stderr)
+
+
+def _autocast() -> str | None:
+    dtypes = [torch.get_autocast_dtype(device) for device in ("cpu", "cuda", "mps", "xpu") if torch.is_autocast_enabled(device)]
+    return measures.dtype_name(max(dtypes, key=measures.eps)) if dtypes else None

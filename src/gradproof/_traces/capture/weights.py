@@ -1,0 +1,118 @@
+"""The parameters and buffers of a recorded step, with their gradients and the optimizer's settings."""
+
+import os
+from collections.abc import Callable
+from fnmatch import fnmatchcase
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from gradproof._engine.sites import join
+from gradproof._traces.capture.scope import Scope
+from gradproof._traces.store import codec
+from gradproof._traces.store.steps import Described, Step, Value, Weight
+
+_SWITCHES = {"params", "foreach", "fused", "capturable", "differentiable"}
+
+
+class WeightWatcher:
+    """Fills in `step.weights` and `step.groups`."""
+
+    def __init__(self, scope: Scope, step: Step, store: Callable[..., Value | None]) -> None:
+        self._scope, self._step, self._store = scope, step, store
+        self._weights: dict[Tensor, Weight] = {}
+        self._roots: set[str] = set()
+        self._lazy = False
+
+    def find(self) -> None:
+        """Store the weights that have not been met yet."""
+        if self._roots == self._scope.sites.roots.keys() and not self._lazy:
+            return
+        self._roots, self._lazy = set(self._scope.sites.roots), False
+        names: dict[Tensor, list[str]] = {}
+        for prefix, root in self._scope.sites.roots.items():
+            for path, tensor in [*root.named_parameters(remove_duplicate=False), *root.named_buffers(remove_duplicate=False)]:
+                names.setdefault(tensor, []).append(join(prefix, root, path))
+        known = {weight.name for weight in self._step.weights}
+        for tensor, each in names.items():
+            if nn.parameter.is_lazy(tensor):
+                self._lazy = True
+            elif each[0] not in known and self._wanted(each) and (value := self._store(tensor)) is not None:
+                self._weights[tensor] = Weight(each, value, not isinstance(tensor, nn.Parameter), tensor.requires_grad)
+                self._step.weights.append(self._weights[tensor])
+
+    def before_backward(self) -> None:
+        """The step's first backward begins."""
+        for tensor, weight in self._with_gradients():
+            weight.stale = tensor.grad is not None and bool(tensor.grad.any())
+
+    def after_backward(self, final: bool) -> None:
+        """Another backward may follow, so a sketch will do, unless no optimizer is to come."""
+        for tensor, weight in self._with_gradients():
+            weight.trainable = True
+            if final:
+                weight.gradient = weight.applied = self._store(tensor.grad)
+            else:
+                weight.gradient = self._store(tensor.grad, False)
+
+    def at_optimizer(self, optimizer: torch.optim.Optimizer) -> None:
+        """Store what an optimizer works with."""
+        scale = getattr(optimizer, "grad_scale", None)  # a fused optimizer unscales by itself
+        for group in optimizer.param_groups:
+            keys = [key for key in optimizer.defaults if key in group and key not in _SWITCHES]
+            self._step.groups.append(Described(type(optimizer).__name__, plain({key: group[key] for key in keys})))
+            for tensor in group["params"]:
+                if (weight := self._weights.get(tensor)) is not None:
+                    weight.group = len(self._step.groups) - 1
+                    if tensor.grad is not None:
+                        self._apply(tensor, weight, 1.0 if scale is None else float(scale))
+
+    def finish(self) -> None:
+        """Store the weights as the step leaves them."""
+        for tensor, weight in self._weights.items():
+            if not weight.buffer and list(tensor.shape) == weight.value.shape:
+                weight.after = self._store(tensor)
+            if weight.applied is weight.gradient and weight.group is None:
+                weight.applied_scale = self._step.scale
+        for tensor, weight in self._with_gradients():
+            if weight.applied is None and weight.gradient is not None:
+                self._apply(tensor, weight, self._step.scale)
+
+    def _apply(self, tensor: Tensor, weight: Weight, scale: float) -> None:
+        weight.applied, weight.applied_scale = self._store(tensor.grad), scale
+        if weight.applied is not None and (weight.gradient is None or weight.gradient.digest == weight.applied.digest):
+            weight.gradient = weight.applied if weight.gradient or scale == self._step.scale else None
+
+    def _with_gradients(self) -> list[tuple[Tensor, Weight]]:
+        return [
+            (tensor, weight)
+            for tensor, weight in self._weights.items()
+            if not weight.buffer and tensor.grad is not None and list(tensor.grad.shape) == weight.value.shape
+        ]
+
+    def _wanted(self, names: list[str]) -> bool:
+        """A weight is included with any module around it, and excluded with the one that holds it."""
+        scope = self._scope
+        owners = [name.rpartition(".")[0] for name in names]
+        around = [".".join(name.split(".")[:length]) for name in names for length in range(name.count(".") + 2)]
+        if scope.include is not None and not any(scope.sites.matches(path, scope.include) for path in around):
+            return False
+        named = any(fnmatchcase(name, glob) for name in names for glob in scope.exclude)
+        return not (named or any(scope.sites.matches(owner, scope.exclude) for owner in owners))
+
+
+def plain(settings: dict[str, Any]) -> dict[str, Any]:
+    """The settings that JSON can hold. A path tells about the machine, and is left out."""
+
+    def simple(value: Any) -> Any:
+        if isinstance(value, tuple | list):
+            parts = [simple(part) for part in value]
+            return parts if len(parts) <= 16 and ... not in parts else ...
+        if isinstance(value, Tensor):
+            return float(value) if value.numel() == 1 else ...
+        if isinstance(value, str):
+            return str(value) if len(value) <= 100 and os.sep not in value else ...
+        return value if value is None or isinstance(value, bool | int | float) else ...
+
+    return {key: codec.strict(found) for key, value in settings.items() if (found := simple(value)) is not ...}

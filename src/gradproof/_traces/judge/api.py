@@ -1,0 +1,56 @@
+"""`diff`: validates the call, and opens both sides."""
+
+import os
+from collections.abc import Mapping
+
+from torch import nn
+
+from gradproof._compare.names import NameMap
+from gradproof._engine import arguments
+from gradproof._engine.replay import plain_arithmetic
+from gradproof._report import Draft, GradproofError, Report
+from gradproof._traces.judge import live, stages
+from gradproof._traces.store.sources import open_source
+from gradproof._views.terminal import listing
+
+
+def diff(
+    reference: str | os.PathLike[str] | nn.Module,
+    candidate: str | os.PathLike[str],
+    *,
+    names: Mapping[str, str] | None = None,
+    exact: bool = False,
+) -> Report:
+    """Find the step, the phase and the call site at which two recorded runs part.
+
+    Drift that grows from rounding alone passes, and `report.drift` has its curve.
+
+    Args:
+        reference: A trace, or a live module that is run on the inputs in the candidate's full trace.
+        candidate: A trace: a folder from `record`, OLMo's dumps, or a flat `.safetensors` or `.npz` of outputs.
+        names: Patterns from the reference's module paths to the candidate's, such as `{"layers.*": "blocks.*"}`.
+        exact: Demand equal bits, to find where a run is not deterministic.
+
+    Returns:
+        A report that is true only on a pass. It has one finding at most: the first cause.
+
+    Raises:
+        GradproofError: A side is not a trace, or one of its files is damaged.
+    """
+    __tracebackhide__ = True
+    name_map, draft = NameMap(names), Draft()
+    if isinstance(candidate, nn.Module):
+        raise GradproofError("Only the reference can be a live module. For two modules, use gp.compare.")
+    if isinstance(reference, nn.Module):
+        if exact:
+            raise GradproofError("exact=True needs two traces. Record the reference too.")
+        title = arguments.title(reference)
+        claim = live.run(reference, open_source(candidate, "The candidate"), name_map, draft)
+    else:
+        sources = open_source(reference, "The reference"), open_source(candidate, "The candidate")
+        title = os.fspath(reference)
+        with plain_arithmetic():
+            claim = stages.run(sources, name_map, bool(exact), draft)
+    if name_map.unused:
+        draft.note(f"These patterns of names= led to no call site of the candidate: {listing(name_map.unused)}.")
+    return draft.finish(f"{os.fspath(candidate)} against {title}", claim)

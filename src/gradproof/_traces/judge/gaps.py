@@ -1,0 +1,132 @@
+"""How far apart two stored tensors are, from their elements or else from their sketches."""
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from gradproof._engine import causes, measures
+from gradproof._traces.store import sketch
+from gradproof._traces.store.steps import Value
+
+
+@dataclass(frozen=True)
+class Gap:
+    """The difference between the reference's tensor and the candidate's.
+
+    Attributes:
+        error: The norm of the difference.
+        size: The larger of the two norms.
+        along: The part of the difference that is a change of scale, as a signed length.
+        ratio: The multiple of the reference's tensor that comes closest to the candidate's.
+        changed: For integers, the share of the elements that differ.
+    """
+
+    error: float = 0.0
+    size: float = 0.0
+    along: float = 0.0
+    ratio: float = 1.0
+    same_bits: bool = False
+    changed: float = 0.0
+
+    @property
+    def relative(self) -> float:
+        """The error as a share of the size. Each index that differs picks other values altogether."""
+        if self.changed:
+            return min(1.0, 2 * math.sqrt(self.changed))
+        return self.error / self.size if self.size else 0.0
+
+    def is_scaling(self, within: float = 0.999) -> bool:
+        """Whether the candidate's tensor is mostly a multiple of the reference's."""
+        return bool(self.error) and abs(self.along) >= within * self.error
+
+    def words(self, shape: list[int]) -> str:
+        """Finish the sentence "The tensor ..."."""
+        if self.changed:
+            return f"differs in {causes.percent(self.changed)} of its elements"
+        if not self.error:
+            return "differs in its last bits or its dtype"
+        if self.is_scaling() and not self.ratio:
+            return "is zero"
+        if self.is_scaling() and abs(self.ratio - 1) > 5e-6 and math.prod(shape) > 1:
+            return causes.factor(self.ratio, [("it", tuple(shape))])
+        return f"differs by {causes.amount(self.relative)}"
+
+
+class Meter:
+    """Measures each pair of one step once. Gradients are divided by each side's scale."""
+
+    def __init__(self) -> None:
+        self._known: dict[Any, Gap] = {}
+
+    def gap(self, a: Value | None, b: Value | None, scales: tuple[float, float] = (1.0, 1.0)) -> Gap:
+        """A missing gradient is zero."""
+        if (a, b, scales) not in self._known:
+            self._known[a, b, scales] = _measure(a, b, scales)
+        return self._known[a, b, scales]
+
+
+def samples(value: Value, scale: float = 1.0) -> Tensor:
+    """The elements at the places that a sketch keeps, in float64."""
+    data = value.read()
+    return (sketch.sample(data) if value.whole else data[sketch.PROJECTED :]).double() / scale
+
+
+def share_beyond(a: Value, b: Value, limit: float, scales: tuple[float, float] = (1.0, 1.0)) -> float:
+    """The share of the sampled elements that differ by more than `limit` times their usual size."""
+    x, y = samples(a, scales[0]), samples(b, scales[1])
+    return float(((x - y).abs() > limit * (x.abs() + a.rms / scales[0])).double().mean())
+
+
+def element(a: Value | None, b: Value | None, scales: tuple[float, float] = (1.0, 1.0)) -> dict[str, Any]:
+    """The worst element and a heat map, where both tensors are whole."""
+    if a is None or b is None or not (a.whole and b.whole) or a.shape != b.shape or not 0 < a.count < 2**27:
+        return {}
+    if not (a.is_float and b.is_float):
+        found = measures.worst_element(b.tensor().double(), a.tensor().double())
+        return found | {key: int(found[key]) for key in ("got", "expected") if math.isfinite(found[key])}
+    got, expected = measures.wide(b.tensor()) / scales[1], measures.wide(a.tensor()) / scales[0]
+    return measures.worst_element(torch.where(got == expected, 0, got), torch.where(got == expected, 0, expected))
+
+
+def _measure(a: Value | None, b: Value | None, scales: tuple[float, float]) -> Gap:
+    sizes = [0.0 if value is None else value.norm / scale for value, scale in zip((a, b), scales, strict=True)]
+    size = max(sizes)
+    if a is None or b is None:
+        return Gap(size, size, -sizes[0], 0.0, same_bits=not size)
+    alike = a.digest == b.digest and a.dtype == b.dtype and scales[0] == scales[1]
+    whole = a.whole and b.whole
+    x, y = (value.read().view(-1) if whole else _projection(value) for value in (a, b))
+    if whole and alike and torch.equal(x.view(torch.uint8), y.view(torch.uint8)):
+        return Gap(size=size, same_bits=True)
+    if not (a.is_float or b.is_float) and whole:
+        changed = float((x != y).double().mean()) if len(x) else 0.0
+        return Gap(size if changed else 0.0, size, same_bits=not changed, changed=changed)
+    error, dot, power = _sums(x, y, scales, clean=whole)
+    if not whole and alike and error <= 1e-6 * size:  # a projection rounds differently from one machine to the next
+        return Gap(size=size, same_bits=True)
+    if not (a.is_float or b.is_float):
+        changed = max(float((samples(a) != samples(b)).double().mean()), 1 / a.count)
+        return Gap(same_bits=True) if a.dtype != b.dtype and not error else Gap(size, size, changed=changed)
+    return Gap(error, size, dot / math.sqrt(power) if power else 0.0, 1 + dot / power if power else math.inf)
+
+
+def _projection(value: Value) -> Tensor:
+    data = sketch.summarise(value.read(), sketched=True).sketch if value.whole else value.read()
+    assert data is not None
+    return data[: sketch.PROJECTED]
+
+
+def _sums(x: Tensor, y: Tensor, scales: tuple[float, float], clean: bool) -> tuple[float, float, float]:
+    """The norm of `y - x`, its product with `x`, and the square of `x`."""
+    errors, dot, power = [], 0.0, 0.0
+    for parts in measures.pieces(x, y):
+        ours, theirs = (
+            (sketch.cleaned(part) if clean else part).double() / scale for part, scale in zip(parts, scales, strict=True)
+        )
+        difference = theirs - ours
+        errors.append(measures.norm(difference))
+        dot, power = dot + float(difference @ ours), power + float(ours @ ours)
+    return measures.total(errors), dot if math.isfinite(power) else 0.0, power

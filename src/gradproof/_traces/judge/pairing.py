@@ -1,0 +1,236 @@
+"""Which calls, tensors and weights of two recorded steps correspond."""
+
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from gradproof._compare.matching import plain
+from gradproof._compare.names import NameMap
+from gradproof._traces.judge.gaps import Meter
+from gradproof._traces.store.foreign import natural
+from gradproof._traces.store.steps import DTYPES, Call, MicroBatch, Port, Step, Value, Weight
+
+
+class Link(NamedTuple):
+    """One tensor on both sides, under the candidate's name."""
+
+    name: str
+    reference: Port
+    candidate: Port
+
+    @property
+    def ports(self) -> tuple[Port, Port]:
+        """The reference's, then the candidate's."""
+        return self.reference, self.candidate
+
+
+@dataclass(eq=False)
+class Pair:
+    """Two calls that do the same job. The outermost pair of a micro-batch stands for the code around the model.
+
+    Attributes:
+        own: The calls that make up its own code: the two themselves, and those inside that have no counterpart.
+        uneven: Calls of one name inside it got different numbers of rows, as experts do.
+    """
+
+    reference: Call
+    candidate: Call
+    parent: "Pair | None"
+    inputs: list[Link]
+    outputs: list[Link]
+    children: "list[Pair]" = field(default_factory=list)
+    own: tuple[list[Call], list[Call]] = field(default_factory=lambda: ([], []))
+    uneven: bool = False
+
+    @property
+    def site(self) -> str | None:
+        """The candidate's name for it."""
+        return None if self.parent is None else self.candidate.site
+
+    @property
+    def calls(self) -> tuple[Call, Call]:
+        """The reference's, then the candidate's."""
+        return self.reference, self.candidate
+
+    def has(self, flag: str) -> bool:
+        """Whether its own code has a flag on either side."""
+        return any(getattr(call, flag) for side in self.own for call in side)
+
+    def walk(self) -> Iterator["Pair"]:
+        """This pair and all within it."""
+        yield self
+        for child in self.children:
+            yield from child.walk()
+
+    def lineage(self) -> Iterator["Pair"]:
+        """This pair, then those around it."""
+        pair: Pair | None = self
+        while pair is not None:
+            yield pair
+            pair = pair.parent
+
+
+class Couple(NamedTuple):
+    """One weight on both sides."""
+
+    reference: Weight
+    candidate: Weight
+
+
+class Pairing:
+    """Pairs by `names=` and by name, and what is left by its weights and its order."""
+
+    def __init__(self, steps: tuple[Step, Step], names: NameMap, meter: Meter) -> None:
+        self._steps, self._names, self._meter = steps, names, meter
+        self._paths: dict[str, str] = {}
+        self._held: tuple[dict[str, list[Weight]], ...] = tuple(_by_module(step) for step in steps)
+
+    def tree(self, reference: MicroBatch, candidate: MicroBatch) -> Pair:
+        """The pairs of one micro-batch."""
+        calls = Call("", reference.batch, children=reference.calls), Call("", candidate.batch, children=candidate.calls)
+        top = Pair(*calls, None, self._links(reference.batch, candidate.batch), [])
+        todo = [top]
+        while todo:
+            pair = todo.pop()
+            self._fill(pair)
+            todo += pair.children
+        if not self._steps[1].ordered:
+            self._guess_order(top)
+        return top
+
+    def couples(self) -> list[Couple]:
+        """The weights of one name and shape, or of one name within paired modules."""
+        theirs = {plain(name): weight for weight in self._steps[1].weights for name in weight.names}
+        found: dict[Weight, Couple] = {}
+        for weight in self._steps[0].weights:
+            for name in weight.names:
+                targets = (theirs.get(plain(target)) for target in self._targets(name))
+                other = next((t for t in targets if t is not None and _form(t.value) == _form(weight.value)), None)
+                if other is not None:
+                    found.setdefault(other, Couple(weight, other))
+        return [found[weight] for weight in self._steps[1].weights if weight in found]
+
+    def _targets(self, name: str) -> Iterator[str]:
+        """What the candidate may call a module or a weight, the most specific rule first."""
+        yield from (target for _, target in self._names.targets(name))
+        parts = name.split(".")
+        for length in reversed(range(1, len(parts))):
+            outer, rest = ".".join(parts[:length]), parts[length:]
+            paired = [self._paths[outer]] if outer in self._paths else []
+            mapped = [target for _, target in self._names.targets(outer)]
+            yield from (".".join([prefix, *rest]).lstrip(".") for prefix in paired + mapped)
+        yield name
+
+    def _fill(self, pair: Pair) -> None:
+        left, right = list(pair.reference.children), list(pair.candidate.children)
+        pair.own = [pair.reference], [pair.candidate]
+        while left or right:
+            for find in (self._by_name, self._by_structure):
+                for a, b in list(find(left, right)):
+                    outputs = self._links(a.outputs, b.outputs)
+                    pair.uneven |= any(_rows_differ(port, b.outputs.get(name)) for name, port in a.outputs.items())
+                    if outputs or a.site == b.site == "":
+                        pair.children.append(Pair(a, b, pair, self._links(a.inputs, b.inputs), outputs))
+                        self._paths[a.path] = b.path
+                        left.remove(a)
+                        right.remove(b)
+            for own, side in zip(pair.own, (left, right), strict=True):
+                own += side
+            # Unless both sides have calls left, the ones with children may still wrap the other side's.
+            opened = [[inner for call in side for inner in call.children] for side in (left, right)]
+            leaves = [[call for call in side if not call.children] for side in (left, right)]
+            if not any(opened):
+                break
+            for own, side in zip(pair.own, leaves, strict=True):
+                own[:] = [call for call in own if call not in side]
+            left, right = ([c for call in side for c in call.children or [call]] for side in (left, right))
+        side = 1 if self._steps[1].ordered else 0
+        order = {call: index for index, call in enumerate(pair.calls[side].walk())}
+        pair.children.sort(key=lambda child: order[child.calls[side]])
+
+    def _by_name(self, left: list[Call], right: list[Call]) -> Iterator[tuple[Call, Call]]:
+        groups: tuple[dict[str, list[Call]], dict[str, list[Call]]] = {}, {}
+        for call in left:
+            groups[0].setdefault(call.path, []).append(call)
+        for call in right:
+            groups[1].setdefault(plain(call.path), []).append(call)
+        for path, mine in groups[0].items():
+            target = next((plain(target) for target in self._targets(path) if plain(target) in groups[1]), None)
+            if target is not None and len(groups[1][target]) == len(mine):
+                for rule, mapped in self._names.targets(path):
+                    if plain(mapped) == target:
+                        self._names.used(rule)
+                yield from zip(mine, groups[1].pop(target), strict=True)
+
+    def _by_structure(self, left: list[Call], right: list[Call]) -> Iterator[tuple[Call, Call]]:
+        """Calls that hold the same weights; or, without weights, the same number of calls of one class."""
+        free = [call for call in right if self._held[1].get(call.path)]
+        for a in left:
+            mine = self._held[0].get(a.path, [])
+            b = next((b for b in free if mine and self._same_weights(mine, self._held[1][b.path])), None)
+            if b is not None:
+                free.remove(b)
+                yield a, b
+        kinds = [
+            [(step.module(call.path).type, call) for call in side if not held.get(call.path)]
+            for step, held, side in zip(self._steps, self._held, (left, right), strict=True)
+        ]
+        counts = [Counter(kind for kind, _ in side) for side in kinds]
+        for kind in [kind for kind, count in counts[0].items() if kind and counts[1][kind] == count]:
+            yield from zip(*([call for other, call in side if other == kind] for side in kinds), strict=True)
+
+    def _same_weights(self, left: list[Weight], right: list[Weight]) -> bool:
+        if sorted(weight.value.shape for weight in left) != sorted(weight.value.shape for weight in right):
+            return False
+        a = max(left, key=lambda weight: weight.value.count).value
+        near = (w.value for w in right if _form(w.value) == _form(a) and abs(w.value.norm - a.norm) <= 0.1 * a.norm)
+        return any(self._meter.gap(a, b).relative < 0.1 for b in near)
+
+    def _links(self, reference: dict[str, Port], candidate: dict[str, Port]) -> list[Link]:
+        """Tensors of one name and form, and then those that only share a form, by their values."""
+        same = {n for n, port in candidate.items() if n in reference and _form(reference[n].value) == _form(port.value)}
+        found = {name: Link(name, reference[name], candidate[name]) for name in same}
+        options = [
+            (self._meter.gap(ours.value, theirs.value).relative, name, key)
+            for name, theirs in candidate.items()
+            for key, ours in reference.items()
+            if name not in same and key not in same and _form(ours.value) == _form(theirs.value)
+        ]
+        taken = set()
+        for _, name, key in sorted(options):
+            if name not in found and key not in taken:
+                taken.add(key)
+                found[name] = Link(name, reference[key], candidate[name])
+        return [found[name] for name in candidate if name in found]
+
+    def _guess_order(self, top: Pair) -> None:
+        """Where neither side has an order: what agrees comes first, and a difference spreads from where it begins."""
+
+        def errors(links: list[Link]) -> list[float]:
+            return [self._meter.gap(link.reference.value, link.candidate.value).relative for link in links]
+
+        def rank(pair: Pair) -> tuple[float, list[object]]:
+            inside = [error for inner in pair.walk() for error in errors(inner.outputs)]
+            return max(errors(pair.inputs), default=min(inside, default=0.0)), natural(pair.candidate.site)
+
+        for pair in list(top.walk()) if not self._steps[0].ordered else ():
+            pair.children.sort(key=rank)
+
+
+def _form(value: Value) -> tuple[list[int], bool, bool]:
+    return value.shape, value.is_float, DTYPES[value.dtype].is_complex
+
+
+def _rows_differ(a: Port, b: Port | None) -> bool:
+    return b is not None and a.value.shape != b.value.shape and a.value.shape[1:] == b.value.shape[1:]
+
+
+def _by_module(step: Step) -> dict[str, list[Weight]]:
+    """The parameters within each module."""
+    found: dict[str, list[Weight]] = {}
+    for weight in step.weights:
+        for parts in (name.split(".") for name in weight.names if not weight.buffer):
+            for length in range(1, len(parts)):
+                found.setdefault(".".join(parts[:length]), []).append(weight)
+    return found

@@ -1,0 +1,147 @@
+"""One step of two runs, and what the earlier steps have shown."""
+
+import statistics
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+
+from gradproof._engine import measures, sites
+from gradproof._report import Draft, Finding, Kind
+from gradproof._traces.judge.gaps import Gap, Meter
+from gradproof._traces.judge.pairing import Couple, Link, Pair
+from gradproof._traces.store.steps import DTYPES, Step
+
+ROLES = ("reference", "candidate")
+
+GROWTH = 10.0
+"""How much a well-conditioned piece of code may enlarge the relative error of what it is given."""
+
+_LOWERED = {"tf32": measures.eps(torch.float16), "bf16": measures.eps(torch.bfloat16)}
+
+
+@dataclass
+class History:
+    """What carries over from step to step. Its size does not grow with their number.
+
+    Attributes:
+        last: The number of the last step that was compared.
+        equal: Every tensor so far had the same bits in both runs.
+        left: By weight, the digests with which each run ended that step, and the norm of their difference.
+        noise: By weight, the largest relative error of its gradient so far.
+        peaks: The largest size so far of each gradient and update.
+        levels: By module, the error that reached it in the last step.
+        odds: By site, the chance that rounding alone crossed a kink each time, and the first such finding.
+    """
+
+    exact: bool = False
+    last: int | None = None
+    equal: bool = True
+    left: dict[str, tuple[str, str, float]] = field(default_factory=dict)
+    noise: dict[str, float] = field(default_factory=dict)
+    peaks: dict[Any, float] = field(default_factory=dict)
+    levels: dict[str | None, float] = field(default_factory=dict)
+    odds: dict[Any, tuple[float, Finding]] = field(default_factory=dict)
+
+    def peak(self, key: Any, size: float) -> float:
+        """The largest size so far, this one included."""
+        self.peaks[key] = max(self.peaks.get(key, 0.0), size)
+        return self.peaks[key]
+
+
+@dataclass(eq=False)
+class Scene:
+    """One step of both runs, paired.
+
+    Attributes:
+        tops: The outermost pair of each micro-batch.
+        homes: For each weight, the pairs whose own code reads it.
+        unknown: The relative error assumed of weights that were not recorded or have no counterpart.
+        rows: The table of sites, by name.
+        curve: The step's point on the curve of drift.
+    """
+
+    steps: tuple[Step, Step]
+    history: History
+    meter: Meter
+    draft: Draft
+    tops: list[Pair] = field(default_factory=list)
+    couples: list[Couple] = field(default_factory=list)
+    homes: dict[Couple, list[Pair]] = field(default_factory=dict)
+    unknown: float = 0.0
+    rows: dict[str, dict[str, Any]] = field(default_factory=dict)
+    curve: dict[str, Any] = field(default_factory=dict)
+
+    @property
+    def number(self) -> int:
+        """The step's number."""
+        return self.steps[1].number
+
+    @property
+    def scales(self) -> tuple[float, float]:
+        """The factors of the gradient scalers."""
+        return self.steps[0].scale, self.steps[1].scale
+
+    def gap(self, *pair: Any, scales: tuple[float, float] = (1.0, 1.0)) -> Gap:
+        """The gap between two values, of which the history takes note."""
+        found = self.meter.gap(pair[0], pair[1], scales)
+        self.history.equal &= found.same_bits
+        return found
+
+    def values(self, link: Link) -> Gap:
+        """The gap between the two sides of a tensor."""
+        return self.gap(link.reference.value, link.candidate.value)
+
+    def gradients(self, link: Link) -> Gap:
+        """The gap between its gradients."""
+        return self.gap(link.reference.gradient, link.candidate.gradient, scales=self.scales)
+
+    def precision(self, pair: Pair, weights: list[Couple]) -> float:
+        """The coarsest rounding that a pair's own code may use on either side."""
+        found = [weight.value.eps for couple in weights for weight in couple]
+        for step, own in zip(self.steps, pair.own, strict=True):
+            for call in own + [child for call in own for child in call.children]:
+                found += [port.value.eps for port in [*call.inputs.values(), *call.outputs.values()]]
+                found += [measures.eps(DTYPES[call.autocast])] if call.autocast else []
+            device = step.environment.get("device")
+            convolves = any(len(couple.candidate.value.shape) > 2 or "_hh" in couple.candidate.name for couple in weights)
+            for operator in ("matmul", "convolution") if convolves or len(own) > 1 else ("matmul",):
+                found.append(_LOWERED.get(str(step.environment.get(f"{device} float32 {operator}")), 0.0))
+        return max(found) or measures.eps(torch.float32)
+
+    def settings(self, pair: Pair) -> list[str]:
+        """Words for the plain attributes in which a pair's modules differ."""
+        ours, theirs = (step.module(call.path) for step, call in zip(self.steps, pair.calls, strict=True))
+        return [] if pair.parent is None else list(sites.differing(ours.settings, theirs.settings, ours.type == theirs.type).values())
+
+    def finding(self, kind: Kind, message: str, phase: Any, pair: Pair | None = None, **more: Any) -> Finding:
+        """A finding in this step. Under `exact=True`, only the bits are the subject."""
+        evidence, site, source = more.pop("evidence", {}), None, None
+        if pair is not None and pair.parent is not None:
+            site, source = pair.site, self.steps[1].module(pair.candidate.path).source
+            evidence = evidence | {"reference_site": pair.reference.site}
+        if pair is not None and len(self.tops) > 1:
+            evidence = evidence | {"micro_batch": self.tops.index(list(pair.lineage())[-1])}
+        return Finding(
+            kind=kind, message=message, site=site, phase=phase, step=self.number, source=source, evidence=evidence, **more
+        )
+
+    def by_chance(self, key: Any, chance: float, finding: Finding) -> Finding | None:
+        """Accept a step of a function that rounding crossed, until that has happened too often to believe."""
+        odds, first = self.history.odds.get(key, (1.0, finding))
+        self.history.odds[key] = odds * min(1.0, chance), first
+        if odds < 1 and self.history.odds[key][0] < 1e-6:
+            return first
+        if odds == 1:
+            self.draft.note("Rounding put some elements on the other side of a kink or a choice, such as a ReLU or a top-k.")
+        return None
+
+
+def rounding(eps: float) -> float:
+    """The relative error that one site's own rounding may add."""
+    return max(2 * eps, 2e-5 if eps > 1e-10 else 1e-10)
+
+
+def typical(errors: list[float]) -> float:
+    """The median, or 0."""
+    return statistics.median(errors) if errors else 0.0

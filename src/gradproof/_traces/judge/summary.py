@@ -1,0 +1,121 @@
+"""What a diff says beside its finding: the table of sites, the curve of drift, and the notes."""
+
+from typing import Any
+
+from gradproof._engine import causes
+from gradproof._report import Draft, Finding
+from gradproof._traces.judge.scene import ROLES, History, Scene, typical
+from gradproof._traces.store.sources import Source
+from gradproof._traces.store.steps import Call, Step
+from gradproof._views.terminal import listing
+
+
+def common_steps(sources: tuple[Source, Source], draft: Draft) -> list[int]:
+    """The steps that both runs have."""
+    common = sorted(set(sources[0].steps) & set(sources[1].steps))
+    for role, source in zip(ROLES, sources, strict=True):
+        if alone := sorted(set(source.steps) - set(common)):
+            draft.note(f"Only the {role} has {steps_text(alone)}.")
+    if not common:
+        draft.doubt("The runs have no recorded step in common. Record the same steps of both.")
+    return common
+
+
+def steps_text(numbers: list[int]) -> str:
+    """Such as "steps 0 to 19"."""
+    if len(numbers) > 2 and numbers[-1] - numbers[0] == len(numbers) - 1:
+        return f"steps {numbers[0]} to {numbers[-1]}"
+    return f"step{'s' * (len(numbers) > 1)} {listing([str(number) for number in numbers], 6)}"
+
+
+def table(step: Step, calls: list[Call], depth: int = 0) -> list[dict[str, Any]]:
+    """A row for each of some calls and all within them."""
+    return [
+        row
+        for call in calls
+        for row in [{"site": call.site, "type": step.module(call.path).type, "depth": depth}, *table(step, call.children, depth + 1)]
+    ]
+
+
+def rows(scene: Scene) -> dict[str, dict[str, Any]]:
+    """The candidate's call sites."""
+    matched = {pair.candidate.site for top in scene.tops for pair in top.walk() if pair.parent is not None}
+    found = [row for top in scene.tops for row in table(scene.steps[1], top.candidate.children)]
+    return {row["site"]: row | {"status": "same" if row["site"] in matched else "unmatched"} for row in found}
+
+
+class Remarks:
+    """Gathers the steps' notes, so that each is made once."""
+
+    def __init__(self) -> None:
+        self._steps: list[int] = []
+        self._blind: list[int] = []
+        self._topics: dict[str, str] = {}
+        self._phases: set[str] = set()
+
+    def take(self, scene: Scene, found: Finding | None, draft: Draft) -> None:
+        """A step has been judged."""
+        self._steps.append(scene.number)
+        self._phases |= scene.curve.keys()
+        limits = sorted(scene.draft.resolutions)
+        self._blind += [scene.number] * (typical(limits) >= 1)
+        scene.draft.resolutions = limits[-1:] if limits and limits[-1] > max(draft.resolutions, default=-1.0) else []
+        draft.absorb(scene.draft)
+        draft.sites = list(scene.rows.values()) or draft.sites
+        if scene.curve:
+            draft.drift.append({"step": scene.number, **scene.curve})
+        if found is not None:
+            draft.findings.append(found)
+            if found.site in scene.rows:
+                scene.rows[found.site]["status"] = "differs"
+        for topic, text in _notes(scene, found).items():
+            self._topics.setdefault(topic, text)
+
+    def finish(self, history: History, draft: Draft) -> str:
+        """Add the notes, and return what a pass says."""
+        if history.equal and not draft.findings:
+            draft.resolutions = [0.0] * bool(draft.resolutions)
+        elif len(draft.drift) > 1:
+            key = "weights" if "weights" in self._phases else "output"
+            points = [point for point in draft.drift if key in point and not (draft.findings and point is draft.drift[-1])]
+            shown = points[:-1][:: max(1, -(-(len(points) - 1) // 5))] + points[-1:]
+            if any(point[key] for point in shown):
+                curve = ", ".join(f"{causes.amount(p[key]) if p[key] else 0} at step {p['step']}" for p in shown)
+                draft.note(f"The runs drift apart from rounding alone. The {key.rstrip('s')}s differ by {curve}.")
+        if self._blind:
+            draft.note(f"In {steps_text(self._blind)} the drift is so large that it would hide a fault in most sites.")
+        for text in self._topics.values():
+            draft.note(text)
+        how = "have the same bits" if history.equal else "differ by rounding alone"
+        return f"The runs {how} in {steps_text(self._steps)}" if self._steps else ""
+
+
+def _notes(scene: Scene, found: Finding | None) -> dict[str, str]:
+    ours, theirs = scene.steps
+    notes = {text: text for step in scene.steps for text in step.notes}
+    for key in {**ours.environment, **theirs.environment} if ours.environment and theirs.environment else ():
+        values = [step.environment.get(key, "unset") for step in scene.steps]
+        if values[0] != values[1]:
+            notes[key] = f"{key} differs: {values[0]!s:.60} in the reference, {values[1]!s:.60} in the candidate."
+    pairs = [pair for top in scene.tops for pair in top.walk()]
+    for side, role in enumerate(ROLES):
+        alone = list(dict.fromkeys(call.site or "(root)" for pair in pairs for call in pair.own[side][1:]))
+        if alone:
+            notes[f"sites {role}"] = f"Only in the {role}, so judged through the code around them: {listing(alone)}."
+        paired = {couple[side] for couple in scene.couples}
+        spare = [weight.name for weight in scene.steps[side].weights if weight not in paired and not weight.buffer]
+        if spare and scene.steps[1 - side].weights:
+            notes[f"weights {role}"] = f"Weights without a counterpart in the {ROLES[1 - side]}: {listing(spare)}."
+        if scene.steps[side].interrupted:
+            notes[f"interrupted {role}"] = f"An exception ended the {role}'s step {scene.number}."
+    changes = {words: pair.site for pair in reversed(pairs) for words in scene.settings(pair) if not words.startswith("inplace")}
+    if changes and found is None:
+        shown = [f"{site or 'the root'} has {words}" for words, site in reversed(changes.items())]
+        notes["settings"] = f"Settings that differ, with no effect that stands out from rounding: {listing(shown, 2)}."
+    if ours.skipped and theirs.skipped:
+        notes["skipped"] = f"Both gradient scalers skipped step {scene.number}, so its gradients were not compared."
+    if any(call.mode == "hidden" for pair in pairs for call in pair.calls):
+        notes["hidden"] = "Under reentrant checkpointing only the weights' gradients are seen. use_reentrant=False shows all."
+    if not (ours.complete and theirs.complete):
+        notes["dump"] = "A dump has no gradients and no weights, so only the forward was compared."
+    return notes

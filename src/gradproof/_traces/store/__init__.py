@@ -1,0 +1,1 @@
+"""A trace on disk, and its steps in memory. docs/trace-format.md describes the files."""

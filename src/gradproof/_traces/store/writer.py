@@ -1,0 +1,80 @@
+"""Streams one step to disk. The step appears, by a rename, only when it is complete."""
+
+import shutil
+from pathlib import Path
+from typing import Any
+
+import safetensors.torch
+from torch import Tensor
+
+from gradproof._engine import measures, private
+from gradproof._traces.store import codec, folder, sketch
+from gradproof._traces.store.steps import Step, Value
+
+_SHARD_BYTES = 2**24
+_ALONE_BYTES = 2**19
+
+
+class StepWriter:
+    """Takes tensors as they appear, and holds none of the run's own."""
+
+    def __init__(self, root: Path, number: int, full: bool) -> None:
+        self._full = full
+        self._final = folder.step_folder(root, number)
+        self._partial = self._final.with_suffix(".partial")
+        self._numbers: dict[Value, int] = {}
+        self._known: dict[Any, tuple[Value, Any]] = {}
+        self._waiting: dict[Value, Tensor] = {}
+        self._waiting_bytes = self._shards = 0
+        self._partial.mkdir(exist_ok=True)
+
+    def add(self, tensor: Tensor, full: bool | None = None) -> Value:
+        """Store a tensor, unless the same memory was stored with the same contents."""
+        values = sketch.packed(tensor)
+        whole = (self._full if full is None else full) or values.numel() <= sketch.SMALL
+        digest = sketch.digest(values)
+        storage = (tensor if private.is_dense(tensor) else values).untyped_storage()
+        stride = tensor.stride() if private.is_dense(tensor) else ()
+        # The version counter misses writes by raw kernels, and the digest may miss a reordering.
+        key = private.storage_id(storage), private.version(tensor), tensor.dtype, tensor.shape, stride, digest, whole
+        if key not in self._known:
+            norm, bad, sketched = sketch.summarise(values, sketched=not whole)
+            value = Value(measures.dtype_name(tensor.dtype), list(tensor.shape), digest, norm, bad)
+            value.check = None if sketched is None else sketch.digest(sketched)
+            self._numbers[value] = len(self._numbers)
+            self._known[key] = value, private.StorageWeakRef(storage)
+            self._store(value, values if sketched is None else sketched)
+        return self._known[key][0]
+
+    def finish(self, step: Step) -> None:
+        """Write the index, and publish the step."""
+        self._flush()
+        tensors = [codec.encode(value, {}) for value in self._numbers]
+        folder.write_index(self._partial / folder.INDEX, {"tensors": tensors, **codec.encode(step, self._numbers)})
+        self._partial.rename(self._final)
+
+    def discard(self) -> None:
+        """Remove what has been written."""
+        self._waiting.clear()
+        shutil.rmtree(self._partial, ignore_errors=True)
+
+    def _store(self, value: Value, data: Tensor) -> None:
+        if data.nbytes >= _ALONE_BYTES:  # written at once, so that it needs no copy
+            self._write({value: data.cpu()})
+            return
+        self._waiting[value] = data.to("cpu", copy=True)
+        self._waiting_bytes += data.nbytes
+        if self._waiting_bytes >= _SHARD_BYTES:
+            self._flush()
+
+    def _flush(self) -> None:
+        if self._waiting:
+            self._write(self._waiting)
+        self._waiting, self._waiting_bytes = {}, 0
+
+    def _write(self, tensors: dict[Value, Tensor]) -> None:
+        named = {str(self._numbers[value]): data for value, data in tensors.items()}
+        safetensors.torch.save_file(named, folder.shard_file(self._partial, self._shards))
+        for value in tensors:
+            value.shard = self._shards
+        self._shards += 1
