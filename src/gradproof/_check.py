@@ -8,7 +8,7 @@ from torch import nn
 
 from gradproof._engine import arguments
 from gradproof._gradients import examine
-from gradproof._report import Draft, GradproofError, Report
+from gradproof._report import Draft, Report
 from gradproof._views.terminal import listing
 
 

@@ -1,8 +1,10 @@
 """The pytest plugin. It imports no torch, so a test run that does not use gradproof starts as fast as before."""
 
+import hashlib
+import itertools
 import linecache
 import re
-from collections.abc import Generator
+from collections.abc import Callable, Generator
 from typing import Any
 
 import pytest
@@ -19,6 +21,33 @@ def pytest_addoption(parser: pytest.Parser) -> None:
         action="store_true",
         help="also compare the whole Jacobian in every gradient check that is small enough",
     )
+    group.addoption("--gradproof-update", action="store_true", help="rewrite the sketches of gradproof_snapshot")
+
+
+@pytest.fixture
+def gradproof_snapshot(request: pytest.FixtureRequest) -> Callable[..., Report]:
+    """A function `(model, args, kwargs=None, *, loss=None)` that fails the test if the model's numbers have changed.
+
+    The sketch lies in `gradproof_snapshots` beside the test's file, and `--gradproof-update` writes it.
+    """
+    name = request.node.nodeid.partition("::")[2] or request.node.name
+    plain = re.sub(r"[^a-z0-9_]+", "-", name.lower())[:80].strip("-")
+    # Two names must not share a folder, even on a file system that ignores case.
+    stem = name if name == plain else f"{plain}-{hashlib.sha256(ascii(name).encode()).hexdigest()[:8]}"
+    folder = request.path.parent / "gradproof_snapshots" / request.path.stem
+    numbers = itertools.count()
+
+    def check(model: Any, args: Any, kwargs: Any = None, *, loss: Callable[[Any], Any] | None = None) -> Report:
+        __tracebackhide__ = True
+        from gradproof._traces import snapshot
+
+        path = folder / (f"{stem}.{number}" if (number := next(numbers)) else stem)
+        report = snapshot.check(path, model, args, kwargs, loss, request.config.getoption("--gradproof-update"))
+        if not report.ok:
+            raise AssertionError(f"{report}\n\nIf the change is meant, run pytest with --gradproof-update.")
+        return report
+
+    return check
 
 
 def pytest_configure(config: pytest.Config) -> None:

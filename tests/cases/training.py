@@ -25,7 +25,9 @@ class SplitLinear(nn.Linear):
 
     def forward(self, x):
         half = self.in_features // 2
-        return F.linear(x[..., half:], self.weight[:, half:]) + F.linear(x[..., :half], self.weight[:, :half], self.bias)
+        return F.linear(x[..., half:], self.weight[:, half:]) + F.linear(
+            x[..., :half], self.weight[:, :half], self.bias
+        )
 
 
 def reordered(model):
@@ -141,14 +143,20 @@ def train(
     model = copy.deepcopy(model)
     optimizer, generator = optimizer(model), torch.Generator().manual_seed(1)
     first, losses = next(model.parameters()), []
-    with torch.random.fork_rng(devices=[]), gp.record(model, path, optimizer=optimizer, **options) if path else nullcontext():
+    with (
+        torch.random.fork_rng(devices=[]),
+        gp.record(model, path, optimizer=optimizer, **options) if path else nullcontext(),
+    ):
         torch.manual_seed(2)
         for step in range(length):
             if each is not None:
                 each(model, step)
             if step == skip:
                 task.batch(generator)
-            x, target = (t.to(first if t.is_floating_point() and i == 0 else first.device) for i, t in enumerate(task.batch(generator)))
+            x, target = (
+                t.to(first if t.is_floating_point() and i == 0 else first.device)
+                for i, t in enumerate(task.batch(generator))
+            )
             optimizer.zero_grad()
             for piece, wanted in zip(x.chunk(parts), target.chunk(parts), strict=True):
                 with torch.autocast(x.device.type, autocast, enabled=autocast is not None):

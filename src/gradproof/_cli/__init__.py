@@ -5,7 +5,7 @@ import sys
 
 import typer
 
-from gradproof._cli import check, compare, demo
+from gradproof._cli import check, compare, demo, diff, record, show
 
 app = typer.Typer(
     help="Find silent numerical bugs in PyTorch code, and where they are.",
@@ -18,6 +18,9 @@ app = typer.Typer(
 app.command("demo")(demo.command)
 app.command("check")(check.command)
 app.command("compare")(compare.command)
+app.command("record", context_settings=record.SETTINGS)(record.command)
+app.command("diff")(diff.command)
+app.command("show")(show.command)
 
 
 def main() -> None:

@@ -17,7 +17,7 @@ def command(
     dtype: Annotated[options.Dtype | None, typer.Option(help="Cast the candidate.")] = None,
     device: options.Device = None,
     train: options.Train = False,
-    names: Annotated[str | None, typer.Option(metavar="FILE", help="A JSON or TOML map of module names.")] = None,
+    names: options.Names = None,
     backward: Annotated[bool, typer.Option(help="Compare the gradients too.")] = True,
     allow: options.Allow = None,
     include: options.Include = None,

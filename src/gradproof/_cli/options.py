@@ -24,6 +24,7 @@ Device = Annotated[str | None, typer.Option(help="Move the model and its inputs,
 Train = Annotated[bool, typer.Option("--train", help="Use train mode.")]
 Allow = Annotated[list[str] | None, typer.Option(metavar="GLOB", help="Accept what is deliberate at these sites.")]
 Include = Annotated[list[str] | None, typer.Option(metavar="GLOB", help="Work only on these call sites.")]
+Names = Annotated[str | None, typer.Option(metavar="FILE", help="A JSON or TOML map of module names.")]
 Seed = Annotated[int, typer.Option(min=0, max=2**63 - 1, metavar="N", help="Seeds every random draw.")]
 Json = Annotated[str | None, typer.Option(metavar="FILE", help="Write the report as JSON; - for stdout.")]
 Html = Annotated[str | None, typer.Option(metavar="FILE", help="Write the report as one HTML file.")]

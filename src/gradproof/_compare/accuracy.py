@@ -54,19 +54,21 @@ def measure(
     flows: dict[Pair, Flow],
     judged: set[Pair],
     honest: dict[Any, Loss] | None = None,
+    thorough: bool = False,
 ) -> dict[Any, Loss]:
     """The errors of the run on the candidate's side of `root`, keyed by the reference's tensors.
 
     The gradients of the `judged` pairs are measured too. With `honest`, errors above it get their worst element.
+    `thorough` also measures integers and each incoming gradient, for when no comparison of formulas covers them.
     """
     watch: Watch = defaultdict(list)
     found: dict[Any, Loss] = {}
     forced = set(usable)
 
     def note(key: Any, loss: Loss, got: Tensor, exact: Tensor) -> None:
-        found[key], loss.key = loss, key
+        found[loss.backward, key], loss.key = loss, key
         if honest is not None:
-            other = honest.get(key)
+            other = honest.get((loss.backward, key))
             precision = setting.precision
             rounding = 0.25 * measures.eps(precision)
             loss.honest = max(rounding, other.error) if other else (16 if loss.backward else 4) * rounding
@@ -79,7 +81,7 @@ def measure(
     def visit(owner: Pair | None, name: str, link: Link, exact: Tensor) -> None:
         native = link.candidate.mark.native
         assert native is not None
-        if owner is not None and measures.is_float(native.dtype):
+        if owner is not None and (thorough or measures.is_float(native.dtype)):
             note(link.reference.mark, Loss(owner, name, gap(native, exact), native.numel()), native, exact)
         overwrite(exact, native)
 
@@ -91,10 +93,22 @@ def measure(
 
     values: dict[Mark, Tensor] = {}
 
-    for pair in judged:
-        for _, ours, theirs in flows[pair].arrivals:
+    def arrive(pair: Pair, name: str, mark: Mark, native: Tensor, exact: Tensor) -> None:
+        if thorough and pair.parent in judged and pair.parent is not None:
+            around = [arrival.candidate.native for arrival in flows[pair.parent].arrivals if arrival.candidate]
+            least = (
+                1e-3
+                * max((measures.norm(g) for g in around if g is not None and g.numel() > 1), default=0.0)
+                / native.numel() ** 0.5
+            )
+            loss = Loss(pair.parent, f"the {name} of {pair.site}", gap(native, exact, least), native.numel(), True)
+            note((pair.reference, mark), loss, native, exact)
+        overwrite(exact, native)
+
+    for pair in [pair for pair in root.walk() if pair in judged]:
+        for link, ours, theirs in flows[pair].arrivals:
             if theirs is not None and theirs.native is not None and not ours.ref.buffer.whole:
-                watch[ours].append(partial(overwrite, value=measures.dense(theirs.native)))
+                watch[ours].append(partial(arrive, pair, link.name, ours, measures.dense(theirs.native)))
         for mark in {mark for departure in flows[pair].departures for mark in departure.reference}:
             watch[mark].insert(0, partial(store_copy, values, mark))
     finer = [] if honest is None else setting.weights.finer()

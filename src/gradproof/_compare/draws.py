@@ -13,11 +13,14 @@ from gradproof._engine.private import Schema
 class Draws:
     """Listens to the first recording, and repeats its draws in each later one.
 
+    With `exact`, the first recording's own draws stay as they are.
+
     Attributes:
         changed: A draw of the last recording was replaced, so an unrecorded run will differ from it.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, exact: bool = False) -> None:
+        self._exact = exact
         self._first: dict[Any, Tensor] = {}
         self.restart()
 
@@ -43,7 +46,7 @@ class Draws:
         kind = info.name.removesuffix("_like"), draw.shape, numbers, measures.is_float(draw.dtype)
         self._counts[kind] += 1
         # Rounded so that every dtype holds it exactly, and kept below 1 for a uniform draw.
-        first = self._first.setdefault((kind, self._counts[kind]), _coarse(draw))
+        first = self._first.setdefault((kind, self._counts[kind]), draw.clone() if self._exact else _coarse(draw))
         if not torch.equal(first.to(draw), draw):
             self._replaced.append((draw.clone(), first))
             self.changed = True

@@ -34,7 +34,21 @@ def measure(
     dtypes = {
         id(c.reference.tensor): max(c.reference.ref.dtype, c.candidate.ref.dtype, key=measures.eps) for c in floats
     }
-    side = sides.honest(reference, candidate, dtypes, draws, gradients=bool(judged))
+    side = sides.honest(reference, candidate.main_dtype, candidate.autocast, dtypes, draws, gradients=bool(judged))
+    return beside_honest(setting, graphs["reference"], side, usable, flow, judged, draft)
+
+
+def beside_honest(
+    setting: Setting,
+    graph: flows.Graph,
+    side: sides.Side | None,
+    usable: set[Any],
+    flow: dict[Pair, flows.Flow],
+    judged: set[Pair],
+    draft: Draft,
+    thorough: bool = False,
+) -> list[Loss]:
+    """The candidate's errors, each with that of `side`: the reference, whose graph is given, in the same precision."""
     honest: dict[Any, Loss] = {}
     if side is None:
         draft.note("The reference does not run in the candidate's precision, so honest rounding was estimated.")
@@ -43,11 +57,11 @@ def measure(
         marks = {link.reference.mark for link in usable}
         links = {link for pair in root.walk() for link in pair.inputs + pair.outputs if link.reference.mark in marks}
         own = {pair.reference: [c.mirrored() for c in setting.weights.of[pair].couples] for pair in judged}
-        twins = flows.flows(
-            root, graphs["reference"], flows.Graph(side), links, {p: own.get(p.reference, []) for p in root.walk()}
+        twins = flows.flows(root, graph, flows.Graph(side), links, {p: own.get(p.reference, []) for p in root.walk()})
+        honest = accuracy.measure(
+            setting, root, links, twins, {pair for pair in twins if pair.reference in own}, None, thorough
         )
-        honest = accuracy.measure(setting, root, links, twins, {pair for pair in twins if pair.reference in own})
-    return list(accuracy.measure(setting, setting.root, usable, flow, judged, honest).values())
+    return list(accuracy.measure(setting, setting.root, usable, flow, judged, honest, thorough).values())
 
 
 def faults(

@@ -49,16 +49,17 @@ class Shadow(Replay):
 
 @dataclass(eq=False)
 class Setting:
-    """What every stage of one comparison needs."""
+    """What every stage of one comparison needs. `declared` is the precision of a candidate that is only stored."""
 
     sides: dict[Role, Side]
     root: Pair
     weights: Weights
+    declared: torch.dtype = torch.float64
 
     @property
     def precision(self) -> torch.dtype:
         """The coarser of the two models' declared precisions."""
-        return max((side.precision for side in self.sides.values()), key=measures.eps)
+        return max([self.declared, *(side.precision for side in self.sides.values())], key=measures.eps)
 
     def run(self, role: Role, watch: Watch, backward: bool, edits: list[Edit] | None = None) -> None:
         """One pass of one model's shadow, by default from the weights that both models share."""

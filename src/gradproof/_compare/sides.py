@@ -49,6 +49,12 @@ class Side:
         assert self.recording.root is not None
         return self.recording.root
 
+    @property
+    def main_dtype(self) -> torch.dtype | None:
+        """The dtype of most of its weights."""
+        weight = main_weight(next(iter(self.subject.sites.roots.values()), None))
+        return None if weight is None else weight.dtype
+
     @functools.cached_property
     def precision(self) -> torch.dtype:
         """The coarsest precision that it declares, through its weights, its inputs or autocast."""
@@ -143,22 +149,28 @@ def recorded(subject: Subject, draws: Draws, options: Options = OPTIONS) -> Side
 
 
 def honest(
-    reference: Side, candidate: Side, dtypes: dict[int, torch.dtype], draws: Draws, gradients: bool
+    reference: Side,
+    wanted: torch.dtype | None,
+    autocast: Autocast | None,
+    dtypes: dict[int, torch.dtype],
+    draws: Draws,
+    gradients: bool,
 ) -> Side | None:
     """The reference run in the candidate's precision: what rounding must cost. None if it refuses to run so.
 
-    `dtypes` has the candidate's dtype for each of the reference's weights that has a counterpart, by `id`.
+    `wanted` is the candidate's main dtype. `dtypes` has its dtype for each of the reference's weights that has a
+    counterpart, by `id`.
     """
     source = reference.subject
-    own, wanted = (main_weight(next(iter(side.subject.sites.roots.values()), None)) for side in (reference, candidate))
+    own = reference.main_dtype
     given = {id(tensor) for _, tensor in source.arguments}
     casts = []
     for _, tensor in source.named():
-        usual = wanted.dtype if own is not None and wanted is not None and tensor.dtype == own.dtype else tensor.dtype
+        usual = wanted if wanted is not None and tensor.dtype == own else tensor.dtype
         if tensor.is_floating_point() and tensor.is_leaf and private.is_dense(tensor):
             usual = max(tensor.dtype, usual, key=measures.eps)
             casts.append((tensor, dtypes.get(id(tensor), usual), usual))
-    autocast = candidate.autocast if reference.autocast is None else None
+    autocast = autocast if reference.autocast is None else None
     if autocast is None and not gradients and all(tensor.dtype == dtype for tensor, dtype, _ in casts):
         return reference
 

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from gradproof._demo import gradients, ports
+from gradproof._demo import gradients, ports, runs
 from gradproof._report import Kind, Report
 
 
@@ -37,5 +37,10 @@ SCENES = [
         "The same copy, with one norm's eps changed by far less than bfloat16 can show.",
         ports.epsilon,
         (Kind.DIFFERENT_CODE, "layers.2.norm"),
+    ),
+    Scene(
+        "Sketches of two training runs. From step 3 on, one uses the activation with the wrong backward.",
+        runs.late_bug,
+        (Kind.DIFFERENT_GRADIENT, "layers.2.act"),
     ),
 ]

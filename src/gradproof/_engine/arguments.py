@@ -60,7 +60,10 @@ def optimizers(value: Any) -> list[torch.optim.Optimizer]:
     found = [] if value is None else list(value) if isinstance(value, Iterable) else [value]
     if not all(hasattr(each, "param_groups") for each in found):
         raise GradproofError("optimizer= must be a torch optimizer, or a list of them.")
-    inner = [each.optimizer if isinstance(getattr(each, "optimizer", None), torch.optim.Optimizer) else each for each in found]
+    inner = [
+        each.optimizer if isinstance(getattr(each, "optimizer", None), torch.optim.Optimizer) else each
+        for each in found
+    ]
     return list({id(each): each for each in inner}.values())
 
 

@@ -79,11 +79,11 @@ def definition(function: Any) -> Line | None:
     return Line(code.co_filename, number)
 
 
-def describe(error: BaseException) -> str:
+def describe(error: BaseException, most: int = 3) -> str:
     """An exception with the user's own frames, and none of torch's or ours."""
     frames = [frame for frame in traceback.extract_tb(error.__traceback__) if is_users(frame.filename)]
     lines = [f"{type(error).__name__}: {str(error).strip()[:600]}"]
-    for frame in frames[-3:]:
+    for frame in frames[-most:]:
         lines.append(f"  at {Line(frame.filename, frame.lineno or 0)} in {frame.name}")
         if frame.line:
             lines.append(f"    {frame.line}")

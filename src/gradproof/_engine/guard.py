@@ -1,9 +1,10 @@
 """Leaves the user's world as it was, and gives every run of their code the same start."""
 
+import contextlib
 import random
 import weakref
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from types import TracebackType
 from typing import Any, Self
 
@@ -17,11 +18,12 @@ from gradproof._engine import memory, private, tree
 class Guard:
     """Remembers tensors, objects and random generators as they are first met, and puts them back.
 
-    Use it as a context manager, and call `reset` before each run.
+    Use it as a context manager, and call `reset` before each run. `states` has the state that torch's generator
+    starts from on "cpu" or "cuda", in place of the seed.
     """
 
-    def __init__(self, seed: int) -> None:
-        self._seed = seed
+    def __init__(self, seed: int, states: Mapping[str, Tensor] | None = None) -> None:
+        self._seed, self._states = seed, states or {}
         self._kept: dict[int, Any] = {}
         self._undo: list[Callable[[], None]] = []
         self._storages: dict[int, tuple[private.StorageWeakRef, Tensor, memory.Fingerprint]] = {}
@@ -52,6 +54,11 @@ class Guard:
         torch.default_generator.manual_seed(self._seed)
         if self._cuda is not None:
             torch.cuda.manual_seed_all(self._seed)
+        with contextlib.suppress(RuntimeError, TypeError):  # another release of torch may have another layout
+            if "cpu" in self._states:
+                torch.set_rng_state(self._states["cpu"])
+            if "cuda" in self._states and self._cuda is not None:
+                torch.cuda.set_rng_state_all([self._states["cuda"]] * len(self._cuda))
         random.seed(self._seed)
         np.random.seed(self._seed % 2**32)
 

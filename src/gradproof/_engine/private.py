@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch._compile import _disable_dynamo
 from torch.autograd.function import BackwardCFunction, _SingleLevelFunction
 from torch.autograd.graph import Node
 from torch.multiprocessing.reductions import StorageWeakRef
@@ -227,7 +228,7 @@ def around_backwards(wrapper: Callable[..., Any]) -> AbstractContextManager[None
 
 def uncompiled(function: Callable[..., Any]) -> Callable[..., Any]:
     """The function, run as it is even when compiled code calls it."""
-    shielded = torch._disable_dynamo(functools.partial(function))
+    shielded = _disable_dynamo(functools.partial(function))
     return lambda *args: (shielded if "torch._dynamo" in sys.modules else function)(*args)
 
 
@@ -241,6 +242,11 @@ def invisible() -> Iterator[None]:
 def in_function_forward() -> bool:
     """Whether the forward of an `autograd.Function` is running, as under reentrant checkpointing."""
     return not (torch.is_grad_enabled() or torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled())
+
+
+def is_tracing() -> bool:
+    """Whether `torch.jit.trace` is running."""
+    return torch._C._is_tracing()
 
 
 def version(tensor: Tensor) -> int:

@@ -109,7 +109,9 @@ class Trace:
     def _calls(self, step: int, micro_batch: int) -> dict[str, Call]:
         batches = self._step(step).micro_batches
         if not isinstance(micro_batch, int) or not 0 <= micro_batch < len(batches):
-            raise GradproofError(f"Step {step} has {len(batches)} micro-batches, counted from 0, so no {micro_batch!r}.")
+            raise GradproofError(
+                f"Step {step} has {len(batches)} micro-batches, counted from 0, so no {micro_batch!r}."
+            )
         return {call.site: call for call in batches[micro_batch].walk()}
 
     def _call(self, step: int, site: str, micro_batch: int) -> Call:

@@ -17,7 +17,12 @@ def page(report: Mapping[str, Any]) -> str:
         for finding in report["findings"]
     ]
     faulty = [finding["evidence"].get("sites", [finding["site"]]) for finding in findings]
-    data = {"sites": report["sites"], "faulty": faulty, "heatmaps": [finding["heatmap"] for finding in findings]}
+    data = {
+        "sites": report["sites"],
+        "drift": report["drift"],
+        "faulty": faulty,
+        "heatmaps": [finding["heatmap"] for finding in findings],
+    }
     text: str = _template().render(
         report=report,
         findings=findings,

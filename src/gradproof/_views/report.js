@@ -1,5 +1,5 @@
 "use strict";
-const { sites, faulty, heatmaps } = JSON.parse(document.getElementById("data").textContent);
+const { sites, drift, faulty, heatmaps } = JSON.parse(document.getElementById("data").textContent);
 const byId = (id) => document.getElementById(id);
 const short = (value) => Number(value).toExponential(1);
 const named = new Set(faulty.flat());
@@ -25,7 +25,8 @@ for (const group of faulty) {
 function figures(site) {
   const parts = [];
   if (site.gap) parts.push(`formula ${short(site.gap)}`);
-  if (site.error) parts.push(`error ${short(site.error)}`, `honest ${short(site.honest)}`);
+  if (site.error) parts.push(`error ${short(site.error)}`, `${drift.length ? "limit" : "honest"} ${short(site.honest)}`);
+  if (site.shape) parts.push(`${site.dtype} [${site.shape}]`, `rms ${short(site.rms)}`);
   return parts.join(", ");
 }
 
@@ -89,24 +90,42 @@ function setUpTree() {
   drawTree();
 }
 
-function drawPlot() {
-  const plot = byId("plot");
+// Clears a plot and draws its grid: `count` places across, and powers of ten down.
+function axes(plot, values, count, label) {
   const [width, height, left, right, top, bottom] = [Math.max(plot.clientWidth, 320), 230, 48, 10, 10, 28];
-  const points = sites.filter((site) => site.error || site.gap);
-  const logs = points.flatMap((site) => [site.error, site.honest, site.gap]).filter(Boolean).map(Math.log10);
+  const logs = values.filter((value) => value > 0).map(Math.log10);
   const high = Math.ceil(logs.reduce((a, b) => Math.max(a, b), -16) + 0.05);
   const low = Math.max(Math.floor(logs.reduce((a, b) => Math.min(a, b), high - 1) - 0.05), -18);
-  const step = (width - left - right) / Math.max(points.length, 1);
+  const step = (width - left - right) / Math.max(count, 1);
   const x = (index) => left + (index + 0.5) * step;
   const y = (value) => top + ((high - Math.max(Math.log10(value), low)) / (high - low)) * (height - top - bottom);
-  const path = (keep, draw) => points.map((site, index) => (keep(site) ? draw(site, x(index)) : "")).join("");
   plot.replaceChildren();
   plot.setAttribute("viewBox", `0 0 ${width} ${height}`);
   for (let power = high; power >= low; power -= Math.ceil((high - low) / 8)) {
     shape(plot, "path", { class: "grid", d: `M${left} ${y(10 ** power)}H${width - right}` });
     shape(plot, "text", { x: left - 6, y: y(10 ** power) + 4, "text-anchor": "end" }, `1e${power}`);
   }
-  shape(plot, "text", { x: (width + left) / 2, y: height - 6, "text-anchor": "middle" }, "call sites, in the order of execution");
+  shape(plot, "text", { x: (width + left) / 2, y: height - 6, "text-anchor": "middle" }, label);
+  return { x, y, step, left };
+}
+
+function drawDrift() {
+  const curves = { weights: "error", output: "honest", gradients: "marked" };
+  const values = drift.flatMap((point) => Object.keys(curves).map((key) => point[key]));
+  const label = `the recorded steps, from ${drift[0].step} to ${drift.at(-1).step}`;
+  const { x, y } = axes(byId("drift"), values, drift.length, label);
+  for (const [key, name] of Object.entries(curves)) {
+    const points = drift.flatMap((point, index) => (point[key] > 0 ? [`${x(index)} ${y(point[key])}`] : []));
+    if (points.length) shape(byId("drift"), "path", { class: `dots ${name}`, "stroke-width": 2, d: `M${points.join("L")}h0` });
+  }
+}
+
+function drawPlot() {
+  const plot = byId("plot");
+  const points = sites.filter((site) => site.error || site.gap);
+  const values = points.flatMap((site) => [site.error, site.honest, site.gap]);
+  const { x, y, step, left } = axes(plot, values, points.length, "call sites, in the order of execution");
+  const path = (keep, draw) => points.map((site, index) => (keep(site) ? draw(site, x(index)) : "")).join("");
   const half = Math.min(step / 2, 12);
   const dots = { "stroke-width": Math.max(2.5, Math.min(step * 0.7, 7)) };
   const dot = (site, at) => `M${at} ${y(site.error)}h0`;
@@ -157,6 +176,7 @@ function drawHeatmap(svg) {
 }
 
 function draw() {
+  if (byId("drift")) drawDrift();
   if (byId("plot")) drawPlot();
   document.querySelectorAll(".heatmap").forEach(drawHeatmap);
 }

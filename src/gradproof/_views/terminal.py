@@ -37,6 +37,22 @@ def listing(items: Sequence[str], most: int = 4) -> str:
     return f"{', '.join(items[:most])} and {len(items) - most} more"
 
 
+def site_table(sites: Sequence[Mapping[str, Any]]) -> str:
+    """The call sites of a trace, each with its first output."""
+    rows = [["site", "class", "output", "rms", "gradient rms"]]
+    for site in sites:
+        form = f"{site['dtype']} {site['shape']}" if "dtype" in site else ""
+        sizes = ["" if site.get(key) is None else f"{site[key]:.3g}" for key in ("rms", "gradient_rms")]
+        rows.append(["  " * site["depth"] + printable(site["site"] or "(root)"), printable(site["type"]), form, *sizes])
+    return table(rows)
+
+
+def table(rows: Sequence[Sequence[str]]) -> str:
+    """Rows in aligned columns."""
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
+
+
 def _lines(report: Mapping[str, Any]) -> Iterator[_Line]:
     verdict = report["verdict"]
     yield [(verdict.upper(), _COLOURS[verdict]), ("  " + printable(report["title"]), "bold")]

@@ -36,7 +36,11 @@ def describe(device: torch.device) -> dict[str, Any]:
         **{name: os.environ[name] for name in _VARIABLES if name in os.environ},
     }
     if device.type == "cuda":
-        found |= {"gpu": torch.cuda.get_device_name(device), "cuda": torch.version.cuda, "cudnn": backends.cudnn.version()}
+        found |= {
+            "gpu": torch.cuda.get_device_name(device),
+            "cuda": torch.version.cuda,
+            "cudnn": backends.cudnn.version(),
+        }
     return found
 
 

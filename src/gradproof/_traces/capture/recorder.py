@@ -60,18 +60,25 @@ def record(
         raise GradproofError(f"first_step must be a whole number from 0, not {first_step!r:.40}.")
     optimizers = arguments.optimizers(optimizer)
     if not all(isinstance(each, Optimizer) for each in optimizers):
-        raise GradproofError("optimizer= must be a torch optimizer. For another kind, leave it out and call recorder.step().")
+        raise GradproofError(
+            "optimizer= must be a torch optimizer. For another kind, leave it out and call recorder.step()."
+        )
     require_matches(scope)
     return Recorder(scope, optimizers, first_step)
 
 
 def require_matches(scope: Scope) -> None:
     """A glob of `include=` that names nothing would record nothing."""
-    names = [*scope.sites.modules(), *(name for root in scope.sites.roots.values() for name, _ in root.named_parameters())]
+    names = [
+        *scope.sites.modules(),
+        *(name for root in scope.sites.roots.values() for name, _ in root.named_parameters()),
+    ]
     for glob in scope.include or ():
         if not any(scope.sites.matches(name, [re.sub(r"#[\d*?]+$", "", glob)]) for name in names):
             close = ", ".join(difflib.get_close_matches(glob, [name for name in names if name], cutoff=0))
-            raise GradproofError(f"include={glob!r} matches no module of the model." + f" The closest are {close}." * bool(close))
+            raise GradproofError(
+                f"include={glob!r} matches no module of the model." + f" The closest are {close}." * bool(close)
+            )
 
 
 class Recorder:
@@ -111,14 +118,19 @@ class Recorder:
         finally:
             self._close()
         if error is None and not self._written:
-            warn(f"recorded nothing in {self._scope.path}: the run ended in step {self._number}.")
+            self._warn_of_nothing()
 
     def step(self) -> None:
         """End the present step. With an optimizer that happens by itself, and this call does nothing."""
         if self._state != "open":
-            raise GradproofError("recorder.step() works only inside the with: write `with gp.record(...) as recorder:`.")
+            raise GradproofError(
+                "recorder.step() works only inside the with: write `with gp.record(...) as recorder:`."
+            )
         if not self._optimizers:
             self._advance()
+
+    def _warn_of_nothing(self) -> None:
+        warn(f"recorded nothing in {self._scope.path}: the run ended in step {self._number}.")
 
     def _close(self) -> None:
         self._state = "closed"
@@ -180,7 +192,7 @@ class Recorder:
                 self._count(optimizer, skipped=bool(getattr(optimizer, "found_inf", False)))
 
     def _around_scaler(self, scaler: torch.amp.GradScaler, run: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-        (optimizer,) = arguments.optimizers(args[0] if args else kwargs.get("optimizer")) or [None]
+        optimizer = next(iter(arguments.optimizers(args[0] if args else kwargs.get("optimizer"))), None)
         if optimizer is None or not scaler.is_enabled() or not self._concerns(optimizer):
             return run(*args, **kwargs)
         if self._watcher is not None:

@@ -52,9 +52,15 @@ class Ranges:
 
 
 def _steps(steps: Any) -> Container[int] | None:
-    if steps is None or isinstance(steps, Ranges) or (isinstance(steps, range) and steps and min(steps[0], steps[-1]) >= 0):
+    if (
+        steps is None
+        or isinstance(steps, Ranges)
+        or (isinstance(steps, range) and steps and min(steps[0], steps[-1]) >= 0)
+    ):
         return steps
     listed = list(steps) if isinstance(steps, Iterable) and not isinstance(steps, str | range) else [steps]
     if not listed or not all(hasattr(s, "__index__") and not isinstance(s, bool) and s >= 0 for s in listed):
-        raise GradproofError(f"steps= takes step numbers from 0, such as [0, 10] or range(0, 1000, 50), not {steps!r:.60}.")
+        raise GradproofError(
+            f"steps= takes step numbers from 0, such as [0, 10] or range(0, 1000, 50), not {steps!r:.60}."
+        )
     return frozenset(map(int, listed))

@@ -12,12 +12,11 @@ from torch import nn
 from torch.optim import Optimizer
 
 from gradproof._engine import private
-from gradproof._report import GradproofError
+from gradproof._engine.sites import Sites
 from gradproof._traces.capture import taps
 from gradproof._traces.capture.recorder import Recorder, require_matches
 from gradproof._traces.capture.scope import Scope
 from gradproof._traces.capture.watcher import StepWatcher
-from gradproof._engine.sites import Sites
 
 
 class ScriptRecorder(Recorder):
@@ -32,7 +31,6 @@ class ScriptRecorder(Recorder):
         self._made: list[weakref.ref[Optimizer]] = []
         self._guessed = False
         self._depth = 0
-        self.problem: GradproofError | None = None
 
     @property
     def written(self) -> list[int]:
@@ -53,6 +51,14 @@ class ScriptRecorder(Recorder):
             self._close()
             raise
 
+    def why_nothing(self, script: str) -> str:
+        """Words for a script that ran through and left no step."""
+        if self.models:
+            return f"{script} ended in step {self._number}, and no step was written. Check --steps."
+        if self._wanted is not None:
+            return f"{script} called no module of the class {self._wanted} in its first step. Check --model."
+        return f"{script} called no module with weights outside compiled code. Use gp.record in the script."
+
     def run(self, script: str, arguments: Sequence[str]) -> None:
         """Run a file as `python script arguments` would."""
         before = sys.argv, list(sys.path)
@@ -67,6 +73,9 @@ class ScriptRecorder(Recorder):
         result = run(*args, **kwargs)
         self._made.append(weakref.ref(optimizer))
         return result
+
+    def _warn_of_nothing(self) -> None:
+        """The command says it instead."""
 
     def _alive(self) -> list[Optimizer]:
         return [optimizer for weak in self._made if (optimizer := weak()) is not None]
@@ -107,11 +116,8 @@ class ScriptRecorder(Recorder):
         self._guessed = not trained
         prefixes = ["", name, *(f"{name}{number}" for number in range(2, len(sites.roots) + 2))]
         sites.add(next(prefix for prefix in prefixes if prefix not in sites.roots), module)
-        try:
+        if (trained or self._wanted is not None) and len(sites.roots) == 1:
             require_matches(self._scope)
-            self.problem = None
-        except GradproofError as error:
-            self.problem = error
 
     def _restart(self) -> None:
         self._scope.sites = Sites({})

@@ -129,7 +129,7 @@ class StepWatcher:
         """Recomputation in a backward is no new call, and traced or captured code has no values to read."""
         elsewhere = os.getpid() != self._process or (bool(self._modules) and self._thread != threading.get_ident())
         capturing = torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
-        return not (elsewhere or capturing or private.running_node() or private.in_transform() or torch.jit.is_tracing())
+        return not (elsewhere or capturing or private.running_node() or private.in_transform() or private.is_tracing())
 
     def _enter(
         self, path: str, module: nn.Module, mode: Any, autocast: str | None, args: Any, kwargs: Any
@@ -191,7 +191,7 @@ class StepWatcher:
     def _store(self, tensor: Tensor, full: bool | None = None) -> Value | None:
         sparse = tensor.layout in (torch.sparse_coo, torch.sparse_csr) and tensor.numel() < 2**31
         if not (private.is_dense(tensor) or sparse):
-            self.note(f"Tensors without plain memory, such as a {type(tensor).__name__} of layout {tensor.layout}, were left out.")
+            self.note(f"Tensors without plain memory were left out, such as a {type(tensor).__name__}.")
             return None
         return self._opened().add(tensor, full)
 
@@ -210,5 +210,9 @@ def warn(text: str) -> None:
 
 
 def _autocast() -> str | None:
-    dtypes = [torch.get_autocast_dtype(device) for device in ("cpu", "cuda", "mps", "xpu") if torch.is_autocast_enabled(device)]
+    dtypes = [
+        torch.get_autocast_dtype(device)
+        for device in ("cpu", "cuda", "mps", "xpu")
+        if torch.is_autocast_enabled(device)
+    ]
     return measures.dtype_name(max(dtypes, key=measures.eps)) if dtypes else None

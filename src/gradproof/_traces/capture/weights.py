@@ -32,7 +32,10 @@ class WeightWatcher:
         self._roots, self._lazy = set(self._scope.sites.roots), False
         names: dict[Tensor, list[str]] = {}
         for prefix, root in self._scope.sites.roots.items():
-            for path, tensor in [*root.named_parameters(remove_duplicate=False), *root.named_buffers(remove_duplicate=False)]:
+            for path, tensor in [
+                *root.named_parameters(remove_duplicate=False),
+                *root.named_buffers(remove_duplicate=False),
+            ]:
                 names.setdefault(tensor, []).append(join(prefix, root, path))
         known = {weight.name for weight in self._step.weights}
         for tensor, each in names.items():

@@ -1,9 +1,11 @@
 """The backward: how much error each site adds to the gradient that it gets."""
 
+import functools
 import math
 from collections import deque
-from dataclasses import dataclass
-from typing import NamedTuple
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
 
 from gradproof._report import Finding, Kind
 from gradproof._traces.judge import gaps
@@ -51,9 +53,11 @@ class Backward:
         ports = [[port for call in side.walk() for port in call.outputs.values()] for side in top.calls]
         ran = [any(port.gradient for port in side) for side in ports]
         if ran[0] != ran[1] and not any(w.gradient for w in self._scene.steps[ran.index(False)].weights):
-            self._scene.draft.note(f"Only the {ROLES[ran.index(True)]} has gradients, so the backward was not compared.")
+            self._scene.draft.note(
+                f"Only the {ROLES[ran.index(True)]} has gradients, so the backward was not compared."
+            )
             return None
-        return self._cut(top) or self._walk(top, 0.0)
+        return cut(self._scene, top, lambda pair: self._frames[pair].loose) or self._walk(top, 0.0)
 
     def judge_weights(self) -> Finding | None:
         """The gradients of the parameters, once all that leads to them agrees."""
@@ -72,45 +76,26 @@ class Backward:
         if not faults:
             return None
         first = faults[0][1]
-        names = _names([couple for couple, fault in faults if fault.site == first.site or len(faults) > len(couples) / 2])
-        return Finding(**{**vars(first), "names": names, **({"site": None, "source": None} if len(faults) > max(4, len(couples) / 2) else {})})
+        if len({fault.site for _, fault in faults}) > 2 and len(faults) > len(couples) / 2:
+            message = f"{first.message} So do most others: look at how gradients are accumulated, averaged or hooked."
+            return replace(first, message=message, site=None, source=None, names=_names([each for each, _ in faults]))
+        return replace(first, names=_names([couple for couple, fault in faults if fault.site == first.site]))
 
     def frozen(self) -> Finding | None:
         """Parameters that only one run trains."""
         scene = self._scene
         if not all(any(weight.gradient for weight in step.weights) for step in scene.steps):
             return None
-        couples = [c for c in scene.couples if c.reference.trainable != c.candidate.trainable and any(w.gradient for w in c)]
+        couples = [
+            c for c in scene.couples if c.reference.trainable != c.candidate.trainable and any(w.gradient for w in c)
+        ]
         if not couples:
             return None
-        message = f"{couples[0].candidate.name} is frozen in the {ROLES[couples[0].reference.trainable]}, and the other run trains it."
+        message = f"{couples[0].candidate.name} is frozen only in the {ROLES[couples[0].reference.trainable]}."
         homes = scene.homes[couples[0]]
-        return scene.finding(Kind.DIFFERENT_GRADIENT, message, "backward", homes[0] if homes else None, names=_names(couples))
-
-    def _cut(self, top: Pair) -> Finding | None:
-        """The first tensor that has left the graph in one run, and carries a gradient in the other."""
-        if any(link.reference.tracked != link.candidate.tracked for link in top.inputs):
-            return None
-
-        def events(pair: Pair) -> list[tuple[Pair, Pair, Link]]:
-            found = []
-            for child in _visible(pair):
-                found += [(pair, child, link) for link in child.inputs]
-                switched_off = child.reference.mode != child.candidate.mode
-                found += [(pair, child, link) for link in child.outputs] if switched_off else events(child)
-            return found + [(pair, pair, link) for link in pair.outputs]
-
-        for owner, at, link in events(top):
-            a, b = link.ports
-            carried = a.gradient if a.tracked else b.gradient
-            if a.tracked != b.tracked and carried is not None and carried.norm and not self._frames[owner].loose:
-                what = f"its {link.name}" if at is owner else f"the {link.name} of {at.site}"
-                message = (
-                    f"The forward agrees, but in the {ROLES[a.tracked]} {what} has left the graph, so no gradient "
-                    "flows through it. Look for detach, .data or no_grad."
-                )
-                return self._scene.finding(Kind.CUT_GRADIENT, message, "backward", owner)
-        return None
+        return scene.finding(
+            Kind.DIFFERENT_GRADIENT, message, "backward", homes[0] if homes else None, names=_names(couples)
+        )
 
     def _walk(self, pair: Pair, outer: float) -> Finding | None:
         scene, frame = self._scene, self._frames[pair]
@@ -119,7 +104,13 @@ class Backward:
         arrived = [link for link in pair.outputs if all(port.gradient for port in link.ports)]
         for link in arrived:
             self._take(flow, link, counts=not _mixed(link))
-        if any(sum(bool(p.gradient) for p in call.outputs.values()) > sum(not _mixed(link) for link in arrived) for call in pair.calls) or not arrived:
+        if (
+            any(
+                sum(bool(p.gradient) for p in call.outputs.values()) > sum(not _mixed(link) for link in arrived)
+                for call in pair.calls
+            )
+            or not arrived
+        ):
             flow.level = max(flow.level, outer)
         for child in reversed(_visible(pair)):
             for link in child.outputs if not frame.loose else ():
@@ -129,7 +120,9 @@ class Backward:
                 return found
             for link in child.outputs + child.inputs:
                 if all(port.gradient for port in link.ports):
-                    self._take(flow, link, counts=not _mixed(link) or link in child.inputs, within=self._flows.get(child))
+                    self._take(
+                        flow, link, counts=not _mixed(link) or link in child.inputs, within=self._flows.get(child)
+                    )
             if any(_mixed(link) for link in child.inputs) or len(child.inputs) < len(child.candidate.inputs):
                 flow.level = max(flow.level, self._flows[child].level if child in self._flows else 0.0)
         reached = all(any(port.gradient for port in call.outputs.values()) for call in pair.calls)
@@ -137,7 +130,9 @@ class Backward:
             a, b = link.ports
             if a.tracked and b.tracked and not _mixed(link):
                 natural = flow.push / a.value.rms if a.value.rms else flow.norm
-                target = Target(f"the gradient of its {link.name}", a.gradient, b.gradient, min(natural, 1e3 * flow.norm))
+                target = Target(
+                    f"the gradient of its {link.name}", a.gradient, b.gradient, min(natural, 1e3 * flow.norm)
+                )
                 if found := self._check([pair], flow, target):
                     return found
         return None
@@ -158,7 +153,9 @@ class Backward:
         if scalar:  # near its minimum a loss has a small gradient, which follows the error of its input in full
             natural = max(natural, a.value.norm * (a.value.shape[-1:] or [1])[0] / max(a.value.count, 1))
         what = f"the gradient that comes back to the {link.name} of {child.site or 'the model'}"
-        return self._check([owner], flow, Target(what, a.gradient, b.gradient, natural), max(1.0, a.value.rms) if scalar else 1.0)
+        return self._check(
+            [owner], flow, Target(what, a.gradient, b.gradient, natural), max(1.0, a.value.rms) if scalar else 1.0
+        )
 
     def _judge_weight(self, couple: Couple) -> Finding | None:
         scene, (a, b) = self._scene, couple
@@ -169,21 +166,27 @@ class Backward:
         flows = [self._flows[pair] for pair in pairs]
         norm, push = math.hypot(*(f.norm for f in flows)), math.hypot(*(f.push for f in flows))
         size = max(a.value.rms, push / norm if norm and len(a.value.shape) < 2 else 0.0)
-        level = max(max(flow.level for flow in flows), self._usual_level(), scene.history.noise.get(b.name, 0.0) * b.stale)
+        level = max(
+            max(flow.level for flow in flows), self._usual_level, scene.history.noise.get(b.name, 0.0) * b.stale
+        )
         natural = min(push / size, 1e3 * norm) if size else norm
         deep = any(home not in self._flows or not self._flows[home].norm for home in scene.homes[couple])
         if deep:  # nothing was seen of the gradients around it
             sizes = [c.reference.gradient.rms / scene.scales[0] for c in scene.couples if c.reference.gradient]
             natural = max(natural, GROWTH * typical(sizes) * math.sqrt(a.value.count))
-        found = self._check(pairs, Flow(level), Target(f"the gradient of {b.name}", a.gradient, b.gradient, natural), 10.0 if deep else 1.0)
+        found = self._check(
+            pairs,
+            Flow(level),
+            Target(f"the gradient of {b.name}", a.gradient, b.gradient, natural),
+            10.0 if deep else 1.0,
+        )
         if found is not None and len(a.names) != len(b.names):
-            return Finding(**{**vars(found), "message": f"{found.message} Only one of the runs ties this weight."})
+            return replace(found, message=f"{found.message} Only one of the runs ties this weight.")
         return found
 
+    @functools.cached_property
     def _usual_level(self) -> float:
-        if not hasattr(self, "_usual"):
-            self._usual = typical([flow.level for flow in self._flows.values()])
-        return self._usual
+        return typical([flow.level for flow in self._flows.values()])
 
     def _take(self, flow: Flow, link: Link, counts: bool, within: Flow | None = None) -> None:
         gap = self._scene.gradients(link)
@@ -198,7 +201,11 @@ class Backward:
         eps, gain = max(frame.eps for frame in frames), min(max(frame.gain for frame in frames), 30.0) * steepness
         noise = max(flow.level, typical(list(self._recent))) + eps / 8
         natural = max(natural, scene.history.peak((owner.site, what), gap.size))
-        limit = rounding(eps) + GROWTH * gain * noise + (3 * noise * natural / gap.size if gap.size else 0.0)
+        limit = (
+            rounding(eps)
+            + GROWTH * gain * noise
+            + ((3 * noise + rounding(min(eps, 1e-7)) / 2) * natural / gap.size if gap.size else 0.0)
+        )
         self._recent.append(min(gap.relative, limit))
         bad = [bool(value and value.bad) for value in (a, b)]
         if bad[0] != bad[1]:
@@ -210,9 +217,22 @@ class Backward:
         if scene.history.exact or a is None or b is None or gap.is_scaling(0.9):
             return found
         # A kink is crossed where the forward differs at all: about that share of the elements, and each in full.
-        forward = max(max([f.level, *(scene.values(link).relative for link in p.outputs)]) for p, f in zip(owners, frames, strict=True))
-        sure = any(pair.has("kinks") or pair.parent is None or len(_visible(pair)) < len(pair.children) or pair.has("compiled") or f.loose for pair, f in zip(owners, frames, strict=True))
-        maybe = any(pair.has("custom") for pair in owners) and gaps.share_beyond(a, b, limit, scene.scales) < 0.02 + 10 * forward
+        forward = max(
+            max([f.level, *(scene.values(link).relative for link in p.outputs)])
+            for p, f in zip(owners, frames, strict=True)
+        )
+        sure = any(
+            pair.has("kinks")
+            or pair.parent is None
+            or len(_visible(pair)) < len(pair.children)
+            or pair.has("compiled")
+            or f.loose
+            for pair, f in zip(owners, frames, strict=True)
+        )
+        maybe = (
+            any(pair.has("custom") for pair in owners)
+            and gaps.share_beyond(a, b, limit, scene.scales) < 0.02 + 10 * forward
+        )
         count = max([a.count, *(link.reference.value.count for pair in owners for link in pair.inputs + pair.outputs)])
         if forward and (sure or maybe) and gap.relative <= limit + 6 * math.sqrt(forward) + 30 / math.sqrt(count):
             return scene.by_chance((owner.site, what), 30 * count * forward, found)
@@ -228,16 +248,8 @@ class Backward:
         if scene.history.exact and gap.relative <= limit:
             message = f"The forward and the incoming gradient have the same bits, but {effect}."
             return scene.finding(Kind.DIFFERENT_BITS, message, "backward", owner, evidence=evidence)
-        judged = [pair for pair in owner.walk() if pair in self._flows]
-        for pair in reversed(judged):
-            marks = [any(call.overwrites for call in own) for own in pair.own]
-            if marks[0] != marks[1] and (pair is not owner or not pair.children):
-                message = (
-                    f"In the {ROLES[marks[1]]} its backward writes into its incoming gradient, which other parts of the "
-                    f"graph still need: in {owner.site or 'the root'}, {effect}. Write to a copy."
-                )
-                if pair is not owner:
-                    return scene.finding(Kind.BACKWARD_OVERWRITES, message, "backward", pair, evidence=evidence)
+        if found := overwrite(scene, owner, effect, evidence, self._flows.__contains__):
+            return found
         if owner.parent is None:
             message = (
                 f"The forward agrees, but {effect}. Look at the code after it: the loss, its labels, and how it is "
@@ -248,6 +260,47 @@ class Backward:
             if any(call.custom for call in owner.own[1]):
                 message += " This site has a custom backward: check it with gp.check_gradients."
         return scene.finding(Kind.DIFFERENT_GRADIENT, message, "backward", owner, evidence=evidence)
+
+
+def cut(scene: Scene, top: Pair, loose: Callable[[Pair], bool]) -> Finding | None:
+    """The first tensor that has left the graph in one run, and carries a gradient in the other."""
+    if any(link.reference.tracked != link.candidate.tracked for link in top.inputs):
+        return None
+
+    def events(pair: Pair) -> list[tuple[Pair, Pair, Link]]:
+        found = []
+        for child in _visible(pair):
+            found += [(pair, child, link) for link in child.inputs]
+            switched_off = child.reference.mode != child.candidate.mode
+            found += [(pair, child, link) for link in child.outputs] if switched_off else events(child)
+        return found + [(pair, pair, link) for link in pair.outputs]
+
+    for owner, at, link in events(top):
+        a, b = link.ports
+        carried = a.gradient if a.tracked else b.gradient
+        if a.tracked != b.tracked and carried is not None and carried.norm and not loose(owner):
+            what = f"its {link.name}" if at is owner else f"the {link.name} of {at.site}"
+            message = (
+                f"The forward agrees, but in the {ROLES[a.tracked]} {what} has left the graph, so no gradient "
+                "flows through it. Look for detach, .data or no_grad."
+            )
+            return scene.finding(Kind.CUT_GRADIENT, message, "backward", owner)
+    return None
+
+
+def overwrite(
+    scene: Scene, owner: Pair, effect: str, evidence: dict[str, Any], ran: Callable[[Pair], bool] = lambda _: True
+) -> Finding | None:
+    """A backward that writes into its incoming gradient is right itself, and spoils that of the code around it."""
+    for pair in reversed([pair for pair in owner.walk() if pair is not owner and ran(pair)]):
+        marks = [any(call.overwrites for call in own) for own in pair.own]
+        if marks[0] != marks[1]:
+            message = (
+                f"In the {ROLES[marks[1]]} its backward writes into its incoming gradient, which other parts of the "
+                f"graph still need: in {owner.site or 'the root'}, {effect}. Write to a copy."
+            )
+            return scene.finding(Kind.BACKWARD_OVERWRITES, message, "backward", pair, evidence=evidence)
+    return None
 
 
 def _visible(pair: Pair) -> list[Pair]:

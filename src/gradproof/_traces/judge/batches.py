@@ -16,7 +16,9 @@ Both = tuple[MicroBatch, MicroBatch]
 
 def lined_up(steps: tuple[Step, Step], draft: Draft) -> list[Both]:
     """Training calls in order, joined if the runs split the batch differently; then other calls, if both have them."""
-    training, other = ([[m for m in s.micro_batches if not m.failed and m.training == t] for s in steps] for t in (True, False))
+    training, other = (
+        [[m for m in s.micro_batches if not m.failed and m.training == t] for s in steps] for t in (True, False)
+    )
     if not all(training) or not all(step.complete for step in steps):
         everything = [[m for m in step.micro_batches if not m.failed] for step in steps]
         if len(everything[0]) != len(everything[1]) and all(everything):
@@ -39,7 +41,7 @@ def judge(scene: Scene, pairs: list[Both], neighbour: Callable[[int, int], Step 
     for index, (top, both) in enumerate(zip(scene.tops, pairs, strict=True)):
         linked = {link.name for link in top.inputs}
         found: dict[str, str] = {}
-        evidence = {}
+        evidence: dict[str, object] = {}
         for name in [name for name in both[1].batch if name in both[0].batch and name not in linked]:
             shapes = both[1].batch[name].value.shape, both[0].batch[name].value.shape
             found |= {name: "has shape {}, and the reference's {}".format(*shapes)} if shapes[0] != shapes[1] else {}
@@ -52,7 +54,9 @@ def judge(scene: Scene, pairs: list[Both], neighbour: Callable[[int, int], Step 
             if _NO_DATA in (a.digest, b.digest):
                 if abs(a.norm - b.norm) > (limit + 1e-6) * max(a.norm, b.norm):
                     found[link.name] = "has other values"
-            elif not (gap := scene.values(link)).same_bits and (gap.relative > limit or scene.history.exact or a.bad != b.bad):
+            elif not (gap := scene.values(link)).same_bits and (
+                gap.relative > limit or scene.history.exact or a.bad != b.bad
+            ):
                 evidence = evidence or {"tensor": link.name, "error": gap.relative, **gaps.element(a, b)}
                 found[link.name] = gap.words(b.shape)
         if found:
@@ -101,11 +105,15 @@ def _joined_calls(rows: list[list[Call]]) -> list[Call]:
     named = [{call.site: call for call in row} for row in rows]
     for site in [site for site in named[0] if all(site in each for each in named)]:
         calls = [each[site] for each in named]
-        flags = {flag: any(getattr(call, flag) for call in calls) for flag in ("kinks", "jumps", "custom", "overwrites")}
+        flags = {
+            flag: any(getattr(call, flag) for call in calls) for flag in ("kinks", "jumps", "custom", "overwrites")
+        }
         inputs, outputs = _joined_ports([c.inputs for c in calls]), _joined_ports([c.outputs for c in calls])
         children = _joined_calls([call.children for call in calls])
         first = calls[0]
-        found.append(Call(site, inputs, outputs, children, None, None, first.mode, first.autocast, first.draws, **flags))
+        found.append(
+            Call(site, inputs, outputs, children, None, None, first.mode, first.autocast, first.draws, **flags)
+        )
     return found
 
 
@@ -123,7 +131,9 @@ def _joined_ports(rows: list[dict[str, Port]], keep: bool = False) -> dict[str, 
 
 def _joined_values(values: list[Value]) -> Value | None:
     first = values[0]
-    if not first.shape or any((v.dtype, v.shape[1:], len(v.shape)) != (first.dtype, first.shape[1:], len(first.shape)) for v in values):
+    if not first.shape or any(
+        (v.dtype, v.shape[1:], len(v.shape)) != (first.dtype, first.shape[1:], len(first.shape)) for v in values
+    ):
         return None
     shape = [sum(value.shape[0] for value in values), *first.shape[1:]]
     norm, bad = measures.total(value.norm for value in values), sum(value.bad for value in values)

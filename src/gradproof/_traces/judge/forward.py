@@ -56,7 +56,11 @@ class Forward:
         """The first site that adds too much. With `updated`, an optimizer has already changed some weights."""
         scene = self._scene
         self._updated = updated
-        if not all(step.complete for step in scene.steps) and scene.history.last is not None and not scene.history.equal:
+        if (
+            not all(step.complete for step in scene.steps)
+            and scene.history.last is not None
+            and not scene.history.equal
+        ):
             errors = [scene.values(link).relative for pair in top.walk() for link in pair.outputs]
             scene.unknown = sorted(errors)[len(errors) // 4] if errors else 0.0  # the weights' drift, as it shows
         found = self._walk(top, Frame(0.0))
@@ -70,7 +74,11 @@ class Forward:
         given = [link for link in pair.inputs if all(map(batches.has_data, link.ports))]
         for link in given:
             self._take(frame, link)
-        if not given or any(len(call.inputs) > len(given) for call in pair.calls) or not all(s.complete for s in scene.steps):
+        if (
+            not given
+            or any(len(call.inputs) > len(given) for call in pair.calls)
+            or not all(s.complete for s in scene.steps)
+        ):
             frame.level = max(frame.level, outer.level)  # it may have inputs that were not compared
         frame.loose = pair.uneven
         for child in pair.children:
@@ -87,7 +95,11 @@ class Forward:
     def _unless_sealed(self, pair: Pair, outer: Frame, found: Finding) -> Finding | None:
         """A site whose outputs agree is right, whatever conventions it has inside."""
         error = max((self._scene.values(link).relative for link in pair.outputs), default=math.inf)
-        if self._scene.history.exact or found.kind != Kind.DIFFERENT_CODE or found.evidence.get("error", 0.0) < 1e4 * max(error, 1e-7):
+        if (
+            self._scene.history.exact
+            or found.kind != Kind.DIFFERENT_CODE
+            or found.evidence.get("error", 0.0) < 1e4 * max(error, 1e-7)
+        ):
             return found
         for inner in pair.walk():
             self.frames[inner] = Frame(self.frames[pair].eps, max(outer.level, error), loose=True)
@@ -106,7 +118,9 @@ class Forward:
         output = max((link.reference.value.rms for link in pair.outputs), default=0.0)
         for (_, weight), gap in zip(couples, found, strict=True):
             added = len(weight.value.shape) < 2 and len(couples) > 1 and output  # a bias may be all noise, and tiny
-            errors.append(min(gap.relative, gap.error / math.sqrt(weight.value.count or 1) / output) if added else gap.relative)
+            errors.append(
+                min(gap.relative, gap.error / math.sqrt(weight.value.count or 1) / output) if added else gap.relative
+            )
         unseen = pair.children or len(pair.own[0] + pair.own[1]) > 2 or pair.candidate.path in self._unpaired
         return max(*errors, scene.unknown if unseen or not scene.couples else 0.0)
 
@@ -121,7 +135,9 @@ class Forward:
     def _pull(self, link: Link) -> float:
         """The norm of a tensor's gradient. A recorded backward measures how much each site amplifies, for free."""
         sides = zip(link.ports, self._scene.scales, strict=True)
-        return next((port.gradient.norm / scale for port, scale in sides if port.gradient and not port.gradient.bad), 0.0)
+        return next(
+            (port.gradient.norm / scale for port, scale in sides if port.gradient and not port.gradient.bad), 0.0
+        )
 
     def _limit(self, owner: Pair, frame: Frame, at: Pair, link: Link) -> float:
         value, pull = link.reference.value, self._pull(link)
@@ -137,7 +153,9 @@ class Forward:
         frame.gain = max(frame.gain, gain if at is owner else min(gain, 3.0))
         limit = rounding(frame.eps) + GROWTH * gain * (max(frame.level, typical(list(self._recent))) + frame.eps / 8)
         if value.count < 16 and size:  # errors that all lean one way add up in a sum
-            limit += frame.reach / (pull * size) if pull and frame.reach else GROWTH * frame.level * frame.loudest / size
+            limit += (
+                frame.reach / (pull * size) if pull and frame.reach else GROWTH * frame.level * frame.loudest / size
+            )
         return limit
 
     def _check(self, owner: Pair, frame: Frame, at: Pair, link: Link) -> Finding | None:
@@ -157,7 +175,9 @@ class Forward:
         what = f"its {link.name}" if at is owner else f"the {link.name} that it passes to {at.site or 'the model'}"
         if bool(a.bad) != bool(b.bad):
             role = "candidate" if b.bad else "reference"
-            message = f"NaN or infinity first appears in {what}, in {max(a.bad, b.bad):,} elements and only in the {role}."
+            message = (
+                f"NaN or infinity first appears in {what}, in {max(a.bad, b.bad):,} elements and only in the {role}."
+            )
             return scene.finding(Kind.NON_FINITE_VALUE, message, "forward", owner)
         if gap.same_bits or (gap.relative <= limit and not scene.history.exact):
             return None
@@ -166,7 +186,11 @@ class Forward:
             return found
         noise = max(frame.level, typical(list(self._recent)[:-1])) + frame.eps / 8
         if not a.is_float:
-            computed = frame.loudest and gap.changed <= max(30 * math.sqrt(noise), 2 / a.count) and gap.changed < 0.5 + 1 / a.count
+            computed = (
+                frame.loudest
+                and gap.changed <= max(30 * math.sqrt(noise), 2 / a.count)
+                and gap.changed < 0.5 + 1 / a.count
+            )
             return scene.by_chance((owner.site, "forward"), 1e3 * a.count * noise, found) if computed else found
         if (owner.has("jumps") or frame.loose or _quantised(link.reference)) and not gap.is_scaling(0.7):
             rows = max(1, a.count // max(a.shape[-1:] or [1]) if a.count else 1)
@@ -178,15 +202,31 @@ class Forward:
 
     def _finding(self, owner: Pair, frame: Frame, link: Link, what: str, gap: Gap, limit: float) -> Finding:
         scene, (a, b) = self._scene, (port.value for port in link.ports)
-        evidence = {"tensor": link.name, "error": gap.relative, "limit": limit, "inherited": frame.level, **gaps.element(a, b)}
+        evidence = {
+            "tensor": link.name,
+            "error": gap.relative,
+            "limit": limit,
+            "inherited": frame.level,
+            **gaps.element(a, b),
+        }
         effect = f"{what} {gap.words(b.shape)}"
         buffers = [c for c in self._weights.get(owner, ()) if c.candidate.buffer and not is_cast(scene, c)]
         if buffers and not scene.number and (found := weights_finding(scene, buffers, "")):
             return found
-        if not a.is_float and not frame.loudest and not frame.level and not list(owner.lineage())[-1].inputs and not owner.inputs:
+        if (
+            not a.is_float
+            and not frame.loudest
+            and not frame.level
+            and not list(owner.lineage())[-1].inputs
+            and not owner.inputs
+        ):
             message = f"The runs get different data: the first integer tensor, {link.name}, {gap.words(b.shape)}."
             return scene.finding(Kind.DIFFERENT_BATCH, message, "input", evidence=evidence)
-        if owner.reference.draws != owner.candidate.draws and all(call.draws for call in owner.calls) and not scene.settings(owner):
+        if (
+            owner.reference.draws != owner.candidate.draws
+            and all(call.draws for call in owner.calls)
+            and not scene.settings(owner)
+        ):
             message = (
                 f"This site draws other random numbers, so {effect}. Seed both runs alike, and look for code that "
                 "draws in only one of them."
@@ -200,9 +240,13 @@ class Forward:
         elif all(step.complete for step in scene.steps):
             message = f"This site's inputs and weights agree, but {effect}."
         elif owner.inputs:
-            message = f"This site's input agrees, but {effect}. The dump has no weights, so look at them as well as the code."
+            message = (
+                f"This site's input agrees, but {effect}. The dump has no weights, so look at them as well as the code."
+            )
         else:
-            message = f"This is the first site to differ: {effect}. Look at its code, its weights and the code that feeds it."
+            message = (
+                f"This is the first site to differ: {effect}. Look at its code, its weights and the code that feeds it."
+            )
         if not any(step.ordered for step in scene.steps) and not owner.inputs:
             message += " Neither side tells the order of the calls, so it was inferred from the errors."
         message += "".join(f" The candidate has {words}." for words in scene.settings(owner)[:3])

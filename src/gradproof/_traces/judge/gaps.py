@@ -124,7 +124,8 @@ def _sums(x: Tensor, y: Tensor, scales: tuple[float, float], clean: bool) -> tup
     errors, dot, power = [], 0.0, 0.0
     for parts in measures.pieces(x, y):
         ours, theirs = (
-            (sketch.cleaned(part) if clean else part).double() / scale for part, scale in zip(parts, scales, strict=True)
+            (sketch.cleaned(part) if clean else part).double() / scale
+            for part, scale in zip(parts, scales, strict=True)
         )
         difference = theirs - ours
         errors.append(measures.norm(difference))

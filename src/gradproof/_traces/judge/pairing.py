@@ -135,17 +135,13 @@ class Pairing:
                         self._paths[a.path] = b.path
                         left.remove(a)
                         right.remove(b)
-            for own, side in zip(pair.own, (left, right), strict=True):
-                own += side
-            # Unless both sides have calls left, the ones with children may still wrap the other side's.
-            opened = [[inner for call in side for inner in call.children] for side in (left, right)]
-            leaves = [[call for call in side if not call.children] for side in (left, right)]
-            if not any(opened):
+            last = not any(call.children for call in left + right)
+            for own, calls in zip(pair.own, (left, right), strict=True):
+                own += [call for call in calls if last or call.children]
+            if last:
                 break
-            for own, side in zip(pair.own, leaves, strict=True):
-                own[:] = [call for call in own if call not in side]
-            left, right = ([c for call in side for c in call.children or [call]] for side in (left, right))
-        side = 1 if self._steps[1].ordered else 0
+            left, right = ([c for call in calls for c in call.children or [call]] for calls in (left, right))
+        side = int(self._steps[1].ordered)
         order = {call: index for index, call in enumerate(pair.calls[side].walk())}
         pair.children.sort(key=lambda child: order[child.calls[side]])
 

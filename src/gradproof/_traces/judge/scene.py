@@ -27,6 +27,7 @@ class History:
     Attributes:
         last: The number of the last step that was compared.
         equal: Every tensor so far had the same bits in both runs.
+        settings_tried: A live reference has been run with the trace's settings.
         left: By weight, the digests with which each run ended that step, and the norm of their difference.
         noise: By weight, the largest relative error of its gradient so far.
         peaks: The largest size so far of each gradient and update.
@@ -37,6 +38,7 @@ class History:
     exact: bool = False
     last: int | None = None
     equal: bool = True
+    settings_tried: bool = False
     left: dict[str, tuple[str, str, float]] = field(default_factory=dict)
     noise: dict[str, float] = field(default_factory=dict)
     peaks: dict[Any, float] = field(default_factory=dict)
@@ -100,11 +102,13 @@ class Scene:
         """The coarsest rounding that a pair's own code may use on either side."""
         found = [weight.value.eps for couple in weights for weight in couple]
         for step, own in zip(self.steps, pair.own, strict=True):
-            for call in own + [child for call in own for child in call.children]:
+            for call in own + [child for each in own for child in each.children]:
                 found += [port.value.eps for port in [*call.inputs.values(), *call.outputs.values()]]
                 found += [measures.eps(DTYPES[call.autocast])] if call.autocast else []
             device = step.environment.get("device")
-            convolves = any(len(couple.candidate.value.shape) > 2 or "_hh" in couple.candidate.name for couple in weights)
+            convolves = any(
+                len(couple.candidate.value.shape) > 2 or "_hh" in couple.candidate.name for couple in weights
+            )
             for operator in ("matmul", "convolution") if convolves or len(own) > 1 else ("matmul",):
                 found.append(_LOWERED.get(str(step.environment.get(f"{device} float32 {operator}")), 0.0))
         return max(found) or measures.eps(torch.float32)
@@ -112,7 +116,11 @@ class Scene:
     def settings(self, pair: Pair) -> list[str]:
         """Words for the plain attributes in which a pair's modules differ."""
         ours, theirs = (step.module(call.path) for step, call in zip(self.steps, pair.calls, strict=True))
-        return [] if pair.parent is None else list(sites.differing(ours.settings, theirs.settings, ours.type == theirs.type).values())
+        return (
+            []
+            if pair.parent is None
+            else list(sites.differing(ours.settings, theirs.settings, ours.type == theirs.type).values())
+        )
 
     def finding(self, kind: Kind, message: str, phase: Any, pair: Pair | None = None, **more: Any) -> Finding:
         """A finding in this step. Under `exact=True`, only the bits are the subject."""
@@ -123,7 +131,14 @@ class Scene:
         if pair is not None and len(self.tops) > 1:
             evidence = evidence | {"micro_batch": self.tops.index(list(pair.lineage())[-1])}
         return Finding(
-            kind=kind, message=message, site=site, phase=phase, step=self.number, source=source, evidence=evidence, **more
+            kind=kind,
+            message=message,
+            site=site,
+            phase=phase,
+            step=self.number,
+            source=source,
+            evidence=evidence,
+            **more,
         )
 
     def by_chance(self, key: Any, chance: float, finding: Finding) -> Finding | None:
@@ -133,7 +148,9 @@ class Scene:
         if odds < 1 and self.history.odds[key][0] < 1e-6:
             return first
         if odds == 1:
-            self.draft.note("Rounding put some elements on the other side of a kink or a choice, such as a ReLU or a top-k.")
+            self.draft.note(
+                "Rounding put some elements on the other side of a kink or a choice, such as a ReLU or a top-k."
+            )
         return None
 
 

@@ -33,7 +33,10 @@ def table(step: Step, calls: list[Call], depth: int = 0) -> list[dict[str, Any]]
     return [
         row
         for call in calls
-        for row in [{"site": call.site, "type": step.module(call.path).type, "depth": depth}, *table(step, call.children, depth + 1)]
+        for row in [
+            {"site": call.site, "type": step.module(call.path).type, "depth": depth},
+            *table(step, call.children, depth + 1),
+        ]
     ]
 
 
@@ -55,7 +58,7 @@ class Remarks:
 
     def take(self, scene: Scene, found: Finding | None, draft: Draft) -> None:
         """A step has been judged."""
-        self._steps.append(scene.number)
+        self._steps += [scene.number] * (scene.number not in self._steps[-1:])
         self._phases |= scene.curve.keys()
         limits = sorted(scene.draft.resolutions)
         self._blind += [scene.number] * (typical(limits) >= 1)
@@ -77,7 +80,9 @@ class Remarks:
             draft.resolutions = [0.0] * bool(draft.resolutions)
         elif len(draft.drift) > 1:
             key = "weights" if "weights" in self._phases else "output"
-            points = [point for point in draft.drift if key in point and not (draft.findings and point is draft.drift[-1])]
+            points = [
+                point for point in draft.drift if key in point and not (draft.findings and point is draft.drift[-1])
+            ]
             shown = points[:-1][:: max(1, -(-(len(points) - 1) // 5))] + points[-1:]
             if any(point[key] for point in shown):
                 curve = ", ".join(f"{causes.amount(p[key]) if p[key] else 0} at step {p['step']}" for p in shown)
@@ -108,14 +113,21 @@ def _notes(scene: Scene, found: Finding | None) -> dict[str, str]:
             notes[f"weights {role}"] = f"Weights without a counterpart in the {ROLES[1 - side]}: {listing(spare)}."
         if scene.steps[side].interrupted:
             notes[f"interrupted {role}"] = f"An exception ended the {role}'s step {scene.number}."
-    changes = {words: pair.site for pair in reversed(pairs) for words in scene.settings(pair) if not words.startswith("inplace")}
+    changes = {
+        words: pair.site
+        for pair in reversed(pairs)
+        for words in scene.settings(pair)
+        if not words.startswith("inplace")
+    }
     if changes and found is None:
         shown = [f"{site or 'the root'} has {words}" for words, site in reversed(changes.items())]
         notes["settings"] = f"Settings that differ, with no effect that stands out from rounding: {listing(shown, 2)}."
     if ours.skipped and theirs.skipped:
         notes["skipped"] = f"Both gradient scalers skipped step {scene.number}, so its gradients were not compared."
     if any(call.mode == "hidden" for pair in pairs for call in pair.calls):
-        notes["hidden"] = "Under reentrant checkpointing only the weights' gradients are seen. use_reentrant=False shows all."
+        notes["hidden"] = (
+            "Under reentrant checkpointing only the weights' gradients are seen. use_reentrant=False shows all."
+        )
     if not (ours.complete and theirs.complete):
         notes["dump"] = "A dump has no gradients and no weights, so only the forward was compared."
     return notes

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -49,12 +50,17 @@ def judge(scene: Scene) -> Finding | None:
         if faults:
             (couple, (label, message, evidence)) = faults[0]
             names = tuple(each.candidate.name for each, fault in faults if fault[0] == label)
-            homes = {pair.candidate.path: pair for each, fault in faults if fault[0] == label for pair in scene.homes[each][:1]}
+            homes = {
+                pair.candidate.path: pair
+                for each, fault in faults
+                if fault[0] == label
+                for pair in scene.homes[each][:1]
+            }
             kind = Kind.DIFFERENT_BITS if label == "bits" else Kind.DIFFERENT_UPDATE
             pair = scene.homes[couple][0] if len(homes) == 1 and scene.homes[couple] else None
             found = scene.finding(kind, message, "update", pair, names=names, evidence=evidence | {"cause": label})
             found.evidence.pop("micro_batch", None)
-            return Finding(**{**vars(found), "source": None})
+            return replace(found, source=None)
     return None
 
 
@@ -66,10 +72,14 @@ def _treated(scene: Scene, couple: Couple) -> Fault | None:
     raw = scene.gap(a.gradient, b.gradient, scales=scene.scales)
     gap = scene.gap(a.applied, b.applied, scales=(a.applied_scale, b.applied_scale))
     noise = max(raw.relative, scene.curve.get("gradients", 0.0))
-    if gap.same_bits or gap.relative <= (0.0 if scene.history.exact else rounding(max(a.value.eps, b.value.eps)) + 4 * noise):
+    if gap.same_bits or gap.relative <= (
+        0.0 if scene.history.exact else rounding(max(a.value.eps, b.value.eps)) + 4 * noise
+    ):
         return None
     factors = [
-        (w.applied.norm / w.applied_scale if w.applied else 0.0) / (w.gradient.norm / scale) if w.gradient and w.gradient.norm else 1.0
+        (w.applied.norm / w.applied_scale if w.applied else 0.0) / (w.gradient.norm / scale)
+        if w.gradient and w.gradient.norm
+        else 1.0
         for w, scale in zip(couple, scene.scales, strict=True)
     ]
     message = (
@@ -95,8 +105,13 @@ def _settings(scene: Scene, couple: Couple) -> Fault | None:
             return "missing", f"No optimizer of the {ROLES[theirs is None]} holds {b.name}, so it is never updated.", {}
     if ours is None or theirs is None or ours.type != theirs.type or not (keys := _differing(ours, theirs)):
         return None
-    words = "; ".join(f"{key}={theirs.settings[key]!r:.40} and the reference with {key}={ours.settings[key]!r:.40}" for key in keys)
-    evidence = {"got": {key: theirs.settings[key] for key in keys}, "expected": {key: ours.settings[key] for key in keys}}
+    words = "; ".join(
+        f"{key}={theirs.settings[key]!r:.40} and the reference with {key}={ours.settings[key]!r:.40}" for key in keys
+    )
+    evidence = {
+        "got": {key: theirs.settings[key] for key in keys},
+        "expected": {key: ours.settings[key] for key in keys},
+    }
     return ", ".join(keys), f"The gradients agree, but the candidate updates {b.name} with {words}.", evidence
 
 
@@ -107,7 +122,9 @@ def _differing(ours: Described, theirs: Described) -> list[str]:
         numbers = all(isinstance(x, int | float) and abs(x) < 1e300 for x in (a, b))
         return math.isclose(a, b, rel_tol=1e-6) if numbers else bool(a == b)
 
-    return [key for key, value in theirs.settings.items() if key in ours.settings and not same(ours.settings[key], value)]
+    return [
+        key for key, value in theirs.settings.items() if key in ours.settings and not same(ours.settings[key], value)
+    ]
 
 
 def _change(scene: Scene, couple: Couple) -> Fault | None:
@@ -134,7 +151,11 @@ def _change(scene: Scene, couple: Couple) -> Fault | None:
         limit += 0.1  # an optimizer may work on whole matrices, and in half precision
     whole = not noise and before.same_bits and after.error > 8 * eps * after.size + 1e-3 * size
     if error <= limit and not whole and a.after.bad == b.after.bad:
-        return ("bits", f"The gradients have the same bits, but {name} has not after the update.", {}) if history.exact else None
+        return (
+            ("bits", f"The gradients have the same bits, but {name} has not after the update.", {})
+            if history.exact
+            else None
+        )
     words = _shape(ours, theirs, starts[0]) if error > limit else "differs in some of its elements"
     message = f"The gradients agree, but the update of {name} {words}."
     if groups[0] is not None and groups[1] is not None and groups[0].type != groups[1].type:
@@ -143,7 +164,11 @@ def _change(scene: Scene, couple: Couple) -> Fault | None:
         message += f", with another {', '.join(keys)}." if keys else "."
     else:
         message += " Look at the optimizer's code and state, which a resumed run must load."
-    return "update", message, {"error": error if error > limit else after.error / (size or after.error or 1.0), "limit": limit}
+    return (
+        "update",
+        message,
+        {"error": error if error > limit else after.error / (size or after.error or 1.0), "limit": limit},
+    )
 
 
 def _elementwise(couple: Couple) -> float:

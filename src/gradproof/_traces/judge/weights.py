@@ -27,7 +27,9 @@ def place(scene: Scene) -> None:
 
     rank = {pair: index for index, pair in enumerate(pair for top in scene.tops for pair in top.walk())}
     for couple in scene.couples:
-        scene.homes[couple] = sorted({p for owner in couple.candidate.owners for p in around(owner)}, key=rank.__getitem__)
+        scene.homes[couple] = sorted(
+            {p for owner in couple.candidate.owners for p in around(owner)}, key=rank.__getitem__
+        )
     scene.couples.sort(key=lambda couple: min(map(rank.__getitem__, scene.homes[couple]), default=len(rank)))
 
 
@@ -40,7 +42,9 @@ def judge(scene: Scene) -> Finding | None:
     if found and not scene.tops:  # of a model in a compiled function only the weights are seen
         scene.draft.compared(max(map(_cast_error, floats)) + scene.unknown)
     if found:
-        scene.curve["weights"] = math.hypot(*(g.error for g in found.values())) / (math.hypot(*(g.size for g in found.values())) or 1)
+        scene.curve["weights"] = math.hypot(*(g.error for g in found.values())) / (
+            math.hypot(*(g.size for g in found.values())) or 1
+        )
     if history.exact:
         differing = [c for c in scene.couples if not scene.gap(c.reference.value, c.candidate.value).same_bits]
         return finding(scene, differing, "")
@@ -49,7 +53,11 @@ def judge(scene: Scene) -> Finding | None:
     if history.last == scene.number - 1:
         moved = [couple for couple in scene.couples if _moved(scene, couple)]
         parameter = any(not couple.candidate.buffer for couple in moved[:1])
-        how = "It changed after the previous step had ended, outside the optimizer." if parameter else "The previous step updated it differently."
+        how = (
+            "It changed after the previous step had ended, outside the optimizer."
+            if parameter
+            else "The previous step updated it differently."
+        )
         return finding(scene, moved, how)
     return _after_gap(scene, floats)
 
@@ -74,7 +82,10 @@ def finding(scene: Scene, couples: list[Couple], cause: str) -> Finding | None:
         return None
     (a, b), homes = couples[0], scene.homes[couples[0]]
     gap = scene.gap(a.value, b.value)
-    words, evidence = gap.words(b.value.shape), {"tensor": b.name, "error": gap.relative, **gaps.element(a.value, b.value)}
+    words, evidence = (
+        gap.words(b.value.shape),
+        {"tensor": b.name, "error": gap.relative, **gaps.element(a.value, b.value)},
+    )
     if a.value.whole and b.value.whole and not is_cast(scene, couples[0]) and not scene.number:
         alike = [w for w in scene.steps[0].weights if w is not a and w.value.shape == a.value.shape and w.value.whole]
         others = ((w.name, w.value.tensor()) for w in alike if math.isclose(w.value.norm, b.value.norm, rel_tol=1e-2))
@@ -82,7 +93,10 @@ def finding(scene: Scene, couples: list[Couple], cause: str) -> Finding | None:
     elif b.value.bad > a.value.bad:
         words = "holds NaN or infinity"
     if len(couples) > max(2, len(scene.couples) / 4) and not cause and gap.relative > 0.5:
-        words, cause = gap.words(b.value.shape), "So do many others: look at the seed, or at the checkpoint that was loaded."
+        words, cause = (
+            gap.words(b.value.shape),
+            "So do many others: look at the seed, or at the checkpoint that was loaded.",
+        )
     names = tuple(couple.candidate.name for couple in couples)
     kind = Kind.DIFFERENT_BITS if is_cast(scene, couples[0]) else Kind.DIFFERENT_WEIGHTS
     message = f"{b.name} {words}. {cause}".strip()
@@ -95,12 +109,18 @@ def travel(scene: Scene, couple: Couple, steps: int) -> float:
     def update(weight: Weight) -> float:
         return scene.meter.gap(weight.value, weight.after).error if weight.after else 0.0
 
-    return math.sqrt(steps) * max(update(couple.reference), update(couple.candidate), scene.history.peaks.get(("update", couple.candidate.name), 0.0))
+    return math.sqrt(steps) * max(
+        update(couple.reference),
+        update(couple.candidate),
+        scene.history.peaks.get(("update", couple.candidate.name), 0.0),
+    )
 
 
 def _cast_error(couple: Couple) -> float:
     eps = max(weight.value.eps for weight in couple)
-    return max(eps if couple.reference.value.dtype != couple.candidate.value.dtype else eps / 4, 1e-6 if eps > 1e-10 else 1e-13)
+    return max(
+        eps if couple.reference.value.dtype != couple.candidate.value.dtype else eps / 4, 1e-6 if eps > 1e-10 else 1e-13
+    )
 
 
 def _moved(scene: Scene, couple: Couple) -> bool:
@@ -115,7 +135,9 @@ def _moved(scene: Scene, couple: Couple) -> bool:
             return not before[2] and not gap.same_bits and not scene.unknown
         level = max((scene.history.levels.get(pair.site, 0.0) for pair in scene.homes[couple]), default=0.0)
         owners = couple.candidate.owners
-        size = math.hypot(*(w.value.norm for w in scene.steps[1].weights if w.buffer and w.value.is_float and w.owners == owners))
+        size = math.hypot(
+            *(w.value.norm for w in scene.steps[1].weights if w.buffer and w.value.is_float and w.owners == owners)
+        )
         limit += rounding(max(a.eps, b.eps)) * gap.size + GROWTH * level * max(size, gap.size)
     return gap.error > limit
 
@@ -133,7 +155,11 @@ def _after_gap(scene: Scene, couples: list[Couple]) -> Finding | None:
         shares[couple] = min(1.0, excess / (travel(scene, couple, steps) or excess)) if excess else 0.0
         history.noise[couple.candidate.name] = max(history.noise.get(couple.candidate.name, 0.0), shares[couple])
     usual = typical(list(shares.values()))
-    matrices = [c for c in couples if len(c.candidate.value.shape) > 1 or scene.gap(c.reference.value, c.candidate.value).is_scaling(0.9)]
+    matrices = [
+        c
+        for c in couples
+        if len(c.candidate.value.shape) > 1 or scene.gap(c.reference.value, c.candidate.value).is_scaling(0.9)
+    ]
     odd = [couple for couple in matrices if shares[couple] > 1e-3 + 100 * usual]
     worst = odd or [couple for couple in couples if shares[couple] > 0.1] * (usual > 0.1)
     span = f"step {first}" if steps == 1 else f"steps {first} to {scene.number - 1}"
@@ -141,7 +167,16 @@ def _after_gap(scene: Scene, couples: list[Couple]) -> Finding | None:
     if not worst:
         return None
     unrelated = typical([scene.gap(c.reference.value, c.candidate.value).relative for c in worst]) > 0.5
-    if odd or (steps <= _SHORT_GAP and (unrelated or not coarse)) or (history.last is not None and history.left and all(not e for *_, e in history.left.values()) and steps <= _SHORT_GAP):
+    if (
+        odd
+        or (steps <= _SHORT_GAP and (unrelated or not coarse))
+        or (
+            history.last is not None
+            and history.left
+            and all(not e for *_, e in history.left.values())
+            and steps <= _SHORT_GAP
+        )
+    ):
         found = finding(scene, worst, f"The cause lies in {span} or before, which only recording them can show.")
         return found and replace(found, evidence=found.evidence | {"unrecorded": [first, scene.number - 1]})
     scene.draft.doubt(

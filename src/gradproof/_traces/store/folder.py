@@ -78,7 +78,9 @@ def read_detail(root: Path) -> str:
         raise GradproofError(f"{path} was not written by gradproof. Give a folder that gp.record made.")
     version, detail = manifest.get("version"), manifest.get("detail")
     if type(version) is int and version > VERSION:
-        raise GradproofError(f"{path} has format version {version}, and this release reads up to {VERSION}. Upgrade gradproof.")
+        raise GradproofError(
+            f"{path} has format version {version}, and this release reads up to {VERSION}. Upgrade gradproof."
+        )
     if type(version) is not int or version < 1 or detail not in ("full", "sketch"):
         raise damaged(path, "it has no valid version and detail")
     return str(detail)
@@ -93,7 +95,11 @@ def read_index(root: Path, path: Path) -> dict[str, Any]:
     """What `write_index` wrote. A change of layout or line ends does no harm."""
     found = _parse(root, path)
     try:
-        intact = isinstance(found, dict) and isinstance(found.get("data"), dict) and found.get("crc32") == _crc(found["data"])
+        intact = (
+            isinstance(found, dict)
+            and isinstance(found.get("data"), dict)
+            and found.get("crc32") == _crc(found["data"])
+        )
     except (ValueError, RecursionError):
         intact = False
     if not intact:
@@ -112,14 +118,18 @@ def require_inside(root: Path, path: Path) -> None:
 
 def damaged(path: Path, reason: object) -> GradproofError:
     """The error for a file that cannot be used."""
-    return GradproofError(f"Cannot read {path}: {str(reason).rstrip('.')[:300]}. Copy it again, or record the run again.")
+    return GradproofError(
+        f"Cannot read {path}: {str(reason).rstrip('.')[:300]}. Copy it again, or record the run again."
+    )
 
 
 def _parse(root: Path, path: Path) -> Any:
     require_inside(root, path)
     try:
         if path.stat().st_size > MAX_JSON_BYTES:
-            raise GradproofError(f"{path} is larger than {MAX_JSON_BYTES // 2**20} MiB. Record fewer sites with include=.")
+            raise GradproofError(
+                f"{path} is larger than {MAX_JSON_BYTES // 2**20} MiB. Record fewer sites with include=."
+            )
         return json.loads(path.read_bytes())
     except OSError as error:
         raise damaged(path, error.strerror) from error

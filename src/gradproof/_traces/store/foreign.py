@@ -120,7 +120,9 @@ class Flat:
         try:
             if self._is_npz and not zipfile.is_zipfile(self._path):
                 raise ValueError("it is cut short, or is not an archive from numpy.savez")
-            opened = np.load(self._path, allow_pickle=False) if self._is_npz else safetensors.safe_open(self._path, "pt")
+            opened = (
+                np.load(self._path, allow_pickle=False) if self._is_npz else safetensors.safe_open(self._path, "pt")
+            )
             with opened as file:
                 return use(file)
         except Exception as error:  # zip, zlib and numpy each have errors of their own
@@ -157,7 +159,9 @@ def _load(path: Path) -> Any:
             warnings.simplefilter("ignore")
             return torch.load(path, map_location="cpu", weights_only=True)
     except Exception as error:  # the unpickler raises whatever the bytes lead it to
-        raise folder.damaged(path, "it is cut short, or holds objects other than tensors, which are never loaded") from error
+        raise folder.damaged(
+            path, "it is cut short, or holds objects other than tensors, which are never loaded"
+        ) from error
 
 
 def _share(calls: list[Call], index: int, count: int) -> list[Call]:

@@ -1,0 +1,38 @@
+"""`gradproof diff`."""
+
+import os
+from dataclasses import replace
+from typing import Annotated, Any
+
+import typer
+
+import gradproof
+from gradproof._cli import files, options, output
+from gradproof._overrides import announce
+
+_TRACE = "A folder from record, OLMo's dumps, or a .safetensors or .npz file of named outputs."
+
+
+def command(
+    reference: Annotated[str, typer.Argument(metavar="REFERENCE", help="A trace, or a model as in compare.")],
+    candidate: Annotated[str, typer.Argument(metavar="CANDIDATE", help=_TRACE)],
+    names: options.Names = None,
+    exact: Annotated[bool, typer.Option("--exact", help="Demand equal bits.")] = False,
+    device: options.Device = None,
+    train: options.Train = False,
+    json: options.Json = None,
+    html: options.Html = None,
+) -> None:
+    """Find the step and the module at which two recorded runs part."""
+    with output.clear_errors():
+        output.require_writable(json, html)
+        mapping = None if names is None else files.read_names(names)
+        with output.working():
+            first: Any = reference
+            if ":" in os.path.splitdrive(reference)[1] and not os.path.exists(reference):
+                announce(f"loading {reference}")
+                from gradproof._cli import models
+
+                first = models.load(reference, None, device, train, 0)[0]
+            report = gradproof.diff(first, candidate, names=mapping, exact=exact)
+        output.finish(replace(report, title=f"{candidate} against {reference}"), json, html)
