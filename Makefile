@@ -11,7 +11,7 @@ demo: $(VENV)/.installed
 test: $(VENV)/.installed-dev
 	$(BIN)/python -m pytest -m "not heavy and not cuda"
 
-test-all: $(VENV)/.installed-dev
+test-all: $(VENV)/.installed-all
 	$(BIN)/python -m pytest -m "not cuda"
 
 test-cuda: $(VENV)/.installed-dev
@@ -28,6 +28,7 @@ bench: $(VENV)/.installed-dev
 	$(BIN)/python -m benchmarks.detection
 	$(BIN)/python -m benchmarks.cost
 	$(BIN)/python -m benchmarks.comparison
+	$(BIN)/python -m benchmarks.recording
 
 $(VENV)/.installed: pyproject.toml
 	$(PYTHON) -m venv $(VENV)
@@ -37,4 +38,10 @@ $(VENV)/.installed: pyproject.toml
 
 $(VENV)/.installed-dev: $(VENV)/.installed
 	$(BIN)/python -m pip install --quiet --editable ".[dev]"
+	touch $@
+
+# OLMo's own requirements would replace NumPy, so it gets only what its model imports.
+$(VENV)/.installed-all: $(VENV)/.installed-dev
+	$(BIN)/python -m pip install --quiet --no-deps ai2-olmo==0.6.0
+	$(BIN)/python -m pip install --quiet boto3 cached-path datasets omegaconf
 	touch $@

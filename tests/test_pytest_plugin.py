@@ -61,3 +61,31 @@ def test_exhaustive():
 
 def test_bad_seed(pytester):
     assert pytester.runpytest_subprocess("--gradproof-seed", "x").ret == pytest.ExitCode.USAGE_ERROR
+
+
+def test_snapshot(pytester, monkeypatch):
+    pytester.makepyfile("""
+import os, pytest, torch
+
+@pytest.mark.parametrize("name", ["../a", "../A"])
+def test_model(gradproof_snapshot, name):
+    torch.manual_seed(len(name) + ord(name[-1]))
+    norm = torch.nn.LayerNorm(64, float(os.environ["EPS"]))
+    model = torch.nn.Sequential(torch.nn.Linear(64, 64), torch.nn.Dropout(), norm)
+    gradproof_snapshot(model, torch.randn(64, 64))
+    gradproof_snapshot(model.eval(), torch.randn(8, 64), loss=lambda output: output[:, 0].sum())
+    assert model[0].weight.grad is None
+""")
+    monkeypatch.setenv("EPS", "1e-5")
+    missing = pytester.runpytest_subprocess()
+    missing.assert_outcomes(failed=2)
+    assert "Run pytest with --gradproof-update" in missing.stdout.str()
+    pytester.runpytest_subprocess("--gradproof-update").assert_outcomes(passed=2)
+    assert len(list(pytester.path.glob("gradproof_snapshots/test_snapshot/*/trace.json"))) == 4
+    pytester.runpytest_subprocess().assert_outcomes(passed=2)
+    monkeypatch.setenv("EPS", "1e-3")
+    changed = pytester.runpytest_subprocess()
+    changed.assert_outcomes(failed=2)
+    assert "eps=0.001" in changed.stdout.str()
+    pytester.runpytest_subprocess("--gradproof-update").assert_outcomes(passed=2)
+    pytester.runpytest_subprocess().assert_outcomes(passed=2)

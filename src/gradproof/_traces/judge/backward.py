@@ -3,12 +3,11 @@
 import functools
 import math
 from collections import deque
-from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from gradproof._report import Finding, Kind
-from gradproof._traces.judge import gaps
+from gradproof._traces.judge import culprits, gaps
 from gradproof._traces.judge.forward import Frame
 from gradproof._traces.judge.gaps import Gap
 from gradproof._traces.judge.pairing import Couple, Link, Pair
@@ -57,7 +56,7 @@ class Backward:
                 f"Only the {ROLES[ran.index(True)]} has gradients, so the backward was not compared."
             )
             return None
-        return cut(self._scene, top, lambda pair: self._frames[pair].loose) or self._walk(top, 0.0)
+        return self._walk(top, 0.0)
 
     def judge_weights(self) -> Finding | None:
         """The gradients of the parameters, once all that leads to them agrees."""
@@ -76,26 +75,12 @@ class Backward:
         if not faults:
             return None
         first = faults[0][1]
+        if any((a.gradient is None) != (b.gradient is None) for (a, b), _ in faults):
+            first = next(filter(None, (culprits.cut(scene, top) for top in scene.tops)), first)
         if len({fault.site for _, fault in faults}) > 2 and len(faults) > len(couples) / 2:
             message = f"{first.message} So do most others: look at how gradients are accumulated, averaged or hooked."
             return replace(first, message=message, site=None, source=None, names=_names([each for each, _ in faults]))
         return replace(first, names=_names([couple for couple, fault in faults if fault.site == first.site]))
-
-    def frozen(self) -> Finding | None:
-        """Parameters that only one run trains."""
-        scene = self._scene
-        if not all(any(weight.gradient for weight in step.weights) for step in scene.steps):
-            return None
-        couples = [
-            c for c in scene.couples if c.reference.trainable != c.candidate.trainable and any(w.gradient for w in c)
-        ]
-        if not couples:
-            return None
-        message = f"{couples[0].candidate.name} is frozen only in the {ROLES[couples[0].reference.trainable]}."
-        homes = scene.homes[couples[0]]
-        return scene.finding(
-            Kind.DIFFERENT_GRADIENT, message, "backward", homes[0] if homes else None, names=_names(couples)
-        )
 
     def _walk(self, pair: Pair, outer: float) -> Finding | None:
         scene, frame = self._scene, self._frames[pair]
@@ -112,7 +97,7 @@ class Backward:
             or not arrived
         ):
             flow.level = max(flow.level, outer)
-        for child in reversed(_visible(pair)):
+        for child in reversed(pair.visible):
             for link in child.outputs if not frame.loose else ():
                 if found := self._judge_arrival(pair, child, link):
                     return found
@@ -125,6 +110,8 @@ class Backward:
                     )
             if any(_mixed(link) for link in child.inputs) or len(child.inputs) < len(child.candidate.inputs):
                 flow.level = max(flow.level, self._flows[child].level if child in self._flows else 0.0)
+        if found := self._judge_identity(pair, frame):
+            return found
         reached = all(any(port.gradient for port in call.outputs.values()) for call in pair.calls)
         for link in pair.inputs if reached and pair.parent is not None else ():
             a, b = link.ports
@@ -135,6 +122,23 @@ class Backward:
                 )
                 if found := self._check([pair], flow, target):
                     return found
+        return None
+
+    def _judge_identity(self, pair: Pair, frame: Frame) -> Finding | None:
+        """Where one run hands a tensor straight on, the other must send back the very gradient that it gets."""
+        if len(pair.inputs) != 1 or len(pair.outputs) != 1 or pair.parent is None:
+            return None
+        sides = list(zip(pair.inputs[0].ports, pair.outputs[0].ports, strict=True))
+        for side, ((given, returned), other) in enumerate(zip(sides, sides[::-1], strict=True)):
+            handed_on = other[0].value is other[1].value and other[0].mixed and other[1].mixed
+            if handed_on and returned.gradient and given.tracked and not (given.mixed or returned.mixed):
+                gap = self._scene.meter.gap(returned.gradient, given.gradient)
+                if gap.relative > rounding(frame.eps):
+                    message = (
+                        f"This site hands its input on unchanged, but in the {ROLES[side]} the gradient that it sends "
+                        f"back {gap.words(given.value.shape)}."
+                    )
+                    return self._scene.finding(Kind.DIFFERENT_GRADIENT, message, "backward", pair)
         return None
 
     def _judge_arrival(self, owner: Pair, child: Pair, link: Link) -> Finding | None:
@@ -224,7 +228,7 @@ class Backward:
         sure = any(
             pair.has("kinks")
             or pair.parent is None
-            or len(_visible(pair)) < len(pair.children)
+            or len(pair.visible) < len(pair.children)
             or pair.has("compiled")
             or f.loose
             for pair, f in zip(owners, frames, strict=True)
@@ -248,8 +252,6 @@ class Backward:
         if scene.history.exact and gap.relative <= limit:
             message = f"The forward and the incoming gradient have the same bits, but {effect}."
             return scene.finding(Kind.DIFFERENT_BITS, message, "backward", owner, evidence=evidence)
-        if found := overwrite(scene, owner, effect, evidence, self._flows.__contains__):
-            return found
         if owner.parent is None:
             message = (
                 f"The forward agrees, but {effect}. Look at the code after it: the loss, its labels, and how it is "
@@ -259,53 +261,8 @@ class Backward:
             message = f"The forward and the incoming gradient agree, but {effect}."
             if any(call.custom for call in owner.own[1]):
                 message += " This site has a custom backward: check it with gp.check_gradients."
-        return scene.finding(Kind.DIFFERENT_GRADIENT, message, "backward", owner, evidence=evidence)
-
-
-def cut(scene: Scene, top: Pair, loose: Callable[[Pair], bool]) -> Finding | None:
-    """The first tensor that has left the graph in one run, and carries a gradient in the other."""
-    if any(link.reference.tracked != link.candidate.tracked for link in top.inputs):
-        return None
-
-    def events(pair: Pair) -> list[tuple[Pair, Pair, Link]]:
-        found = []
-        for child in _visible(pair):
-            found += [(pair, child, link) for link in child.inputs]
-            switched_off = child.reference.mode != child.candidate.mode
-            found += [(pair, child, link) for link in child.outputs] if switched_off else events(child)
-        return found + [(pair, pair, link) for link in pair.outputs]
-
-    for owner, at, link in events(top):
-        a, b = link.ports
-        carried = a.gradient if a.tracked else b.gradient
-        if a.tracked != b.tracked and carried is not None and carried.norm and not loose(owner):
-            what = f"its {link.name}" if at is owner else f"the {link.name} of {at.site}"
-            message = (
-                f"The forward agrees, but in the {ROLES[a.tracked]} {what} has left the graph, so no gradient "
-                "flows through it. Look for detach, .data or no_grad."
-            )
-            return scene.finding(Kind.CUT_GRADIENT, message, "backward", owner)
-    return None
-
-
-def overwrite(
-    scene: Scene, owner: Pair, effect: str, evidence: dict[str, Any], ran: Callable[[Pair], bool] = lambda _: True
-) -> Finding | None:
-    """A backward that writes into its incoming gradient is right itself, and spoils that of the code around it."""
-    for pair in reversed([pair for pair in owner.walk() if pair is not owner and ran(pair)]):
-        marks = [any(call.overwrites for call in own) for own in pair.own]
-        if marks[0] != marks[1]:
-            message = (
-                f"In the {ROLES[marks[1]]} its backward writes into its incoming gradient, which other parts of the "
-                f"graph still need: in {owner.site or 'the root'}, {effect}. Write to a copy."
-            )
-            return scene.finding(Kind.BACKWARD_OVERWRITES, message, "backward", pair, evidence=evidence)
-    return None
-
-
-def _visible(pair: Pair) -> list[Pair]:
-    """The children that built a graph. Reentrant checkpointing builds theirs only in the backward."""
-    return [child for child in pair.children if all(call.mode != "hidden" for call in child.calls)]
+        found = scene.finding(Kind.DIFFERENT_GRADIENT, message, "backward", owner, evidence=evidence)
+        return culprits.behind(scene, owner, found, effect, self._flows.__contains__)
 
 
 def _mixed(link: Link) -> bool:

@@ -2,6 +2,7 @@
 
 import hashlib
 from collections.abc import Callable
+from dataclasses import replace
 
 import torch
 
@@ -27,7 +28,12 @@ def lined_up(steps: tuple[Step, Step], draft: Draft) -> list[Both]:
     if len(training[0]) != len(training[1]) and not any(step.interrupted for step in steps):
         counts = f"{len(training[0])} in the reference and {len(training[1])} in the candidate"
         draft.note(f"The numbers of micro-batches differ, {counts}, so they were joined along dim 0.")
-        return [(_joined(training[0]), _joined(training[1]))]
+        joined = _joined(training[0]), _joined(training[1])
+        ports = [port for side in training for batch in side for call in batch.walk() for port in call.outputs.values()]
+        if all(port.value.whole for port in ports):
+            return [joined]
+        draft.note("Sketches cannot be joined, so of those steps only the weights and their gradients were compared.")
+        return [(replace(joined[0], calls=[]), replace(joined[1], calls=[]))]
     pairs = list(zip(*training, strict=False))
     if len(other[0]) == len(other[1]):
         pairs += zip(*other, strict=True)

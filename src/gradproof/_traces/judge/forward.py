@@ -94,13 +94,10 @@ class Forward:
 
     def _unless_sealed(self, pair: Pair, outer: Frame, found: Finding) -> Finding | None:
         """A site whose outputs agree is right, whatever conventions it has inside."""
-        error = max((self._scene.values(link).relative for link in pair.outputs), default=math.inf)
-        if (
-            self._scene.history.exact
-            or found.kind != Kind.DIFFERENT_CODE
-            or found.evidence.get("error", 0.0) < 1e4 * max(error, 1e-7)
-        ):
+        inside = found.evidence.get("error", 0.0) * (found.kind == Kind.DIFFERENT_CODE)
+        if self._scene.history.exact or not is_sealed(self._scene, pair, inside):
             return found
+        error = max(self._scene.values(link).relative for link in pair.outputs)
         for inner in pair.walk():
             self.frames[inner] = Frame(self.frames[pair].eps, max(outer.level, error), loose=True)
         self._scene.draft.note(f"The outputs of {pair.site or 'the root'} agree, though tensors inside it do not.")
@@ -248,7 +245,7 @@ class Forward:
                 f"This is the first site to differ: {effect}. Look at its code, its weights and the code that feeds it."
             )
         if not any(step.ordered for step in scene.steps) and not owner.inputs:
-            message += " Neither side tells the order of the calls, so it was inferred from the errors."
+            message += " Neither side tells the order of the calls, so this is a guess from the errors."
         message += "".join(f" The candidate has {words}." for words in scene.settings(owner)[:3])
         types = [step.module(call.path).type for step, call in zip(scene.steps, owner.calls, strict=True)]
         if all(types) and types[0] != types[1] and owner.parent is not None:
@@ -262,6 +259,13 @@ class Forward:
         shapes = [[port.value.shape for port in call.outputs.values()] for call in pair.calls]
         message = f"The model returns tensors of the shapes {shapes[1]}, and the reference {shapes[0]}."
         return self._scene.finding(Kind.DIFFERENT_CODE, message, "forward", pair) if all(shapes) else None
+
+
+def is_sealed(scene: Scene, pair: Pair, inside: float) -> bool:
+    """Whether a pair's outputs agree closely, though a tensor in it is another one altogether, off by `inside`."""
+    given = max((scene.values(link).relative for link in pair.inputs), default=0.0)
+    error = max((scene.values(link).relative for link in pair.outputs), default=math.inf)
+    return inside > 0.3 and error <= min(1e-4, 4 * (given + scene.unknown) + 2e-6)
 
 
 def _quantised(port: Port) -> bool:

@@ -19,7 +19,8 @@ from gradproof._engine.subject import Subject
 from gradproof._engine.twin import NoTwinError
 from gradproof._overrides import announce
 from gradproof._report import Draft, Finding, GradproofError, Kind
-from gradproof._traces.judge import backward, mirror, summary, weights
+from gradproof._traces.judge import culprits, mirror, summary, weights
+from gradproof._traces.judge.forward import is_sealed
 from gradproof._traces.judge.gaps import Meter
 from gradproof._traces.judge.pairing import Pair, Pairing
 from gradproof._traces.judge.scene import History, Scene
@@ -150,10 +151,8 @@ class _Trial:
 
     def _usable(self, scene: Scene, pair: Pair) -> list[Pair]:
         """The pairs whose tensors mean the same on both sides."""
-        outer = max((scene.values(link).relative for link in pair.outputs), default=1.0)
         inner = [scene.values(link) for each in pair.walk() for link in each.inputs + each.outputs if each is not pair]
-        sealed = max((gap.relative for gap in inner), default=0.0) > 1e4 * max(outer, 1e-7)
-        if sealed or pair.uneven:
+        if pair.uneven or is_sealed(scene, pair, max((gap.relative for gap in inner), default=0.0)):
             return [pair]
         return [pair, *(found for child in pair.children for found in self._usable(scene, child))]
 
@@ -179,9 +178,7 @@ class _Trial:
         forward = min((loss for loss in faults if not loss.backward), key=lambda loss: loss.key.position, default=None)
         if forward is not None:
             return self._finding(scene, pairs[forward.pair.site], forward)
-        if found := self._settings(scene, list(pairs.values())) or (
-            torch.is_grad_enabled() and backward.cut(scene, scene.tops[0], lambda pair: pair.uneven)
-        ):
+        if found := self._settings(scene, list(pairs.values())):
             return found
         around = {outer for loss in faults for outer in list(loss.pair.lineage())[1:]}
         first = max(
@@ -189,13 +186,17 @@ class _Trial:
             key=lambda loss: loss.pair.reference.span.stop,
             default=None,
         )
-        if first is None:
+        if first is not None:
+            pair = pairs[first.pair.site]
+            return culprits.behind(
+                scene, pair, self._finding(scene, pair, first), f"the gradient of {first.name} is off"
+            )
+        lost = [c for c in scene.couples if c.reference.gradient and not c.candidate.gradient]
+        if not (lost and any(weight.gradient for weight in self._step.weights)):
             return None
-        found = self._finding(scene, pairs[first.pair.site], first)
-        return (
-            backward.overwrite(scene, pairs[first.pair.site], f"the gradient of {first.name} is off", found.evidence)
-            or found
-        )
+        message, names = f"{lost[-1].candidate.name} gets no gradient.", tuple(couple.candidate.name for couple in lost)
+        found = scene.finding(Kind.DIFFERENT_GRADIENT, message, "backward", scene.homes[lost[-1]][0], names=names)
+        return culprits.frozen(scene) or culprits.cut(scene, scene.tops[0]) or found
 
     def _finding(self, scene: Scene, pair: Pair, loss: Loss) -> Finding:
         what = (

@@ -89,6 +89,13 @@ def as_step(side: Side, model: nn.Module, number: int) -> Step:
     step.weights = [
         Weight(each, _value(t), not isinstance(t, nn.Parameter), t.requires_grad) for t, each in names.items()
     ]
+    reached = {
+        id(leaf.tensor)
+        for leaf, g in zip(side.recording.leaves, side.recording.native.gradients, strict=True)
+        if g is not None and measures.norm(g)
+    }
+    for tensor, weight in zip(names, step.weights, strict=True):
+        weight.gradient = weight.value if id(tensor) in reached else None
     return step
 
 

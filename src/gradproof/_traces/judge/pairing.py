@@ -53,6 +53,11 @@ class Pair:
         """The reference's, then the candidate's."""
         return self.reference, self.candidate
 
+    @property
+    def visible(self) -> "list[Pair]":
+        """The children that built a graph. Reentrant checkpointing builds theirs only in the backward."""
+        return [child for child in self.children if all(call.mode != "hidden" for call in child.calls)]
+
     def has(self, flag: str) -> bool:
         """Whether its own code has a flag on either side."""
         return any(getattr(call, flag) for side in self.own for call in side)
@@ -135,15 +140,24 @@ class Pairing:
                         self._paths[a.path] = b.path
                         left.remove(a)
                         right.remove(b)
-            last = not any(call.children for call in left + right)
+            opened = self._to_open(left, right)
             for own, calls in zip(pair.own, (left, right), strict=True):
-                own += [call for call in calls if last or call.children]
-            if last:
+                own += [call for call in calls if call in opened or not opened]
+            if not opened:
                 break
-            left, right = ([c for call in calls for c in call.children or [call]] for calls in (left, right))
+            left, right = (
+                [c for call in calls for c in (call.children if call in opened else [call])] for calls in (left, right)
+            )
         side = int(self._steps[1].ordered)
         order = {call: index for index, call in enumerate(pair.calls[side].walk())}
         pair.children.sort(key=lambda child: order[child.calls[side]])
+
+    def _to_open(self, left: list[Call], right: list[Call]) -> set[Call]:
+        """The calls to replace by their children: first those whose name is nowhere on the other side."""
+        wanted = {call: set(map(plain, self._targets(call.path))) for outer in left for call in outer.walk()}
+        ours, theirs = set().union(*wanted.values()), {plain(call.path) for outer in right for call in outer.walk()}
+        alone = [call for call in left if not wanted[call] & theirs] + [c for c in right if plain(c.path) not in ours]
+        return {call for call in alone if call.children} or {call for call in left + right if call.children}
 
     def _by_name(self, left: list[Call], right: list[Call]) -> Iterator[tuple[Call, Call]]:
         groups: tuple[dict[str, list[Call]], dict[str, list[Call]]] = {}, {}
@@ -208,7 +222,8 @@ class Pairing:
 
         def rank(pair: Pair) -> tuple[float, list[object]]:
             inside = [error for inner in pair.walk() for error in errors(inner.outputs)]
-            return max(errors(pair.inputs), default=min(inside, default=0.0)), natural(pair.candidate.site)
+            least = min(inside, default=0.0) * (2 if pair.children else 1)  # all of it differs, so its input may
+            return max(errors(pair.inputs), default=least), natural(pair.candidate.site)
 
         for pair in list(top.walk()) if not self._steps[0].ordered else ():
             pair.children.sort(key=rank)

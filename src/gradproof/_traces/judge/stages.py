@@ -6,7 +6,7 @@ from typing import Any
 from gradproof._compare.names import NameMap
 from gradproof._overrides import announce
 from gradproof._report import Draft, Finding
-from gradproof._traces.judge import batches, summary, update, weights
+from gradproof._traces.judge import batches, culprits, summary, update, weights
 from gradproof._traces.judge.backward import Backward
 from gradproof._traces.judge.forward import Forward
 from gradproof._traces.judge.gaps import Meter
@@ -59,7 +59,7 @@ def _judge(scene: Scene, names: NameMap, neighbour: Callable[[int, int], Step | 
     for top, each in zip(scene.tops, both, strict=True):
         if found := forward.judge(top, any(batch.updated for batch in each)):
             return found
-        if not overflowed and (found := backward.frozen() or backward.judge(top)):
+        if not overflowed and (found := culprits.frozen(scene) or backward.judge(top)):
             return found
     levels: dict[Any, float] = {pair.site: frame.level + frame.eps / 8 for pair, frame in forward.frames.items()}
     scene.history.levels = levels | {None: scene.curve.get("output", 0.0)}

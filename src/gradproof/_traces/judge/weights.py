@@ -39,7 +39,7 @@ def judge(scene: Scene) -> Finding | None:
     found = {couple: scene.gap(couple.reference.value, couple.candidate.value) for couple in floats}
     errors = [gap.relative for couple, gap in found.items() if len(couple.candidate.value.shape) > 1]
     scene.unknown = 2 * typical(errors or [gap.relative for gap in found.values()])
-    if found and not scene.tops:  # of a model in a compiled function only the weights are seen
+    if found and not any(top.children for top in scene.tops):  # as for a model in a compiled function
         scene.draft.compared(max(map(_cast_error, floats)) + scene.unknown)
     if found:
         scene.curve["weights"] = math.hypot(*(g.error for g in found.values())) / (

@@ -1,0 +1,117 @@
+"""What recording and diffing cost.
+
+Run `python -m benchmarks.recording [cost|memory|cuda]`. The modes take turns within one process, so that a busy
+machine slows them alike. Peak memory is read from Linux's /proc.
+"""
+
+import shutil
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+import gradproof as gp
+from tests.cases.training import Language, reordered, train
+
+ROUNDS = 9
+
+
+@contextmanager
+def by_hand(model: nn.Module, optimizer: torch.optim.Optimizer, path: Path) -> Iterator[None]:
+    """Hooks that `torch.save` each module's inputs and outputs, their gradients, and the weights with theirs."""
+    path.mkdir()
+    numbers = iter(range(10**9))
+
+    def save(value: Any) -> None:
+        torch.save(value, path / f"{next(numbers)}.pt")
+
+    def hook(module: nn.Module, args: Any, kwargs: Any, output: Any) -> None:
+        results = output.values() if isinstance(output, dict) else output if isinstance(output, tuple) else [output]
+        for tensor in [*args, *kwargs.values(), *results]:
+            if isinstance(tensor, Tensor):
+                save(tensor.detach())
+                if tensor.requires_grad:
+                    tensor.register_hook(save)
+
+    handles = [module.register_forward_hook(hook, with_kwargs=True) for module in model.modules()]
+    handles.append(optimizer.register_step_pre_hook(lambda *_: save([(p, p.grad) for p in model.parameters()])))
+    handles.append(optimizer.register_step_post_hook(lambda *_: save(list(model.parameters()))))
+    yield
+    for handle in handles:
+        handle.remove()
+
+
+def cost(device: str = "cpu") -> None:
+    from transformers import AutoModelForCausalLM, GPT2Config
+
+    if device == "cpu":
+        model = AutoModelForCausalLM.from_pretrained("distilbert/distilgpt2").train()
+    else:
+        model = AutoModelForCausalLM.from_config(GPT2Config(n_layer=6)).to(device).train()
+    optimizer = torch.optim.AdamW(model.parameters(), lr=1e-5)
+    ids = torch.randint(model.config.vocab_size, (4, 128), device=device)
+    modes: dict[str, Callable[[Path], AbstractContextManager[Any]]] = {
+        "no recorder": lambda path: nullcontext(),
+        "a step that is not recorded": lambda path: gp.record(model, path, optimizer=optimizer, steps=[5]),
+        "sketch": lambda path: gp.record(model, path, optimizer=optimizer, detail="sketch"),
+        "full": lambda path: gp.record(model, path, optimizer=optimizer),
+        "hooks with `torch.save`": lambda path: by_hand(model, optimizer, path),
+    }
+    times: dict[str, list[float]] = {name: [] for name in modes}
+    sizes = {}
+    with tempfile.TemporaryDirectory() as folder:
+        path = Path(folder) / "trace"
+        for turn in range(ROUNDS + 1):
+            for name in list(modes)[:: 1 if turn % 2 else -1]:
+                with modes[name](path):
+                    start = time.perf_counter()
+                    model(ids, labels=ids, use_cache=False).loss.backward()
+                    optimizer.step()
+                    optimizer.zero_grad()
+                    if device == "cuda":
+                        torch.cuda.synchronize()
+                    times[name].append(time.perf_counter() - start)
+                sizes[name] = sum(file.stat().st_size for file in path.rglob("*.*"))
+                shutil.rmtree(path, ignore_errors=True)
+    print("| Mode | Step | Against no recorder | Written |\n| --- | --- | --- | --- |")
+    for name, found in times.items():
+        ratio = statistics.median(a / b for a, b in zip(found[1:], times["no recorder"][1:], strict=True))
+        print(f"| {name} | {statistics.median(found[1:]):.3g} s | {ratio:.2f} | {sizes[name] / 1e6:,.1f} MB |")
+
+
+def memory() -> None:
+    model = Language.model()
+    print("| Steps | Each trace | Time of `diff` | Its peak memory |\n| --- | --- | --- | --- |")
+    for length in (20, 200):
+        with tempfile.TemporaryDirectory() as folder:
+            a, b = (
+                train(Language, m, Path(folder) / n, length=length) for n, m in (("a", model), ("b", reordered(model)))
+            )
+            size = sum(file.stat().st_size for file in a.rglob("*.*")) / 1e6
+            code = f"from benchmarks.recording import diff_alone; diff_alone({str(a)!r}, {str(b)!r})"
+            figures = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout
+            print(f"| {length} | {size:,.0f} MB | {figures.strip()} |")
+
+
+def diff_alone(a: str, b: str) -> None:
+    start = time.perf_counter()
+    gp.diff(a, b).raise_if_failed()
+    status = dict(line.split(":") for line in Path("/proc/self/status").read_text().splitlines())
+    print(f"{time.perf_counter() - start:.1f} s | {int(status['VmHWM'].split()[0]) / 1024:.0f} MiB")
+
+
+if __name__ == "__main__":
+    import warnings
+
+    warnings.filterwarnings("ignore", "gradproof recorded nothing")
+    parts: dict[str, Callable[[], None]] = {"cost": cost, "memory": memory, "cuda": lambda: cost("cuda")}
+    for part in sys.argv[1:] or ["cost", "memory"]:
+        parts[part]()
