@@ -58,6 +58,16 @@ def cost(device: str = "cpu") -> None:
         model = AutoModelForCausalLM.from_config(GPT2Config(n_layer=6)).to(device).train()
     optimizer = torch.optim.AdamW(model.parameters(), lr=1e-5)
     ids = torch.randint(model.config.vocab_size, (4, 128), device=device)
+
+    def step() -> float:
+        start = time.perf_counter()
+        model(ids, labels=ids, use_cache=False).loss.backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        if device == "cuda":
+            torch.cuda.synchronize()
+        return time.perf_counter() - start
+
     modes: dict[str, Callable[[Path], AbstractContextManager[Any]]] = {
         "no recorder": lambda path: nullcontext(),
         "a step that is not recorded": lambda path: gp.record(model, path, optimizer=optimizer, steps=[5]),
@@ -72,14 +82,9 @@ def cost(device: str = "cpu") -> None:
         for turn in range(ROUNDS + 1):
             for name in list(modes)[:: 1 if turn % 2 else -1]:
                 with modes[name](path):
-                    start = time.perf_counter()
-                    model(ids, labels=ids, use_cache=False).loss.backward()
-                    optimizer.step()
-                    optimizer.zero_grad()
-                    if device == "cuda":
-                        torch.cuda.synchronize()
-                    times[name].append(time.perf_counter() - start)
-                sizes[name] = sum(file.stat().st_size for file in path.rglob("*.*"))
+                    count = 2 if name == "sketch" else 1  # a run's first sketch also has the weights' to make
+                    times[name].append([step() for _ in range(count)][-1])
+                sizes[name] = sum(file.stat().st_size for file in path.rglob("*.*")) / count
                 shutil.rmtree(path, ignore_errors=True)
     print("| Mode | Step | Against no recorder | Written |\n| --- | --- | --- | --- |")
     for name, found in times.items():

@@ -96,8 +96,7 @@ def test_a_script_that_goes_wrong(body, options, code, words, tmp_path):
 def test_a_live_reference(tmp_path):
     example = ROOT / "examples" / "port.py"
     built = runpy.run_path(str(example))
-    model, args = built["port"]()[:2]
-    record_once(model, args if isinstance(args, tuple) else (args,), tmp_path / "a")
+    record_once(built["port"]()[0], (built["reference"]()[1][0].bfloat16(),), tmp_path / "a")
     assert run("diff", f"{example}:port", tmp_path / "a").exit_code == 0
     result = run("diff", f"{example}:reference", tmp_path / "a", "--json", "-")
     assert json.loads(result.stdout)["findings"][0]["site"] == "blocks.2.ln"

@@ -166,8 +166,12 @@ class GradientWatcher:
                 share.arrived += 1
                 if (gradient := gradients[index]) is not None:
                     gradient = gradient.reshape(share.port.value.shape) if private.is_dense(gradient) else gradient
-                    alone = gradient if share.arrived == share.parts else gradient.clone()
-                    share.total = alone if share.total is None else share.total + gradient
+                    if share.total is None:  # a later node may write into it
+                        share.total = gradient if share.arrived == share.parts else gradient.clone()
+                    elif private.is_dense(share.total):
+                        share.total += gradient
+                    else:
+                        share.total = gradient + share.total
                 self._unfinished.add(share)
                 if share.arrived == share.parts:
                     self._finish(share)

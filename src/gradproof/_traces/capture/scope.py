@@ -1,7 +1,7 @@
 """What one recording covers, and where it goes."""
 
 from collections.abc import Container, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -9,11 +9,15 @@ from gradproof._engine import arguments
 from gradproof._engine.sites import Sites
 from gradproof._report import GradproofError
 from gradproof._traces.store import folder
+from gradproof._traces.store.writer import Known
 
 
 @dataclass
 class Scope:
-    """The validated arguments of `record`. `steps` and `include` are None for all."""
+    """The validated arguments of `record`. `steps` and `include` are None for all.
+
+    `known` has the tensors of the last recorded step, whose final weights need not be sketched again.
+    """
 
     sites: Sites
     path: Path
@@ -22,6 +26,7 @@ class Scope:
     include: tuple[str, ...] | None
     exclude: tuple[str, ...]
     overwrite: bool
+    known: dict[Any, Known] = field(default_factory=dict)
 
     @classmethod
     def of(cls, path: Any, steps: Any, detail: Any, include: Any, exclude: Any, overwrite: bool) -> "Scope":

@@ -123,6 +123,7 @@ class StepWatcher:
         self.step.environment = self.step.environment or environment.describe(self._device)
         self.step.aliases = self._scope.sites.aliases()
         self._opened().finish(self.step)
+        self._scope.known = self._opened().known
         return True
 
     def _in_plain_forward(self) -> bool:
@@ -197,7 +198,9 @@ class StepWatcher:
 
     def _opened(self) -> StepWriter:
         if self._writer is None:
-            self._writer = StepWriter(self._scope.path, self.step.number, self._scope.detail == "full")
+            self._writer = StepWriter(
+                self._scope.path, self.step.number, self._scope.detail == "full", self._scope.known
+            )
         return self._writer
 
 

@@ -3,6 +3,7 @@
 Stored traces depend on every constant and formula here.
 """
 
+import functools
 import hashlib
 import math
 from typing import NamedTuple
@@ -20,17 +21,17 @@ ROWS, COLUMNS, SAMPLES = 8, 127, 256
 PROJECTED = ROWS * COLUMNS
 LENGTH = PROJECTED + SAMPLES
 
-_FOLD, _WIDTH, _FOLD_ABOVE = 16, 4 * COLUMNS, 2**17
+_FOLD, _WIDTH, _FOLD_ABOVE = 64, 2 * COLUMNS, 2**17
 _BLOCK = _FOLD * _WIDTH
-_WORDS = 509
-_MASK, _HALF_MASK = -1e8, -6e4
+_RUN, _SUM_ABOVE = 4 * COLUMNS, 2**14
 
 _signs: dict[tuple[int, torch.device, torch.dtype], Tensor] = {}
 
 
 class Summary(NamedTuple):
-    """The norm of the cleaned values, how many were NaN or +inf, and the sketch if one was asked for."""
+    """The digest, the norm of the cleaned values, how many were NaN or +inf, and the sketch if it was asked for."""
 
+    digest: str
     norm: float
     bad: int
     sketch: Tensor | None
@@ -43,19 +44,13 @@ def packed(tensor: Tensor) -> Tensor:
 
 def digest(values: Tensor) -> str:
     """Changes with the bits of a packed tensor. Sums over short runs keep it as fast as the memory."""
-    data = values.as_strided((values.numel(),), (1,)).view(torch.uint8)
-    bulk = 0 if len(data) <= 2**16 else len(data) // (8 * _WORDS) * 8 * _WORDS
-    found = hashlib.sha256(data[bulk:].cpu().numpy().data)
-    if bulk:
-        words = (data.clone() if data.storage_offset() % 8 or data.data_ptr() % 8 else data)[:bulk].view(torch.int64)
-        found.update(words.view(-1, _WORDS).sum(1).cpu().numpy().data)
-    return found.hexdigest()[:16]
+    flat = _flat(values)
+    return _hashed(flat, [_sums(flat)] if flat.nbytes > _SUM_ABOVE else [])
 
 
 def cleaned(values: Tensor) -> Tensor:
     """Floats to compute with: -1 for whichever huge number a mask hides with, and 0 for NaN and +inf."""
-    hidden = _HALF_MASK if values.dtype == torch.float16 else _MASK
-    values = _floats(values)
+    hidden, values = _hidden(values), _floats(values)
     if measures.norm(values) < -hidden:
         return values
     return torch.where(values <= hidden, -1, values).nan_to_num(nan=0.0, posinf=0.0)
@@ -63,63 +58,102 @@ def cleaned(values: Tensor) -> Tensor:
 
 def summarise(values: Tensor, sketched: bool) -> Summary:
     """One pass over a packed tensor, in parts that stay in the cache."""
-    flat = values.view(-1)
-    length = _BLOCK * (256 if flat.is_cpu else 8192)
-    norms, bad = [], 0
-    projection = torch.zeros(ROWS, COLUMNS, dtype=torch.float64) if sketched else None
+    flat = _flat(values)
+    length = _BLOCK * (128 if flat.is_cpu else 8192)
+    sums, norms, folded, bad = [], [], [], 0
     for start in range(0, len(flat), length):
         raw = flat[start : start + length]
+        sums += [_sums(raw)] if flat.nbytes > _SUM_ABOVE else []
         part = _floats(raw)
         size = math.sqrt(float(torch.dot(part, part)))
-        if not 1e-15 < size < -_HALF_MASK:
+        if size < 1e-15:  # the squares may have underflowed
+            size = measures.peak(part) and measures.norm(part)
+        elif not size < -_hidden(raw) and not (size < math.inf and float(part.min()) > _hidden(raw)):
             bad += int((part.isnan() | part.isposinf()).sum())
             part = cleaned(raw)
             size = measures.norm(part)
         norms.append(size)
-        if projection is not None:
-            projection += _project(part, start, len(flat) > _FOLD_ABOVE).cpu()
-    norm = min(measures.total(norms), 1e300)
-    if projection is None:
-        return Summary(norm, bad, None)
-    dtype = torch.float64 if values.dtype == torch.float64 else torch.float32
-    sketch = torch.cat([projection.view(-1) / ROWS**0.5, sample(values).double().cpu()])
-    return Summary(norm, bad, sketch.to(dtype).nan_to_num())
+        if sketched:
+            folded += _folded(part, start) if len(flat) > _FOLD_ABOVE else [part]
+    summary = Summary(_hashed(flat, sums), min(measures.total(norms), 1e300), bad, None)
+    if not sketched:
+        return summary
+    sketch = torch.cat([_project(folded).cpu(), sample(values).cpu()])
+    return summary._replace(sketch=sketch.to(_floats(flat[:0]).dtype).nan_to_num())
 
 
 def sample(values: Tensor) -> Tensor:
     """The cleaned elements at fixed random places, or all of a small tensor."""
-    flat = values.view(-1)
+    flat = _flat(values)
     if len(flat) > SMALL:
-        flat = flat[torch.from_numpy((_hashes(0, SAMPLES) % np.uint64(len(flat))).astype(np.int64)).to(flat.device)]
+        flat = flat[_places(len(flat), flat.device)]
     return cleaned(flat)
+
+
+def still_fits(summary: Summary, values: Tensor) -> bool:
+    """Whether a tensor is unchanged: by all its bits if it was kept whole, else by the sketch's sample alone."""
+    if summary.sketch is None:
+        return summary.digest == digest(values)
+    flat = _flat(values)
+    return torch.equal(
+        summary.sketch[PROJECTED:], _floats(flat[_places(len(flat), flat.device)]).cpu()
+    ) or summary.digest == digest(values)
+
+
+def _hidden(values: Tensor) -> float:
+    """Values up to this one are a mask."""
+    return -6e4 if values.dtype == torch.float16 else -1e8
 
 
 def _floats(values: Tensor) -> Tensor:
     return values if values.dtype == torch.float64 else values.float()
 
 
-def _project(part: Tensor, start: int, fold: bool) -> Tensor:
-    if fold:  # a signed sum of 16 rows at a time costs no more than reading them
-        whole = len(part) // _BLOCK * _BLOCK
-        pieces = [(start, part[:whole]), (start + whole, _padded(part[whole:], _BLOCK))]
-        part = torch.cat([_folded(piece, at) for at, piece in pieces if len(piece)])
-        start //= _FOLD
-    part = part.cpu() if part.is_mps else part
-    rows = _padded(part, COLUMNS).double().view(-1, COLUMNS)
-    return _sign_rows(2, start // COLUMNS, len(rows), rows).T @ rows
+def _flat(values: Tensor) -> Tensor:
+    return values.as_strided((values.numel(),), (1,))
 
 
-def _folded(piece: Tensor, start: int) -> Tensor:
-    blocks = piece.view(-1, _FOLD, _WIDTH)
-    signs = _sign_rows(1, 2 * start // _BLOCK, 2 * len(blocks), piece).view(-1, 1, _FOLD)
-    if piece.is_cpu and getattr(torch.backends.mkldnn, "matmul").fp32_precision in ("none", "ieee"):  # noqa: B009
-        return torch.bmm(signs, blocks).view(-1)
-    return (signs.mT * blocks).sum(1).view(-1)  # a product of matrices might be computed in TF32
+def _sums(flat: Tensor) -> Tensor:
+    """The wrapping sum of each whole run of 508 words."""
+    data = flat.view(torch.uint8)[: flat.nbytes - flat.nbytes % (8 * _RUN)]
+    aligned = not data.storage_offset() % 8 and (data.is_cpu or not data.data_ptr() % 8)
+    return (data if aligned else data.clone()).view(torch.int64).view(-1, _RUN).sum(1)
 
 
-def _padded(part: Tensor, multiple: int) -> Tensor:
-    missing = -len(part) % multiple
-    return torch.nn.functional.pad(part, (0, missing)) if missing else part
+def _hashed(flat: Tensor, sums: list[Tensor]) -> str:
+    rest = flat.view(torch.uint8)[8 * _RUN * sum(map(len, sums)) :]
+    data = torch.cat([*(part.view(torch.uint8) for part in sums), rest]) if sums else rest
+    return hashlib.sha256(data.cpu().numpy().data).hexdigest()[:16]
+
+
+@functools.lru_cache(256)
+def _places(count: int, device: torch.device) -> Tensor:
+    return torch.from_numpy((_hashes(0, SAMPLES) % np.uint64(count)).astype(np.int64)).to(device)
+
+
+def _folded(part: Tensor, start: int) -> list[Tensor]:
+    """Signed sums of 64 rows at a time, which cost no more than reading them."""
+    whole = len(part) // _BLOCK * _BLOCK
+    found = []
+    for at, piece in (start, part[:whole]), (start + whole, part[whole:]):
+        if len(piece):
+            blocks = (piece if len(piece) >= _BLOCK else _padded([piece], _BLOCK)).view(-1, _FOLD, _WIDTH)
+            signs = _sign_rows(1, 8 * at // _BLOCK, 8 * len(blocks), piece).view(-1, 1, _FOLD)
+            exact = piece.is_cpu and torch.backends.mkldnn.matmul.fp32_precision in ("none", "ieee")  # type: ignore[attr-defined]
+            found.append((torch.bmm(signs, blocks) if exact else (signs.mT * blocks).sum(1)).view(-1))  # no TF32
+    return found
+
+
+def _project(parts: list[Tensor]) -> Tensor:
+    flat = _padded(parts, COLUMNS)
+    rows = (flat.cpu() if flat.is_mps else flat).view(-1, COLUMNS)
+    pieces = ((start, rows[start : start + 2048].double()) for start in range(0, len(rows), 2048))
+    products = [_sign_rows(2, start, len(piece), piece).T @ piece for start, piece in pieces]
+    return torch.stack(products).sum(0).view(-1) / math.sqrt(ROWS)
+
+
+def _padded(parts: list[Tensor], multiple: int) -> Tensor:
+    return torch.cat([*parts, parts[0].new_zeros(-sum(map(len, parts)) % multiple)])
 
 
 def _sign_rows(stream: int, start: int, count: int, like: Tensor) -> Tensor:

@@ -42,9 +42,9 @@ class Value:
         """Describe a tensor that `load` can give again."""
         tensor = load()
         values = sketch.packed(tensor)
-        norm, bad, _ = sketch.summarise(values, sketched=False)
+        digest, norm, bad, _ = sketch.summarise(values, sketched=False)
         name = measures.dtype_name(tensor.dtype)
-        return cls(name, list(tensor.shape), sketch.digest(values), norm, bad, read=lambda: sketch.packed(load()).cpu())
+        return cls(name, list(tensor.shape), digest, norm, bad, read=lambda: sketch.packed(load()).cpu())
 
     @property
     def whole(self) -> bool:

@@ -2,7 +2,7 @@
 
 import shutil
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import safetensors.torch
 from torch import Tensor
@@ -15,15 +15,23 @@ _SHARD_BYTES = 2**24
 _ALONE_BYTES = 2**19
 
 
-class StepWriter:
-    """Takes tensors as they appear, and holds none of the run's own."""
+class Known(NamedTuple):
+    """A tensor that has been stored. The weak reference keeps its storage's id from being reused."""
 
-    def __init__(self, root: Path, number: int, full: bool) -> None:
-        self._full = full
+    summary: sketch.Summary
+    value: Value | None
+    storage: private.StorageWeakRef
+
+
+class StepWriter:
+    """Takes tensors as they appear, and holds none of the run's own. `earlier` is the last step's `known`."""
+
+    def __init__(self, root: Path, number: int, full: bool, earlier: dict[Any, Known]) -> None:
+        self._full, self._earlier = full, earlier
         self._final = folder.step_folder(root, number)
         self._partial = self._final.with_suffix(".partial")
         self._numbers: dict[Value, int] = {}
-        self._known: dict[Any, tuple[Value, Any]] = {}
+        self.known: dict[Any, Known] = {}
         self._waiting: dict[Value, Tensor] = {}
         self._waiting_bytes = self._shards = 0
         self._partial.mkdir(exist_ok=True)
@@ -32,19 +40,23 @@ class StepWriter:
         """Store a tensor, unless the same memory was stored with the same contents."""
         values = sketch.packed(tensor)
         whole = (self._full if full is None else full) or values.numel() <= sketch.SMALL
-        digest = sketch.digest(values)
-        storage = (tensor if private.is_dense(tensor) else values).untyped_storage()
-        stride = tensor.stride() if private.is_dense(tensor) else ()
-        # The version counter misses writes by raw kernels, and the digest may miss a reordering.
-        key = private.storage_id(storage), private.version(tensor), tensor.dtype, tensor.shape, stride, digest, whole
-        if key not in self._known:
-            norm, bad, sketched = sketch.summarise(values, sketched=not whole)
+        dense = private.is_dense(tensor)
+        storage = (tensor if dense else values).untyped_storage()
+        place = (tensor.storage_offset(), tensor.stride(), tensor.is_conj(), tensor.is_neg()) if dense else None
+        key = private.storage_id(storage), private.version(tensor), place, tensor.dtype, tensor.shape, whole
+        known = self.known.get(key) or self._earlier.get(key)
+        # The version counter misses writes by raw kernels and through `.data`.
+        if known is None or not sketch.still_fits(known.summary, values):
+            known = Known(sketch.summarise(values, sketched=not whole), None, private.StorageWeakRef(storage))
+        if known.value is None or known.value not in self._numbers:
+            digest, norm, bad, sketched = known.summary
             value = Value(measures.dtype_name(tensor.dtype), list(tensor.shape), digest, norm, bad)
             value.check = None if sketched is None else sketch.digest(sketched)
             self._numbers[value] = len(self._numbers)
-            self._known[key] = value, private.StorageWeakRef(storage)
             self._store(value, values if sketched is None else sketched)
-        return self._known[key][0]
+            self.known[key] = known._replace(value=value)
+            return value
+        return known.value
 
     def finish(self, step: Step) -> None:
         """Write the index, and publish the step."""
