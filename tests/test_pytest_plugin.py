@@ -2,6 +2,8 @@
 
 import pytest
 
+from tests.cases.tools import ROOT
+
 PRELUDE = """
 import torch, gradproof as gp
 
@@ -89,3 +91,9 @@ def test_model(gradproof_snapshot, name):
     assert "eps=0.001" in changed.stdout.str()
     pytester.runpytest_subprocess("--gradproof-update").assert_outcomes(passed=2)
     pytester.runpytest_subprocess().assert_outcomes(passed=2)
+
+
+def test_the_snapshot_in_the_docs(pytester):
+    page = (ROOT / "docs" / "pytest.md").read_text()
+    pytester.makepyfile("import torch\n" + page.partition("```py\n")[2].partition("```")[0])
+    pytester.runpytest_subprocess("--gradproof-update").assert_outcomes(passed=1)
