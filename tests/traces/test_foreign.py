@@ -103,7 +103,8 @@ def test_a_dump_runs_no_code(tmp_path):
 
 @pytest.mark.heavy
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
-def test_the_real_olmo(dtype, tmp_path):
+def test_the_real_olmo(dtype, tmp_path, monkeypatch):
+    monkeypatch.setattr(sys, "path", [*sys.path, os.path.join(sys.prefix, "olmo")])  # where `make test-all` puts it
     from olmo import OLMo
     from olmo.config import ModelConfig
 

@@ -32,6 +32,8 @@ def run(op: Op, tensors: list[Tensor]) -> list[Tensor]:
 
     change("half_to_float", lambda _: False)
     if "attention" in info.name:
+        if not all(tensor.is_cpu for tensor in tensors):  # cuDNN's kernel takes float64 without a word, and gives NaN
+            raise NoTwinError(info.name, "fused attention on a GPU has no float64 form")
         change("attn_mask", _saturated)
     if op.outs and op.outs[0] is not None and "dtype" in info.arguments[len(args) :] and kwargs.get("dtype") is None:
         if not any(tensor.is_floating_point() or tensor.is_complex() for tensor in tensors):
