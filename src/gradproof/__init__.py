@@ -9,21 +9,45 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from gradproof._check import check
     from gradproof._compare import compare
+    from gradproof._explain import Explanation, explain
     from gradproof._gradients import check_gradients
     from gradproof._report import Finding, GradproofError, Report
+    from gradproof._ties import Ties, check_ties, find_ties, param_groups
     from gradproof._traces import diff, open_trace, record
 
-__all__ = ["Finding", "GradproofError", "Report", "check", "check_gradients", "compare", "diff", "open_trace", "record"]
+__all__ = [
+    "Explanation",
+    "Finding",
+    "GradproofError",
+    "Report",
+    "Ties",
+    "check",
+    "check_gradients",
+    "check_ties",
+    "compare",
+    "diff",
+    "explain",
+    "find_ties",
+    "open_trace",
+    "param_groups",
+    "record",
+]
 
 _HOMES = {
+    "Explanation": "_explain",
     "Finding": "_report",
     "GradproofError": "_report",
     "Report": "_report",
+    "Ties": "_ties",
     "check": "_check",
     "check_gradients": "_gradients",
+    "check_ties": "_ties",
     "compare": "_compare",
     "diff": "_traces",
+    "explain": "_explain",
+    "find_ties": "_ties",
     "open_trace": "_traces",
+    "param_groups": "_ties",
     "record": "_traces",
 }
 

@@ -9,7 +9,7 @@ from torch import nn
 from gradproof._engine import arguments
 from gradproof._gradients import examine
 from gradproof._report import Draft, Report
-from gradproof._views.terminal import listing
+from gradproof._ties import audit
 
 
 def check(
@@ -23,7 +23,7 @@ def check(
     include: str | Iterable[str] | None = None,
     seed: int = 0,
 ) -> Report:
-    """Check that a model's outputs and gradients are finite, and that its gradients are right.
+    """Check that a model's outputs and gradients are finite, that its gradients are right, and that its ties hold.
 
     Args:
         model: A module or a function.
@@ -31,7 +31,8 @@ def check(
         kwargs: Keyword arguments.
         loss: Turns the output into a scalar. Without it the backward starts from a seeded random gradient, which
             tests more.
-        optimizer: One or several. Trainable parameters that none of them holds are listed in the notes.
+        optimizer: One or several. They are audited as in `check_ties`, but an untied parameter that none of
+            them holds is only a note.
         allow: Globs of call sites whose surrogate gradients are deliberate.
         include: Globs of call sites to check one by one, instead of the whole.
         seed: Seeds the probes, and the model's random draws.
@@ -47,9 +48,9 @@ def check(
     optimizers = arguments.optimizers(optimizer)
     draft = Draft()
     claim = examine(draft, model, args, kwargs, loss=loss, allow=allow, include=include, seed=seed)
-    if optimizers and isinstance(model, nn.Module):
-        held = {id(p) for each in optimizers for group in each.param_groups for p in group["params"]}
-        missing = [name for name, p in model.named_parameters() if p.requires_grad and id(p) not in held]
-        if missing:
-            draft.note(f"No optimizer holds {listing(missing)}.")
+    if isinstance(model, nn.Module):
+        ties = audit(model, optimizers)
+        ties.resolutions.clear()  # sound ties say nothing about gradients
+        draft.findings[:0], ties.findings = ties.findings, []
+        draft.absorb(ties)
     return draft.finish(arguments.title(model), claim)

@@ -18,7 +18,7 @@ _BATCH = len(_TEXTS)
 _SAMPLE_RATE = 16_000
 
 
-def load(name: str, dtype: torch.dtype | None) -> tuple[nn.Module, dict[str, Any]]:
+def load(name: str, dtype: torch.dtype | None, inputs: bool = True) -> tuple[nn.Module, dict[str, Any]]:
     """A model from the hub or a folder, in eval mode, and keyword arguments to call it with. Runs no remote code."""
     try:
         import transformers
@@ -40,7 +40,38 @@ def load(name: str, dtype: torch.dtype | None) -> tuple[nn.Module, dict[str, Any
             f"Cannot load hf:{name}. Check the name and the network, or give a folder from save_pretrained(). "
             f"transformers says: {reason}"
         ) from error
-    return model.eval(), _inputs(transformers, name, model)
+    return model.eval(), _inputs(transformers, name, model) if inputs else {}
+
+
+def load_tokenizer(name: str) -> Any:
+    """The tokenizer of a model that `load` has loaded."""
+    import transformers
+
+    try:
+        tokenizer = transformers.AutoTokenizer.from_pretrained(os.path.expanduser(name), trust_remote_code=False)
+    except Exception:
+        tokenizer = None
+    if tokenizer is None or len(tokenizer) <= len(tokenizer.all_special_ids) + 1:  # made from no files at all
+        raise GradproofError(f"hf:{name} has no tokenizer, so it cannot read text. Save one beside the model.")
+    return tokenizer
+
+
+def text_inputs(model: Any, tokenizer: Any, texts: list[str]) -> list[tuple[dict[str, list[int]], bool]]:
+    """For each text, the model's keyword arguments, and whether it was cut to the model's length."""
+    accepted = inspect.signature(model.forward).parameters
+    if "input_ids" not in accepted:
+        raise GradproofError(f"{type(model).__name__} does not take text. Use gp.explain on its own kind of input.")
+    limits = tokenizer.model_max_length, getattr(model.config.get_text_config(), "max_position_embeddings", None)
+    longest = min(limit for limit in (*limits, 4096) if limit)
+    start = getattr(model.config, "decoder_start_token_id", None) if model.config.is_encoder_decoder else None
+    found = []
+    for text in texts:
+        encoded = tokenizer(text[: 64 * longest], truncation=True, max_length=longest)
+        inputs = {key: value for key, value in encoded.items() if key in accepted}
+        if start is not None and model.can_generate():
+            inputs["decoder_input_ids"] = [start]
+        found.append((inputs, len(encoded["input_ids"]) == longest))
+    return found
 
 
 def _inputs(transformers: Any, name: str, model: Any) -> dict[str, Any]:

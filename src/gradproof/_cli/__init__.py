@@ -5,7 +5,7 @@ import sys
 
 import typer
 
-from gradproof._cli import check, compare, demo, diff, record, show
+from gradproof._cli import check, compare, demo, diff, explain, record, show, ties
 
 app = typer.Typer(
     help="Find silent numerical bugs in PyTorch code, and where they are.",
@@ -21,6 +21,8 @@ app.command("compare")(compare.command)
 app.command("record", context_settings=record.SETTINGS)(record.command)
 app.command("diff")(diff.command)
 app.command("show")(show.command)
+app.command("ties")(ties.command)
+app.command("explain")(explain.command)
 
 
 def main() -> None:

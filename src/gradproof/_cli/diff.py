@@ -33,6 +33,6 @@ def command(
                 announce(f"loading {reference}")
                 from gradproof._cli import models
 
-                first = models.load(reference, None, device, train, 0)[0]
+                first = models.load(reference, None, device, train, 0, inputs=False)[0]
             report = gradproof.diff(first, candidate, names=mapping, exact=exact)
         output.finish(replace(report, title=f"{candidate} against {reference}"), json, html)

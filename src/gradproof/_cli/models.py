@@ -22,15 +22,17 @@ _FORMS = "Name a model as file.py:function, package.module:function, hf:ID or hf
 _RETURNS = "(model, args) or (model, args, kwargs)"
 
 
-def load(name: str, dtype: str | None, device: str | None, train: bool, seed: int) -> tuple[Any, Any, dict[str, Any]]:
-    """The model with its arguments, cast, moved and set to train as asked."""
+def load(
+    name: str, dtype: str | None, device: str | None, train: bool, seed: int, inputs: bool = True
+) -> tuple[Any, Any, dict[str, Any]]:
+    """The model with its arguments, cast, moved and set to train as asked. Without `inputs`, it may have none."""
     torch.manual_seed(seed)
     cast: torch.dtype | None = None if dtype is None else getattr(torch, dtype)
     target = None if device is None else _device(device)
     args: Any
     if name.startswith("hf:"):
         args = ()
-        model, kwargs = hf.load(name.removeprefix("hf:"), cast)
+        model, kwargs = hf.load(name.removeprefix("hf:"), cast, inputs)
         cast = None  # the model keeps in float32 what it must
     else:
         model, args, kwargs = _build(name)

@@ -4,17 +4,19 @@ import sys
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, redirect_stdout
 from pathlib import Path
-from typing import NoReturn
+from typing import Any, NoReturn
 
 import typer
 
 from gradproof._overrides import OVERRIDES
 from gradproof._report import GradproofError, Report
 from gradproof._report.report import to_html, to_json, write
-from gradproof._views import terminal
+from gradproof._views import explanation, terminal
 
 EXIT_CODES = {"pass": 0, "fail": 1, "inconclusive": 3}
 BAD_INPUT = 2
+
+Rows = list[dict[str, Any]] | None
 
 
 @contextmanager
@@ -57,21 +59,24 @@ def require_writable(json: str | None, html: str | None) -> None:
         raise GradproofError(f"--json and --html both name {json}. Give two files.")
 
 
-def show(report: Report) -> None:
-    """Print a report."""
+def show(report: Report, rows: Rows = None) -> None:
+    """Print a report, with the rows of an explanation if there are any."""
     from rich.console import Console
 
-    Console(soft_wrap=True, highlight=False).print(terminal.styled(report.to_dict()))
+    console, data = Console(soft_wrap=True, highlight=False), report.to_dict()
+    coloured = bool(console.color_system) and not console.no_color
+    console.print(terminal.styled(explanation.lines(data | {"rows": rows}, coloured) if rows else terminal.lines(data)))
 
 
-def finish(report: Report, json: str | None, html: str | None) -> NoReturn:
+def finish(report: Report, json: str | None, html: str | None, rows: Rows = None) -> NoReturn:
     """Print or write the report, and exit with its code."""
+    more = {"rows": rows} if rows else {}
     if json == "-":
-        sys.stdout.write(to_json(report))
+        sys.stdout.write(to_json(report, more))
     else:
-        show(report)
+        show(report, rows)
         if json is not None:
-            write(to_json(report), Path(json))
+            write(to_json(report, more), Path(json))
     if html is not None:
-        write(to_html(report), Path(html))
+        write(explanation.page(report.to_dict() | more) if rows else to_html(report), Path(html))
     raise typer.Exit(EXIT_CODES[report.verdict])

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from gradproof._demo import gradients, ports, runs
+from gradproof._demo import gradients, ports, runs, ties
 from gradproof._report import Kind, Report
 
 
@@ -43,4 +43,5 @@ SCENES = [
         runs.late_bug,
         (Kind.DIFFERENT_GRADIENT, "layers.2.act"),
     ),
+    Scene("The transformer after load_state_dict(assign=True).", ties.assigned, (Kind.HALF_TIE, "head")),
 ]

@@ -19,11 +19,11 @@ class Guard:
     """Remembers tensors, objects and random generators as they are first met, and puts them back.
 
     Use it as a context manager, and call `reset` before each run. `states` has the state that torch's generator
-    starts from on "cpu" or "cuda", in place of the seed.
+    starts from on "cpu" or "cuda", in place of the seed. Without `weights`, the parameters' values are not copied.
     """
 
-    def __init__(self, seed: int, states: Mapping[str, Tensor] | None = None) -> None:
-        self._seed, self._states = seed, states or {}
+    def __init__(self, seed: int, states: Mapping[str, Tensor] | None = None, weights: bool = True) -> None:
+        self._seed, self._states, self._weights = seed, states or {}, weights
         self._kept: dict[int, Any] = {}
         self._undo: list[Callable[[], None]] = []
         self._storages: dict[int, tuple[private.StorageWeakRef, Tensor, memory.Fingerprint]] = {}
@@ -66,7 +66,8 @@ class Guard:
         """Remember a module, or an argument, with the containers, tensors and generators inside it."""
         for _, part in tree.walk(value):
             if isinstance(part, Tensor):
-                self.keep_tensor(part)
+                if self._weights or not isinstance(part, nn.Parameter):
+                    self.keep_tensor(part)
             elif isinstance(part, nn.Module):
                 if id(part) not in self._kept:
                     self._kept[id(part)] = part

@@ -3,7 +3,7 @@
 import functools
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
 from typing import Any
 
@@ -100,6 +100,22 @@ def plain_kernels() -> Iterator[None]:
         torch._C._set_cudnn_enabled(cudnn)
 
 
+def eager() -> AbstractContextManager[Any]:
+    """A context in which compiled modules run their own code. It spares the compiler's import where none can exist."""
+    return torch.compiler.set_stance("force_eager") if "torch._dynamo" in sys.modules else nullcontext()
+
+
+@contextmanager
+def no_cudnn_rnn(model: nn.Module) -> Iterator[None]:
+    """Keep a model's recurrent layers off cuDNN, which has no backward in eval mode."""
+    before = torch._C._get_cudnn_enabled()
+    try:
+        torch._C._set_cudnn_enabled(before and not any(isinstance(part, nn.RNNBase) for part in model.modules()))
+        yield
+    finally:
+        torch._C._set_cudnn_enabled(before)
+
+
 def unobserved() -> AbstractContextManager[Any]:
     """A context in which dispatch modes see nothing."""
     context: AbstractContextManager[Any] = torch._C._DisableTorchDispatch()
@@ -117,13 +133,20 @@ def revive(weak: StorageWeakRef) -> torch.UntypedStorage | None:
     return storage
 
 
+def is_strided(tensor: Tensor) -> bool:
+    """Whether the tensor is a strided view of a storage, if only on the meta device."""
+    return tensor.layout == torch.strided and not (tensor.is_nested or tensor._is_zerotensor() or is_wrapper(tensor))
+
+
 def is_dense(tensor: Tensor) -> bool:
     """Whether the tensor is a strided view of real memory."""
-    return (
-        tensor.layout == torch.strided
-        and not (tensor.is_meta or tensor.is_nested or tensor.is_quantized or tensor._is_zerotensor())
-        and not is_wrapper(tensor)
-    )
+    return is_strided(tensor) and not (tensor.is_meta or tensor.is_quantized)
+
+
+def local(tensor: Tensor) -> Tensor:
+    """This rank's shard of a DTensor, or any other tensor as it is."""
+    shard: Tensor = getattr(tensor, "_local_tensor", tensor)
+    return shard
 
 
 def is_wrapper(tensor: Tensor) -> bool:
@@ -304,3 +327,16 @@ def is_compiled(module: nn.Module) -> bool:
 def own_parameters(module: nn.Module) -> dict[str, Any]:
     """The table in which a module keeps its own parameters."""
     return module._parameters
+
+
+def rebind(module: nn.Module, key: str, tensor: Tensor) -> None:
+    """Put a tensor in the place of a parameter or a buffer, which stays what it was."""
+    if key in module._parameters:
+        setattr(module, key, tensor)
+    else:
+        module._buffers[key] = tensor
+
+
+def is_saved(module: nn.Module, key: str) -> bool:
+    """Whether a parameter or buffer is part of the module's state dict."""
+    return key not in module._non_persistent_buffers_set

@@ -67,17 +67,17 @@ class Subject:
         prefix = f"{within[1]}." if within and within[1] else ""
         given = [*tree.walk(self.args, f"{prefix}args"), *tree.walk(self.kwargs, f"{prefix}kwargs")]
         self.arguments = [(name, part) for name, part in given if isinstance(part, Tensor)]
-        captured = [] if within else list(_captured(function))
+        held = [] if within else list(captured(function))
         self.sites: Sites = within[0].sites if within else Sites({})
         self.root: tuple[str, ...] = (within[1],) if within and within[1] else ()
         for name, tensor in self.arguments + (within[0].named() if within else []):
             self._name(name, tensor)
         guard.keep((self.args, self.kwargs))
-        modules = {id(part): (name, part) for name, part in (captured + given)[::-1] if isinstance(part, nn.Module)}
+        modules = {id(part): (name, part) for name, part in (held + given)[::-1] if isinstance(part, nn.Module)}
         for name, module in reversed(modules.values()):
             self.adopt("" if len(modules) == 1 and not within else name, module)
             self.sites.add(name, module)
-        for name, part in captured:
+        for name, part in held:
             if isinstance(part, Tensor):
                 self._name(name, part)
                 guard.keep_tensor(part)
@@ -253,13 +253,13 @@ def _as_leaves(value: Any) -> Any:
     return tree.replace(value, change)
 
 
-def _captured(function: Any, depth: int = 0) -> Iterator[tuple[str, Any]]:
+def captured(function: Any, depth: int = 0) -> Iterator[tuple[str, Any]]:
     """What a callable holds on to: itself, its object, its bound arguments, and the variables that it names."""
     held: dict[str, Any]
     if isinstance(function, nn.Module):
         held = {"": function}
     elif isinstance(function, functools.partial):
-        yield from _captured(function.func, depth)
+        yield from captured(function.func, depth)
         held = {f"partial.args[{i}]": arg for i, arg in enumerate(function.args)} | function.keywords
     elif inspect.ismethod(function):
         held = {"" if isinstance(function.__self__, nn.Module) else "self": function.__self__}
@@ -273,6 +273,6 @@ def _captured(function: Any, depth: int = 0) -> Iterator[tuple[str, Any]]:
         held = {"self": function}
     for name, value in held.items():
         if depth < 2 and (inspect.isfunction(value) or isinstance(value, functools.partial)):
-            yield from _captured(value, depth + 1)
+            yield from captured(value, depth + 1)
         else:
             yield from tree.walk(value, name, depth=2)

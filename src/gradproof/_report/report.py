@@ -59,6 +59,7 @@ class Report:
             adds "status", and where measured "error", "honest" and "gap".
         drift: For two recorded runs, how far apart they are at each step: dicts with "step", and where measured
             "weights", "output" and "gradients".
+        ties: For an audit of ties, each group as a dict with "names" and "how", and given inputs "shares".
     """
 
     title: str
@@ -69,6 +70,7 @@ class Report:
     resolution: float | None = None
     sites: list[dict[str, Any]] = field(default_factory=list)
     drift: list[dict[str, Any]] = field(default_factory=list)
+    ties: list[dict[str, Any]] = field(default_factory=list)
 
     @property
     def ok(self) -> bool:
@@ -90,13 +92,10 @@ class Report:
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the report to an `.html` or a `.json` file."""
-        view = {".json": to_json, ".html": to_html, ".htm": to_html}.get(Path(path).suffix.lower())
-        if view is None:
-            raise GradproofError(f"Cannot save a report as {os.fspath(path)!r}: end the name in .html or .json.")
-        write(view(self), Path(path))
+        write(to_json(self) if is_json(path) else to_html(self), Path(path))
 
     def __str__(self) -> str:
-        return terminal.plain(self.to_dict())
+        return terminal.plain(terminal.lines(self.to_dict()))
 
     def __repr__(self) -> str:
         return terminal.printable(f"<Report {self.verdict}: {self.summary}>")
@@ -105,12 +104,19 @@ class Report:
         printer.text(str(self))
 
     def _repr_html_(self) -> str:
-        return html.framed(self.to_dict())
+        return html.frame(to_html(self))
 
 
-def to_json(report: Report) -> str:
-    """The text of the JSON view."""
-    return json.dumps(report.to_dict(), indent=2, allow_nan=False) + "\n"
+def is_json(path: str | os.PathLike[str]) -> bool:
+    """Whether a file's name asks for JSON rather than HTML."""
+    if Path(path).suffix.lower() not in (".json", ".html", ".htm"):
+        raise GradproofError(f"Cannot save a report as {os.fspath(path)!r}: end the name in .html or .json.")
+    return Path(path).suffix.lower() == ".json"
+
+
+def to_json(report: Report, more: dict[str, Any] | None = None) -> str:
+    """The text of the JSON view, with `more` fields."""
+    return json.dumps(report.to_dict() | _plain(more or {}), indent=2, allow_nan=False) + "\n"
 
 
 def to_html(report: Report) -> str:
@@ -148,6 +154,7 @@ class Draft:
     resolutions: list[float] = field(default_factory=list)
     sites: list[dict[str, Any]] = field(default_factory=list)
     drift: list[dict[str, Any]] = field(default_factory=list)
+    ties: list[dict[str, Any]] = field(default_factory=list)
 
     def note(self, text: str) -> None:
         """Add something worth knowing, once."""
@@ -168,6 +175,7 @@ class Draft:
         self.findings += other.findings
         self.resolutions += other.resolutions
         self.sites += other.sites
+        self.ties += other.ties
         self.notes += [note for note in other.notes if note not in self.notes]
         self.doubts += [doubt for doubt in other.doubts if doubt not in self.doubts]
 
@@ -195,4 +203,5 @@ class Draft:
             resolution=resolution,
             sites=self.sites,
             drift=self.drift,
+            ties=self.ties,
         )

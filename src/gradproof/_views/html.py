@@ -23,32 +23,34 @@ def page(report: Mapping[str, Any]) -> str:
         "faulty": faulty,
         "heatmaps": [finding["heatmap"] for finding in findings],
     }
-    text: str = _template().render(
+    text: str = template("report.html").render(
         report=report,
         findings=findings,
         measured=any("error" in site for site in report["sites"]),
         data=json.dumps(data, separators=(",", ":")).replace("<", "\\u003c"),
-        style=_asset("report.css"),
-        script=_asset("report.js"),
+        style=asset("report.css"),
+        script=asset("report.js"),
     )
     return text
 
 
-def framed(report: Mapping[str, Any]) -> str:
-    """The page in a frame of its own, so that it and a notebook leave each other's styles alone."""
+def frame(document: str) -> str:
+    """A page in a frame of its own, so that it and a notebook leave each other's styles alone."""
     style = "width:100%;height:640px;border:0;resize:vertical"
     attributes = f'title="gradproof report" sandbox="allow-scripts" style="{style}"'
-    return f'<iframe {attributes} srcdoc="{escape(page(report))}"></iframe>'
+    return f'<iframe {attributes} srcdoc="{escape(document)}"></iframe>'
 
 
-def _asset(name: str) -> str:
+def asset(name: str) -> str:
+    """The text of a file in this package."""
     return resources.files(__package__).joinpath(name).read_text(encoding="utf-8")
 
 
 @functools.cache
-def _template() -> Any:
+def template(name: str) -> Any:
+    """A template that escapes all that it is given."""
     import jinja2
 
     environment = jinja2.Environment(autoescape=True, trim_blocks=True, undefined=jinja2.StrictUndefined)
     environment.filters["printable"] = terminal.printable
-    return environment.from_string(_asset("report.html"))
+    return environment.from_string(asset(name))

@@ -1,7 +1,7 @@
 """The terminal view. Text from the user's code is never read as markup or as an escape sequence."""
 
 import textwrap
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
@@ -10,19 +10,19 @@ if TYPE_CHECKING:
 WIDTH = 100
 _COLOURS = {"pass": "bold green", "fail": "bold red", "inconclusive": "bold yellow"}
 
-_Line = list[tuple[str, str]]
+Line = list[tuple[str, str]]
 
 
-def plain(report: Mapping[str, Any]) -> str:
-    """The report without colour."""
-    return "\n".join("".join(text for text, _ in line) for line in _lines(report))
+def plain(found: Iterable[Line]) -> str:
+    """Lines without colour."""
+    return "\n".join("".join(text for text, _ in line) for line in found)
 
 
-def styled(report: Mapping[str, Any]) -> "Text":
-    """The report in colour, for a rich console."""
+def styled(found: Iterable[Line]) -> "Text":
+    """Lines in colour, for a rich console."""
     from rich.text import Text
 
-    return Text("\n").join(Text.assemble(*line) for line in _lines(report))
+    return Text("\n").join(Text.assemble(*line) for line in found)
 
 
 def printable(text: str) -> str:
@@ -53,24 +53,26 @@ def table(rows: Sequence[Sequence[str]]) -> str:
     return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
 
 
-def _lines(report: Mapping[str, Any]) -> Iterator[_Line]:
+def lines(report: Mapping[str, Any]) -> Iterator[Line]:
+    """The report as lines of (text, style)."""
     verdict = report["verdict"]
     yield [(verdict.upper(), _COLOURS[verdict]), ("  " + printable(report["title"]), "bold")]
-    yield from _paragraph(report["summary"], "  ", "  ", "")
+    yield from paragraph(report["summary"], "  ", "  ", "")
     for number, finding in enumerate(report["findings"], 1):
         yield []
         yield [(f"  {number}. ", ""), (finding["kind"], "bold red")]
-        yield from _paragraph(finding["message"], "     ", "     ", "")
+        yield from paragraph(finding["message"], "     ", "     ", "")
         for label, value in facts(finding):
             yield [(f"     {label:<11}", "dim"), (printable(value), "")]
     if report["notes"]:
         yield []
     for note in report["notes"]:
-        yield from _paragraph(note, "  note: ", "        ", "dim")
+        yield from paragraph(note, "  note: ", "        ", "dim")
 
 
-def _paragraph(text: str, first: str, rest: str, style: str) -> Iterator[_Line]:
-    lines = textwrap.wrap(
+def paragraph(text: str, first: str, rest: str, style: str) -> Iterator[Line]:
+    """Text wrapped to the width, with one indent for the first line and one for the rest."""
+    wrapped = textwrap.wrap(
         printable(text),
         WIDTH,
         initial_indent=first,
@@ -78,7 +80,7 @@ def _paragraph(text: str, first: str, rest: str, style: str) -> Iterator[_Line]:
         break_long_words=False,
         break_on_hyphens=False,
     )
-    return ([(line, style)] for line in lines)
+    return ([(line, style)] for line in wrapped)
 
 
 def facts(finding: Mapping[str, Any]) -> Iterator[tuple[str, str]]:

@@ -1,0 +1,97 @@
+"""`check_ties`: validates the call, and runs the audits that it has the material for."""
+
+import os
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any
+
+from torch import nn
+from torch.optim import Optimizer
+
+from gradproof._engine import arguments
+from gradproof._report import Draft, Report
+from gradproof._ties import checkpoints, expectation, optimizers, saved, shares
+from gradproof._ties.owners import Ties
+from gradproof._ties.registry import Registry, how, names
+from gradproof._ties.rules import Rules, resolve
+from gradproof._views.terminal import listing
+
+
+def check_ties(
+    model: nn.Module,
+    *,
+    optimizer: Optimizer | Iterable[Optimizer] | None = None,
+    expected: Ties | nn.Module | Iterable[Iterable[str]] | None = None,
+    checkpoint: Mapping[str, Any] | str | os.PathLike[str] | None = None,
+    rules: Rules | None = None,
+    args: Any = None,
+    kwargs: Mapping[str, Any] | None = None,
+    loss: Callable[[Any], Any] | None = None,
+    seed: int = 0,
+) -> Report:
+    """Check that weights which should be one are one, and that nothing treats them as two.
+
+    Args:
+        model: A module. It may be on the meta device, unless inputs are given.
+        optimizer: One or several, which together should step each trainable weight once.
+        expected: The ties that it should have: a `Ties`, a healthy model, or lists of names. By default what a
+            Hugging Face model declares.
+        checkpoint: A state dict that is about to be loaded, or its file or folder.
+        rules: As for `param_groups`.
+        args: Inputs. With them the report shows each use's share of a tied weight's gradient.
+        kwargs: Keyword inputs.
+        loss: Turns the output into a scalar. Without it the backward starts from a seeded random gradient.
+        seed: Seeds that gradient, and the model's random draws.
+
+    Returns:
+        A report that is true only on a pass.
+
+    Raises:
+        GradproofError: An argument has the wrong form, or the checkpoint cannot be read.
+    """
+    __tracebackhide__ = True
+    registry = Registry(arguments.module(model, "check_ties"))
+    arguments.loss(loss)
+    inputs = None if args is None and kwargs is None else arguments.inputs(() if args is None else args, kwargs)
+    given, table = arguments.optimizers(optimizer), None if checkpoint is None else saved.read(checkpoint)
+    draft, against = _audit(registry, given, expected, partial_is_fine=False)
+    if table is not None:
+        checkpoints.judge(registry, table, draft)
+        against.append("the checkpoint")
+    if rules is not None:
+        resolved = resolve(registry, rules)
+        draft.findings += resolved.conflicts
+        draft.notes += resolved.notes
+        against.append("the rules")
+    if draft.ties:
+        draft.notes.insert(0, f"Tied: {listing([' = '.join(row['names'][:6]) for row in draft.ties])}.")
+    if inputs is not None and draft.ties:
+        shares.measure(registry, inputs, loss, arguments.seed(seed), draft)
+    count = len(draft.ties)
+    claim = f"The model has {count or 'no'} tied weight{'s' * (count != 1)} and no half tie"
+    claim += (
+        f", and agrees with {' and '.join(filter(None, [', '.join(against[:-1]), against[-1]]))}" if against else ""
+    )
+    if "the expected ties" not in against:
+        draft.note("Without expected=, a tie that was lost or never wanted cannot be told.")
+    return draft.finish(f"ties of {arguments.title(model)}", claim)
+
+
+def audit(model: nn.Module, given: Sequence[Optimizer]) -> Draft:
+    """The part of `check` that is about ties."""
+    return _audit(Registry(model), given, None, partial_is_fine=True)[0]
+
+
+def _audit(
+    registry: Registry, given: Sequence[Optimizer], expected: Any, partial_is_fine: bool
+) -> tuple[Draft, list[str]]:
+    draft = Draft()
+    wanted = expectation.read(expected, registry, draft)
+    expectation.judge(registry, wanted, draft)
+    if given:
+        optimizers.judge(registry, given, partial_is_fine, draft)
+    draft.ties = [{"names": list(names(group)), "how": how(group)} for group in registry.groups if len(group) > 1]
+    if registry.slots:
+        draft.compared(0.0)
+    else:
+        draft.notes += ["The model has no parameters or buffers."] * (not partial_is_fine)
+    return draft, ["the expected ties"] * bool(wanted.scopes) + ["the optimizer"] * bool(given)

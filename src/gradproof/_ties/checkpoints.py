@@ -1,0 +1,121 @@
+"""Would loading a checkpoint give every weight exactly one value?"""
+
+from collections import Counter
+
+import torch
+from torch import Tensor
+
+from gradproof._engine import private, replay
+from gradproof._report import Draft, Finding, GradproofError, Kind
+from gradproof._ties import memory, values
+from gradproof._ties.registry import Registry, Slot, how, names
+from gradproof._ties.saved import Table
+from gradproof._views.terminal import listing
+
+
+def judge(registry: Registry, table: Table, draft: Draft) -> None:
+    """Only the values of tied names are read."""
+    keys = _keys(registry, table, draft)
+    gaps = []
+    for group in registry.groups:
+        saved = [slot for slot in group if slot in keys]
+        if len(saved) > 1 and (conflict := _conflict(saved, [table[keys[slot]]() for slot in saved])):
+            message = (
+                f"The checkpoint has two values for one weight: {saved[0].name} and {conflict[0].name} {conflict[1]}. "
+                "Loading keeps whichever comes last. Untie them in the model, or choose one."
+            )
+            draft.findings.append(
+                Finding(
+                    kind=Kind.CHECKPOINT_CONFLICT,
+                    message=message,
+                    site=conflict[0].site,
+                    names=names(saved),
+                    phase="forward",
+                )
+            )
+        gaps += [
+            slot
+            for slot in group
+            if private.is_saved(slot.module, slot.key) and not any(_covers(other, slot) for other in saved)
+        ]
+    # An adapter's checkpoint holds what trains, and nothing else.
+    adapter = any(s.is_parameter for s in keys) and all(s.tensor.requires_grad for s in keys if s.is_parameter)
+    faulty = [
+        slot for slot in gaps if slot.is_parameter and (slot.tensor.requires_grad or not adapter or _twin(slot, keys))
+    ]
+    if len(faulty) < len(gaps):
+        draft.note(f"Not in the checkpoint, and not trained: {listing(names([s for s in gaps if s not in faulty]))}.")
+    if faulty:
+        twin = _twin(faulty[0], keys)
+        cause = f" It may come from a model that ties it to {twin.name}: tie them before loading." if twin else ""
+        message = (
+            f"The checkpoint leaves out {faulty[0].name}, and the model ties it to nothing that is there, so a "
+            f"lenient load leaves it as it is.{cause}"
+        )
+        draft.findings.append(
+            Finding(
+                kind=Kind.CHECKPOINT_GAP, message=message, site=faulty[0].site, names=names(faulty), phase="forward"
+            )
+        )
+
+
+def _keys(registry: Registry, table: Table, draft: Draft) -> dict[Slot, str]:
+    """The checkpoint's name for each slot. Either side may have a prefix, from a wrapper or a head."""
+    plain = {".".join(p for p in key.split(".") if p not in private.WRAPPER_NAMES): key for key in table}
+
+    def tails(name: str) -> list[tuple[str, str]]:
+        parts = name.split(".")
+        return [("".join(f"{part}." for part in parts[:n]), ".".join(parts[n:])) for n in range(min(len(parts), 3))]
+
+    votes: Counter[tuple[str, str]] = Counter({("", ""): sum(name in plain for name in registry.slots)})
+    votes.update((prefix, "") for name in registry.slots for prefix, rest in tails(name)[1:] if rest in plain)
+    votes.update(("", prefix) for key in plain for prefix, rest in tails(key)[1:] if rest in registry.slots)
+    (ours, theirs), count = votes.most_common(1)[0]
+    if not count:
+        raise GradproofError(
+            f"The checkpoint has none of the model's names: it has {next(iter(table), 'nothing')!r:.80}, and the model "
+            f"{next(iter(registry.slots), 'nothing')!r:.80}. Give this model's own state dict."
+        )
+    if ours or theirs:
+        draft.note(
+            f"The {'model' if ours else 'checkpoint'}'s names have the prefix {ours or theirs!r}, which a plain load_state_dict does not remove."
+        )
+    wanted = {slot: (theirs + slot.name.removeprefix(ours), slot.name) for slot in registry.slots.values()}
+    return {
+        slot: plain[key] for slot, options in wanted.items() if (key := next((k for k in options if k in plain), None))
+    }
+
+
+def _conflict(slots: list[Slot], saved: list[Tensor]) -> tuple[Slot, str] | None:
+    if how(slots) != "view":
+        found = ((slot, values.difference(saved[0], value)) for slot, value in zip(slots[1:], saved[1:], strict=True))
+        return next(((slot, words) for slot, words in found if words), None)
+    extents = [each for slot in slots if (each := memory.extent(slot.tensor)) is not None]
+    if any(
+        e.shape != v.shape or v.is_meta or e.itemsize != extents[0].itemsize
+        for e, v in zip(extents, saved, strict=True)
+    ):
+        return None
+    start, size = min(each.start for each in extents), extents[0].itemsize  # load them all into a scratch copy
+    scratch = torch.zeros((max(each.stop for each in extents) - start) // size, dtype=saved[0].dtype)
+    views = [
+        scratch.as_strided(e.shape, [step // size for step in e.strides], (e.start - start) // size) for e in extents
+    ]
+    for index, (slot, view, value) in enumerate(zip(slots, views, saved, strict=True)):
+        replay.overwrite(view, value)
+        if any(values.difference(earlier, before) for earlier, before in zip(views[:index], saved, strict=False)):
+            return slot, "disagree where they overlap"
+    return None
+
+
+def _covers(saved: Slot, slot: Slot) -> bool:
+    """Whether loading one name fills the other."""
+    a, b = memory.extent(saved.tensor), memory.extent(slot.tensor)
+    inside = a is not None and b is not None and a.start <= b.start and b.stop <= a.stop
+    return saved.tensor is slot.tensor or (inside and saved.tensor.numel() >= slot.tensor.numel())
+
+
+def _twin(slot: Slot, keys: dict[Slot, str]) -> Slot | None:
+    """The one saved matrix with a slot's shape, if there is exactly one."""
+    alike = [other for other in keys if other.tensor.shape == slot.tensor.shape]
+    return alike[0] if len(alike) == 1 and slot.tensor.ndim > 1 else None
