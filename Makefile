@@ -29,6 +29,7 @@ bench: $(VENV)/.installed-dev
 	$(BIN)/python -m benchmarks.cost
 	$(BIN)/python -m benchmarks.comparison
 	$(BIN)/python -m benchmarks.recording
+	$(BIN)/python -m benchmarks.explanation
 
 $(VENV)/.installed: pyproject.toml
 	$(PYTHON) -m venv $(VENV)

@@ -86,6 +86,9 @@ def explain(
         name: part.reshape(*lead, *shapes[name]).to(ends.real[name].device)
         for name, part in zip(shapes, parts, strict=True)
     }
+    for name, lookup in runner.lookups.items() if layers is None else ():
+        if not lookup.inputs and name in attributions and not attributions[name].any() and len(attributions) > 1:
+            del attributions[name]  # a table that only the padding steers, to no effect
     per_token = {
         name: each.sum(-1) if name in path.sites and shapes[name] else each for name, each in attributions.items()
     }

@@ -56,7 +56,7 @@ class Path:
 
     def __init__(self, runner: Runner, baselines_for: Callable[[], dict[str, Tensor]], size: int | None) -> None:
         self._runner, self._inputs = runner, runner.inputs
-        self._series_checked = False
+        self._series_checked, self.size = False, size or 0
         self._first: tuple[Seen, Seen] | None = None
         self.baselines: dict[str, Tensor] = {}
         with torch.no_grad():
@@ -64,7 +64,7 @@ class Path:
                 self.aligned, (seen, layouts) = False, self._probe(baselines_for)
             except (call.SubjectError, RowsError) as error:
                 if _out_of_memory(error):
-                    raise
+                    raise GradproofError("The memory runs out with one row. Use a shorter input.") from error
                 self.aligned, (seen, layouts) = True, self._probe_aligned(baselines_for)
         floats = [n for n, t in self.baselines.items() if t.is_floating_point() and self._inputs.has_rows(n)]
         floats = [
@@ -81,7 +81,7 @@ class Path:
             )
         elements = sum(self._inputs.tensors[name][0].numel() for name in self._floats)
         elements += sum(layout.by_row(seen.outputs[name])[0].numel() for name, layout in layouts.items())
-        self.size = size or max(1, min(128, 2**20 // max(elements, 1)))
+        self.size = self.size or max(1, min(128, 2**20 // max(elements, 1)))
 
     def ends(self, start: int) -> Ends:
         """The next rows from `start`: as many as are refined together."""
@@ -172,20 +172,23 @@ class Path:
                     )
                 moving[name] = self.layouts[name].by_row(seen.outputs[name])[: len(rows)]
         if any(found[0][name].shape != found[1][name].shape for name in self.layouts):
-            raise GradproofError(
-                "The layers' outputs have other shapes at the baseline. Choose other layers= or baselines=."
-            )
+            raise GradproofError("The layers have other shapes at the baseline. Choose other layers= or baselines=.")
         return Ends(rows, both[0].scores, both[1].scores[: len(rows)], *found)
 
     def _probe(self, baselines_for: Callable[[], dict[str, Tensor]]) -> tuple[Seen, dict[str, Layout]]:
-        """Run the first row alone, then behind its baseline. That shows where the rows lie, and that they are independent."""
+        """Run the first row alone, then behind its baseline: where do the rows lie, and are they independent?"""
         first = torch.zeros(1, dtype=torch.int64)
         alone = self._runner.discover(self._inputs.picked(first), 1)
         self.baselines = baselines_for()
         real, base = self._inputs.picked(first), self._inputs.picked(first, self.baselines)
-        pair = self._runner.look(
-            {n: torch.cat([base[n], t]) if self._inputs.has_rows(n) else base[n] for n, t in real.items()}, 2
-        )
+        both = {n: torch.cat([base[n], t]) if self._inputs.has_rows(n) else base[n] for n, t in real.items()}
+        try:
+            pair = self._runner.look(both, 2)
+        except call.SubjectError as error:
+            if not _out_of_memory(error):
+                raise
+            self.size = 1
+            return alone, {name: _guessed(name, output, 1) for name, output in alone.outputs.items()}
         scores = measures.finite(pair.scores)
         limit = max(1e-3, 16 * measures.eps(scores.dtype)) * measures.peak(scores)
         if (

@@ -15,7 +15,9 @@ _STUCK = {
         "The target jumps on the path, and no gradient accounts for a jump. Look for a discrete choice in the model, "
         "or for a norm of a baseline of zeros, and try another baseline."
     ),
-    "rounding": "The rounding of the model's dtype is larger than the tolerance. Use a wider dtype, or a larger tolerance.",
+    "rounding": (
+        "The rounding of the model's dtype is larger than the tolerance. Use a wider dtype, or a larger tolerance."
+    ),
     "budget": "The path is too rough for this tolerance, even with 4,000 points. Use a larger one.",
 }
 
@@ -27,7 +29,10 @@ def why(integral: Integral, tolerance: float, eps: float, exact_start: Callable[
     if integral.stuck == "non-finite":
         return _STUCK["non-finite"]
     if abs(stop - integral.real) > max(limit, noise):
-        return "The model gives another result for the same row in another batch. Its rows must be independent, and not random."
+        return (
+            "The model gives another result for the same row in another batch. Its rows must be independent, "
+            "and not random."
+        )
     if abs(start - integral.base) > max(limit, noise):
         if abs(exact_start() - integral.base) <= max(limit, noise):
             return _STUCK["jump"]

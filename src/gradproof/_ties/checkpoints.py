@@ -40,9 +40,7 @@ def judge(registry: Registry, table: Table, draft: Draft) -> None:
         ]
     # An adapter's checkpoint holds what trains, and nothing else.
     adapter = any(s.is_parameter for s in keys) and all(s.tensor.requires_grad for s in keys if s.is_parameter)
-    faulty = [
-        slot for slot in gaps if slot.is_parameter and (slot.tensor.requires_grad or not adapter or _twin(slot, keys))
-    ]
+    faulty = [slot for slot in gaps if slot.is_parameter and (slot.tensor.requires_grad or not adapter)]
     if len(faulty) < len(gaps):
         draft.note(f"Not in the checkpoint, and not trained: {listing(names([s for s in gaps if s not in faulty]))}.")
     if faulty:
@@ -78,7 +76,8 @@ def _keys(registry: Registry, table: Table, draft: Draft) -> dict[Slot, str]:
         )
     if ours or theirs:
         draft.note(
-            f"The {'model' if ours else 'checkpoint'}'s names have the prefix {ours or theirs!r}, which a plain load_state_dict does not remove."
+            f"The {'model' if ours else 'checkpoint'}'s names have the prefix {ours or theirs!r}, which a "
+            "plain load_state_dict does not remove."
         )
     wanted = {slot: (theirs + slot.name.removeprefix(ours), slot.name) for slot in registry.slots.values()}
     return {

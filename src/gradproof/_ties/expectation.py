@@ -157,7 +157,8 @@ def _lost(registry: Registry, group: list[str], explained: set[Slot]) -> Finding
 def _half(slots: list[Slot], shown: tuple[str, ...]) -> Finding:
     other = next(slot for slot in slots if slot.tensor is not slots[0].tensor)
     way_out = (
-        f"Assign the Parameter itself, as in {other.name} = {slots[0].name}; load_state_dict(assign=True) and .data undo that."
+        f"Assign the Parameter itself, as in {other.name} = {slots[0].name}; load_state_dict(assign=True) "
+        "and .data undo that."
         if how(slots) == "memory"
         else "Keep one Parameter, and take the view of it in the forward."
     )
@@ -187,7 +188,10 @@ def _unwanted(registry: Registry, expectation: Expectation, explained: set[Slot]
             other = next((slot for slot in inside if wanted[slot] != wanted[inside[0]]), None)
             if other is not None:
                 cause = " They are one module, as after [layer] * n." if other.module is inside[0].module else ""
-                message = f"{other.name} is tied to {inside[0].name}, which is not expected.{cause} Give each its own, or add the tie to expected=."
+                message = (
+                    f"{other.name} is tied to {inside[0].name}, which is not expected.{cause} Give each its own, or "
+                    "add the tie to expected=."
+                )
                 found.append(
                     Finding(
                         kind=Kind.UNWANTED_TIE, message=message, site=other.site, names=names(inside), phase="forward"

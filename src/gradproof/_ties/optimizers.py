@@ -54,7 +54,10 @@ def _twice(weights: list[list[Slot]], places: dict[int, list[str]], draft: Draft
             if len(set(where)) == 1
             else f"in {' and in '.join(dict.fromkeys(where))}"
         )
-        message = f"{first[0].name}{also} is listed {listed}, so each step updates it more than once. gp.param_groups lists each weight once."
+        message = (
+            f"{first[0].name}{also} is listed {listed}, so each step updates it more than once. "
+            "gp.param_groups lists each weight once."
+        )
         draft.findings.append(_finding(Kind.STEPPED_TWICE, message, repeated))
 
 

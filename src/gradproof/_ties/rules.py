@@ -73,7 +73,7 @@ def resolve(registry: Registry, rules: Any) -> Resolved:
         slot: [g for g in rules if any(g == n or fnmatchcase(n, g) for n in (slot.name, slot.raw))]
         for slot in parameters
     }
-    chosen = {}
+    chosen: dict[int, tuple[float, ...]] = {}
     for group in registry.groups:
         ruled = [(slot, matches[slot][0]) for slot in group if matches.get(slot)]
         multipliers = []
@@ -98,8 +98,10 @@ def resolve(registry: Registry, rules: Any) -> Resolved:
 
 def _conflict(key: str, first: tuple[Slot, str, float], other: tuple[Slot, str, float], group: list[Slot]) -> Finding:
     message = (
-        f"{first[0].name} and {other[0].name} are one weight, but the rule {first[1]!r} gives it {key}={first[2]:g} and "
-        f"the rule {other[1]!r} gives it {key}={other[2]:g}. Make them agree, or leave {key} out of one so that it inherits."
+        f"{first[0].name} and {other[0].name} are one weight, but the rule {first[1]!r} gives it "
+        f"{key}={first[2]:g} and "
+        f"the rule {other[1]!r} gives it {key}={other[2]:g}. Make them agree, or leave {key} out of one "
+        "so that it inherits."
     )
     evidence = {"key": key, "rules": [first[1], other[1]], "values": [first[2], other[2]]}
     return Finding(

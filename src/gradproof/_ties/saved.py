@@ -73,7 +73,7 @@ def _from_file(path: Path) -> Table:
         raise GradproofError(f"There is no file {path}. {_KINDS}")
     try:
         if path.suffix.lower() == ".safetensors":
-            file = safetensors.safe_open(path, "pt")
+            file: Any = safetensors.safe_open(path, "pt")
             return {name: functools.partial(file.get_tensor, name) for name in file.keys()}  # noqa: SIM118
         with warnings.catch_warnings(action="ignore"):
             loaded = torch.load(path, map_location="cpu", weights_only=True, mmap=zipfile.is_zipfile(path))

@@ -53,7 +53,8 @@ def measure(registry: Registry, inputs: Any, loss: Callable[[Any], Any] | None, 
         )
         if row["residual"] <= max(noise, 1e-6):
             draft.note(
-                f"Shares of the gradient of {group[0].name}: {shown}. They add up to it, within {max(row['residual'], 1e-16):.0e}."
+                f"Shares of the gradient of {group[0].name}: {shown}. They add up to it, within "
+                f"{max(row['residual'], 1e-16):.0e}."
             )
         else:
             draft.doubt(
@@ -85,7 +86,10 @@ def _cuts(recording: Recording, leaf: Leaf, group: list[Slot], silent: list[str]
         reads = [(op, index) for op, index in cut.reads if op.place.site in silent]
         if cut.documented is None and any(op.reads[index].buffer is leaf.value.ref.buffer for op, index in reads):
             site = reads[0][0].place.site
-            message = f"This site uses the tied weight {group[0].name} through {cut.how}, so its share of the gradient is lost."
+            message = (
+                f"This site uses the tied weight {group[0].name} through {cut.how}, so its share of the "
+                "gradient is lost."
+            )
             source = str(cut.place.line) if cut.place.line else None
             return [
                 Finding(
