@@ -2,6 +2,8 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 TORCH := torch==2.13.0
+# The models are small, so a process for each core beats a thread for each.
+PYTEST := OMP_NUM_THREADS=1 $(BIN)/python -m pytest -n auto --maxprocesses 8 --dist worksteal
 
 .PHONY: demo test test-all test-cuda lint bench
 
@@ -9,10 +11,10 @@ demo: $(VENV)/.installed
 	$(BIN)/gradproof demo
 
 test: $(VENV)/.installed-dev
-	$(BIN)/python -m pytest -m "not heavy and not cuda"
+	$(PYTEST) -m "not heavy and not cuda"
 
 test-all: $(VENV)/.installed-all
-	$(BIN)/python -m pytest -m "not cuda"
+	$(PYTEST) -m "not cuda"
 
 test-cuda: $(VENV)/.installed-dev
 	$(BIN)/python -m pytest -m cuda

@@ -44,7 +44,8 @@ def gradproof_snapshot(request: pytest.FixtureRequest) -> Callable[..., Report]:
         path = folder / (f"{stem}.{number}" if (number := next(numbers)) else stem)
         report = snapshot.check(path, model, args, kwargs, loss, request.config.getoption("--gradproof-update"))
         if not report.ok:
-            raise AssertionError(f"{report}\n\nIf the change is meant, run pytest with --gradproof-update.")
+            advice = "Seed the weights and the inputs. If the change is meant, run pytest with --gradproof-update."
+            raise AssertionError(f"{report}\n\n{advice}")
         return report
 
     return check

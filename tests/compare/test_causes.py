@@ -402,3 +402,9 @@ def test_forward_only_sees_inside_torchs_transformer_layer():
 
 def test_a_setting_that_changes_nothing_now_is_a_note():
     assert "momentum=0.9" in passes(swapped(nn.BatchNorm1d(16), nn.BatchNorm1d(16, momentum=0.9))).notes[0]
+
+
+def test_no_backward_is_claimed_without_a_gradient():
+    table = nn.Embedding(5, 3)
+    assert "forward and backward" in gp.compare(table, table, torch.arange(5)).summary
+    assert "backward" not in gp.compare(table.requires_grad_(False), table, torch.arange(5)).summary

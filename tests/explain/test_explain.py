@@ -299,3 +299,28 @@ def test_distilbert_reaches_one_percent():
     assert len(result.delta) == 30 and result.converged and result.delta.max() <= 0.01
     (scores,) = result.per_token.values()
     assert not scores[torch.isin(batch.input_ids, torch.tensor([0, 101, 102]))].any()
+
+
+def test_a_model_that_masks_its_own_padding():
+    class Classifier(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.embed = nn.Embedding(30, 3)
+
+        def forward(self, tokens, kind):
+            kept = (tokens != 0)[..., None]
+            return (self.embed(tokens) * kept).sum(1) / kept.sum(1) + nn.functional.one_hot(kind, 3)
+
+    model, args = Classifier(), (ids(2, 5), torch.tensor([0, 1]))
+    assert "masks its padding" in gp.explain(model, args).reason
+    result = gp.explain(model, args, baselines=(1, None))
+    assert result.converged and "without attributions: args[1]" in " ".join(result.report.notes)
+
+
+def test_log_probability_and_outputs_that_are_not_classes():
+    model, x = network(), torch.randn(3, 6)
+    assert torch.allclose(
+        gp.explain(model, x, target=1, log_probability=True).value.float(), model(x).log_softmax(1)[:, 1]
+    )
+    with pytest.raises(gp.GradproofError, match="does not tell which number"):
+        gp.explain(nn.Conv1d(2, 3, 1), torch.randn(4, 2, 9), target=1)

@@ -250,3 +250,16 @@ def test_real_models(name, kind):
     model = getattr(transformers, kind).from_pretrained(name)
     passes(gp.check_ties(model, checkpoint=hf_hub_download(name, "model.safetensors")))
     assert_assign_unties(model)
+
+
+def test_an_adapter_around_a_tied_layer():
+    model = build()
+    model.head = nn.ModuleDict({"low_rank": nn.Linear(128, 2), "base": model.head})
+    passes(gp.check_ties(model, expected=TIED))
+    model.head["base"] = copy.deepcopy(model.head["base"])
+    only_finding(gp.check_ties(model, expected=TIED), "lost-tie")
+
+
+def test_decay_rules_without_a_decay():
+    with pytest.warns(UserWarning, match="weight_decay=0"):
+        gp.param_groups(build(), {"norm.*": {"decay_mult": 0}}, lr=1)

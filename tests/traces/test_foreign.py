@@ -177,3 +177,9 @@ def test_unrelated_names_are_no_pass(tmp_path):
     for name in "ab":
         np.savez(tmp_path / name, **{name: np.ones(3)})
     assert gp.diff(tmp_path / "a.npz", tmp_path / "b.npz").verdict == "inconclusive"
+
+
+def test_another_shape_is_no_pass(tmp_path):
+    for name, width in (("a", 4), ("b", 7)):
+        np.savez(tmp_path / name, first=np.ones(3), last=np.ones((2, width)))
+    assert only_finding(gp.diff(tmp_path / "a.npz", tmp_path / "b.npz"), "different-code").site == "last"

@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 import gradproof as gp
-from tests.cases.tools import Apply, only_finding, passes, scaled
+from tests.cases.tools import Apply, mlp, only_finding, passes, randn, scaled
 from tests.cases.training import TASKS, Classifier, Encoder, Language, Regression, adamw, reordered, train
 
 DETAILS = pytest.mark.parametrize("detail", ["full", "sketch"])
@@ -219,7 +219,7 @@ def test_running_statistics(tmp_path):
     a = train(Classifier, model, tmp_path / "a", length=3)
     model[1].momentum = 0.01
     finding = only_finding(gp.diff(a, train(Classifier, model, tmp_path / "b", length=3)), "different-weights")
-    assert (finding.step, finding.site, finding.names) == (1, "1", ("1.running_mean", "1.running_var"))
+    assert (finding.step, finding.site, finding.names) == (0, "1", ("1.running_mean", "1.running_var"))
 
 
 @DETAILS
@@ -371,3 +371,77 @@ def test_live_reference_follows_a_run_with_dropout(tmp_path):
     assert torch.equal(torch.get_rng_state(), before[1]) and all(p.grad is None for p in model.parameters())
     with pytest.raises(gp.GradproofError, match='needs a trace with detail="full"'):
         gp.diff(model, train(Classifier, model, tmp_path / "c", length=1, detail="sketch"))
+
+
+def adversarial(models, path, lr=0.01, clear=True, freeze=False):
+    models = copy.deepcopy(models)
+    maker, judge = models["maker"], models["judge"]
+    optimizers = torch.optim.SGD(judge.parameters(), lr), torch.optim.SGD(maker.parameters(), 0.01)
+    with gp.record(models, path, optimizer=optimizers):
+        for step in range(3):
+            fake = maker(randn(16, 4, seed=step).detach())
+            if clear:
+                optimizers[0].zero_grad()
+            judge.requires_grad_(True)(fake.detach()).square().mean().backward()
+            optimizers[0].step()
+            optimizers[1].zero_grad()
+            (judge.requires_grad_(not freeze)(fake) - 1).square().mean().backward()
+            optimizers[1].step()
+    return path
+
+
+def test_an_update_in_the_middle_of_a_step(tmp_path):
+    models = nn.ModuleDict({name: mlp(torch.tanh, width=4) for name in ("maker", "judge")})
+    a = adversarial(models, tmp_path / "a")
+    passes(gp.diff(a, adversarial(reordered(models), tmp_path / "b", freeze=True)))
+    assert (
+        "lr=0.02" in only_finding(gp.diff(a, adversarial(models, tmp_path / "c", lr=0.02)), "different-update").message
+    )
+    assert "zero_grad" in gp.diff(a, adversarial(models, tmp_path / "d", clear=False)).findings[0].message
+
+
+def test_a_closure_that_runs_between_updates(tmp_path):
+    def run(model, lr):
+        optimizer, (x, target) = torch.optim.LBFGS(model.parameters(), lr, max_iter=3), batch
+
+        def closure():
+            optimizer.zero_grad()
+            (loss := Regression.loss(model(x), target)).backward()
+            return loss
+
+        with gp.record(model, tmp_path / str(lr), optimizer=optimizer):
+            optimizer.step(closure)
+        return tmp_path / str(lr)
+
+    model, batch = Regression.model(), Regression.batch(torch.Generator().manual_seed(0))
+    assert where(gp.diff(run(copy.deepcopy(model), 0.1), run(model, 0.2)))[:2] == (0, "update")
+
+
+def test_harmless_orders(tmp_path):
+    model, x = nn.ModuleDict({name: nn.Linear(4, 4) for name in "ab"}), torch.randn(3, 4)
+    for order in ("ab", "ba"):
+        twin = copy.deepcopy(model)
+        with gp.record(twin, tmp_path / order):
+            sum(twin[name](x + (name == "a")).sum() for name in order).backward()
+    passes(gp.diff(tmp_path / "ab", tmp_path / "ba"))
+
+
+def test_a_live_reference_follows_validation(tmp_path):
+    def validate(model, step):
+        with torch.no_grad():
+            model.eval()(torch.ones(4, 32))
+        model.train()
+
+    model = Classifier.model()
+    passes(gp.diff(model, train(Classifier, model, tmp_path, length=2, each=validate)))
+    assert model.training
+
+
+def test_steps_that_never_end(tmp_path):
+    model = Regression.model()
+    a, optimizer = train(Regression, model, tmp_path / "a", length=2), adamw(model)
+    with pytest.warns(RuntimeWarning, match="2 updates as one step"), gp.record(model, tmp_path / "b"):
+        for _ in range(2):
+            model(torch.ones(32, 8)).sum().backward()
+            optimizer.step()
+    assert "did not end" in gp.diff(a, tmp_path / "b").findings[0].message

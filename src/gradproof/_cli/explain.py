@@ -25,6 +25,7 @@ def command(
     layer: Annotated[list[str] | None, typer.Option(metavar="GLOB", help="Attribute to these call sites.")] = None,
     tolerance: Annotated[float, typer.Option(metavar="SHARE", help="How closely the attributions must add up.")] = 0.01,
     batch_size: Annotated[int | None, typer.Option(min=1, metavar="N", help="Points in one forward.")] = None,
+    log_probability: Annotated[bool, typer.Option("--log-probability", help="Explain that, not the logit.")] = False,
     device: options.Device = None,
     json: options.Json = None,
     html: options.Html = None,
@@ -34,7 +35,12 @@ def command(
         output.require_writable(json, html)
         notes: list[str] = []
         texts = _texts(model, text, data, column, encoding, notes)
-        settings: dict[str, Any] = {"layers": layer or None, "tolerance": tolerance, "batch_size": batch_size}
+        settings: dict[str, Any] = {
+            "layers": layer or None,
+            "tolerance": tolerance,
+            "batch_size": batch_size,
+            "log_probability": log_probability,
+        }
         with output.working():
             announce(f"loading {model}")
             from gradproof._cli import models
@@ -73,8 +79,9 @@ def _target(given: str | None, model: Any, tokenizer: Any) -> Any:
     labels = {str(label).casefold(): number for number, label in known.items()}
     if given.casefold() in labels or (given.isdecimal() and len(given) < 18):
         return labels[given.casefold()] if given.casefold() in labels else int(given)
-    if generates and len(ids := tokenizer.encode(given, add_special_tokens=False)) == 1:
-        return ids[0]
+    for spelling in [f" {given}"] * (not given.startswith(" ")) + [given] if generates else ():  # the next word
+        if len(ids := tokenizer.encode(spelling, add_special_tokens=False)) == 1:
+            return ids[0]
     close = ", ".join(difflib.get_close_matches(given.casefold(), labels, cutoff=0))
     raise GradproofError(
         f"--target {given!r:.60} is not one class or one token of the model." + f" The closest: {close}." * bool(close)

@@ -65,7 +65,7 @@ def _flat(table: dict[str, Any], path: str, above: tuple[str, ...]) -> Iterator[
 def _unique(pairs: list[tuple[str, Any]], path: str) -> dict[str, Any]:
     found: dict[str, Any] = {}
     for key, value in pairs:
-        if found.setdefault(key, value) != value:
+        if found.setdefault(key, value) is not value and found[key] != value:
             raise GradproofError(f"{path} gives {key!r:.80} two different values. Keep one.")
     return found
 

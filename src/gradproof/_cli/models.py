@@ -35,7 +35,7 @@ def load(
         model, kwargs = hf.load(name.removeprefix("hf:"), cast, inputs)
         cast = None  # the model keeps in float32 what it must
     else:
-        model, args, kwargs = _build(name)
+        model, args, kwargs = _build(name, inputs)
     if isinstance(model, nn.Module):
         model.to(device=target, dtype=cast)
         if train:
@@ -75,7 +75,7 @@ def _device(name: str) -> torch.device:
     return device
 
 
-def _build(name: str) -> tuple[Any, Any, dict[str, Any]]:
+def _build(name: str, inputs: bool) -> tuple[Any, Any, dict[str, Any]]:
     where, _, attribute = name.rpartition(":")
     if not where or not attribute:
         hint = f" For the hub, write hf:{name}." if "/" in name and not name.endswith(".py") else ""
@@ -89,6 +89,8 @@ def _build(name: str) -> tuple[Any, Any, dict[str, Any]]:
     if isinstance(found, nn.Module) or not callable(found):
         raise GradproofError(f"{name} is a {type(found).__name__}. Name a function that returns {_RETURNS}.")
     result = call.forward(found, (), {}, name)
+    if isinstance(result, nn.Module) and not inputs:
+        return result, (), {}
     if not (isinstance(result, tuple | list) and len(result) in (2, 3) and callable(result[0])):
         raise GradproofError(f"{name} must return {_RETURNS}, not this {type(result).__name__}.")
     kwargs = result[2] if len(result) == 3 and result[2] is not None else {}

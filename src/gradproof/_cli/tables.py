@@ -93,7 +93,7 @@ def _text(path: str, encoding: str | None, notes: list[str]) -> str:
             f"{path} is not Unicode, and was read as Windows-1252. If its letters look wrong, give --encoding."
         )
     if "\0" in text or text.startswith("PK\3\4"):
-        raise GradproofError(f"{path} is not a text file. Save the spreadsheet as CSV.")
+        raise GradproofError(f"{path} holds NUL bytes, so it is not plain text. Save the spreadsheet as CSV.")
     return text
 
 

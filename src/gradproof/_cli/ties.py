@@ -29,7 +29,7 @@ def command(
     with output.clear_errors():
         output.require_writable(json, html)
         table = None if rules is None else files.read_rules(rules)
-        expected = [[name.strip() for name in group.split(",")] for group in tie] if tie else None
+        expected = [[name.strip() for name in group.replace("=", ",").split(",")] for group in tie] if tie else None
         with output.working():
             announce(f"loading {model}")
             from gradproof._cli import models

@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from gradproof._compare import matching, sides, stages, widening
+from gradproof._compare import matching, sides, stages, totals, widening
 from gradproof._compare.names import NameMap
 from gradproof._compare.pairs import ROLES
 from gradproof._engine import arguments, call, parts
@@ -85,7 +85,7 @@ def compare(
     if allowed and not any(note.startswith("Accepted by allow=") for note in draft.notes):
         draft.note(f"allow={list(allowed)} matched no difference.")
     count = sum(row["status"] != "unmatched" for row in draft.sites)
-    phases = "forward and backward" if backward else "forward"
+    phases = "forward and backward" if backward and totals.NO_GRADIENT not in draft.notes else "forward"
     claim = f"The models agree, {phases}, in {count} call site{'s' * (count != 1)}"
     return draft.finish(f"{arguments.title(candidate)} against {arguments.title(reference)}", claim)
 

@@ -1,11 +1,11 @@
 """A call site of the candidate with its counterpart in the reference, and the tensors that correspond."""
 
-from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Literal
 
 from gradproof._engine import measures
 from gradproof._engine.calls import Call, Port
+from gradproof._engine.nested import Nested
 
 Role = Literal["reference", "candidate"]
 ROLES: tuple[Role, Role] = ("reference", "candidate")
@@ -25,7 +25,7 @@ class Link:
 
 
 @dataclass(eq=False)
-class Pair:
+class Pair(Nested):
     """Two calls that do the same job. What runs in them outside their paired children is their own code."""
 
     reference: Call
@@ -45,19 +45,6 @@ class Pair:
     def call(self, role: Role) -> Call:
         """One side of it."""
         return self.reference if role == "reference" else self.candidate
-
-    def walk(self) -> Iterator["Pair"]:
-        """This pair and all within it."""
-        yield self
-        for child in self.children:
-            yield from child.walk()
-
-    def lineage(self) -> Iterator["Pair"]:
-        """This pair, then those around it."""
-        pair: Pair | None = self
-        while pair is not None:
-            yield pair
-            pair = pair.parent
 
     def mirrored(self, run: Call) -> "Pair":
         """The same tree of the reference's calls, paired with another run of the reference itself."""

@@ -13,6 +13,8 @@ from gradproof._engine import measures
 from gradproof._engine.tape import Mark
 from gradproof._report import Draft, Finding, Kind
 
+NO_GRADIENT = "No gradient reaches a weight or an input of the reference, so only the forward says anything."
+
 
 def require_some(reference: Side, draft: Draft) -> None:
     """A backward that delivers nothing has compared nothing."""
@@ -22,7 +24,7 @@ def require_some(reference: Side, draft: Draft) -> None:
         if reference.subject.loss is not None:
             draft.doubt("loss= gives the reference no gradient, so there is no backward to compare. Use another loss.")
         else:
-            draft.note("No gradient reaches a weight or an input of the reference, so only the forward says anything.")
+            draft.note(NO_GRADIENT)
 
 
 def differing(

@@ -1,12 +1,13 @@
 """Each call of a module on the tape: its span, and the tensors that went in and came out."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from torch import Tensor, nn
 
 from gradproof._engine import private, tree
+from gradproof._engine.nested import Nested
 from gradproof._engine.tape import Edge, Mark
 
 if TYPE_CHECKING:
@@ -21,7 +22,7 @@ class Port(NamedTuple):
 
 
 @dataclass(eq=False)
-class Call:
+class Call(Nested):
     """One call site in one run. The root of a plain function has no module.
 
     Attributes:
@@ -46,12 +47,6 @@ class Call:
     def type(self) -> str:
         """The name of the module's class."""
         return "function" if self.module is None else type(private.unwrapped(self.module)).__name__
-
-    def walk(self) -> Iterator["Call"]:
-        """This call and all within it, in the order in which they begin."""
-        yield self
-        for child in self.children:
-            yield from child.walk()
 
 
 class CallWatcher:

@@ -17,6 +17,7 @@ from gradproof._explain.subject import Function, undisturbed
 from gradproof._explain.targets import Target
 from gradproof._overrides import announce
 from gradproof._report import Draft, GradproofError
+from gradproof._views.terminal import listing
 
 
 def explain(
@@ -30,6 +31,7 @@ def explain(
     tolerance: float = 0.01,
     batch_size: int | None = None,
     tokenizer: Any = None,
+    log_probability: bool = False,
 ) -> Explanation:
     """Attribute a prediction to the inputs with integrated gradients (Sundararajan, Taly and Yan, 2017).
 
@@ -49,6 +51,7 @@ def explain(
         tolerance: The largest `delta` that counts as converged.
         batch_size: Points in one forward. It halves by itself when the memory runs out.
         tokenizer: Tells the special tokens, and the text to show. By default the one saved with a Hugging Face model.
+        log_probability: Explain a class's log-probability, and not its logit.
 
     Raises:
         GradproofError: An argument is wrong, the model raises, or the layers are in series.
@@ -62,7 +65,10 @@ def explain(
     module, draft = function if isinstance(function, nn.Module) else Function(function), Draft()
     with torch.inference_mode(False), undisturbed(module, draft):
         inputs = Inputs(function, *arguments.inputs(args, kwargs))
-        given, runner = inputs.given_baselines(baselines), Runner(module, inputs, Target(target, inputs), layers)
+        given, runner = (
+            inputs.given_baselines(baselines),
+            Runner(module, inputs, Target(target, inputs, bool(log_probability)), layers),
+        )
         path = Path(runner, lambda: default_baselines(inputs, runner.lookups, module, tokenizer) | given, batch_size)
         size, rows, shapes = path.size, list[list[Row]](), dict[str, torch.Size]()
         while len(rows) < inputs.rows:
@@ -78,7 +84,10 @@ def explain(
     if path.size < size:
         draft.note(f"The memory ran out, so the batch was halved to {path.size}.")
     if runner.target.last_position:
-        draft.note("The output has positions, so the last one that is not masked was explained.")
+        draft.note("The output was read as [rows, positions, classes], at the last position that is not masked.")
+    held = [name for name in inputs.tensors if name not in path.baselines and "mask" not in inputs.spoken(name)]
+    if held:
+        draft.note(f"Held at their values, so without attributions: {listing(held)}.")
     flat = [row for classes in rows for row in classes]
     lead = (len(rows), len(rows[0])) if runner.target.every else (len(rows),)
     parts = torch.stack([row.attributions for row in flat]).split([shape.numel() for shape in shapes.values()], 1)

@@ -42,7 +42,7 @@ class Names:
     def label(self, target: int) -> str:
         """The name of a class."""
         if self._vocabulary is not None:
-            return _text(self._vocabulary, target)
+            return repr(self._vocabulary.decode([target]))
         return "the target" if self._is_function else str(self._labels.get(target, f"class {target}"))
 
 

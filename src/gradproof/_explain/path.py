@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from gradproof._engine import call, graph, measures
+from gradproof._explain import reasons
 from gradproof._explain.quadrature import Point
 from gradproof._explain.runner import Runner, Seen
 from gradproof._explain.targets import RowsError
@@ -217,7 +218,12 @@ class Path:
         rows = torch.arange(self._inputs.rows)
         real = self._runner.discover(self._inputs.picked(rows), len(rows))
         self.baselines = baselines_for()
-        self._first = real, self._runner.look(self._inputs.picked(rows, self.baselines), len(rows))
+        try:
+            self._first = real, self._runner.look(self._inputs.picked(rows, self.baselines), len(rows))
+        except call.SubjectError as error:
+            raise GradproofError(
+                f"The model takes the inputs, but not their baseline. {reasons.PADDING}\n{error}"
+            ) from error
         return real, {name: _guessed(name, output, len(rows)) for name, output in real.outputs.items()}
 
 

@@ -53,7 +53,7 @@ class Explanation:
     @property
     def overall(self) -> dict[str, Tensor]:
         """Over all rows, the mean size of each of `per_feature`."""
-        return {name: sums.abs().mean(0) for name, sums in self.per_feature.items()}
+        return {name: sums.abs().nanmean(0) for name, sums in self.per_feature.items()}
 
     def to_dict(self) -> dict[str, Any]:
         """The report, with "rows" that hold each feature's total and its tokens."""

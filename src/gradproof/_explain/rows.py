@@ -43,7 +43,7 @@ def integrate(path: Path, ends: Ends, classes: Tensor, tolerance: float) -> list
         delta = error / (integral.scale or error) if error else 0.0
         reason = None
         if not delta <= tolerance:
-            reason = reasons.why(integral, tolerance, eps, functools.partial(_start, path, ends, classes, row))
+            reason = reasons.why(integral, tolerance, eps, functools.partial(_start, path, ends, classes, row), path)
         found.append(
             Row(attributions, int(classes[row]), integral.real, integral.base, delta, integral.evaluations, reason)
         )

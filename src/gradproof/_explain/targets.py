@@ -25,7 +25,8 @@ class Target:
         last_position: The output had a dimension for positions.
     """
 
-    def __init__(self, target: Any, inputs: Inputs) -> None:
+    def __init__(self, target: Any, inputs: Inputs, log_probability: bool) -> None:
+        self._log_probability = log_probability
         self.function = target if callable(target) else None
         self.every = isinstance(target, str) and target == "all"
         self.last_position = False
@@ -36,6 +37,12 @@ class Target:
 
     def scores(self, output: Any, tensors: Mapping[str, Tensor], rows: int) -> Tensor:
         """Of an output for `rows` rows of the inputs `tensors`."""
+        scores = self._raw(output, tensors, rows)
+        if not self._log_probability or self.function is not None:
+            return scores
+        return scores.log_softmax(1) if scores.shape[1] > 1 else torch.nn.functional.logsigmoid(scores)
+
+    def _raw(self, output: Any, tensors: Mapping[str, Tensor], rows: int) -> Tensor:
         if self.function is not None:
             scores = call.forward(self.function, (output,), {}, "target=")
             if not (isinstance(scores, Tensor) and scores.is_floating_point() and scores.numel() == rows):
@@ -52,13 +59,19 @@ class Target:
             raise GradproofError("The model returns no floating-point tensor, so there is nothing to explain.")
         if scores.numel() == rows and scores.shape[:1] in ((), (rows,)):
             return scores.reshape(rows, 1)
-        if scores.shape[:1] != (rows,) or scores.ndim > 3:
+        if scores.shape[:1] != (rows,):
             raise RowsError(
                 f"The inputs have {rows} rows along dim 0, and the output has the shape {list(scores.shape)}. Put the "
                 "rows first in both, as with x[None] for a single one, or give target= a function of the output."
             )
         if scores.ndim == 2:
             return scores
+        if scores.ndim > 3 or (named is None and not any(t.shape[:2] == scores.shape[:2] for t in tensors.values())):
+            raise GradproofError(
+                f"An output of shape [rows, {str(list(scores.shape[1:]))[1:]} does not tell which number to "
+                "explain. Give "
+                "target= a function of the output that returns one for each row."
+            )
         self.last_position, mask = True, tensors.get(self._mask or "")
         if mask is None or mask.shape != scores.shape[:2]:
             return scores[:, -1]

@@ -8,7 +8,7 @@ from torch import nn
 from torch.optim import Optimizer
 
 from gradproof._engine import arguments
-from gradproof._report import Draft, Report
+from gradproof._report import Draft, GradproofError, Report
 from gradproof._ties import checkpoints, expectation, optimizers, saved, shares
 from gradproof._ties.owners import Ties
 from gradproof._ties.registry import Registry, how, names
@@ -52,6 +52,8 @@ def check_ties(
     registry = Registry(arguments.module(model, "check_ties"))
     arguments.loss(loss)
     inputs = None if args is None and kwargs is None else arguments.inputs(() if args is None else args, kwargs)
+    if loss is not None and inputs is None:
+        raise GradproofError("loss= is for the shares of the gradient, which need inputs. Give args= too.")
     given, table = arguments.optimizers(optimizer), None if checkpoint is None else saved.read(checkpoint)
     draft, against = _audit(registry, given, expected, partial_is_fine=False)
     if table is not None:

@@ -139,6 +139,8 @@ def _lost(registry: Registry, group: list[str], explained: set[Slot]) -> Finding
     else:
         a, b = sources[group[0]][0].tensor, sources[loose][0].tensor
         words = None if nn.parameter.is_lazy(a) or nn.parameter.is_lazy(b) else values.difference(a, b)
+        if words and b.ndim == 2 and not values.difference(a, b.T):
+            words = None
         state = (
             f"they {words}"
             if words

@@ -93,6 +93,11 @@ class Registry:
             base = private.view_base(value) if value.grad_fn is not None else None
             found = self.slots_of(value if base is None else base)
             kept = [slot for slot in found if slot.name.startswith(f"{path}.")][:1] or found[:1]
+        elif value is None and not kept and path:  # an adapter keeps the layer that it wraps
+            nested = [slot for slot in self.slots.values() if slot.key == key and slot.name.startswith(f"{path}.")]
+            kept = sorted(
+                nested, key=lambda slot: (len(self.group(slot)) == 1, -len(slot.tensor.shape), slot.name.count("."))
+            )[:1]
         return kept
 
     def unknown(self, name: str, where: str) -> GradproofError:

@@ -47,6 +47,8 @@ def param_groups(model: nn.Module, rules: Rules, *, lr: float, weight_decay: flo
     resolved = resolve(registry, rules)
     for finding in draft.findings + resolved.conflicts:
         raise GradproofError(finding.message)
+    if not weight_decay and any("decay_mult" in rule for rule in rules.values()):
+        resolved.notes.append("The rules set decay_mult, but every group gets weight_decay=0. Pass it to param_groups.")
     for note in resolved.notes:
         warnings.warn(note, UserWarning, stacklevel=2)
     groups: dict[tuple[float, ...], list[Tensor]] = {}

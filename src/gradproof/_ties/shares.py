@@ -1,6 +1,7 @@
 """Each use's share of a tied weight's gradient."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -24,6 +25,7 @@ def measure(registry: Registry, inputs: Any, loss: Callable[[Any], Any] | None, 
         subject.role, subject.copy_arguments = "The model", True
         recording = record(subject, Options(poison=False, calls=True, gradients=True))
     totals = dict(zip(recording.leaves, recording.native.gradients, strict=True))
+    cuts: list[Finding] = []
     for row in draft.ties:
         group = [registry.slots[name] for name in row["names"]]
         leaves = [leaf for leaf in recording.leaves if any(leaf.tensor is slot.tensor for slot in group)]
@@ -33,7 +35,7 @@ def measure(registry: Registry, inputs: Any, loss: Callable[[Any], Any] | None, 
         if total is None or not 0 < measures.norm(total) < float("inf"):
             draft.note(f"These inputs give {group[0].name} no gradient to share out, or none that is finite.")
             continue
-        parts, size = _parts(recording, leaves[0], group), measures.norm(total)
+        parts, size = _parts(recording, leaves[0], group), measures.dot(total, total) ** 0.5
         row["shares"] = {
             site: 0.0 if part is None else measures.dot(part, total) / size**2 for site, part in parts.items()
         }
@@ -61,7 +63,10 @@ def measure(registry: Registry, inputs: Any, loss: Callable[[Any], Any] | None, 
                 f"The shares of the gradient of {group[0].name} ({shown}) miss it by {causes.amount(row['residual'])}. "
                 "Look for a hook on that weight."
             )
-        draft.findings += _cuts(recording, leaves[0], group, [site for site, part in parts.items() if part is None])
+        cuts += _cuts(recording, leaves[0], group, [site for site, part in parts.items() if part is None])
+    for source in dict.fromkeys(finding.source for finding in cuts):  # one line may cut a whole module
+        same = [finding for finding in cuts if finding.source == source]
+        draft.findings.append(replace(same[0], names=tuple(name for finding in same for name in finding.names)))
 
 
 def _parts(recording: Recording, leaf: Leaf, group: list[Slot]) -> dict[str, Tensor | None]:

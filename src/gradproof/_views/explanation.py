@@ -62,9 +62,14 @@ def summaries(rows: list[Data]) -> dict[str, dict[str, Any]]:
             features[feature["name"]] = features.get(feature["name"], 0.0) + abs(feature["total"]) / len(group)
             for token in feature["tokens"]:
                 key = token["text"] if len(group[0]["features"]) == 1 else f"{feature['name']} {token['text']}"
-                tokens[key] = tokens.get(key, 0.0) + token["score"] / len(group)
+                tokens[key] = tokens.get(key, 0.0) + (abs if token["text"][1:-1].isdigit() else float)(
+                    token["score"]
+                ) / len(group)
         strongest = sorted((item for item in tokens.items() if item[1]), key=lambda item: -abs(item[1]))[:_TOP]
-        charts = {"mean size of each feature": list(features.items()), "strongest tokens, per row": strongest}
+        charts = {
+            "mean size of each feature": list(features.items()),
+            "strongest tokens (mean) or columns (mean size)": strongest,
+        }
         if len(group) > 1:
             found[label] = {"count": len(group), "charts": {title: bars for title, bars in charts.items() if bars}}
     return found

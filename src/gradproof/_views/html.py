@@ -51,6 +51,8 @@ def template(name: str) -> Any:
     """A template that escapes all that it is given."""
     import jinja2
 
-    environment = jinja2.Environment(autoescape=True, trim_blocks=True, undefined=jinja2.StrictUndefined)
+    environment = jinja2.Environment(
+        loader=jinja2.FunctionLoader(asset), autoescape=True, trim_blocks=True, undefined=jinja2.StrictUndefined
+    )
     environment.filters["printable"] = terminal.printable
-    return environment.from_string(asset(name))
+    return environment.get_template(name)

@@ -90,7 +90,7 @@ function setUpTree() {
   drawTree();
 }
 
-// Clears a plot and draws its grid: `count` places across, and powers of ten down.
+/* Clears a plot and draws its grid: `count` places across, and powers of ten down. */
 function axes(plot, values, count, label) {
   const [width, height, left, right, top, bottom] = [Math.max(plot.clientWidth, 320), 230, 48, 10, 10, 28];
   const logs = values.filter((value) => value > 0).map(Math.log10);

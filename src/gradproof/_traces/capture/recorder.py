@@ -75,7 +75,9 @@ def require_matches(scope: Scope) -> None:
     ]
     for glob in scope.include or ():
         if not any(scope.sites.matches(name, [re.sub(r"#[\d*?]+$", "", glob)]) for name in names):
-            close = ", ".join(difflib.get_close_matches(glob, [name for name in names if name], cutoff=0))
+            close = ", ".join(
+                difflib.get_close_matches(glob, [name for name in scope.sites.modules() if name], cutoff=0)
+            )
             raise GradproofError(
                 f"include={glob!r} matches no module of the model." + f" The closest are {close}." * bool(close)
             )
@@ -92,7 +94,8 @@ class Recorder:
         self._stepped: list[Optimizer] = []
         self._running: list[Optimizer] = []
         self._skips: list[int] = []
-        self._reached = False
+        self._reached = self._advanced = False
+        self._updates = 0
         self._written: list[int] = []
 
     def __enter__(self) -> Self:
@@ -119,6 +122,8 @@ class Recorder:
             self._close()
         if error is None and not self._written:
             self._warn_of_nothing()
+        elif self._updates > 1 and not self._advanced:
+            warn(f"recorded {self._updates} updates as one step. Pass the model's own optimizer as optimizer=.")
 
     def step(self) -> None:
         """End the present step. With an optimizer that happens by itself, and this call does nothing."""
@@ -161,7 +166,7 @@ class Recorder:
 
     def _advance(self) -> None:
         self._end(even_if_idle=True)
-        self._number += 1
+        self._number, self._advanced = self._number + 1, True
         self._stepped.clear()
         self._begin()
 
@@ -182,6 +187,8 @@ class Recorder:
             self._running.append(optimizer)  # a subclass's step may call its parent's
             if len(self._running) == 1 and not _has_closure(args, kwargs):
                 self._observe(optimizer)
+            elif self._watcher is not None:
+                self._watcher.updating = len(self._watcher.step.groups) + len(optimizer.param_groups)
 
     def _after_update(self, optimizer: Optimizer, args: Any, kwargs: Any) -> None:
         if self._running and self._running[-1] is optimizer:
@@ -211,6 +218,7 @@ class Recorder:
     def _count(self, optimizer: Optimizer, skipped: bool) -> None:
         if skipped and self._number not in self._skips[-1:]:
             self._skips.append(self._number)
+        self._updates += 1
         if optimizer in self._optimizers:
             again = optimizer in self._stepped  # then another one is idle, and the step must not wait for it
             self._stepped.append(optimizer)

@@ -39,6 +39,9 @@ class StepWatcher:
         self._calls: list[Call] = []
         self._counts: Counter[str] = Counter()
         self._device = torch.device("cpu")
+        self._updated = 0
+        self.updating = 0
+        """The groups up to those of an optimizer that runs a closure, which it may call between its updates."""
 
     def safely(self, work: Callable[..., Any], *args: Any) -> Any:
         """Do a piece of the recording, unless the step is over or lost."""
@@ -175,9 +178,11 @@ class StepWatcher:
     def _begin(self, module: nn.Module, mode: str, given: Any, tensors: dict[str, Tensor]) -> None:
         self._device = next((t.device for t in [*module.parameters(), *tensors.values()]), self._device)
         self.step.environment = self.step.environment or environment.describe(self._device)
+        self._updated = max(self._updated, len(self.step.groups))
         random = {name: self._opened().add(state) for name, state in self._generators().items()}
-        batch = MicroBatch(self._ports(tensors), given, [], mode != "no_grad", random, bool(self.step.groups))
+        batch = MicroBatch(self._ports(tensors), given, [], mode != "no_grad", random, self._updated, module.training)
         self.step.micro_batches.append(batch)
+        self._updated = self.updating
         self._counts.clear()
         self._spent = False
 

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from gradproof._engine import private
 from gradproof._engine.sites import join
 from gradproof._traces.capture.scope import Scope
 from gradproof._traces.store import codec
@@ -30,15 +31,8 @@ class WeightWatcher:
         if self._roots == self._scope.sites.roots.keys() and not self._lazy:
             return
         self._roots, self._lazy = set(self._scope.sites.roots), False
-        names: dict[Tensor, list[str]] = {}
-        for prefix, root in self._scope.sites.roots.items():
-            for path, tensor in [
-                *root.named_parameters(remove_duplicate=False),
-                *root.named_buffers(remove_duplicate=False),
-            ]:
-                names.setdefault(tensor, []).append(join(prefix, root, path))
         known = {weight.name for weight in self._step.weights}
-        for tensor, each in names.items():
+        for tensor, each in self._names().items():
             if nn.parameter.is_lazy(tensor):
                 self._lazy = True
             elif each[0] not in known and self._wanted(each) and (value := self._store(tensor)) is not None:
@@ -53,6 +47,8 @@ class WeightWatcher:
     def after_backward(self, final: bool) -> None:
         """Another backward may follow, so a sketch will do, unless no optimizer is to come."""
         for tensor, weight in self._with_gradients():
+            if weight.group is not None:  # its optimizer has stepped, so this gradient is a by-product
+                continue
             weight.trainable = True
             if final:
                 weight.gradient = weight.applied = self._store(tensor.grad)
@@ -66,21 +62,45 @@ class WeightWatcher:
             keys = [key for key in optimizer.defaults if key in group and key not in _SWITCHES]
             self._step.groups.append(Described(type(optimizer).__name__, plain({key: group[key] for key in keys})))
             for tensor in group["params"]:
-                if (weight := self._weights.get(tensor)) is not None:
+                if (weight := self._weights.get(tensor)) is None:
+                    self._note_stranger(tensor)
+                else:
                     weight.group = len(self._step.groups) - 1
                     if tensor.grad is not None:
                         self._apply(tensor, weight, 1.0 if scale is None else float(scale))
 
     def finish(self) -> None:
         """Store the weights as the step leaves them."""
+        now = {names[0]: tensor for tensor, names in self._names().items()}  # a buffer may have been replaced
         for tensor, weight in self._weights.items():
-            if not weight.buffer and list(tensor.shape) == weight.value.shape:
+            tensor = now.get(weight.name, tensor)
+            if list(tensor.shape) == weight.value.shape:
                 weight.after = self._store(tensor)
             if weight.applied is weight.gradient and weight.group is None:
                 weight.applied_scale = self._step.scale
         for tensor, weight in self._with_gradients():
             if weight.applied is None and weight.gradient is not None:
                 self._apply(tensor, weight, self._step.scale)
+
+    def _names(self) -> dict[Tensor, list[str]]:
+        names: dict[Tensor, list[str]] = {}
+        for prefix, root in self._scope.sites.roots.items():
+            for path, tensor in [
+                *root.named_parameters(remove_duplicate=False),
+                *root.named_buffers(remove_duplicate=False),
+            ]:
+                names.setdefault(tensor, []).append(join(prefix, root, path))
+        return names
+
+    def _note_stranger(self, tensor: Tensor) -> None:
+        text = "The optimizer also trains tensors outside the model, which were not recorded."
+        if (
+            self._scope.include is None
+            and not self._scope.exclude
+            and text not in self._step.notes
+            and private.is_dense(tensor)
+        ):
+            self._step.notes.append(text)
 
     def _apply(self, tensor: Tensor, weight: Weight, scale: float) -> None:
         weight.applied, weight.applied_scale = self._store(tensor.grad), scale

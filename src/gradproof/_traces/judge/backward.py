@@ -66,15 +66,16 @@ class Backward:
         couples = [couple for couple in reversed(scene.couples) if not couple.candidate.buffer]
         found = [scene.gap(a.gradient, b.gradient, scales=scene.scales) for a, b in couples]
         scene.curve["gradients"] = math.hypot(*(g.error for g in found)) / (math.hypot(*(g.size for g in found)) or 1)
-        stale = [couple for couple in couples if couple.reference.stale != couple.candidate.stale]
-        if stale:
-            role = ROLES[stale[0].candidate.stale]
-            message = f"The {role} adds this step's gradients to old ones. Call zero_grad() before the backward."
-            return scene.finding(Kind.DIFFERENT_GRADIENT, message, "backward", names=_names(stale))
         faults = [(couple, fault) for couple in couples if (fault := self._judge_weight(couple))]
         if not faults:
             return None
+        if stale := culprits.stale(scene, [couple for couple, _ in faults]):
+            return stale
         first = faults[0][1]
+        if first.kind == Kind.DIFFERENT_GRADIENT and first.site is not None:
+            first = replace(
+                first, message=f"{first.message} A hook on the weight, or a penalty in the loss, does that too."
+            )
         if any((a.gradient is None) != (b.gradient is None) for (a, b), _ in faults):
             first = next(filter(None, (culprits.cut(scene, top) for top in scene.tops)), first)
         if len({fault.site for _, fault in faults}) > 2 and len(faults) > len(couples) / 2:
@@ -252,13 +253,17 @@ class Backward:
         if scene.history.exact and gap.relative <= limit:
             message = f"The forward and the incoming gradient have the same bits, but {effect}."
             return scene.finding(Kind.DIFFERENT_BITS, message, "backward", owner, evidence=evidence)
-        if owner.parent is None:
+        if owner.parent is None and not owner.children:
+            message = f"No call site could be compared, and {effect}. The cause may lie in the forward or the backward."
+        elif owner.parent is None:
             message = (
                 f"The forward agrees, but {effect}. Look at the code after it: the loss, its labels, and how it is "
                 "divided among micro-batches."
             )
         else:
             message = f"The forward and the incoming gradient agree, but {effect}."
+            if owner.site == "" and gap.is_scaling():
+                message += " If the model returns the loss, look at how that is divided among micro-batches."
             if any(call.custom for call in owner.own[1]):
                 message += " This site has a custom backward: check it with gp.check_gradients."
         found = scene.finding(Kind.DIFFERENT_GRADIENT, message, "backward", owner, evidence=evidence)

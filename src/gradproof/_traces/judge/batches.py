@@ -9,7 +9,7 @@ import torch
 from gradproof._engine import measures
 from gradproof._report import Draft, Finding, Kind
 from gradproof._traces.judge import gaps
-from gradproof._traces.judge.scene import GROWTH, Scene, rounding
+from gradproof._traces.judge.scene import GROWTH, ROLES, Scene, rounding
 from gradproof._traces.store.steps import Call, MicroBatch, Port, Step, Value
 
 Both = tuple[MicroBatch, MicroBatch]
@@ -48,8 +48,9 @@ def judge(scene: Scene, pairs: list[Both], neighbour: Callable[[int, int], Step 
         linked = {link.name for link in top.inputs}
         found: dict[str, str] = {}
         evidence: dict[str, object] = {}
-        for name in [name for name in both[1].batch if name in both[0].batch and name not in linked]:
-            shapes = both[1].batch[name].value.shape, both[0].batch[name].value.shape
+        ours, theirs = top.reference.inputs, top.candidate.inputs
+        for name in [name for name in theirs if name in ours and name not in linked]:
+            shapes = theirs[name].value.shape, ours[name].value.shape
             found |= {name: "has shape {}, and the reference's {}".format(*shapes)} if shapes[0] != shapes[1] else {}
         for link in top.inputs:
             a, b = link.reference.value, link.candidate.value
@@ -65,6 +66,10 @@ def judge(scene: Scene, pairs: list[Both], neighbour: Callable[[int, int], Step 
             ):
                 evidence = evidence or {"tensor": link.name, "error": gap.relative, **gaps.element(a, b)}
                 found[link.name] = gap.words(b.shape)
+                if a.bad != b.bad:
+                    found[link.name] = f"holds NaN or infinity in the {ROLES[b.bad > a.bad]}"
+                elif a.norm and abs(a.norm - b.norm) < 1e-6 * a.norm and gap.relative > 0.1:
+                    found[link.name] += " and has the same norm, so it may be in another order"
         if found:
             name = next(iter(found))
             message = f"The runs get different data: {name} {found[name]}. {_cause(scene, both, neighbour)}"
@@ -76,6 +81,17 @@ def _cause(scene: Scene, both: Both, neighbour: Callable[[int, int], Step | None
     def digests(batch: MicroBatch) -> list[str]:
         return sorted(port.value.digest for port in batch.batch.values())
 
+    counts = [sum(batch.training for batch in step.micro_batches) for step in scene.steps]
+    sizes = [sum(port.value.count for port in batch.batch.values()) for batch in both]
+    if counts[0] != counts[1] and sizes[0] != sizes[1]:
+        return (
+            f"The candidate has {counts[1]} micro-batches in this step, and the reference {counts[0]}. If a step did "
+            "not end, look for a missing optimizer.step(), or at what record got as optimizer=."
+        )
+    if len(scene.tops) > 1 and sorted(map(digests, scene.steps[0].micro_batches)) == sorted(
+        map(digests, scene.steps[1].micro_batches)
+    ):
+        return "The step has the same calls in another order."
     for side, offset, words in (
         (0, 1, "The candidate has the reference's next batch, so it skipped one."),
         (1, 1, "The reference has the candidate's next batch, so it skipped one, or the candidate got an extra one."),
@@ -85,9 +101,6 @@ def _cause(scene: Scene, both: Both, neighbour: Callable[[int, int], Step | None
         others = [m for step in steps if step is not None for m in step.micro_batches if m not in both]
         if any(digests(other) == digests(both[1 if (side, offset) != (1, 1) else 0]) for other in others):
             return words
-    counts = [sum(batch.training for batch in step.micro_batches) for step in scene.steps]
-    if counts[0] != counts[1]:
-        return f"The candidate has {counts[1]} micro-batches in this step, and the reference {counts[0]}."
     return "Look at the data loader, its seed and its preprocessing."
 
 

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator
 
 from gradproof._report import Finding, Kind
-from gradproof._traces.judge.pairing import Link, Pair
+from gradproof._traces.judge.pairing import Couple, Link, Pair
 from gradproof._traces.judge.scene import ROLES, Scene
 
 
@@ -52,6 +52,18 @@ def frozen(scene: Scene) -> Finding | None:
     message = f"{couples[0].candidate.name} is frozen only in the {ROLES[couples[0].reference.trainable]}."
     home, names = next(iter(scene.homes[couples[0]]), None), tuple(couple.candidate.name for couple in couples)
     return scene.finding(Kind.DIFFERENT_GRADIENT, message, "backward", home, names=names)
+
+
+def stale(scene: Scene, differing: list[Couple]) -> Finding | None:
+    """Among weights whose gradients differ, those that only one run did not clear. Else it cleared them later."""
+    couples = [couple for couple in differing if couple.reference.stale != couple.candidate.stale]
+    if not couples:
+        return None
+    message = (
+        f"The {ROLES[couples[0].candidate.stale]} adds this step's gradients to old ones. Call "
+        "zero_grad() before the backward."
+    )
+    return scene.finding(Kind.DIFFERENT_GRADIENT, message, "backward", names=tuple(c.candidate.name for c in couples))
 
 
 def _boundaries(pair: Pair) -> Iterator[tuple[Pair, Pair, Link]]:

@@ -2,7 +2,7 @@
 
 import math
 from collections import deque
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from gradproof._report import Finding, Kind
 from gradproof._traces.judge import batches, gaps
@@ -88,7 +88,7 @@ class Forward:
             for link in child.outputs:
                 self._take(frame, link)
             frame.loose |= any(scene.values(link).changed for link in child.outputs + child.inputs)
-        if pair.parent is not None and (misshapen := self._misshapen(pair)):
+        if misshapen := self._misshapen(pair):
             return misshapen
         return next(filter(None, (self._check(pair, frame, pair, link) for link in pair.outputs)), None)
 
@@ -253,12 +253,17 @@ class Forward:
         return scene.finding(Kind.DIFFERENT_CODE, message, "forward", owner, evidence=evidence)
 
     def _misshapen(self, pair: Pair) -> Finding | None:
-        """The model itself must return tensors of one shape. Inside it, shapes are conventions."""
-        if pair.site != "" or pair.outputs or pair.candidate.given is None or pair.reference.given is None:
+        """Inside a site whose outputs are compared, shapes are conventions. Elsewhere they must agree."""
+        scene, both = self._scene, pair.calls
+        if pair.parent is None and pair.misshapen and not (pair.uneven and all(step.complete for step in scene.steps)):
+            both = pair.misshapen[0]
+        elif pair.site != "" or pair.outputs:
             return None
-        shapes = [[port.value.shape for port in call.outputs.values()] for call in pair.calls]
-        message = f"The model returns tensors of the shapes {shapes[1]}, and the reference {shapes[0]}."
-        return self._scene.finding(Kind.DIFFERENT_CODE, message, "forward", pair) if all(shapes) else None
+        shapes = [", ".join(str(port.value.shape) for port in call.outputs.values()) for call in both]
+        message = f"This site returns the shape {shapes[1]}, and the reference {shapes[0]}."
+        return (
+            replace(scene.finding(Kind.DIFFERENT_CODE, message, "forward"), site=both[1].site) if all(shapes) else None
+        )
 
 
 def is_sealed(scene: Scene, pair: Pair, inside: float) -> bool:

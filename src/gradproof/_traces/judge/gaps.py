@@ -51,7 +51,8 @@ class Gap:
         if self.is_scaling() and not self.ratio:
             return "is zero"
         if self.is_scaling() and abs(self.ratio - 1) > 5e-6 and math.prod(shape) > 1:
-            return causes.factor(self.ratio, [("it", tuple(shape))])
+            by_chance = 1 / 6 < abs(self.ratio) < 6  # some size is nearly always 2, 4 or 16
+            return causes.factor(self.ratio, [] if by_chance else [("it", tuple(shape))])
         return f"differs by {causes.amount(self.relative)}"
 
 

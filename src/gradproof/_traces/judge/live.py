@@ -37,9 +37,12 @@ def run(model: nn.Module, source: Source, names: NameMap, draft: Draft) -> str:
     remarks, history = summary.Remarks(), History(equal=False)
     with Guard(0) as guard, torch.inference_mode(False), sides.no_fast_path():
         guard.keep(model)
+        modes = {part: part.training for part in model.modules()}
         for step in map(source.read, source.steps):
             batches = [batch for batch in step.micro_batches if not batch.failed]
             for index, batch in enumerate(batches):
+                for part, own in modes.items():  # a validation pass has another mode than the training around it
+                    part.training = own if batch.train_mode == modes[model] else batch.train_mode
                 announce(f"running step {step.number} through the reference")
                 with torch.set_grad_enabled(bool(_seeds(batch)) and not step.skipped):
                     scene, found = _Trial(model, step, batch, names, history).run()
@@ -68,7 +71,7 @@ class _Trial:
         if not batch.calls or batch.calls[0].site != "" or not batch.batch:
             raise GradproofError(
                 "The trace lacks a call of the whole model with its inputs, so the reference cannot be run on it. "
-                "Record without include=, or record the reference too."
+                "That is so with include=, and when only its parts are called. Record the reference too."
             )
         self._model, self._step, self._batch, self._names, self._history = model, step, batch, names, history
         self._like = sides.main_weight(model)

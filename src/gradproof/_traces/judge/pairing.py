@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from gradproof._compare.matching import plain
 from gradproof._compare.names import NameMap
+from gradproof._engine.nested import Nested
 from gradproof._traces.judge.gaps import Meter
 from gradproof._traces.store.foreign import natural
 from gradproof._traces.store.steps import DTYPES, Call, MicroBatch, Port, Step, Value, Weight
@@ -26,12 +27,13 @@ class Link(NamedTuple):
 
 
 @dataclass(eq=False)
-class Pair:
+class Pair(Nested):
     """Two calls that do the same job. The outermost pair of a micro-batch stands for the code around the model.
 
     Attributes:
         own: The calls that make up its own code: the two themselves, and those inside that have no counterpart.
         uneven: Calls of one name inside it got different numbers of rows, as experts do.
+        misshapen: Calls of one name inside it that return other shapes.
     """
 
     reference: Call
@@ -42,6 +44,7 @@ class Pair:
     children: "list[Pair]" = field(default_factory=list)
     own: tuple[list[Call], list[Call]] = field(default_factory=lambda: ([], []))
     uneven: bool = False
+    misshapen: list[tuple[Call, Call]] = field(default_factory=list)
 
     @property
     def site(self) -> str | None:
@@ -61,19 +64,6 @@ class Pair:
     def has(self, flag: str) -> bool:
         """Whether its own code has a flag on either side."""
         return any(getattr(call, flag) for side in self.own for call in side)
-
-    def walk(self) -> Iterator["Pair"]:
-        """This pair and all within it."""
-        yield self
-        for child in self.children:
-            yield from child.walk()
-
-    def lineage(self) -> Iterator["Pair"]:
-        """This pair, then those around it."""
-        pair: Pair | None = self
-        while pair is not None:
-            yield pair
-            pair = pair.parent
 
 
 class Couple(NamedTuple):
@@ -100,6 +90,9 @@ class Pairing:
             pair = todo.pop()
             self._fill(pair)
             todo += pair.children
+        first = top.children[0] if top.children else None
+        if first and first.inputs and first.candidate is candidate.calls[0] and first.reference in reference.calls[1:]:
+            top.inputs, top.reference.inputs = first.inputs, first.reference.inputs  # parts called in another order
         if not self._steps[1].ordered:
             self._guess_order(top)
         return top
@@ -140,6 +133,8 @@ class Pairing:
                         self._paths[a.path] = b.path
                         left.remove(a)
                         right.remove(b)
+                    elif a.outputs and b.outputs and (a, b) not in pair.misshapen:
+                        pair.misshapen.append((a, b))
             opened = self._to_open(left, right)
             for own, calls in zip(pair.own, (left, right), strict=True):
                 own += [call for call in calls if call in opened or not opened]

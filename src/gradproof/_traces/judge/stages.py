@@ -57,10 +57,17 @@ def _judge(scene: Scene, names: NameMap, neighbour: Callable[[int, int], Step | 
     backward = Backward(scene, forward.frames)
     overflowed = any(step.skipped for step in scene.steps)
     for top, each in zip(scene.tops, both, strict=True):
-        if found := forward.judge(top, any(batch.updated for batch in each)):
-            return found
+        updated = any(batch.updated for batch in each)
+        if found := forward.judge(top, updated):
+            return update.early(scene) or found if updated else found
         if not overflowed and (found := culprits.frozen(scene) or backward.judge(top)):
-            return found
+            # A gradient from outside may have passed through weights that were updated after this call.
+            return update.early(scene) or found if updated or found.site is None else found
     levels: dict[Any, float] = {pair.site: frame.level + frame.eps / 8 for pair, frame in forward.frames.items()}
     scene.history.levels = levels | {None: scene.curve.get("output", 0.0)}
-    return skipped if overflowed else backward.judge_weights() or update.judge(scene)
+    if found := weights.judge_buffers(scene):
+        return found
+    if overflowed:
+        return skipped
+    found = backward.judge_weights()
+    return update.judge(scene) if found is None else update.early(scene) or found

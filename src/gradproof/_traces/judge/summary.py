@@ -53,6 +53,7 @@ class Remarks:
     def __init__(self) -> None:
         self._steps: list[int] = []
         self._blind: list[int] = []
+        self._usual: list[float] = []
         self._topics: dict[str, str] = {}
         self._phases: set[str] = set()
 
@@ -61,6 +62,7 @@ class Remarks:
         self._steps += [scene.number] * (scene.number not in self._steps[-1:])
         self._phases |= scene.curve.keys()
         limits = sorted(scene.draft.resolutions)
+        self._usual.append(typical(limits))
         self._blind += [scene.number] * (typical(limits) >= 1)
         scene.draft.resolutions = limits[-1:] if limits and limits[-1] > max(draft.resolutions, default=-1.0) else []
         draft.absorb(scene.draft)
@@ -87,6 +89,12 @@ class Remarks:
             if any(point[key] for point in shown):
                 curve = ", ".join(f"{causes.amount(p[key]) if p[key] else 0} at step {p['step']}" for p in shown)
                 draft.note(f"The runs drift apart from rounding alone. The {key.rstrip('s')}s differ by {curve}.")
+        coarsest, usual = max(draft.resolutions, default=0.0), typical(self._usual)
+        if not draft.findings and (coarsest > 10 * usual > 0 or coarsest > 0.3):
+            draft.note(
+                f"A fault of up to {causes.amount(usual)} could hide in a typical site, and "
+                f"{causes.amount(coarsest)} in the worst."
+            )
         if self._blind:
             draft.note(f"In {steps_text(self._blind)} the drift is so large that it would hide a fault in most sites.")
         for text in self._topics.values():
@@ -103,8 +111,19 @@ def _notes(scene: Scene, found: Finding | None) -> dict[str, str]:
         if values[0] != values[1]:
             notes[key] = f"{key} differs: {values[0]!s:.60} in the reference, {values[1]!s:.60} in the candidate."
     pairs = [pair for top in scene.tops for pair in top.walk()]
+    misshapen = [call for pair in pairs for both in pair.misshapen for call in both]
+    if misshapen and found is None:
+        notes["shapes"] = (
+            f"Other shapes, so judged through the code around them: {listing([call.site for call in misshapen[1::2]])}."
+        )
+    if scene.tops and not any(top.children for top in scene.tops) and all(top.candidate.children for top in scene.tops):
+        notes["names"] = "No call site has a counterpart. Map the reference's names to the candidate's with names=."
     for side, role in enumerate(ROLES):
-        alone = list(dict.fromkeys(call.site or "(root)" for pair in pairs for call in pair.own[side][1:]))
+        alone = list(
+            dict.fromkeys(
+                call.site or "(root)" for pair in pairs for call in pair.own[side][1:] if call not in misshapen
+            )
+        )
         if alone:
             notes[f"sites {role}"] = f"Only in the {role}, so judged through the code around them: {listing(alone)}."
         paired = {couple[side] for couple in scene.couples}

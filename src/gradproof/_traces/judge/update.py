@@ -1,7 +1,7 @@
 """From the gradients to the next weights: the scaler, clipping, and the optimizer."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -10,7 +10,7 @@ from torch import Tensor
 
 from gradproof._engine import causes
 from gradproof._report import Finding, Kind
-from gradproof._traces.judge import gaps
+from gradproof._traces.judge import culprits, gaps
 from gradproof._traces.judge.pairing import Couple
 from gradproof._traces.judge.scene import GROWTH, ROLES, Scene, rounding
 from gradproof._traces.store.steps import Described, Weight
@@ -19,6 +19,8 @@ _ELEMENTWISE = {"SGD", "Adam", "AdamW", "RMSprop", "Adagrad", "Adadelta", "Adama
 
 Fault = tuple[str, str, dict[str, Any]]
 """A label that weights with the same cause share, a message, and evidence."""
+
+Test = Callable[[Scene, Couple], Fault | None]
 
 
 def skips(scene: Scene) -> Finding | None:
@@ -36,16 +38,29 @@ def skips(scene: Scene) -> Finding | None:
     return Finding(kind=Kind.SKIPPED_STEP, message=message, phase="update", step=min(odd))
 
 
-def judge(scene: Scene) -> Finding | None:
+def early(scene: Scene) -> Finding | None:
+    """A fault in an update that was made in the middle of the step, which later calls inherit."""
+    done = [max((batch.updated for batch in step.micro_batches), default=0) for step in scene.steps]
+    couples = [
+        c for c in scene.couples if any(w.group is not None and w.group < n for w, n in zip(c, done, strict=True))
+    ]
+    fed = [c for c in couples if scene.gap(c.reference.applied, c.candidate.applied).relative > 0.1 + scene.unknown]
+    return culprits.stale(scene, fed) or judge(scene, couples, (_settings, _change))
+
+
+def judge(scene: Scene, among: list[Couple] | None = None, tests: Sequence[Test] | None = None) -> Finding | None:
     """Changes to the gradients come first, then the optimizer's settings, then what it did."""
-    couples = [c for c in scene.couples if all(weight.after and weight.value.is_float for weight in c)]
+    couples = [
+        c
+        for c in (scene.couples if among is None else among)
+        if all(w.after and w.value.is_float and not w.buffer for w in c)
+    ]
     updates = [[w.after.digest != w.value.digest for w in side if w.after] for side in zip(*couples, strict=True)]
     if not any(map(any, updates)):
         return None
     if any(step.interrupted for step in scene.steps):
         return None
-    tests: list[Callable[[Scene, Couple], Fault | None]] = [_treated, _settings, _change]
-    for test in tests:
+    for test in tests or (_treated, _settings, _change):
         faults = [(couple, fault) for couple in couples if (fault := test(scene, couple)) is not None]
         if faults:
             (couple, (label, message, evidence)) = faults[0]
@@ -85,7 +100,7 @@ def _treated(scene: Scene, couple: Couple) -> Fault | None:
     message = (
         f"The backward agrees, but the gradient of {b.name} {gap.words(b.value.shape)} when the optimizer gets it. In "
         f"between, the candidate scales its norm by {factors[1]:.4g} and the reference by {factors[0]:.4g}. Look at "
-        "gradient clipping and unscaling."
+        "gradient clipping, unscaling, and where zero_grad is called."
     )
     return "clipping" if gap.relative > 1e-5 else "bits", message, {"error": gap.relative, "factors": factors}
 

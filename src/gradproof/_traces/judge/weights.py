@@ -51,15 +51,28 @@ def judge(scene: Scene) -> Finding | None:
     if scene.number == 0:
         return finding(scene, [couple for couple in floats if not is_cast(scene, couple)], "")
     if history.last == scene.number - 1:
-        moved = [couple for couple in scene.couples if _moved(scene, couple)]
-        parameter = any(not couple.candidate.buffer for couple in moved[:1])
-        how = (
-            "It changed after the previous step had ended, outside the optimizer."
-            if parameter
-            else "The previous step updated it differently."
-        )
-        return finding(scene, moved, how)
+        moved = [couple for couple in scene.couples if _moved(scene, couple, history.left.get(couple.candidate.name))]
+        return finding(scene, moved, "It changed after the previous step had ended, outside the optimizer.")
     return _after_gap(scene, floats)
+
+
+def judge_buffers(scene: Scene) -> Finding | None:
+    """Buffers that the forward has changed differently, such as running statistics."""
+    moved = []
+    for couple in [c for c in scene.couples if c.candidate.buffer and c.reference.after and c.candidate.after]:
+        a, b = (weight.value for weight in couple)
+        after = Couple(*(replace(weight, value=weight.after or weight.value) for weight in couple))
+        bits = scene.history.exact and not scene.gap(after.reference.value, after.candidate.value).same_bits
+        if bits or _moved(scene, after, (a.digest, b.digest, scene.gap(a, b).error), scene.homes[couple]):
+            scene.homes[after] = scene.homes[couple]
+            moved.append(after)
+    clues = [
+        f"The candidate has {words}."
+        for couple in moved[:1]
+        for pair in scene.homes[couple][:1]
+        for words in scene.settings(pair)
+    ]
+    return finding(scene, moved, " ".join(["This step's forward updates it differently.", *clues]))
 
 
 def remember(scene: Scene) -> None:
@@ -86,7 +99,7 @@ def finding(scene: Scene, couples: list[Couple], cause: str) -> Finding | None:
         gap.words(b.value.shape),
         {"tensor": b.name, "error": gap.relative, **gaps.element(a.value, b.value)},
     )
-    if a.value.whole and b.value.whole and not is_cast(scene, couples[0]) and not scene.number:
+    if a.value.whole and b.value.whole and not is_cast(scene, couples[0]) and not cause:
         alike = [w for w in scene.steps[0].weights if w is not a and w.value.shape == a.value.shape and w.value.whole]
         others = ((w.name, w.value.tensor()) for w in alike if math.isclose(w.value.norm, b.value.norm, rel_tol=1e-2))
         evidence["cause"], words = live.describe(a.value.tensor(), b.value.tensor(), others)
@@ -97,6 +110,8 @@ def finding(scene: Scene, couples: list[Couple], cause: str) -> Finding | None:
             gap.words(b.value.shape),
             "So do many others: look at the seed, or at the checkpoint that was loaded.",
         )
+    elif not cause and len(couples) > 1 and not scene.number:
+        cause = "Both runs must start from the same weights: look at the seed and the checkpoint."
     names = tuple(couple.candidate.name for couple in couples)
     kind = Kind.DIFFERENT_BITS if is_cast(scene, couples[0]) else Kind.DIFFERENT_WEIGHTS
     message = f"{b.name} {words}. {cause}".strip()
@@ -123,9 +138,11 @@ def _cast_error(couple: Couple) -> float:
     )
 
 
-def _moved(scene: Scene, couple: Couple) -> bool:
+def _moved(
+    scene: Scene, couple: Couple, before: tuple[str, str, float] | None, homes: list[Pair] | None = None
+) -> bool:
+    """Whether a weight differs more than it did `before`, when it had those digests and that error."""
     a, b = couple.reference.value, couple.candidate.value
-    before = scene.history.left.get(couple.candidate.name)
     if before is None or before[:2] == (a.digest, b.digest):
         return False
     gap = scene.gap(a, b)
@@ -133,7 +150,7 @@ def _moved(scene: Scene, couple: Couple) -> bool:
     if couple.candidate.buffer:  # statistics follow the inputs, and a mean may be nothing but their rounding
         if not a.is_float:
             return not before[2] and not gap.same_bits and not scene.unknown
-        level = max((scene.history.levels.get(pair.site, 0.0) for pair in scene.homes[couple]), default=0.0)
+        level = max((scene.history.levels.get(pair.site, 0.0) for pair in homes or scene.homes[couple]), default=0.0)
         owners = couple.candidate.owners
         size = math.hypot(
             *(w.value.norm for w in scene.steps[1].weights if w.buffer and w.value.is_float and w.owners == owners)

@@ -125,6 +125,8 @@ class Flat:
             )
             with opened as file:
                 return use(file)
+        except GradproofError:
+            raise
         except Exception as error:  # zip, zlib and numpy each have errors of their own
             raise folder.damaged(self._path, error) from error
 
@@ -149,7 +151,7 @@ def _from_numpy(file: Any, key: str) -> Tensor:
     if array.dtype == np.dtype("V2"):  # how NumPy saves JAX's bfloat16
         return torch.from_numpy(array.view(np.int16)).view(torch.bfloat16)
     if array.dtype.kind not in "biufc":
-        raise ValueError(f"{key!r:.60} does not hold numbers")
+        raise GradproofError(f"The array {key!r:.60} in {file.zip.filename} does not hold numbers. Leave it out.")
     return torch.from_numpy(array.astype(array.dtype.newbyteorder("="), copy=False))
 
 

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from gradproof._engine import measures
+from gradproof._engine.nested import Nested
 from gradproof._traces.store import sketch
 
 DTYPES = {measures.dtype_name(dtype): dtype for dtype in vars(torch).values() if isinstance(dtype, torch.dtype)}
@@ -94,7 +95,7 @@ class Port:
 
 
 @dataclass(eq=False)
-class Call:
+class Call(Nested):
     """One call site. The flags are about its own code, outside its recorded children.
 
     Attributes:
@@ -128,12 +129,6 @@ class Call:
         """The module's path, without the number of the call."""
         return self.site.partition("#")[0]
 
-    def walk(self) -> Iterator["Call"]:
-        """This call and all within it, in the order in which they begin."""
-        yield self
-        for child in self.children:
-            yield from child.walk()
-
 
 @dataclass(eq=False)
 class MicroBatch:
@@ -143,7 +138,8 @@ class MicroBatch:
         batch: The tensors that the first call got, and `given` their layout.
         training: Gradients were enabled.
         random: The state of each device's generator at the start.
-        updated: An optimizer had already stepped within this step.
+        updated: How many of the step's optimizer groups had begun to change their weights.
+        train_mode: The module of the first call was in train mode.
         failed: The forward raised.
     """
 
@@ -152,7 +148,8 @@ class MicroBatch:
     calls: list[Call] = field(default_factory=list)
     training: bool = True
     random: dict[str, Value] = field(default_factory=dict)
-    updated: bool = False
+    updated: int = 0
+    train_mode: bool = False
     failed: bool = False
 
     def walk(self) -> Iterator[Call]:
