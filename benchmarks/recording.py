@@ -21,8 +21,6 @@ from torch import Tensor, nn
 import gradproof as gp
 from tests.cases.training import Language, reordered, train
 
-ROUNDS = 9
-
 
 @contextmanager
 def by_hand(model: nn.Module, optimizer: torch.optim.Optimizer, path: Path) -> Iterator[None]:
@@ -75,21 +73,24 @@ def cost(device: str = "cpu") -> None:
         "full": lambda path: gp.record(model, path, optimizer=optimizer),
         "hooks with `torch.save`": lambda path: by_hand(model, optimizer, path),
     }
-    times: dict[str, list[float]] = {name: [] for name in modes}
-    sizes = {}
-    with tempfile.TemporaryDirectory() as folder:
-        path = Path(folder) / "trace"
-        for turn in range(ROUNDS + 1):
-            for name in list(modes)[:: 1 if turn % 2 else -1]:
-                with modes[name](path):
-                    count = 2 if name == "sketch" else 1  # a run's first sketch also has the weights' to make
-                    times[name].append([step() for _ in range(count)][-1])
-                sizes[name] = sum(file.stat().st_size for file in path.rglob("*.*")) / count
-                shutil.rmtree(path, ignore_errors=True)
-    print("| Mode | Step | Against no recorder | Written |\n| --- | --- | --- | --- |")
-    for name, found in times.items():
-        ratio = statistics.median(a / b for a, b in zip(found[1:], times["no recorder"][1:], strict=True))
-        print(f"| {name} | {statistics.median(found[1:]):.3g} s | {ratio:.2f} | {sizes[name] / 1e6:,.1f} MB |")
+    print("| Mode | Step | Against no recorder | Range | Written |\n| --- | --- | --- | --- | --- |")
+    names = list(modes)
+    for group, rounds in ((names[:3], 15), ([names[0], *names[3:]], 7)):  # gigabytes of writes slow what follows them
+        times: dict[str, list[float]] = {name: [] for name in group}
+        sizes = {}
+        with tempfile.TemporaryDirectory() as folder:
+            path = Path(folder) / "trace"
+            for turn in range(rounds + 1):
+                for name in group[turn % 3 :] + group[: turn % 3]:
+                    with modes[name](path):
+                        count = 2 if name == "sketch" else 1  # a run's first sketch also has the weights' to make
+                        times[name].append([step() for _ in range(count)][-1])
+                    sizes[name] = sum(file.stat().st_size for file in path.rglob("*.*")) / count
+                    shutil.rmtree(path, ignore_errors=True)
+        for name, (_, *found) in times.items():
+            low, middle, high = statistics.quantiles(a / b for a, b in zip(found, times[names[0]][1:], strict=True))
+            figures = f"{statistics.median(found):.3g} s | {middle:.2f} | {low:.2f} to {high:.2f}"
+            print(f"| {name} | {figures} | {sizes[name] / 1e6:,.1f} MB |")
 
 
 def memory() -> None:

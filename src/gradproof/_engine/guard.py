@@ -19,7 +19,8 @@ class Guard:
     """Remembers tensors, objects and random generators as they are first met, and puts them back.
 
     Use it as a context manager, and call `reset` before each run. `states` has the state that torch's generator
-    starts from on "cpu" or "cuda", in place of the seed. Without `weights`, the parameters' values are not copied.
+    starts from on "cpu" or "cuda", in place of the seed. Without `weights` it is quick, for a model that
+    only runs forward in eval mode: parameters and tables of hooks are not kept.
     """
 
     def __init__(self, seed: int, states: Mapping[str, Tensor] | None = None, weights: bool = True) -> None:
@@ -71,7 +72,8 @@ class Guard:
             elif isinstance(part, nn.Module):
                 if id(part) not in self._kept:
                     self._kept[id(part)] = part
-                    self.keep(vars(part))
+                    self._keep_contents(vars(part))
+                    self.keep([item for key, item in vars(part).items() if self._weights or "_hooks" not in key])
             elif not self.keep_generator(part):
                 self._keep_contents(part)
 

@@ -10,7 +10,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-_FIRST_PANELS = 4
+_FIRST_PANELS = 8
 _NARROWEST = 2.0**-22
 _MOST_POINTS = 4097
 
@@ -53,7 +53,7 @@ class Integral:
         self.evaluations = 0
         self._points: dict[float, Point] = {}
         self._panels = [_Panel(index / _FIRST_PANELS, 1 / _FIRST_PANELS) for index in range(_FIRST_PANELS)]
-        self._splitting: list[_Panel] = []
+        self._splitting: list[tuple[_Panel, int]] = []
         self._progress: list[tuple[int, float]] = []
         self._size = 0.0
         self.wanted = sorted({position for panel in self._panels for position in panel.positions()})
@@ -63,11 +63,11 @@ class Integral:
         self._points |= zip(self.wanted, points, strict=True)
         self.evaluations += len(points)
         fresh = [] if self._splitting else list(self._panels)
-        for parent in self._splitting:
-            children = [_Panel(start, parent.width / 2) for start in parent.positions()[:-1]]
+        for parent, parts in self._splitting:
+            children = [_Panel(start, parent.width / parts) for start in parent.positions(parts)[:-1]]
             change = float((self._integral(children) - self._integral([parent])).abs().sum())
             for child in children:
-                child.blur = change / 8
+                child.blur = change / parts**2 / 4
             self._panels.remove(parent)
             self._panels += children
             fresh += children
@@ -75,10 +75,12 @@ class Integral:
             a, m, b = (self._points[position] for position in panel.positions())
             panel.error = panel.width / 6 * (a.slope + 4 * m.slope + b.slope) - (b.value - a.value)
             if not self._splitting:
-                panel.blur = panel.width / 12 * float((a.density - 2 * m.density + b.density).abs().sum())
+                panel.blur = panel.width / 48 * float((a.density - 2 * m.density + b.density).abs().sum())
         self._size = float(self.attributions().abs().sum())
         self._splitting = self._choose()
-        self.wanted = [p for panel in self._splitting for p in panel.positions(4) if p not in self._points]
+        self.wanted = [
+            p for panel, parts in self._splitting for p in panel.positions(2 * parts) if p not in self._points
+        ]
 
     def attributions(self) -> Tensor:
         """The integral of each element's density."""
@@ -106,7 +108,7 @@ class Integral:
                 total.add_(self._points[position].density, alpha=weight * panel.width / 6)
         return total
 
-    def _choose(self) -> list[_Panel]:
+    def _choose(self) -> list[tuple[_Panel, int]]:
         errors = [panel.error for panel in self._panels]
         if not all(map(math.isfinite, [*errors, self.real, self.base])):
             return self._give_up("non-finite")
@@ -134,16 +136,16 @@ class Integral:
             return max(abs(panel.error) / (allowed or math.inf), panel.blur / (blur_budget or math.inf))
 
         # The worst panels, until what is left should fit. Splitting one takes about nine tenths of its error away.
-        left, chosen = sum(map(badness, self._panels)), list[_Panel]()
-        for panel in sorted(self._panels, key=badness, reverse=True)[: (_MOST_POINTS - self.evaluations) // 2]:
+        left, chosen = sum(map(badness, self._panels)), list[tuple[_Panel, int]]()
+        for panel in sorted(self._panels, key=badness, reverse=True)[: (_MOST_POINTS - self.evaluations) // 6]:
             if panel.width <= _NARROWEST:
                 if abs(panel.error) > budget / 2:
                     return self._give_up("jump")
-            elif not chosen or (left > 0.8 and badness(panel) > badness(chosen[0]) / 30):
-                chosen.append(panel)
+            elif not chosen or (left > 1 and badness(panel) > badness(chosen[0][0]) / 30):
+                chosen.append((panel, 4 if badness(panel) > 4 else 2))  # a round costs as much as six points
                 left -= 0.9 * badness(panel)
         return chosen or self._give_up("budget")
 
-    def _give_up(self, why: str) -> list[_Panel]:
+    def _give_up(self, why: str) -> list[tuple[_Panel, int]]:
         self.stuck = why
         return []

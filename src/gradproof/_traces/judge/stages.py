@@ -61,6 +61,7 @@ def _judge(scene: Scene, names: NameMap, neighbour: Callable[[int, int], Step | 
         if found := forward.judge(top, updated):
             return update.early(scene) or found if updated else found
         if not overflowed and (found := culprits.frozen(scene) or backward.judge(top)):
+            found = update.with_outcome(scene, found)
             # A gradient from outside may have passed through weights that were updated after this call.
             return update.early(scene) or found if updated or found.site is None else found
     levels: dict[Any, float] = {pair.site: frame.level + frame.eps / 8 for pair, frame in forward.frames.items()}

@@ -38,6 +38,15 @@ def skips(scene: Scene) -> Finding | None:
     return Finding(kind=Kind.SKIPPED_STEP, message=message, phase="update", step=min(odd))
 
 
+def with_outcome(scene: Scene, found: Finding) -> Finding:
+    """Say so when a gradient that differs is put right before the optimizer gets it."""
+    pairs = [(a, b) for a, b in scene.couples if a.applied and b.applied]
+    errors = [scene.meter.gap(a.applied, b.applied, (a.applied_scale, b.applied_scale)).relative for a, b in pairs]
+    if errors and found.site is None and max(errors) < found.evidence.get("error", 0.0) / 1000:
+        return replace(found, message=f"{found.message} The gradients that the optimizer gets do agree.")
+    return found
+
+
 def early(scene: Scene) -> Finding | None:
     """A fault in an update that was made in the middle of the step, which later calls inherit."""
     done = [max((batch.updated for batch in step.micro_batches), default=0) for step in scene.steps]
