@@ -267,6 +267,11 @@ def in_function_forward() -> bool:
     return not (torch.is_grad_enabled() or torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled())
 
 
+def cpu_matmul_is_exact() -> bool:
+    """Whether products of float32 matrices on the CPU keep all their digits."""
+    return torch._C._get_fp32_precision_getter("mkldnn", "matmul") in ("none", "ieee")
+
+
 def is_tracing() -> bool:
     """Whether `torch.jit.trace` is running."""
     return torch._C._is_tracing()

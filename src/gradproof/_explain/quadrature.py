@@ -13,6 +13,8 @@ from torch import Tensor
 _FIRST_PANELS = 8
 _NARROWEST = 2.0**-22
 _MOST_POINTS = 4097
+_FEW = 2048
+"""With so few elements a point costs next to nothing, and one kink moves a larger share of them."""
 
 INSIDE = 2.0**-24
 """The start is evaluated this far inside, since a baseline of zeros often lies on a kink."""
@@ -62,12 +64,13 @@ class Integral:
         """Take the `wanted` points, and choose the next."""
         self._points |= zip(self.wanted, points, strict=True)
         self.evaluations += len(points)
+        care = 4 if points[0].density.numel() <= _FEW else 1
         fresh = [] if self._splitting else list(self._panels)
         for parent, parts in self._splitting:
             children = [_Panel(start, parent.width / parts) for start in parent.positions(parts)[:-1]]
             change = float((self._integral(children) - self._integral([parent])).abs().sum())
             for child in children:
-                child.blur = change / parts**2 / 4
+                child.blur = care * change / parts**2 / 4
             self._panels.remove(parent)
             self._panels += children
             fresh += children
@@ -75,7 +78,7 @@ class Integral:
             a, m, b = (self._points[position] for position in panel.positions())
             panel.error = panel.width / 6 * (a.slope + 4 * m.slope + b.slope) - (b.value - a.value)
             if not self._splitting:
-                panel.blur = panel.width / 48 * float((a.density - 2 * m.density + b.density).abs().sum())
+                panel.blur = care * panel.width / 48 * float((a.density - 2 * m.density + b.density).abs().sum())
         self._size = float(self.attributions().abs().sum())
         self._splitting = self._choose()
         self.wanted = [

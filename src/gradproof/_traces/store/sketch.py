@@ -12,7 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from gradproof._engine import measures
+from gradproof._engine import measures, private
 
 SMALL = 1024
 """A tensor with up to this many elements is no larger than its sketch, and is kept whole."""
@@ -25,7 +25,7 @@ _FOLD, _WIDTH, _FOLD_ABOVE = 64, 2 * COLUMNS, 2**17
 _BLOCK = _FOLD * _WIDTH
 _RUN, _SUM_ABOVE = 4 * COLUMNS, 2**14
 
-_signs: dict[tuple[int, torch.device, torch.dtype], Tensor] = {}
+_signs: dict[int, np.ndarray] = {}
 
 
 class Summary(NamedTuple):
@@ -57,47 +57,49 @@ def cleaned(values: Tensor) -> Tensor:
 
 
 def summarise(values: Tensor, sketched: bool) -> Summary:
-    """One pass over a packed tensor, in parts that stay in the cache."""
+    """One pass over a packed tensor. Torch reads it, and NumPy does the small steps, whose calls cost it less."""
     flat = _flat(values)
-    length = _BLOCK * (128 if flat.is_cpu else 8192)
-    sums, norms, folded, bad = [], [], [], 0
-    for start in range(0, len(flat), length):
-        raw = flat[start : start + length]
+    count, length, hidden = flat.numel(), _BLOCK * (128 if flat.is_cpu else 8192), _hidden(flat)
+    sums, norms, folded, bad, spoiled = [], [], [], 0, False
+    for start in range(0, count, length):
+        raw = flat if count <= length else flat[start : start + length]
         sums += [_sums(raw)] if flat.nbytes > _SUM_ABOVE else []
         part = _floats(raw)
-        size = math.sqrt(float(torch.dot(part, part)))
+        size = math.sqrt(torch.dot(part, part).item())
         if size < 1e-15:  # the squares may have underflowed
             size = measures.peak(part) and measures.norm(part)
-        elif not size < -_hidden(raw) and not (size < math.inf and float(part.min()) > _hidden(raw)):
+        elif not size < -hidden and not (size < math.inf and float(part.min()) > hidden):
             bad += int((part.isnan() | part.isposinf()).sum())
-            part = cleaned(raw)
+            part, spoiled = cleaned(raw), True
             size = measures.norm(part)
         norms.append(size)
         if sketched:
-            folded += _folded(part, start) if len(flat) > _FOLD_ABOVE else [part]
+            folded += _folded(part, start) if count > _FOLD_ABOVE else [part.numpy(force=True)]
     summary = Summary(_hashed(flat, sums), min(measures.total(norms), 1e300), bad, None)
     if not sketched:
         return summary
-    sketch = torch.cat([_project(folded).cpu(), sample(values).cpu()])
-    return summary._replace(sketch=sketch.to(_floats(flat[:0]).dtype).nan_to_num())
+    picked = (sample(values) if spoiled else _picked(flat)).numpy(force=True)
+    with np.errstate(all="ignore"):
+        sketch = np.concatenate([_project(folded), picked], dtype=picked.dtype)
+    return summary._replace(sketch=torch.from_numpy(sketch if summary.norm < 1e30 else np.nan_to_num(sketch)))
 
 
 def sample(values: Tensor) -> Tensor:
     """The cleaned elements at fixed random places, or all of a small tensor."""
     flat = _flat(values)
-    if len(flat) > SMALL:
-        flat = flat[_places(len(flat), flat.device)]
-    return cleaned(flat)
+    return cleaned(flat[_places(flat.numel(), flat.device)] if flat.numel() > SMALL else flat)
 
 
 def still_fits(summary: Summary, values: Tensor) -> bool:
     """Whether a tensor is unchanged: by all its bits if it was kept whole, else by the sketch's sample alone."""
     if summary.sketch is None:
         return summary.digest == digest(values)
-    flat = _flat(values)
-    return torch.equal(
-        summary.sketch[PROJECTED:], _floats(flat[_places(len(flat), flat.device)]).cpu()
-    ) or summary.digest == digest(values)
+    picked = _picked(_flat(values)).numpy(force=True)
+    return bool((summary.sketch.numpy()[PROJECTED:] == picked).all()) or summary.digest == digest(values)
+
+
+def _picked(flat: Tensor) -> Tensor:
+    return _floats(flat[_places(flat.numel(), flat.device)])
 
 
 def _hidden(values: Tensor) -> float:
@@ -106,7 +108,7 @@ def _hidden(values: Tensor) -> float:
 
 
 def _floats(values: Tensor) -> Tensor:
-    return values if values.dtype == torch.float64 else values.float()
+    return values if values.dtype in (torch.float64, torch.float32) else values.float()
 
 
 def _flat(values: Tensor) -> Tensor:
@@ -115,15 +117,19 @@ def _flat(values: Tensor) -> Tensor:
 
 def _sums(flat: Tensor) -> Tensor:
     """The wrapping sum of each whole run of 508 words."""
-    data = flat.view(torch.uint8)[: flat.nbytes - flat.nbytes % (8 * _RUN)]
-    aligned = not data.storage_offset() % 8 and (data.is_cpu or not data.data_ptr() % 8)
-    return (data if aligned else data.clone()).view(torch.int64).view(-1, _RUN).sum(1)
+    size = flat.element_size()
+    runs = flat.as_strided((flat.nbytes // (8 * _RUN), 8 * _RUN // size), (8 * _RUN // size, 1))
+    aligned = not flat.storage_offset() * size % 8 and (flat.is_cpu or not flat.data_ptr() % 8)
+    return (runs if aligned else runs.clone()).view(torch.int64).sum(1)
 
 
 def _hashed(flat: Tensor, sums: list[Tensor]) -> str:
-    rest = flat.view(torch.uint8)[8 * _RUN * sum(map(len, sums)) :]
-    data = torch.cat([*(part.view(torch.uint8) for part in sums), rest]) if sums else rest
-    return hashlib.sha256(data.cpu().numpy().data).hexdigest()[:16]
+    found, data = hashlib.sha256(), flat.view(torch.uint8)
+    for part in sums:
+        found.update(part.numpy(force=True).data)
+    summed = 8 * _RUN * sum(part.numel() for part in sums)
+    found.update((data[summed:] if summed else data).numpy(force=True).data)
+    return found.hexdigest()[:16]
 
 
 @functools.lru_cache(256)
@@ -131,39 +137,41 @@ def _places(count: int, device: torch.device) -> Tensor:
     return torch.from_numpy((_hashes(0, SAMPLES) % np.uint64(count)).astype(np.int64)).to(device)
 
 
-def _folded(part: Tensor, start: int) -> list[Tensor]:
+def _folded(part: Tensor, start: int) -> list[np.ndarray]:
     """Signed sums of 64 rows at a time, which cost no more than reading them."""
-    whole = len(part) // _BLOCK * _BLOCK
+    first, (count, rest) = start // _BLOCK, divmod(part.numel(), _BLOCK)
+    signs = _sign_rows(1, 8 * first, 8 * (count + 1)).reshape(-1, 1, _FOLD)
     found = []
-    for at, piece in (start, part[:whole]), (start + whole, part[whole:]):
-        if len(piece):
-            blocks = (piece if len(piece) >= _BLOCK else _padded([piece], _BLOCK)).view(-1, _FOLD, _WIDTH)
-            signs = _sign_rows(1, 8 * at // _BLOCK, 8 * len(blocks), piece).view(-1, 1, _FOLD)
-            exact = piece.is_cpu and torch.backends.mkldnn.matmul.fp32_precision in ("none", "ieee")  # type: ignore[attr-defined]
-            found.append((torch.bmm(signs, blocks) if exact else (signs.mT * blocks).sum(1)).view(-1))  # no TF32
+    if count:
+        blocks = part.as_strided((count, _FOLD, _WIDTH), (_BLOCK, _WIDTH, 1))
+        weights = torch.from_numpy(signs[:count]).to(part)
+        exact = part.is_cpu and private.cpu_matmul_is_exact()  # and not TF32 or bfloat16
+        found.append((torch.bmm(weights, blocks) if exact else (weights.mT * blocks).sum(1)).numpy(force=True).ravel())
+    if rest:
+        last = _padded([part[-rest:].numpy(force=True)], _WIDTH).reshape(-1, _WIDTH)
+        found.append(np.einsum("r,rc->c", signs[count, 0, : len(last)], last))
     return found
 
 
-def _project(parts: list[Tensor]) -> Tensor:
-    flat = _padded(parts, COLUMNS)
-    rows = (flat.cpu() if flat.is_mps else flat).view(-1, COLUMNS)
-    pieces = ((start, rows[start : start + 2048].double()) for start in range(0, len(rows), 2048))
-    products = [_sign_rows(2, start, len(piece), piece).T @ piece for start, piece in pieces]
-    return torch.stack(products).sum(0).view(-1) / math.sqrt(ROWS)
+def _project(parts: list[np.ndarray]) -> np.ndarray:
+    """In pieces too small for NumPy to start threads, which would compete with torch's."""
+    rows = _padded(parts, COLUMNS).reshape(-1, COLUMNS)
+    signs, total = _sign_rows(2, 0, len(rows)), np.zeros((ROWS, COLUMNS))
+    for start in range(0, len(rows), 256):
+        total += signs[start : start + 256].T.astype(np.float64) @ rows[start : start + 256].astype(np.float64)
+    return total.ravel() / math.sqrt(ROWS)
 
 
-def _padded(parts: list[Tensor], multiple: int) -> Tensor:
-    return torch.cat([*parts, parts[0].new_zeros(-sum(map(len, parts)) % multiple)])
+def _padded(parts: list[np.ndarray], multiple: int) -> np.ndarray:
+    return np.concatenate([*parts, np.zeros(-sum(map(len, parts)) % multiple, parts[0].dtype)])
 
 
-def _sign_rows(stream: int, start: int, count: int, like: Tensor) -> Tensor:
+def _sign_rows(stream: int, start: int, count: int) -> np.ndarray:
     """Rows of eight signs, from the low byte of each hash."""
-    key = stream, like.device, like.dtype
-    if key not in _signs or len(_signs[key]) < start + count:
+    if len(_signs.get(stream, ())) < start + count:
         hashes = _hashes(stream, 2 * (start + count)).astype(np.uint8)
-        bits = np.unpackbits(hashes[:, None], axis=1, bitorder="little")
-        _signs[key] = torch.from_numpy(bits).to(like) * 2 - 1
-    return _signs[key][start : start + count]
+        _signs[stream] = np.unpackbits(hashes[:, None], axis=1, bitorder="little").astype(np.float32) * 2 - 1
+    return _signs[stream][start : start + count]
 
 
 def _hashes(stream: int, count: int) -> np.ndarray:
