@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
 
 @dataclass
@@ -12,11 +13,13 @@ class Overrides:
         seed: Replaces the `seed` argument of every check.
         exhaustive: Check the whole Jacobian wherever it is small enough.
         progress: Called with a few words as each stage of a check begins.
+        trying: Called before a sweep hands a case to a kernel, with the case as plain data and in words.
     """
 
     seed: int | None = None
     exhaustive: bool = False
     progress: Callable[[str], None] | None = None
+    trying: Callable[[dict[str, Any], str], None] | None = None
 
 
 OVERRIDES = Overrides()

@@ -5,7 +5,7 @@ import sys
 
 import typer
 
-from gradproof._cli import check, compare, demo, diff, explain, record, show, ties
+from gradproof._cli import check, compare, demo, diff, explain, op, record, show, ties
 
 app = typer.Typer(
     help="Find silent numerical bugs in PyTorch code, and where they are.",
@@ -21,6 +21,7 @@ app.command("compare")(compare.command)
 app.command("record", context_settings=record.SETTINGS)(record.command)
 app.command("diff")(diff.command)
 app.command("show")(show.command)
+app.command("op")(op.command)
 app.command("ties")(ties.command)
 app.command("explain")(explain.command)
 

@@ -1,21 +1,15 @@
 """The three ways to name a model: `file.py:name`, `package.module:name` and `hf:ID`."""
 
 import copy
-import difflib
-import importlib
-import importlib.util
-import os
-import sys
 from collections.abc import Mapping
-from pathlib import Path
-from types import ModuleType
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from gradproof._bridges import hf
-from gradproof._engine import call, frames, tree
+from gradproof._cli import imports
+from gradproof._engine import arguments, call, tree
 from gradproof._report import GradproofError
 
 _FORMS = "Name a model as file.py:function, package.module:function, hf:ID or hf:FOLDER."
@@ -28,7 +22,7 @@ def load(
     """The model with its arguments, cast, moved and set to train as asked. Without `inputs`, it may have none."""
     torch.manual_seed(seed)
     cast: torch.dtype | None = None if dtype is None else getattr(torch, dtype)
-    target = None if device is None else _device(device)
+    target = None if device is None else arguments.device(device, "--device")
     args: Any
     if name.startswith("hf:"):
         args = ()
@@ -65,27 +59,11 @@ def load_beside(
     return result
 
 
-def _device(name: str) -> torch.device:
-    try:
-        device = torch.device(name)
-        torch.zeros(1, dtype=torch.float64, device=device).item()
-    except Exception as error:
-        reason = str(error).partition("\n")[0][:200]
-        raise GradproofError(f"Cannot compute in float64 on --device {name}: {reason}. Try cpu or cuda.") from error
-    return device
-
-
 def _build(name: str, inputs: bool) -> tuple[Any, Any, dict[str, Any]]:
-    where, _, attribute = name.rpartition(":")
-    if not where or not attribute:
+    if not all(name.rpartition(":")):
         hint = f" For the hub, write hf:{name}." if "/" in name and not name.endswith(".py") else ""
         raise GradproofError(f"{name!r} names no model. {_FORMS}{hint}")
-    found: Any = _import(where)
-    for part in attribute.split("."):
-        if not hasattr(found, part):
-            close = difflib.get_close_matches(part, [n for n in dir(found) if not n.startswith("_")], cutoff=0.4)
-            raise GradproofError(f"{where} has no {attribute!r}." + f" The closest: {', '.join(close)}." * bool(close))
-        found = getattr(found, part)
+    found = imports.attribute(name, _FORMS)
     if isinstance(found, nn.Module) or not callable(found):
         raise GradproofError(f"{name} is a {type(found).__name__}. Name a function that returns {_RETURNS}.")
     result = call.forward(found, (), {}, name)
@@ -97,29 +75,3 @@ def _build(name: str, inputs: bool) -> tuple[Any, Any, dict[str, Any]]:
     if not isinstance(kwargs, Mapping):
         raise GradproofError(f"{name} must return {_RETURNS}; its third item is a {type(kwargs).__name__}, not a dict.")
     return result[0], result[1], dict(kwargs)
-
-
-def _import(where: str) -> ModuleType:
-    is_file = where.endswith(".py") or os.sep in where
-    path = Path(where).expanduser().absolute()
-    if is_file and not (path.is_file() and path.suffix == ".py"):
-        raise GradproofError(f"There is no Python file {where}. {_FORMS}")
-    sys.path[:0] = [str(path.parent), os.getcwd()] if is_file else [os.getcwd()]
-    try:
-        return _run_file(path) if is_file else importlib.import_module(where)
-    except (Exception, SystemExit) as error:
-        if isinstance(error, ModuleNotFoundError) and not is_file and f"{where}.".startswith(f"{error.name}."):
-            raise GradproofError(f"There is no module {where}. {_FORMS}") from error
-        raise GradproofError(f"Importing {where} raised {frames.describe(error)}") from error
-
-
-def _run_file(path: Path) -> ModuleType:
-    loaded = sys.modules.get(path.stem)
-    if loaded is not None and getattr(loaded, "__file__", None) == str(path):
-        return loaded
-    name = path.stem if path.stem not in sys.modules else f"{path.stem}_under_check"
-    spec = importlib.util.spec_from_file_location(name, path)
-    assert spec is not None and spec.loader is not None
-    module = sys.modules[name] = importlib.util.module_from_spec(spec)
-    spec.loader.exec_module(module)
-    return module

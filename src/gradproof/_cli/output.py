@@ -27,10 +27,17 @@ def clear_errors() -> Iterator[None]:
     except (typer.Exit, typer.Abort):
         raise
     except Exception as error:
-        unexpected = f"gradproof could not finish. {type(error).__name__}: {error}"
-        text = str(error) if isinstance(error, GradproofError) else unexpected
-        print("error: " + "\n".join(map(terminal.printable, text.splitlines())), file=sys.stderr)
+        print("error: " + "\n".join(map(terminal.printable, words_for(error).splitlines())), file=sys.stderr)
         raise typer.Exit(BAD_INPUT) from None
+
+
+def words_for(error: Exception) -> str:
+    """The message of an error, ours or not."""
+    return (
+        str(error)
+        if isinstance(error, GradproofError)
+        else f"gradproof could not finish. {type(error).__name__}: {error}"
+    )
 
 
 @contextmanager

@@ -75,6 +75,17 @@ def module(value: Any, job: str) -> nn.Module:
     return value
 
 
+def device(value: Any, what: str) -> torch.device:
+    """A device that exists, and can run the shadow."""
+    try:
+        found = torch.device(value)
+        torch.zeros(1, dtype=torch.float64, device=found).item()
+    except Exception as error:
+        reason = str(error).partition("\n")[0][:200]
+        raise GradproofError(f"Cannot compute in float64 on {what} {value}: {reason}. Try cpu or cuda.") from error
+    return found
+
+
 def seed(value: Any) -> int:
     """The seed to use, which a front end may override."""
     if not isinstance(value, int) or not 0 <= value < 2**63:

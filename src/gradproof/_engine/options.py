@@ -15,6 +15,7 @@ class Options:
         protect: Give each custom backward packed copies of its incoming gradients.
         plain: Avoid fused vendor kernels, which have no float64 form.
         foreign: Stock operators to treat as opaque.
+        soften: Make additive masks gentler, so that a small step shows beside them.
         calls: Keep each module's inputs and outputs. Masks are then left as they are, since no step is taken.
         gradients: Keep the real values of all gradients. With `calls`, a custom node turns this on.
         draws: Gets `(schema, args, results, in_forward)` after each random operator, and may overwrite the results.
@@ -25,6 +26,7 @@ class Options:
     protect: bool = False
     plain: bool = False
     foreign: frozenset[str] = frozenset()
+    soften: bool = True
     calls: bool = False
     gradients: bool = False
     draws: Callable[..., Any] | None = None

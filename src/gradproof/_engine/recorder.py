@@ -293,7 +293,8 @@ class Recorder(private.Mode):
             if private.is_dense(tensors[index]):
                 self._steer(tensors[index])
                 reads[index] = buffers.constant(tensors[index])
-        softened = None if self._options.calls else operators.softened_mask(info, tensors, live)
+        soften = self._options.soften and not self._options.calls
+        softened = operators.softened_mask(info, tensors, live) if soften else None
         if softened is not None:
             reads[softened[0]] = buffers.constant(softened[1])
             self.tape.softened = True

@@ -1,7 +1,7 @@
 """What every check returns, and the error that it raises. Nothing here imports torch."""
 
-from gradproof._report.errors import GradproofError
+from gradproof._report.errors import GradproofError, closest
 from gradproof._report.kinds import Kind
 from gradproof._report.report import Draft, Finding, Report
 
-__all__ = ["Draft", "Finding", "GradproofError", "Kind", "Report"]
+__all__ = ["Draft", "Finding", "GradproofError", "Kind", "Report", "closest"]

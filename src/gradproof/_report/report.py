@@ -60,6 +60,8 @@ class Report:
         drift: For two recorded runs, how far apart they are at each step: dicts with "step", and where measured
             "weights", "output" and "gradients".
         ties: For an audit of ties, each group as a dict with "names" and "how", and given inputs "shares".
+        grid: For a sweep of an operator, dicts with "dtype", "device" and "varied", and how many of those cases
+            "passed", "failed", were "unsupported" or are "known" failures.
     """
 
     title: str
@@ -71,6 +73,7 @@ class Report:
     sites: list[dict[str, Any]] = field(default_factory=list)
     drift: list[dict[str, Any]] = field(default_factory=list)
     ties: list[dict[str, Any]] = field(default_factory=list)
+    grid: list[dict[str, Any]] = field(default_factory=list)
 
     @property
     def ok(self) -> bool:
@@ -105,6 +108,12 @@ class Report:
 
     def _repr_html_(self) -> str:
         return html.frame(to_html(self))
+
+
+def from_dict(data: dict[str, Any]) -> Report:
+    """The report that another process of this release wrote as JSON."""
+    findings = [Finding(**finding | {"names": tuple(finding["names"])}) for finding in data["findings"]]
+    return Report(**{key: value for key, value in data.items() if key != "version"} | {"findings": findings})
 
 
 def is_json(path: str | os.PathLike[str]) -> bool:
@@ -155,6 +164,7 @@ class Draft:
     sites: list[dict[str, Any]] = field(default_factory=list)
     drift: list[dict[str, Any]] = field(default_factory=list)
     ties: list[dict[str, Any]] = field(default_factory=list)
+    grid: list[dict[str, Any]] = field(default_factory=list)
 
     def note(self, text: str) -> None:
         """Add something worth knowing, once."""
@@ -204,4 +214,5 @@ class Draft:
             sites=self.sites,
             drift=self.drift,
             ties=self.ties,
+            grid=self.grid,
         )

@@ -26,6 +26,7 @@ def page(report: Mapping[str, Any]) -> str:
     text: str = template("report.html").render(
         report=report,
         findings=findings,
+        grid=terminal.grid(report["grid"]),
         measured=any("error" in site for site in report["sites"]),
         data=json.dumps(data, separators=(",", ":")).replace("<", "\\u003c"),
         style=asset("report.css"),

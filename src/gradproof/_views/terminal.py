@@ -47,6 +47,18 @@ def site_table(sites: Sequence[Mapping[str, Any]]) -> str:
     return table(rows)
 
 
+def grid(cells: Sequence[Mapping[str, Any]]) -> list[list[str]]:
+    """A sweep as rows of text: a column for each dtype and device, and a row for each thing that was varied."""
+    columns = list(dict.fromkeys((cell["dtype"], cell["device"]) for cell in cells))
+    several = len({device for _, device in columns}) > 1
+    rows: dict[str, list[str]] = {"": [f"{dtype} {device}" if several else dtype for dtype, device in columns]}
+    for cell in cells:
+        words = {"failed": "FAILED", "passed": "ok", "known": "known", "unsupported": "refused"}
+        text = ", ".join(f"{cell[key]} {word}" for key, word in words.items() if cell[key])
+        rows.setdefault(cell["varied"], ["-"] * len(columns))[columns.index((cell["dtype"], cell["device"]))] = text
+    return [[label, *row] for label, row in rows.items()]
+
+
 def table(rows: Sequence[Sequence[str]]) -> str:
     """Rows in aligned columns."""
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
@@ -64,6 +76,9 @@ def lines(report: Mapping[str, Any]) -> Iterator[Line]:
         yield from paragraph(finding["message"], "     ", "     ", "")
         for label, value in facts(finding):
             yield [(f"     {label:<11}", "dim"), (printable(value), "")]
+    if report["grid"]:
+        yield []
+        yield from ([("  " + line, "")] for line in table(grid(report["grid"])).splitlines())
     if report["notes"]:
         yield []
     for note in report["notes"]:
@@ -93,6 +108,8 @@ def facts(finding: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
         yield "site", listing([site or "(root)" for site in evidence.get("sites", [finding["site"]])])
     if finding["names"]:
         yield "tensors", listing(finding["names"])
+    if "input" in evidence:
+        yield "input", evidence["input"]
     if "index" in evidence:
         values = f"got {_number(evidence['got'])}"
         if "expected" in evidence:

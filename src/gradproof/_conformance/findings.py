@@ -1,0 +1,105 @@
+"""From the failing cases of a sweep to a few findings, each shrunk, described and with its script."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from gradproof._conformance import patterns, script, trial
+from gradproof._conformance.bench import Bench
+from gradproof._conformance.cases import Case
+from gradproof._conformance.faults import Fault
+from gradproof._conformance.probe import CLEAR, Probe
+from gradproof._conformance.shrink import shrink
+from gradproof._conformance.truth import Truth
+from gradproof._engine import frames
+from gradproof._report import Draft, Finding, Kind
+
+_MOST = 4
+
+
+def explain(bench: Bench, tried: Sequence[Case], origin: list[str], draft: Draft) -> None:
+    """Add a finding for each distinct failure among the cases that were tried."""
+    left = [(case, fault) for case in tried if (fault := bench.outcomes[case].fault) is not None]
+    if bench.broken:
+        # What failed before it may have had the same cause, and a further call would prove nothing.
+        case, fault = next(
+            (c, o.fault)
+            for c, o in bench.outcomes.items()
+            if o.fault and o.fault.kind in (Kind.NOT_REPEATABLE, Kind.CRASH)
+        )
+        draft.findings.append(finding(bench, case, fault, None, origin))
+        draft.note("The sweep stopped at this finding, since later calls would only inherit it.")
+        return
+    # The plainest case first, but one that fails clearly before one that only just does.
+    left.sort(key=lambda pair: bench.outcomes[pair[0]].strain < CLEAR)
+    seen = set()
+    for _ in range(_MOST):
+        if not left:
+            break
+        (found, fault), left = left[0], left[1:]
+        probe = Probe(bench, found)
+        first = next(
+            case
+            for case in tried
+            if case.space == found.space and bench.outcomes[case].status not in ("unsupported", "skipped")
+        )
+        small = shrink(bench, found, probe.clearly, first)
+        conditions = patterns.Search(bench, found, small, Probe(bench, small), tried).conditions()
+        left = [
+            (case, other)
+            for case, other in left
+            if other.family != fault.family or not all(c.holds(case) for c in conditions if c.sharp)
+        ]
+        shrunk = bench.outcomes[small].fault or fault
+        # Another dtype may have another vector width, and that is no second bug.
+        key = fault.family, shrunk.names, frozenset(c.axis for c in conditions if c.sharp) - {"dtype"}
+        if key not in seen:
+            seen.add(key)
+            draft.findings.append(
+                finding(bench, small, shrunk, patterns.sentence(conditions) if conditions else None, origin)
+            )
+    if left:
+        draft.note(f"{len(left)} more failing cases were not looked into. Mend these first.")
+
+
+def finding(bench: Bench, case: Case, fault: Fault, pattern: str | None, origin: list[str]) -> Finding:
+    """The finding for one case. It does not call the kernel."""
+    truth = bench.truth(case)
+    assert isinstance(truth, Truth)
+    named = truth.inputs.tensors()
+    tensors = [
+        t.requires_grad_(given.requires_grad) for t, (_, given) in zip(trial.laid_out(named, case), named, strict=True)
+    ]
+    words = bench.describe(case, truth.inputs)
+    message = f"{fault.text[0].upper()}{fault.text[1:]}." + (f" This happens {pattern}." if pattern else "")
+    if fault.kind == Kind.CRASH and any(gradient is not None for gradient in truth.exact[truth.count :]):
+        fault = replace(fault, graph=True, backward=True)  # either direction may have been running
+    text = script.write(
+        fault,
+        truth.inputs.replaced(tensors),
+        trial.seeds_of(truth, case),
+        truth.written,
+        bench.before(case),
+        origin,
+        message,
+    )
+    facts = bench.spaces[case.space].facts(case) | {"dtype": case.dtype}
+    evidence = {
+        **fault.evidence,
+        "input": words,
+        "shapes": {name: list(tensor.shape) for name, tensor in named},
+        "case": {
+            key: value if isinstance(value, str | int | float | None) else repr(value) for key, value in facts.items()
+        },
+        **({"pattern": pattern} if pattern else {}),
+        **({"script": text} if text else {}),
+    }
+    function = getattr(bench.kernel, "__self__", None)
+    line = frames.definition(getattr(function, "backward" if fault.backward else "forward", bench.kernel))
+    return Finding(
+        kind=fault.kind,
+        message=message,
+        names=fault.names,
+        phase=None if fault.kind == Kind.CRASH else "backward" if fault.backward else "forward",
+        source=str(line) if line else None,
+        evidence=evidence,
+    )

@@ -1,0 +1,81 @@
+"""The gradient check on a sweep's cases: the whole Jacobian, or a backward for which the reference has none."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+
+import torch
+
+from gradproof._conformance.bench import Bench
+from gradproof._conformance.cases import PLAIN, Case
+from gradproof._conformance.truth import Truth
+from gradproof._engine import measures
+from gradproof._gradients import examine
+from gradproof._overrides import OVERRIDES
+from gradproof._report import Draft, GradproofError
+
+_SMALL = 256
+
+
+def check(bench: Bench, tried: Mapping[Case, str], exhaustive: bool, draft: Draft) -> None:
+    """Check each option that passed, in the widest dtype that did."""
+    cases = [
+        case
+        for case, varied in tried.items()
+        if varied in (PLAIN, "options") and bench.outcomes[case].status == "passed"
+    ]
+    widest: dict[object, Case] = {}
+    for case in sorted(cases, key=lambda case: _eps(case.dtype)):
+        widest.setdefault((case.space, case.device, case.choices), case)
+    whole, done = exhaustive or OVERRIDES.exhaustive, 0
+    for case in widest.values():
+        if bench.outcomes[case].gradients is not None and not (whole and bench.outcomes[case].gradients == "passed"):
+            continue
+        truth = bench.truth(_small(bench, case) if whole else case)
+        if not isinstance(truth, Truth) or not any(tensor.requires_grad for _, tensor in truth.inputs.tensors()):
+            continue
+        alone, words = Draft(), bench.describe(case, truth.inputs)
+        try:
+            examine(
+                alone,
+                bench.kernel,
+                *truth.inputs,
+                allow=(),
+                include=None,
+                seed=bench.spaces[0].seed,
+                exhaustive=exhaustive,
+            )
+        except GradproofError as error:
+            alone.doubt(str(error).partition("\n")[0])
+        if alone.findings:
+            draft.findings += [
+                replace(finding, evidence=finding.evidence | {"input": words}) for finding in alone.findings
+            ]
+            return
+        if alone.doubts:
+            draft.doubt(f"The gradient check cannot tell for {words}: {alone.doubts[0]}")
+            return
+        done += 1
+    if done:
+        how = "Every entry of the Jacobian was" if whole else "The reference has no backward, so the kernel's was"
+        draft.note(f"{how} held to finite differences, on {done} input{'s' * (done > 1)}.")
+    elif exhaustive:
+        draft.doubt(
+            "exhaustive=True found no gradient to check. Let the samples require one, and give the kernel a backward."
+        )
+
+
+def _small(bench: Bench, case: Case) -> Case:
+    """Halve the largest size for as long as the kernel takes the result."""
+    while case.sizes and bench.spaces[case.space].cost(case.sizes) > _SMALL:
+        axes = sorted((axis for axis, size in enumerate(case.sizes) if size > 2), key=lambda axis: -case.sizes[axis])
+        halves = (case.sized(axis, (case.sizes[axis] + 1) // 2) for axis in axes)
+        smaller = next((half for half in halves if bench.run(half).status == "passed"), None)
+        if smaller is None:
+            break
+        case = smaller
+    return case
+
+
+def _eps(name: str) -> float:
+    dtype = getattr(torch, name)
+    return measures.eps(dtype) if measures.is_float(dtype) else 0.0

@@ -1,0 +1,152 @@
+"""The stages of one sweep, in order."""
+
+import math
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import replace
+from typing import Any
+
+import torch
+
+from gradproof._conformance import findings, grid, jacobian
+from gradproof._conformance.bench import CRASH, Bench
+from gradproof._conformance.cases import PLAIN, Case, Space
+from gradproof._conformance.plan import Plan
+from gradproof._conformance.sampled import Sampled
+from gradproof._conformance.sweep import Sweep
+from gradproof._conformance.truth import RandomError, Truth, evaluate, pull
+from gradproof._engine import arguments, call, graph, measures
+from gradproof._engine.guard import Guard
+from gradproof._engine.subject import Subject
+from gradproof._report import Draft, GradproofError, Report
+
+_FULL_SAMPLES = 3
+
+
+def check(plan: Plan, kernel: Callable[..., Any], seed: int, origin: list[str]) -> Report:
+    """Sweep a kernel. `origin` holds the lines with which a script imports it."""
+    draft = Draft()
+    tried: dict[Case, str] = {}
+    with _bench(plan, kernel, seed) as bench:
+        try:
+            for space in bench.spaces:
+                for device, dtypes in _settings(plan, space):
+                    _start(bench, space, space.home(dtypes[0], device), draft)
+                    sweep = Sweep(bench, space, device, math.ceil(len(bench.spaces) / _FULL_SAMPLES))
+                    sweep.run(dtypes)
+                    tried |= sweep.tried
+        except RandomError:
+            draft.doubt(
+                "The reference draws random numbers, so no kernel can be held to its values. Pass the mask or "
+                "the noise as an argument, or use gp.check_gradients."
+            )
+            return draft.finish(_title(plan, kernel), "")
+        grid.describe(bench, tried, draft)
+        findings.explain(bench, list(tried), origin, draft)
+        if not draft.findings:
+            jacobian.check(bench, tried, plan.exhaustive, draft)
+    outcomes = [bench.outcomes[case] for case in tried]
+    passed = [outcome for outcome in outcomes if outcome.status == "passed"]
+    if passed:
+        draft.compared(max(bench.outcomes[case].resolution for case, varied in tried.items() if varied == PLAIN))
+    elif not draft.findings:
+        draft.doubt(_why_nothing(bench, tried))
+    for reason in plan.known if plan.only is None and not draft.findings else ():
+        if not any(outcome.status == "known" and outcome.reason == reason for outcome in outcomes):
+            draft.note(f"No case failed that this known failure names: {reason}")
+    what = "Values and gradients" if any(outcome.gradients == "passed" for outcome in passed) else "Values"
+    return draft.finish(_title(plan, kernel), f"{what} agree with the reference in {len(passed):,} cases")
+
+
+def crashed(plan: Plan, kernel: Callable[..., Any], seed: int, origin: list[str], case: Case, how: str) -> Report:
+    """The report for a case that ended another process. The kernel is not called."""
+    with _bench(plan, kernel, seed) as bench:
+        fault = replace(CRASH, text=f"{CRASH.text} ({how})")
+        return Draft([findings.finding(bench, case, fault, None, origin)]).finish(_title(plan, kernel), "")
+
+
+def takes_any(plan: Plan, kernel: Callable[..., Any]) -> bool:
+    """Whether the kernel accepts some dtype on some device."""
+    with _bench(plan, kernel, 0) as bench:
+        return any(
+            Sweep(bench, space, device, 1).accepted(space.home(dtype, device))
+            for space in bench.spaces
+            for device, dtypes in _settings(plan, space)
+            for dtype in dtypes
+        )
+
+
+@contextmanager
+def _bench(plan: Plan, kernel: Callable[..., Any], seed: int) -> Iterator[Bench]:
+    if any(device.startswith("cuda") for device in plan.all_devices()):
+        torch.cuda.init()  # so that the guard keeps its generator too
+    with Guard(seed) as guard, torch.inference_mode(False), torch.enable_grad():
+        for function in (plan.reference, kernel):
+            Subject(function, (), {}, guard, seed)  # guards all that it holds on to
+        guard.reseed()
+        for number, sample in enumerate(plan.samples):
+            copies = sample.replaced([tensor.detach().clone() for _, tensor in sample.tensors()])
+            call.forward(plan.reference, *copies, f"On samples[{number}], which is the call {sample}, the reference")
+        yield Bench(plan.reference, kernel, plan.spaces(seed), plan.excuse)
+
+
+def _settings(plan: Plan, space: Space) -> list[tuple[str, list[torch.dtype]]]:
+    sample = space.sample if isinstance(space, Sampled) else None
+    dtypes = plan.dtypes_for(None if sample is None else space.given[0])
+    return [(device, dtypes) for device in plan.devices_for(sample) if dtypes]
+
+
+def _start(bench: Bench, space: Space, home: Case, draft: Draft) -> None:
+    """Look at the first case of a space."""
+    truth = bench.truth(home)
+    if isinstance(truth, call.SubjectError) and not isinstance(space, Sampled):
+        raise GradproofError(f"On the usual sizes and options, {bench.inputs(home)}: {truth}") from truth.__cause__
+    if not isinstance(truth, Truth):
+        return
+    if not truth.count:
+        raise GradproofError("The reference returns no tensor and changes none, so there is nothing to compare.")
+    if truth.coarse:
+        draft.note("The reference is opaque and does not run in float64, so its own rounding widens the limits.")
+    outputs = [measures.dense(output) for output in truth.exact[: truth.count] if output is not None]
+    if count := sum(int(output.isnan().sum()) for output in outputs):
+        draft.note(
+            f"The reference gives NaN in {count:,} elements for {truth.inputs}. Matching NaN does not count as a pass."
+        )
+    if isinstance(space, Sampled) and not any(tensor.requires_grad for _, tensor in space.sample.tensors()):
+        if bench.run(home).status == "passed" and _adopt_gradients(bench, space, truth):
+            bench.forget(space)
+        elif any(measures.is_float(tensor.dtype) for _, tensor in space.sample.tensors()):
+            draft.note("Gradients were not checked where no tensor of a sample requires one.")
+
+
+def _adopt_gradients(bench: Bench, space: Sampled, truth: Truth) -> bool:
+    """Check a backward that the user wrote, even though the sample does not ask for it."""
+    tensors = [t.detach().clone().requires_grad_(measures.is_float(t.dtype)) for _, t in truth.inputs.tensors()]
+    with suppress(call.SubjectError):
+        outputs = [t for _, t in evaluate(bench.kernel, truth.inputs.replaced(tensors), truth.written, "The kernel")]
+        if any(map(graph.is_custom, graph.reachable(outputs, 0))):
+            gradients = pull(outputs, truth.seeds, tensors)
+            given = [
+                t.detach().requires_grad_(g is not None)
+                for (_, t), g in zip(space.sample.tensors(), gradients, strict=True)
+            ]
+            space.sample, space.lenient = space.sample.replaced(given), True
+            return True
+    return False
+
+
+def _why_nothing(bench: Bench, tried: dict[Case, str]) -> str:
+    for status, words in (
+        ("known", "Every case is a known failure"),
+        ("unsupported", "The kernel refuses every case"),
+        ("skipped", "Nothing could be compared"),
+    ):
+        for case in tried:
+            outcome = bench.outcomes[case]
+            if outcome.status == status and outcome.reason:
+                return f"{words}. For {bench.inputs(case)}: {outcome.reason.rstrip('.')}."
+    return "Nothing was compared: the inputs cannot be made in the dtypes that were asked for."
+
+
+def _title(plan: Plan, kernel: Callable[..., Any]) -> str:
+    return f"{arguments.title(kernel)} against {plan.name}"

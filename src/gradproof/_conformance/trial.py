@@ -1,0 +1,226 @@
+"""One case on the kernel: several calls, each of which can show another kind of fault."""
+
+import math
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import replace
+from typing import Any
+
+from torch import Tensor
+
+from gradproof._conformance import layouts
+from gradproof._conformance.cases import PLAIN, SEEDS, Case, Inputs
+from gradproof._conformance.faults import Comparison, Fault, Outcome, Status
+from gradproof._conformance.truth import Results, Truth, evaluate, pull, same
+from gradproof._engine import call, measures, memory, operators, private
+from gradproof._engine.replay import overwrite
+from gradproof._report import Kind
+
+
+class _Poison(private.Mode):
+    """Fills fresh memory, so that a kernel cannot find zeros or an earlier answer there."""
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **(kwargs or {}))
+        if operators.is_uninitialised(private.schema(func)) and private.is_dense(result):
+            result.fill_(math.nan if measures.is_float(result.dtype) else 1)
+        return result
+
+
+def laid_out(named: list[tuple[str, Tensor]], case: Case) -> list[Tensor]:
+    """Fresh copies of tensors, in the layout that the case gives each."""
+    return [layouts.arranged(t, case.layout if case.target in (None, name) else PLAIN) for name, t in named]
+
+
+def seeds_of(truth: Truth, case: Case) -> list[Tensor]:
+    """Fresh copies of the gradients to start from."""
+    return laid_out([(SEEDS, seed) for seed in truth.seeds], case)
+
+
+class Trial:
+    """Runs the kernel on one case.
+
+    Args:
+        lenient: A kernel with no backward at all is unsupported, not wrong.
+    """
+
+    def __init__(self, kernel: Callable[..., Any], case: Case, comparison: Comparison, lenient: bool) -> None:
+        self._kernel, self._case, self._comparison, self._lenient = kernel, case, comparison, lenient
+        self._truth = comparison.truth
+        self._named = self._truth.inputs.tensors()
+        self._seen: dict[bool, list[tuple[Results, Fault | None]]] = {False: [], True: []}
+        self._gradients: Status | None = None
+        self._refusal, self._poison = "", False
+
+    def run(self, before: Inputs | None = None) -> Outcome:
+        """Judge the kernel. With `before`, it first gets those values in the same memory."""
+        try:
+            fault = self._after(before) if before is not None else self._calls()
+        except call.SubjectError as error:
+            return Outcome("unsupported", reason=_brief(error))
+        if fault is not None:
+            strain = self._comparison.strain if fault.limit is not None else math.inf
+            return Outcome("failed", fault, "failed" if fault.backward else None, strain=strain)
+        if not self._comparison.judged[False]:
+            return Outcome("skipped", reason="the reference gives nothing finite that rounding leaves intact")
+        return Outcome(
+            "passed", None, self._gradients, self._refusal, self._comparison.resolution, self._comparison.strain
+        )
+
+    def _calls(self) -> Fault | None:
+        fault = self._forward()
+        if fault is not None:
+            return self._unwritten(fault)
+        truth = self._truth
+        # No gradient is defined beside a NaN.
+        usable = not any(t is not None and t.isnan().any() for t in truth.exact[: truth.count])
+        usable = usable and not any(measures.dense(tensor).isnan().any() for _, tensor in self._named)
+        differentiable = usable and any(gradient is not None for gradient in truth.exact[truth.count :])
+        if differentiable and (fault := self._both()) is not None:
+            return self._unwritten(fault) if fault.backward else self._repeated() or fault
+        if self._case.layout != PLAIN:
+            return None
+        both = self._gradients == "passed"
+        fault = self._quietly(lambda: self._both(twice=True) if both else self._forward(), poison=True)
+        if fault is None or fault.kind == Kind.BACKWARD_NOT_REPEATABLE:
+            return fault
+        if (again := self._repeated(both)) is not None:
+            return again
+        return _stale(fault)
+
+    def _forward(self, tensors: list[Tensor] | None = None) -> Fault | None:
+        tensors = tensors or laid_out(self._named, self._case)
+        prints = _prints(tensors)
+        outputs = self._call(tensors)
+        return self._changed(tensors, prints) or self._judged([*outputs], backward=False)
+
+    def _both(self, twice: bool = False) -> Fault | None:
+        """A forward with a graph, and its backward."""
+        tensors = [
+            t.requires_grad_(given.requires_grad)
+            for t, (_, given) in zip(laid_out(self._named, self._case), self._named, strict=True)
+        ]
+        seeds = seeds_of(self._truth, self._case)
+        prints = _prints(tensors + seeds)
+        try:
+            outputs = self._call(tensors)
+            fault = self._changed(tensors, prints) or self._judged([*outputs], backward=False)
+            if fault is not None:
+                return replace(fault, text=f"with arguments that require a gradient, {fault.text}", graph=True)
+            if self._lenient and not any(output.requires_grad for output in outputs):
+                self._gradients, self._refusal = "unsupported", "its output has no backward"
+                return None
+            with self._memory():
+                gradients = pull(outputs, seeds, tensors, retain=twice)
+        except call.SubjectError as error:
+            self._gradients, self._refusal = "unsupported", _brief(error)
+            return None
+        fault = self._changed(tensors + seeds, prints, backward=True) or self._judged(gradients, backward=True)
+        self._gradients = "passed" if self._comparison.judged[True] else None
+        if fault is None and twice:
+            fault = self._quietly(lambda: self._judged(pull(outputs, seeds, tensors), backward=True))
+            if fault is not None:
+                text = f"a second backward on a retained graph differs from the first: {fault.text}"
+                return replace(fault, kind=Kind.BACKWARD_NOT_REPEATABLE, text=text)
+        return fault
+
+    def _after(self, before: Inputs) -> Fault | None:
+        tensors = laid_out(before.tensors(), self._case)
+        first = self._call(tensors)
+        given = {private.storage_id(t.untyped_storage()) for t in tensors if private.is_dense(t)}
+        first = [t for t in first if private.is_dense(t) and private.storage_id(t.untyped_storage()) not in given]
+        kept = [output.detach().clone() for output in first]
+        for tensor, (_, values) in zip(tensors, self._named, strict=True):
+            overwrite(tensor, values.detach())
+        fault = self._forward(tensors)
+        if fault is None and not all(map(same, first, kept)):
+            text = "a second call overwrites the output of the first, so the kernel hands out memory that it reuses"
+            return Fault(Kind.STALE_MEMORY, text, ("output",))
+        if fault is None or fault.family != (False, Kind.WRONG_VALUE):
+            return fault
+        fresh = self._call(laid_out(self._named, self._case))
+        if (kept and all(map(same, fresh, kept))) or self._judged([*fresh], backward=False) is None:
+            return replace(fault, kind=Kind.NOT_REPEATABLE, text=f"after a call on other values, {fault.text}")
+        return None  # it is wrong by itself, which the same case shows without a call before it
+
+    def _repeated(self, both: bool = False) -> Fault | None:
+        """The fault of the very call that passed a moment ago."""
+        fault = self._quietly(self._both if both else self._forward)
+        if fault is None:
+            return None
+        return replace(
+            fault,
+            kind=Kind.NOT_REPEATABLE,
+            text=f"the first call is right, but on a later one with the same input {fault.text}",
+        )
+
+    def _unwritten(self, fault: Fault) -> Fault:
+        """A wrong number may be whatever the memory held before."""
+        if fault.kind not in (Kind.WRONG_VALUE, Kind.WRONG_GRADIENT) or self._case.layout != PLAIN:
+            return fault
+        strain = self._comparison.strain
+        other = self._quietly(self._both if fault.backward else self._forward, poison=True)
+        self._comparison.strain = strain
+        spoiled = other is not None and other.kind in (Kind.NON_FINITE_VALUE, Kind.NON_FINITE_GRADIENT)
+        return _stale(other) if other is not None and spoiled else fault
+
+    def _quietly(self, step: Callable[[], Fault | None], poison: bool = False) -> Fault | None:
+        """A further call, in which an error of the kernel's changes nothing."""
+        state, self._poison = (self._gradients, self._refusal, self._poison), poison
+        try:
+            return step()
+        except call.SubjectError:
+            return None
+        finally:
+            self._gradients, self._refusal, self._poison = state
+
+    def _call(self, tensors: list[Tensor]) -> list[Tensor]:
+        inputs = self._truth.inputs.replaced(tensors)
+        with self._memory():
+            return [output for _, output in evaluate(self._kernel, inputs, self._truth.written, "The kernel")]
+
+    @contextmanager
+    def _memory(self) -> Iterator[None]:
+        with ExitStack() as stack:
+            if self._poison:
+                stack.enter_context(private.eager())
+                stack.enter_context(_Poison())
+            yield
+
+    def _judged(self, results: Results, backward: bool) -> Fault | None:
+        for earlier, verdict in self._seen[backward]:
+            if len(earlier) == len(results) and all(map(same, earlier, results)):
+                return verdict
+        outputs = [result for result in results if result is not None]
+        fault = self._comparison.gradients(results) if backward else self._comparison.outputs(outputs)
+        self._seen[backward].append(([None if r is None else r.detach().clone() for r in results], fault))
+        return fault
+
+    def _changed(self, tensors: list[Tensor], prints: list[Any], backward: bool = False) -> Fault | None:
+        names = [name for name, _ in self._named] + [SEEDS] * len(self._truth.seeds)
+        values = [tensor for _, tensor in self._named] + self._truth.seeds
+        for index, (now, then) in enumerate(zip(_prints(tensors), prints, strict=False)):
+            if now != then and index not in self._truth.written:
+                where = "outside the elements of" if same(tensors[index], values[index]) else "into"
+                text = (
+                    f"the {'backward' if backward else 'kernel'} writes {where} {names[index]}, which the reference "
+                    "leaves alone"
+                )
+                kind = Kind.BACKWARD_OVERWRITES if backward else Kind.CHANGES_INPUT
+                return Fault(kind, text, (names[index],), backward, index, graph=backward)
+        return None
+
+
+def _stale(fault: Fault) -> Fault:
+    what = f"the gradient of {fault.names[0]}" if fault.backward else "the result"
+    text = f"{what} depends on memory that was never written, such as a part of torch.empty that the kernel skips"
+    return replace(fault, kind=Kind.STALE_MEMORY, text=text, poisoned=True)
+
+
+def _prints(tensors: list[Tensor]) -> list[Any]:
+    return [(t.shape, memory.fingerprint(t.untyped_storage())) if private.is_dense(t) else None for t in tensors]
+
+
+def _brief(error: call.SubjectError) -> str:
+    cause = error.__cause__
+    return f"{type(cause).__name__}: {str(cause).strip().partition(chr(10))[0]:.160}".removesuffix(": ")

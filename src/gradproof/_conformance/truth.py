@@ -1,0 +1,300 @@
+"""What the reference gives for one case: in its own dtype, in exact arithmetic, and with honest rounding."""
+
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from gradproof._conformance import layouts, noise
+from gradproof._conformance.cases import Inputs
+from gradproof._engine import call, exits, measures, private, tree
+from gradproof._engine.guard import Guard
+from gradproof._engine.options import Options
+from gradproof._engine.recording import Recording, record, wider_options
+from gradproof._engine.replay import Replay, Watch, store
+from gradproof._engine.subject import Subject
+from gradproof._engine.tape import Load, Mark
+from gradproof._engine.twin import NoTwinError
+
+Results = list[Tensor | None]
+"""The outputs, then the arguments that the reference changes in place, then the gradient of each argument."""
+
+TIE = 2.0**-44
+"""An `eps` that only breaks ties among the inputs, and rounds nothing."""
+
+
+class RandomError(Exception):
+    """The reference draws random numbers, so no kernel can be held to its values."""
+
+
+def outputs_of(result: Any) -> list[tuple[str, Tensor]]:
+    """Each tensor, array or number that a call returned."""
+    found = []
+    for name, part in tree.walk(result, "output"):
+        if isinstance(part, np.ndarray | np.generic):
+            found.append((name, torch.from_numpy(np.array(part))))
+        elif isinstance(part, Tensor | int | float):
+            found.append((name, torch.as_tensor(part, dtype=torch.float64 if isinstance(part, float) else None)))
+    return found
+
+
+def evaluate(
+    function: Callable[..., Any], inputs: Inputs, written: Sequence[int], what: str
+) -> list[tuple[str, Tensor]]:
+    """Call a function, and count the arguments that it should change among its outputs."""
+    names = [name for name, _ in inputs.tensors()]
+    tensors = [t.clone() if i in written and t.requires_grad else t for i, (_, t) in enumerate(inputs.tensors())]
+    result = call.forward(function, *inputs.replaced(tensors), what)
+    return outputs_of(result) + [(names[i], tensors[i]) for i in written]
+
+
+class Truth:
+    """The reference on one set of values.
+
+    Attributes:
+        names: The name of each result.
+        count: How many of the results are not gradients.
+        written: The numbers of the tensors that the reference changes in place.
+        dtypes: The dtype of each output; None if the reference refuses the case's dtype.
+        seeds: The gradient that each output gets.
+        eps: The precision of the coarsest dtype among the inputs and outputs.
+        coarse: The reference cannot run in float64, so `exact` is only `own`.
+        elements: The most that one evaluation holds.
+
+    Args:
+        plain: The reference is known to mean the same in float64, so it is only recorded if its noise is needed.
+
+    Raises:
+        SubjectError: The reference refuses the inputs.
+    """
+
+    def __init__(
+        self, reference: Callable[..., Any], inputs: Inputs, seed: int, expand_seeds: bool, plain: bool
+    ) -> None:
+        self.inputs = self._inputs = inputs
+        self._reference, self._seed = reference, seed
+        self.written: list[int] = []
+        self.dtypes: list[torch.dtype] | None = None
+        try:
+            outputs, leaves_torch = self._first_run()
+            self.dtypes = [output.dtype for _, output in outputs]
+        except call.SubjectError as error:
+            self._inputs = _widened(inputs)
+            try:
+                outputs, leaves_torch = self._first_run()
+            except call.SubjectError:
+                raise error from error.__cause__
+        given = inputs.tensors()
+        self.names, self.count = [name for name, _ in outputs + given], len(outputs)
+        dtypes = [tensor.dtype for _, tensor in given + outputs if measures.is_float(tensor.dtype)]
+        self.eps = max(map(measures.eps, dtypes), default=0.0)
+        self.longest = max((size for _, tensor in given for size in (*tensor.shape, 1)), default=1)
+        self.elements = sum(tensor.numel() for _, tensor in given + outputs)
+        self.seeds = self._seeds_for([output for _, output in outputs], expand_seeds)
+        self.coarse = False
+        self._recording: Recording | None = None
+        self._marks: list[Mark | None] = []
+        self._roles: dict[Any, str] | None = None
+        self._own: Results | None = None
+        if plain:
+            with torch.autograd.graph.saved_tensors_hooks(self._counted, lambda tensor: tensor):
+                self.exact = self._direct([tensor for _, tensor in given], once=True)
+        elif leaves_torch or not self._shadow():
+            self._without_shadow()
+
+    def own(self) -> Results:
+        """The results of the reference's real run."""
+        if self._own is None and not self._shadow():
+            self._without_shadow()
+        assert self._own is not None
+        return self._own
+
+    def _counted(self, tensor: Tensor) -> Tensor:
+        self.elements += tensor.numel()
+        return tensor.detach()
+
+    def rough(self, eps: float, draw: int, nudge: bool) -> Results:
+        """The results with random rounding errors of size `eps`. With `nudge`, the inputs leave their kinks."""
+        self.own()
+        jitter = noise.Jitter(eps, hash((self._seed, draw)) % 2**63)
+        with suppress(NoTwinError, call.SubjectError):  # rounding may lead out of the domain
+            if self._recording is None:
+                tensors = [
+                    jitter(measures.wide(t), nudge).requires_grad_(t.requires_grad) if measures.is_float(t.dtype) else t
+                    for _, t in self._inputs.tensors()
+                ]
+                return self._direct(tensors)
+            tape = self._recording.tape
+            older = {ref.buffer for op in tape.ops() for ref in op.reads if ref.buffer.key is not None}
+            arguments = {buffer for buffer in older if buffer.dtype.is_floating_point}
+            if self._roles is None:
+                self._roles = noise.roles(tape, [*arguments, *(end.seed.ref.buffer for end in self._recording.outputs)])
+            roles = {} if abs(eps) == TIE else self._roles
+            nudged = {leaf.value.ref.buffer for leaf in self._recording.leaves} if nudge else set()
+            return self._replayed(lambda watch: noise.Noisy(tape, watch, jitter, roles, nudged))
+        return self.exact
+
+    def _first_run(self) -> tuple[list[tuple[str, Tensor]], bool]:
+        """The outputs, and whether values left torch on the way."""
+        before = self._inputs.tensors()
+        tensors, left = [tensor.detach().clone() for _, tensor in before], []
+
+        def leaving(how: str, tensor: Tensor) -> Tensor:
+            left.append(measures.is_float(tensor.dtype))
+            return tensor
+
+        with exits.watched(leaving):
+            outputs = evaluate(self._reference, self._inputs.replaced(tensors), (), "The reference")
+        self.written = [
+            i for i, tensor in enumerate(tensors) if private.version(tensor) or not same(tensor, before[i][1])
+        ]
+        return outputs + [(before[i][0], tensors[i]) for i in self.written], any(left)
+
+    def _seeds_for(self, outputs: list[Tensor], expand: bool) -> list[Tensor]:
+        generator, seeds = torch.Generator().manual_seed(self._seed), []
+        narrow = max(
+            (t.dtype for _, t in self.inputs.tensors() if t.is_floating_point()), key=measures.eps, default=None
+        )
+        for output in map(measures.dense, outputs):
+            if not measures.is_float(output.dtype):
+                seeds.append(torch.zeros_like(output))
+                continue
+            seed = measures.random_signs(output, generator, None if output.is_complex() else narrow).to(output.dtype)
+            seed = seed.sign() + seed / 2 if seed.numel() == 1 and not seed.is_complex() else seed  # far from 1
+            seed = torch.where(output.isfinite(), seed, 0).contiguous()
+            seeds.append(layouts.repeated(seed) if expand else seed)
+        return seeds
+
+    def _shadow(self) -> bool:
+        """Record the reference and replay it in float64. False if some of it is opaque."""
+        inputs = self._inputs.replaced(
+            [t.detach().clone().requires_grad_(t.requires_grad) for _, t in self._inputs.tensors()]
+        )
+        options = Options(soften=False)
+        with Guard(self._seed) as guard:
+            subject = _Whole(self._reference, inputs, self.written, self.seeds, guard)
+            for _ in range(2):
+                try:
+                    recording = record(subject, options)
+                except call.SubjectError:
+                    return False
+                loads = [entry for entry in recording.tape.entries if isinstance(entry, Load)]
+                if any(load.random for load in loads):
+                    raise RandomError
+                if any(measures.is_float(load.ref.dtype) for load in loads):
+                    return False
+                leaves = {id(leaf.tensor): n for n, leaf in enumerate(recording.leaves)}
+                numbers = [leaves.get(id(tensor)) for _, tensor in inputs.tensors()]
+                self._marks = [end.value for end in recording.outputs]
+                self._marks += [None if n is None else recording.leaves[n].gradient for n in numbers]
+                try:
+                    self.exact = self._replayed(partial(Replay, recording.tape, ()))
+                except NoTwinError as error:
+                    options = wider_options(options, error)
+                    continue
+                self._own = [
+                    *recording.native.outputs,
+                    *(None if n is None else recording.native.gradients[n] for n in numbers),
+                ]
+                self._recording, self.elements = recording, max(self.elements, recording.tape.peak_elements())
+                return True
+        return False
+
+    def _replayed(self, replay: Callable[[Watch], Replay]) -> Results:
+        found: dict[Mark, Tensor] = {}
+        replay(defaultdict(list, {mark: [partial(store, found, mark)] for mark in self._marks if mark})).run()
+        return [None if mark is None else found[mark] for mark in self._marks]
+
+    def _without_shadow(self) -> None:
+        """Hand an opaque reference float64 tensors, or failing that take its own result for the exact one."""
+        tensors = [tensor for _, tensor in self._inputs.tensors()]
+        self.coarse = True
+        self.exact = self._own = self._direct(tensors)
+        with suppress(call.SubjectError):
+            self.coarse = False
+            wide = self._direct(tensors)
+            pairs = [(a, b) for a, b in zip(wide, self._own, strict=True) if a is not None and b is not None]
+            # A kernel that reads raw memory takes float64 for garbage.
+            if all(
+                measures.distance(
+                    measures.finite(measures.wide(a).cfloat()), measures.finite(measures.wide(b).cfloat())
+                )
+                <= 0.5 * measures.norm(measures.finite(measures.wide(b).cfloat()))
+                for a, b in pairs
+            ):
+                self.exact = wide
+                return
+        self.coarse = True
+
+    def _direct(self, tensors: list[Tensor], once: bool = False) -> Results:
+        """Call the reference itself, in float64 unless it is `coarse`. Unless `once`, it may refuse a graph."""
+        dtypes = [t.dtype if self.coarse else measures.wide_dtype(t.dtype) for _, t in self._inputs.tensors()]
+        plain = [tensor.detach().to(dtype, copy=True) for tensor, dtype in zip(tensors, dtypes, strict=True)]
+        leaves = [copy.clone().requires_grad_(t.requires_grad) for copy, t in zip(plain, tensors, strict=True)]
+        if once:
+            ends = [
+                t for _, t in evaluate(self._reference, self._inputs.replaced(leaves), self.written, "The reference")
+            ]
+            return [*(end.detach() for end in ends), *pull(ends, self.seeds, leaves)]
+        outputs = [
+            t.detach()
+            for _, t in evaluate(self._reference, self._inputs.replaced(plain), self.written, "The reference")
+        ]
+        if len(outputs) != self.count:
+            raise call.SubjectError("The reference returns another number of outputs from call to call.")
+        gradients: Results = [None] * len(leaves)
+        if any(leaf.requires_grad for leaf in leaves):
+            with suppress(call.SubjectError):
+                ends = [
+                    t
+                    for _, t in evaluate(self._reference, self._inputs.replaced(leaves), self.written, "The reference")
+                ]
+                gradients = pull(ends, self.seeds, leaves)
+        return [*outputs, *gradients]
+
+
+class _Whole(Subject):
+    """The reference with all of its outputs, whether they carry a gradient or not."""
+
+    def __init__(
+        self, reference: Callable[..., Any], inputs: Inputs, written: list[int], seeds: list[Tensor], guard: Guard
+    ) -> None:
+        super().__init__(reference, *inputs, guard, 0)
+        self.seeds, self._written = seeds, written
+
+    def forward(self, around_root: Callable[..., Any] | None = None) -> list[Tensor]:
+        outputs = evaluate(self.function, Inputs(self.args, self.kwargs), self._written, "The reference")
+        return [measures.dense(output) for _, output in outputs]
+
+
+def pull(
+    outputs: Sequence[Tensor], seeds: Sequence[Tensor], tensors: Sequence[Tensor], retain: bool = False
+) -> Results:
+    """The gradient of each tensor that requires one."""
+    seeds = [seed.to(output.dtype) for seed, output in zip(seeds, outputs, strict=True)]
+    leaves = [tensor for tensor in tensors if tensor.requires_grad]
+    found = iter(call.backward([measures.dense(output) for output in outputs], seeds, leaves, retain=retain))
+    return [next(found) if tensor.requires_grad else None for tensor in tensors]
+
+
+def same(a: Tensor | None, b: Tensor | None) -> bool:
+    """Whether two tensors are equal in every element, NaN included."""
+    if a is None or b is None:
+        return a is b
+    a, b = measures.dense(a.detach()), measures.dense(b.detach())
+    return (
+        a.shape == b.shape
+        and a.dtype == b.dtype
+        and (torch.equal(a, b) or bool(((a == b) | ((a != a) & (b != b))).all()))
+    )
+
+
+def _widened(inputs: Inputs) -> Inputs:
+    return inputs.replaced(
+        [t.detach().to(measures.wide_dtype(t.dtype)).requires_grad_(t.requires_grad) for _, t in inputs.tensors()]
+    )
