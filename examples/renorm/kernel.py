@@ -20,12 +20,9 @@ def build(name, *flags):
     return getattr(torch.ops, name).renorm
 
 
-def forward_only(kernel):
-    return lambda x, p, dim, maxnorm: kernel(x.detach(), p, dim, maxnorm)
+def right(x, p, dim, maxnorm):
+    return build("renorm_right")(x.detach(), p, dim, maxnorm)  # it has no backward
 
 
-def __getattr__(name):
-    """Build on first use, so that each command compiles only what it checks."""
-    if name not in ("right", "swapped"):
-        raise AttributeError(name)
-    return forward_only(build(f"renorm_{name}", *["-DSWAP_BLEND"] * (name == "swapped")))
+def swapped(x, p, dim, maxnorm):
+    return build("renorm_swapped", "-DSWAP_BLEND")(x.detach(), p, dim, maxnorm)

@@ -54,7 +54,7 @@ def bridged(run: Run, forward: Callable[..., Any], backward: Callable[..., Any] 
     name = arguments.title(forward)
     for ours, theirs in ((go, forward), (back, backward or forward)):
         if frames.definition(theirs) is not None:
-            ours.__wrapped__ = theirs  # type: ignore[attr-defined]
+            vars(ours)["__wrapped__"] = theirs
     methods = {"forward": staticmethod(go), "backward": staticmethod(back)}
     operator: Any = type(name, (torch.autograd.Function,), methods)
 
@@ -83,7 +83,8 @@ def to_array(tensor: Tensor) -> Array:
         import ml_dtypes
     except ImportError as error:
         raise TypeError("NumPy has no bfloat16 without the package ml_dtypes") from error
-    return tensor.view(torch.int16).numpy().view(ml_dtypes.bfloat16)
+    array: Array = tensor.view(torch.int16).numpy().view(ml_dtypes.bfloat16)
+    return array
 
 
 def to_tensor(value: Any) -> Tensor:

@@ -78,6 +78,7 @@ def from_jax(fn: Callable[..., Any]) -> Callable[..., Any]:
         with precision():
             values = [jax.numpy.array(array) for array in arrays]
             floats = [value for value, need in zip(values, needs, strict=True) if need]
+            vjp: Any
             result, vjp = jax.vjp(of_floats, *floats) if floats else (of_floats(), None)
         outputs, structure = jax.tree.flatten(result)
         return Ran(outputs, lambda tensors: jax.tree.unflatten(structure, tensors), pull if floats else None)

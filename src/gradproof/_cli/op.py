@@ -37,7 +37,12 @@ def command(
         _require_spare(script, [json, html, *(part.rpartition(":")[0] for part in (name, kernel))])
         dtypes = [each.value for each in dtype] if dtype else None
         job = {"name": name, "kernel": kernel, "dtypes": dtypes, "devices": device or None, "seed": seed, "crash": None}
-        report = replace(_supervised(job), title=f"{kernel} against {name}")
+        previous = signal.signal(signal.SIGTERM, lambda *_: sys.exit(143))  # so that the worker ends too
+        try:
+            report = _supervised(job)
+        finally:
+            signal.signal(signal.SIGTERM, previous)
+        report = replace(report, title=f"{kernel} against {name}")
         text = next((finding.evidence["script"] for finding in report.findings if "script" in finding.evidence), None)
         if text is not None and script is not None:
             write(text, Path(script))

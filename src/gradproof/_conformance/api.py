@@ -127,7 +127,7 @@ def for_command(
     seed: int,
     crash: tuple[dict[str, Any], str] | None,
 ) -> Report:
-    """`check_op` for a candidate that scripts import as `name`. Given the case and manner of a crash, it reports that."""
+    """`check_op` for a candidate that scripts import as `name`. Given a crash, it only reports that."""
     kernel, plan = arguments.function(candidate, name), _plan_of(reference, None, dtypes, devices)
     where, _, attribute = name.rpartition(":")
     origin = script.importing(where, attribute + ".apply" * (kernel is not candidate))

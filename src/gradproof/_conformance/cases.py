@@ -2,14 +2,14 @@
 
 import functools
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from gradproof._engine import measures, tree
+from gradproof._engine import call, measures, tree
 
 FLOATS = (torch.float32, torch.float64, torch.bfloat16, torch.float16)
 PLAIN = "contiguous"
@@ -23,8 +23,13 @@ class Inputs:
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
 
-    def __iter__(self) -> Iterator[Any]:
-        return iter((self.args, self.kwargs))
+    def given_to(self, function: Callable[..., Any], what: str) -> Any:
+        """Call a function. Its errors become a `SubjectError` that starts with `what`."""
+        return call.forward(function, self.args, self.kwargs, what)
+
+    def copied(self) -> "Inputs":
+        """The same call on copies that require no gradient."""
+        return self.replaced([tensor.detach().clone() for _, tensor in self.tensors()])
 
     def tensors(self) -> list[tuple[str, Tensor]]:
         """Each tensor once, under its first name."""
@@ -140,6 +145,12 @@ class Space(ABC):
             "layout": case.layout,
             "special": None if case.special is None else self.specials[case.special],
         }
+
+
+def eps_of(name: str) -> float:
+    """The precision of a case's dtype; 0 for integers."""
+    dtype = getattr(torch, name)
+    return measures.eps(dtype) if measures.is_float(dtype) else 0.0
 
 
 def _with(values: tuple[int, ...], index: int, value: int) -> tuple[int, ...]:

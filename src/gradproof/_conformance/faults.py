@@ -105,7 +105,7 @@ class Comparison:
                 zeros = torch.zeros_like(truth.inputs.tensors()[index - truth.count][1]) if got is None else got
                 if (fault := self._values(index, zeros)) is not None:
                     if got is None:
-                        fault.kind, fault.text = Kind.CUT_GRADIENT, f"{truth.names[index]} gets no gradient"
+                        fault.kind, fault.text = Kind.CUT_GRADIENT, f"no gradient reaches {truth.names[index]}"
                     faults.append(fault)
         if faults:
             faults[0].names = tuple(fault.names[0] for fault in faults)

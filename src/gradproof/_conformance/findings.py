@@ -31,7 +31,8 @@ def explain(bench: Bench, tried: Sequence[Case], origin: list[str], draft: Draft
         return
     # The plainest case first, but one that fails clearly before one that only just does.
     left.sort(key=lambda pair: bench.outcomes[pair[0]].strain < CLEAR)
-    seen = set()
+    described: dict[object, tuple[Case, Fault, list[patterns.Condition]]] = {}
+    exceptions: dict[object, str] = {}
     for _ in range(_MOST):
         if not left:
             break
@@ -50,13 +51,18 @@ def explain(bench: Bench, tried: Sequence[Case], origin: list[str], draft: Draft
             if other.family != fault.family or not all(c.holds(case) for c in conditions if c.sharp)
         ]
         shrunk = bench.outcomes[small].fault or fault
-        # Another dtype may have another vector width, and that is no second bug.
-        key = fault.family, shrunk.names, frozenset(c.axis for c in conditions if c.sharp) - {"dtype"}
-        if key not in seen:
-            seen.add(key)
-            draft.findings.append(
-                finding(bench, small, shrunk, patterns.sentence(conditions) if conditions else None, origin)
-            )
+        sizes = {
+            condition.axis for condition in conditions if condition.axis.startswith(("size ", "elements", "values"))
+        }
+        key = fault.family, shrunk.names, frozenset(c.axis for c in conditions if c.sharp) - sizes - {"dtype"}
+        earlier = described.setdefault(key, (small, shrunk, conditions))
+        # Another dtype may have another vector width, and that is neither a second bug nor an exception.
+        if small.dtype == earlier[0].dtype == found.dtype and not all(c.holds(found) for c in earlier[2] if c.sharp):
+            exceptions.setdefault(key, str(bench.inputs(found)))
+    for each, (small, shrunk, conditions) in described.items():
+        draft.findings.append(
+            finding(bench, small, shrunk, patterns.sentence(conditions, exceptions.get(each)), origin)
+        )
     if left:
         draft.note(f"{len(left)} more failing cases were not looked into. Mend these first.")
 

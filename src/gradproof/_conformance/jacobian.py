@@ -3,12 +3,9 @@
 from collections.abc import Mapping
 from dataclasses import replace
 
-import torch
-
 from gradproof._conformance.bench import Bench
-from gradproof._conformance.cases import PLAIN, Case
+from gradproof._conformance.cases import PLAIN, Case, eps_of
 from gradproof._conformance.truth import Truth
-from gradproof._engine import measures
 from gradproof._gradients import examine
 from gradproof._overrides import OVERRIDES
 from gradproof._report import Draft, GradproofError
@@ -24,7 +21,7 @@ def check(bench: Bench, tried: Mapping[Case, str], exhaustive: bool, draft: Draf
         if varied in (PLAIN, "options") and bench.outcomes[case].status == "passed"
     ]
     widest: dict[object, Case] = {}
-    for case in sorted(cases, key=lambda case: _eps(case.dtype)):
+    for case in sorted(cases, key=lambda case: eps_of(case.dtype)):
         widest.setdefault((case.space, case.device, case.choices), case)
     whole, done = exhaustive or OVERRIDES.exhaustive, 0
     for case in widest.values():
@@ -38,7 +35,8 @@ def check(bench: Bench, tried: Mapping[Case, str], exhaustive: bool, draft: Draf
             examine(
                 alone,
                 bench.kernel,
-                *truth.inputs,
+                truth.inputs.args,
+                truth.inputs.kwargs,
                 allow=(),
                 include=None,
                 seed=bench.spaces[0].seed,
@@ -74,8 +72,3 @@ def _small(bench: Bench, case: Case) -> Case:
             break
         case = smaller
     return case
-
-
-def _eps(name: str) -> float:
-    dtype = getattr(torch, name)
-    return measures.eps(dtype) if measures.is_float(dtype) else 0.0

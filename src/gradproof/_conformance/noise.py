@@ -145,7 +145,7 @@ def roles(tape: Tape, sources: Sequence[Buffer]) -> dict[Op, str]:
 
 
 def _selects(op: Op, name: str) -> bool:
-    """Whether each result is one of the inputs. An unstable sort does not count, since it may order ties as it likes."""
+    """Whether each result is one of the inputs. An unstable sort does not count: it may order ties as it likes."""
     settings = [value for value in (*op.args, *op.kwargs.values()) if isinstance(value, str | float)]
     extreme = "amax" in settings or "amin" in settings or (name == "linalg_vector_norm" and math.inf in settings)
     return name in _EXACT or extreme or (name == "sort" and bool(op.kwargs.get("stable")))

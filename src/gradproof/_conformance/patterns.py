@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from gradproof._conformance import layouts
 from gradproof._conformance.bench import Bench
-from gradproof._conformance.cases import PLAIN, Case
+from gradproof._conformance.cases import PLAIN, Case, eps_of
 from gradproof._conformance.probe import Probe
 from gradproof._conformance.shrink import boundary
 from gradproof._conformance.sweep import SIZES, dims_of, is_last
@@ -69,7 +69,9 @@ class Search:
 
     def _places(self) -> Iterator[Condition]:
         own = [case for case in self._tried if case.space == self._small.space]
-        names = list(dict.fromkeys(case.dtype for case in own))
+        # A dtype whose rounding would hide so small an error says nothing by passing.
+        size = 4 * self._bench.run(self._small).strain * eps_of(self._small.dtype)
+        names = [name for name in dict.fromkeys(case.dtype for case in own) if eps_of(name) <= size]
         if dtypes := self._among(names, lambda case, name: replace(case, dtype=name), room=False):
             yield Condition(f"in {_either(dtypes)}", "dtype", lambda case: case.dtype in dtypes)
         names = list(dict.fromkeys(case.device for case in own))
@@ -176,12 +178,13 @@ class Search:
         return f"{name} (dim {dims[0][1]} of {dims[0][0]})" if dims and name.isidentifier() else name
 
 
-def sentence(conditions: Sequence[Condition]) -> str:
-    """Such as "only in float16, for mode='mean', and when the last dimension is 16 or more"."""
+def sentence(conditions: Sequence[Condition], also: str | None) -> str | None:
+    """Such as "only in float16 and for mode='mean'". `also` is a failing input that does not meet the conditions."""
     words = [condition.words for condition in conditions]
-    return "only " + (
-        words[0] if len(words) == 1 else f"{', '.join(words[:-1])}{',' * (len(words) > 2)} and {words[-1]}"
-    )
+    if not words:
+        return None
+    text = words[0] if len(words) == 1 else f"{', '.join(words[:-1])}{',' * (len(words) > 2)} and {words[-1]}"
+    return f"only {text}" if also is None else f"{text}, and for other inputs too, such as {also}"
 
 
 def _fit(seen: dict[int, bool], fails: Callable[[int], bool] | None) -> tuple[str, Callable[[int], bool]] | None:
@@ -197,14 +200,7 @@ def _fit(seen: dict[int, bool], fails: Callable[[int], bool] | None) -> tuple[st
         (f"is {low}" if low == high else f"is {high} or less", lambda n: n == low if low == high else n <= high),
         ("is not a power of two", lambda n: n & (n - 1) != 0),
     ]
-    for m in _WIDTHS:
-        uneven = "odd" if m == 2 else f"not a multiple of {m}"
-        rules += [
-            (f"is {uneven}", lambda n, m=m: n % m != 0),  # type: ignore[list-item, misc]
-            ("is even" if m == 2 else f"is a multiple of {m}", lambda n, m=m: n % m == 0),  # type: ignore[list-item, misc]
-            (f"is {low} or more and {uneven}", lambda n, m=m: n >= low and n % m != 0),  # type: ignore[list-item, misc]
-            (f"is one more than a multiple of {m}", lambda n, m=m: n % m == 1),  # type: ignore[list-item, misc]
-        ]
+    rules += [rule for width in _WIDTHS for rule in _multiples(width, low)]
     for words, holds in rules:
         if all(holds(n) == verdict for n, verdict in seen.items()):
             return words, holds
@@ -215,6 +211,16 @@ def _fit(seen: dict[int, bool], fails: Callable[[int], bool] | None) -> tuple[st
         f"has certain values, such as {_either([str(n) for n in failing[:3]])} but not {above[0]}",
         lambda n: seen.get(n, True),
     )
+
+
+def _multiples(m: int, low: int) -> list[tuple[str, Callable[[int], bool]]]:
+    uneven = "odd" if m == 2 else f"not a multiple of {m}"
+    return [
+        (f"is {uneven}", lambda n: n % m != 0),
+        ("is even" if m == 2 else f"is a multiple of {m}", lambda n: n % m == 0),
+        (f"is {low} or more and {uneven}", lambda n: n >= low and n % m != 0),
+        (f"is one more than a multiple of {m}", lambda n: n % m == 1),
+    ]
 
 
 def _either(words: Sequence[str]) -> str:

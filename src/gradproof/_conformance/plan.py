@@ -214,10 +214,11 @@ def _samples(samples: Any) -> list[Inputs]:
         raise GradproofError(
             f"samples= must be a list of calls, such as [(x, weight)], not a {type(samples).__name__}."
         )
-    found = [Inputs(*arguments.inputs(*as_inputs(sample, f"samples[{i}]"))) for i, sample in enumerate(samples)]
+    found = [as_inputs(sample, f"samples[{i}]") for i, sample in enumerate(samples)]
     if not found:
         raise GradproofError("samples= is empty, so nothing would be checked. Give at least one call.")
     for number, sample in enumerate(found):
+        arguments.inputs(sample.args, sample.kwargs)
         if not sample.tensors():
             raise GradproofError(
                 f"samples[{number}] holds no tensor. Each sample is one call: write samples=[(x, weight)]."

@@ -38,7 +38,9 @@ def integers(
         return window(tensor, shape, starts)
     values = tensor.long()
     distinct = values.numel() > 2 and len(values.unique()) == values.numel()
-    if values.ndim == 1 and len(values) > 1 and values[0] == 0 and (values.diff() >= 0).all() and shape[0]:
+    if values.ndim == 1 and len(values) > 1 and values[0] == 0 and (values.diff() >= 0).all():
+        if not shape[0]:  # what they cut into parts would belong to none, and torch's own kernels crash on that
+            return None
         result = _offsets(values, shape[0], starts[0], bounds)
     else:
         result = window(values, shape, starts)

@@ -85,8 +85,7 @@ def _bench(plan: Plan, kernel: Callable[..., Any], seed: int) -> Iterator[Bench]
             Subject(function, (), {}, guard, seed)  # guards all that it holds on to
         guard.reseed()
         for number, sample in enumerate(plan.samples):
-            copies = sample.replaced([tensor.detach().clone() for _, tensor in sample.tensors()])
-            call.forward(plan.reference, *copies, f"On samples[{number}], which is the call {sample}, the reference")
+            sample.copied().given_to(plan.reference, f"On samples[{number}], which is the call {sample}, the reference")
         yield Bench(plan.reference, kernel, plan.spaces(seed), plan.excuse)
 
 

@@ -60,8 +60,10 @@ class Sampled(Space):
             moves = case.device != device_of(self.sample)
             tensors.append(tensor.to(case.device if moves else given.device).requires_grad_(given.requires_grad))
         numbers = {axis.size: size for axis, size in zip(self.axes, case.sizes, strict=True) if axis.numbers}
-        args, kwargs = self.sample.replaced(tensors)
-        return Inputs(_renumbered(args, numbers), {key: _renumbered(value, numbers) for key, value in kwargs.items()})
+        made = self.sample.replaced(tensors)
+        return Inputs(
+            _renumbered(made.args, numbers), {key: _renumbered(value, numbers) for key, value in made.kwargs.items()}
+        )
 
     def _along(self, values: Sequence[int], default: int | None) -> list[list[int]]:
         """For each tensor and dim, the value of its axis; otherwise the default, or its size."""
@@ -132,7 +134,7 @@ def _on_cpu(reference: Callable[..., Any], sample: Inputs) -> bool:
 
 def _accepts(reference: Callable[..., Any], inputs: Inputs) -> bool:
     try:
-        call.forward(reference, *inputs.replaced([tensor.detach().clone() for _, tensor in inputs.tensors()]))
+        inputs.copied().given_to(reference, "The reference")
     except call.SubjectError:
         return False
     return True

@@ -112,6 +112,8 @@ def write(
     head = [f"# {line}" for line in textwrap.wrap(about, 110)]
     head += [
         "import base64",
+        "import importlib",
+        "import sys",
         "import zlib",
         "from math import inf, nan",
         "",
@@ -156,21 +158,13 @@ def _lookup(value: Any) -> list[str] | None:
 
 def importing(where: str, name: str) -> list[str]:
     """Lines that bind `kernel` to an attribute of a module or of a Python file."""
-    if not where.endswith(".py"):
-        return [
-            "import importlib",
-            "import sys",
-            "",
-            f"sys.path.insert(0, {os.getcwd()!r})",
-            f"kernel = importlib.import_module({where!r}).{name}",
-        ]
-    path, (first, dot, rest) = os.path.abspath(os.path.expanduser(where)), name.partition(".")
+    folders = [os.getcwd()]
+    if where.endswith(".py"):
+        folder, file = os.path.split(os.path.abspath(os.path.expanduser(where)))
+        folders, where = [folder, *folders], file.removesuffix(".py")
     return [
-        "import runpy",
-        "import sys",
-        "",
-        f"sys.path[:0] = [{os.path.dirname(path)!r}, {os.getcwd()!r}]",
-        f"kernel = runpy.run_path({path!r})[{first!r}]{dot}{rest}",
+        f"sys.path[:0] = {folders!r}",
+        f"kernel = globals().get('kernel') or importlib.import_module({where!r}).{name}",
     ]
 
 
@@ -186,7 +180,7 @@ def _asserts(fault: Fault, tensors: list[Tensor], count: int) -> list[str]:
         return [f"assert {what} == {fault.expected!r}, {what}"]
     if fault.limit is None:
         return [
-            'torch.testing.assert_close(first, kept, rtol=0, atol=0, equal_nan=True, msg="the first output has changed")'
+            'torch.testing.assert_close(first, kept, rtol=0, atol=0, equal_nan=True, msg="the first output changed")'
         ]
     place = sum(tensor.requires_grad for tensor in tensors[: fault.index - count])
     return [
@@ -197,8 +191,7 @@ def _asserts(fault: Fault, tensors: list[Tensor], count: int) -> list[str]:
         f"got = got.detach().to_dense().to({(torch.complex128 if fault.expected.is_complex() else torch.float64)})",
         "right = ((got - expected.to(got.dtype)).abs() <= limit) | (got == expected) | limit.isinf() | "
         "(got.isnan() & expected.isnan())",
-        'assert right.all(), (f"at {(~right).nonzero()[:4].tolist()}: got {got[~right][:4]}, expected "
-        f"{expected[~right][:4]}")',
+        'assert right.all(), f"at {(~right).nonzero()[:4].tolist()}: {got[~right][:4]} for {expected[~right][:4]}"',
     ]
 
 

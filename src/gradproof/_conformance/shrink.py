@@ -31,7 +31,7 @@ def _simpler(bench: Bench, case: Case, first: Case) -> Iterator[Case]:
         {"dtype": first.dtype},
         {"device": first.device},
     ):
-        if (other := replace(case, **change)) != case:  # type: ignore[arg-type]
+        if (other := replace(case, **change)) != case:
             yield other
     for option, choice in enumerate(case.choices):
         if choice != first.choices[option]:

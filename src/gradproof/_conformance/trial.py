@@ -20,10 +20,14 @@ from gradproof._report import Kind
 class _Poison(private.Mode):
     """Fills fresh memory, so that a kernel cannot find zeros or an earlier answer there."""
 
+    def __init__(self, value: float) -> None:
+        super().__init__()
+        self._value = value
+
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs or {}))
         if operators.is_uninitialised(private.schema(func)) and private.is_dense(result):
-            result.fill_(math.nan if measures.is_float(result.dtype) else 1)
+            result.fill_(self._value if measures.is_float(result.dtype) else math.isnan(self._value))
         return result
 
 
@@ -50,7 +54,8 @@ class Trial:
         self._named = self._truth.inputs.tensors()
         self._seen: dict[bool, list[tuple[Results, Fault | None]]] = {False: [], True: []}
         self._gradients: Status | None = None
-        self._refusal, self._poison = "", False
+        self._refusal = ""
+        self._poison: float | None = None
 
     def run(self, before: Inputs | None = None) -> Outcome:
         """Judge the kernel. With `before`, it first gets those values in the same memory."""
@@ -70,23 +75,21 @@ class Trial:
     def _calls(self) -> Fault | None:
         fault = self._forward()
         if fault is not None:
-            return self._unwritten(fault)
+            return self._unwritten(self._forward, fault) or fault
         truth = self._truth
         # No gradient is defined beside a NaN.
         usable = not any(t is not None and t.isnan().any() for t in truth.exact[: truth.count])
         usable = usable and not any(measures.dense(tensor).isnan().any() for _, tensor in self._named)
         differentiable = usable and any(gradient is not None for gradient in truth.exact[truth.count :])
         if differentiable and (fault := self._both()) is not None:
-            return self._unwritten(fault) if fault.backward else self._repeated() or fault
+            return self._unwritten(self._both, fault) or (None if fault.backward else self._repeated()) or fault
         if self._case.layout != PLAIN:
             return None
         both = self._gradients == "passed"
-        fault = self._quietly(lambda: self._both(twice=True) if both else self._forward(), poison=True)
+        fault = self._quietly(lambda: self._both(twice=True) if both else self._forward(), poison=math.nan)
         if fault is None or fault.kind == Kind.BACKWARD_NOT_REPEATABLE:
             return fault
-        if (again := self._repeated(both)) is not None:
-            return again
-        return _stale(fault)
+        return self._unwritten(self._both if both else self._forward, fault) or self._repeated(both) or fault
 
     def _forward(self, tensors: list[Tensor] | None = None) -> Fault | None:
         tensors = tensors or laid_out(self._named, self._case)
@@ -138,6 +141,8 @@ class Trial:
             return Fault(Kind.STALE_MEMORY, text, ("output",))
         if fault is None or fault.family != (False, Kind.WRONG_VALUE):
             return fault
+        if (stale := self._unwritten(self._forward, fault)) is not None:
+            return stale
         fresh = self._call(laid_out(self._named, self._case))
         if (kept and all(map(same, fresh, kept))) or self._judged([*fresh], backward=False) is None:
             return replace(fault, kind=Kind.NOT_REPEATABLE, text=f"after a call on other values, {fault.text}")
@@ -154,17 +159,24 @@ class Trial:
             text=f"the first call is right, but on a later one with the same input {fault.text}",
         )
 
-    def _unwritten(self, fault: Fault) -> Fault:
-        """A wrong number may be whatever the memory held before."""
-        if fault.kind not in (Kind.WRONG_VALUE, Kind.WRONG_GRADIENT) or self._case.layout != PLAIN:
-            return fault
+    def _unwritten(self, step: Callable[[], Fault | None], fault: Fault) -> Fault | None:
+        """The fault of a kernel whose result changes with what fresh memory holds, if this is one."""
+        if fault.family[1] != Kind.WRONG_VALUE:
+            return None
         strain = self._comparison.strain
-        other = self._quietly(self._both if fault.backward else self._forward, poison=True)
-        self._comparison.strain = strain
-        spoiled = other is not None and other.kind in (Kind.NON_FINITE_VALUE, Kind.NON_FINITE_GRADIENT)
-        return _stale(other) if other is not None and spoiled else fault
+        with_nan, with_zeros = (self._quietly(step, poison) for poison in (math.nan, 0.0))
+        spoiled = [
+            f is not None and f.kind in (Kind.NON_FINITE_VALUE, Kind.NON_FINITE_GRADIENT)
+            for f in (with_nan, with_zeros)
+        ]
+        if with_nan is None or not (spoiled == [True, False] or (with_zeros is None and self._quietly(step, math.nan))):
+            self._comparison.strain = strain
+            return None
+        what = f"the gradient of {with_nan.names[0]}" if with_nan.backward else "the result"
+        text = f"{what} depends on memory that was never written, such as a part of torch.empty that the kernel skips"
+        return replace(with_nan, kind=Kind.STALE_MEMORY, text=text, poisoned=True)
 
-    def _quietly(self, step: Callable[[], Fault | None], poison: bool = False) -> Fault | None:
+    def _quietly(self, step: Callable[[], Fault | None], poison: float | None = None) -> Fault | None:
         """A further call, in which an error of the kernel's changes nothing."""
         state, self._poison = (self._gradients, self._refusal, self._poison), poison
         try:
@@ -182,9 +194,9 @@ class Trial:
     @contextmanager
     def _memory(self) -> Iterator[None]:
         with ExitStack() as stack:
-            if self._poison:
+            if self._poison is not None:
                 stack.enter_context(private.eager())
-                stack.enter_context(_Poison())
+                stack.enter_context(_Poison(self._poison))
             yield
 
     def _judged(self, results: Results, backward: bool) -> Fault | None:
@@ -209,12 +221,6 @@ class Trial:
                 kind = Kind.BACKWARD_OVERWRITES if backward else Kind.CHANGES_INPUT
                 return Fault(kind, text, (names[index],), backward, index, graph=backward)
         return None
-
-
-def _stale(fault: Fault) -> Fault:
-    what = f"the gradient of {fault.names[0]}" if fault.backward else "the result"
-    text = f"{what} depends on memory that was never written, such as a part of torch.empty that the kernel skips"
-    return replace(fault, kind=Kind.STALE_MEMORY, text=text, poisoned=True)
 
 
 def _prints(tensors: list[Tensor]) -> list[Any]:

@@ -49,7 +49,7 @@ def evaluate(
     """Call a function, and count the arguments that it should change among its outputs."""
     names = [name for name, _ in inputs.tensors()]
     tensors = [t.clone() if i in written and t.requires_grad else t for i, (_, t) in enumerate(inputs.tensors())]
-    result = call.forward(function, *inputs.replaced(tensors), what)
+    result = inputs.replaced(tensors).given_to(function, what)
     return outputs_of(result) + [(names[i], tensors[i]) for i in written]
 
 
@@ -220,13 +220,7 @@ class Truth:
             wide = self._direct(tensors)
             pairs = [(a, b) for a, b in zip(wide, self._own, strict=True) if a is not None and b is not None]
             # A kernel that reads raw memory takes float64 for garbage.
-            if all(
-                measures.distance(
-                    measures.finite(measures.wide(a).cfloat()), measures.finite(measures.wide(b).cfloat())
-                )
-                <= 0.5 * measures.norm(measures.finite(measures.wide(b).cfloat()))
-                for a, b in pairs
-            ):
+            if all(_roughly(a, b) for a, b in pairs):
                 self.exact = wide
                 return
         self.coarse = True
@@ -264,7 +258,7 @@ class _Whole(Subject):
     def __init__(
         self, reference: Callable[..., Any], inputs: Inputs, written: list[int], seeds: list[Tensor], guard: Guard
     ) -> None:
-        super().__init__(reference, *inputs, guard, 0)
+        super().__init__(reference, inputs.args, inputs.kwargs, guard, 0)
         self.seeds, self._written = seeds, written
 
     def forward(self, around_root: Callable[..., Any] | None = None) -> list[Tensor]:
@@ -292,6 +286,11 @@ def same(a: Tensor | None, b: Tensor | None) -> bool:
         and a.dtype == b.dtype
         and (torch.equal(a, b) or bool(((a == b) | ((a != a) & (b != b))).all()))
     )
+
+
+def _roughly(a: Tensor, b: Tensor) -> bool:
+    a, b = (measures.finite(measures.real(measures.wide(tensor)).double()) for tensor in (a, b))
+    return measures.distance(a, b) <= 0.5 * measures.norm(b)
 
 
 def _widened(inputs: Inputs) -> Inputs:

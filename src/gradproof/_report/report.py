@@ -113,7 +113,8 @@ class Report:
 def from_dict(data: dict[str, Any]) -> Report:
     """The report that another process of this release wrote as JSON."""
     findings = [Finding(**finding | {"names": tuple(finding["names"])}) for finding in data["findings"]]
-    return Report(**{key: value for key, value in data.items() if key != "version"} | {"findings": findings})
+    fields: dict[str, Any] = {key: value for key, value in data.items() if key != "version"} | {"findings": findings}
+    return Report(**fields)
 
 
 def is_json(path: str | os.PathLike[str]) -> bool:
