@@ -30,6 +30,8 @@ bench: $(VENV)/.installed-dev
 	$(BIN)/python -m benchmarks.detection
 	$(BIN)/python -m benchmarks.cost
 	$(BIN)/python -m benchmarks.comparison
+	$(BIN)/python -m benchmarks.sweeps
+	$(BIN)/python -m benchmarks.embedding_bag
 	$(BIN)/python -m benchmarks.recording
 	$(BIN)/python -m benchmarks.explanation
 
@@ -45,6 +47,7 @@ $(VENV)/.installed-dev: $(VENV)/.installed
 
 # OLMo's requirements would replace NumPy and rich, so it gets only what its model imports, in a folder of its own.
 $(VENV)/.installed-all: $(VENV)/.installed-dev
+	$(BIN)/python -m pip install --quiet --editable ".[jax,tensorflow]" triton
 	$(BIN)/python -m pip install --quiet --target $(VENV)/olmo --no-deps ai2-olmo==0.6.0
 	$(BIN)/python -m pip install --quiet --no-warn-conflicts --target $(VENV)/olmo boto3 cached-path datasets importlib-resources omegaconf
 	touch $@

@@ -263,7 +263,7 @@ def _blocked_attention(q, k, v):
     top = wide(q).new_full((*q.shape[:-1], 1), -math.inf)
     total, out = torch.zeros_like(top), wide(q).new_zeros(*q.shape[:-1], v.shape[-1])
     for keys, values in zip(k.split(64, -2), v.split(64, -2), strict=True):
-        scores = wide(q) @ wide(keys).mT / math.sqrt(q.shape[-1])
+        scores = wide(q) @ wide(keys).mT * q.shape[-1] ** -0.5
         new = torch.maximum(top, scores.amax(-1, keepdim=True)).detach()
         p, decay = (scores - new).exp(), (top - new).exp()
         total, out, top = total * decay + p.sum(-1, keepdim=True), out * decay + wide(p.to(q.dtype)) @ wide(values), new

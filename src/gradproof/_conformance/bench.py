@@ -51,7 +51,11 @@ class Bench:
         """How the kernel does on a case."""
         if case not in self.outcomes:
             outcome = self._run(case)
-            if outcome.fault is not None and (reason := self._known(self.spaces[case.space].facts(case))):
+            if outcome.fault is not None and (
+                reason := self._known(
+                    self.spaces[case.space].facts(case) | {"phase": "backward" if outcome.fault.backward else "forward"}
+                )
+            ):
                 outcome = Outcome("known", None, outcome.gradients and "known", reason)
             self.broken |= outcome.fault is not None and outcome.fault.kind in (Kind.NOT_REPEATABLE, Kind.CRASH)
             self.outcomes[case] = outcome

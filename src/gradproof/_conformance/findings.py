@@ -50,6 +50,10 @@ def explain(bench: Bench, tried: Sequence[Case], origin: list[str], draft: Draft
             for case, other in left
             if other.family != fault.family or not all(c.holds(case) for c in conditions if c.sharp)
         ]
+        if probe.gradual:  # any other error near the limit is most likely the same loss of precision
+            left = [
+                (c, other) for c, other in left if other.family != fault.family or bench.outcomes[c].strain >= 4 * CLEAR
+            ]
         shrunk = bench.outcomes[small].fault or fault
         sizes = {
             condition.axis for condition in conditions if condition.axis.startswith(("size ", "elements", "values"))

@@ -53,7 +53,8 @@ class Search:
         if not self._gradual and all(self._bench.run(other).status == "passed" for other in others):
             # Other sizes bring other values, so they would pass or fail by chance.
             return [*found, *self._options(), Condition("for some values", "values", lambda case: True)]
-        return [*found, *self._options(), *self._sizes()]
+        sizes = list(self._sizes())  # first, in case the budget runs out
+        return [*found, *self._options(), *sizes]
 
     def _among(self, values: Sequence[Any], change: Callable[[Case, Any], Case], room: bool) -> list[Any] | None:
         """The values that fail, or None if none passes."""

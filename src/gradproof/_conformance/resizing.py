@@ -44,6 +44,8 @@ def integers(
         result = _offsets(values, shape[0], starts[0], bounds)
     else:
         result = window(values, shape, starts)
+        if bounds is not None and not bounds[1] and result.numel():  # no index is valid
+            return None
         if bounds is not None and distinct and values.min() >= 0 and result.numel() <= bounds[1] != bounds[0]:
             ranks = result.reshape(-1).argsort(stable=True).argsort()
             result = (ranks * bounds[1] // max(result.numel(), 1)).view(result.shape)

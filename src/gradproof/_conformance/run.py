@@ -1,6 +1,7 @@
 """The stages of one sweep, in order."""
 
 import math
+import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import replace
@@ -80,7 +81,8 @@ def takes_any(plan: Plan, kernel: Callable[..., Any]) -> bool:
 def _bench(plan: Plan, kernel: Callable[..., Any], seed: int) -> Iterator[Bench]:
     if any(device.startswith("cuda") for device in plan.all_devices()):
         torch.cuda.init()  # so that the guard keeps its generator too
-    with Guard(seed) as guard, torch.inference_mode(False), torch.enable_grad():
+    with Guard(seed) as guard, torch.inference_mode(False), torch.enable_grad(), warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # they are about our odd inputs, and as errors they would pass for refusals
         for function in (plan.reference, kernel):
             Subject(function, (), {}, guard, seed)  # guards all that it holds on to
         guard.reseed()

@@ -17,6 +17,7 @@ from gradproof._engine import measures
 _FEW = 64
 _DRAWS = (0, 1, 4, 12)
 _KINK_DRAWS = 4
+_RECOMPUTED = 10
 _ROW = 16
 _QUIET_ROW = 1000
 _DRIFT = 0.3
@@ -86,11 +87,13 @@ class Tolerance:
 
     def _limits(self, index: int, exact: Tensor, size: Tensor, dtype: torch.dtype) -> Iterator[Tensor]:
         floating = measures.is_float(dtype)
+        # A backward often recomputes what it needs, as flash attention does, and then errors no longer cancel.
+        share = self._share * (_RECOMPUTED if index >= self._truth.count and not self._half else 1)
         level, noise = typical(size), torch.zeros_like(size)
         underflow = (
             torch.finfo(dtype).tiny * (4 * measures.eps(dtype) if dtype == torch.float16 else 1) if floating else 0
         )
-        yield self._share * (size + _floor(size, level)) + underflow if floating else noise
+        yield share * (size + _floor(size, level)) + underflow if floating else noise
 
         own = self._truth.own()[index]
         lost = noise if own is None else _distance(_numbers(own), exact)
@@ -104,7 +107,7 @@ class Tolerance:
                 return noise * self._margin + lost
             # Where terms cancel, their size shows in the noise, and another order of work may lose a share of it.
             terms = max(level, 2 * typical(noise) / self._eps)
-            rounding = self._share * (size + _floor(size + noise / self._eps, terms)) + self._margin * noise
+            rounding = share * (size + _floor(size + noise / self._eps, terms)) + self._margin * noise
             return (rounding + 2 * lost + _floor(noise + lost, 4 * pooled) + underflow).masked_fill(overflow, math.inf)
 
         done = 0
