@@ -70,7 +70,7 @@ def test_refusals_are_listed_and_are_not_findings():
     report = passes(gp.check_op(torch.exp, kernel, samples=[(draw(4, 16),)]))
     notes = " ".join(report.notes)
     assert "Unsupported dtypes: float64, bfloat16, float16" in notes and "Unsupported layouts: transposed" in notes
-    assert "Unsupported sizes: args[0].shape[1]=1" in notes and "in eights" in notes
+    assert "args[0].shape[1]=1," in notes and "in eights" in notes
     assert {
         "dtype": "float16",
         "device": "cpu",

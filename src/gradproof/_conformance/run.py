@@ -116,7 +116,9 @@ def _start(bench: Bench, space: Space, home: Case, draft: Draft) -> None:
     if isinstance(space, Sampled) and not any(tensor.requires_grad for _, tensor in space.sample.tensors()):
         if bench.run(home).status == "passed" and _adopt_gradients(bench, space, truth):
             bench.forget(space)
-        elif any(measures.is_float(tensor.dtype) for _, tensor in space.sample.tensors()):
+        elif bench.run(home).status == "passed" and any(
+            measures.is_float(tensor.dtype) for _, tensor in space.sample.tensors()
+        ):
             draft.note("Gradients were not checked where no tensor of a sample requires one.")
 
 

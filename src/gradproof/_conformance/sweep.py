@@ -76,8 +76,9 @@ class Sweep:
             home = self.accepted(self._space.home(dtype, self._device))
             if home is None:
                 continue
-            self._try(replace(home, draw=1, again=True), "second call")
-            self._try(replace(home, draw=1), "second call")
+            if self._bench.run(home).status == "passed":
+                self._try(replace(home, draw=1, again=True), "second call")
+                self._try(replace(home, draw=1), "second call")
             if self._space.is_sample(home) and not self._is_plain(home):
                 self._try(replace(home, layout=layouts.GIVEN), "as given")
             home = self._smaller(home)
