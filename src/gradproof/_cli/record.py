@@ -60,7 +60,9 @@ def command(
             code = _failed(script, error)
         if recorder.written and recorder.models:
             what = f"{steps_text(recorder.written)} of {' and '.join(recorder.models)}"
-            print(printable(f"gradproof recorded {what} in {out}."), file=sys.stderr)
+            ranks = f" on rank 0 of {scope.seat.size}" * (scope.seat.size > 1)
+            if not scope.seat.rank:
+                print(printable(f"gradproof recorded {what}{ranks} in {out}."), file=sys.stderr)
         elif not code:
             raise GradproofError(recorder.why_nothing(script))
         raise typer.Exit(code)

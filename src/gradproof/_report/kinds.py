@@ -31,6 +31,8 @@ class Kind(StrEnum):
     DIFFERENT_UPDATE = "different-update"
     DIFFERENT_BITS = "different-bits"
     SKIPPED_STEP = "skipped-step"
+    REPLICAS_DIFFER = "replicas-differ"
+    SAME_BATCH = "same-batch"
     LOST_TIE = "lost-tie"
     HALF_TIE = "half-tie"
     UNWANTED_TIE = "unwanted-tie"

@@ -5,9 +5,12 @@ from typing import Any
 
 from gradproof._overrides import announce
 from gradproof._report import Draft, Finding, GradproofError, Kind, Report
+from gradproof._traces import replicas
 from gradproof._traces.judge import summary
+from gradproof._traces.store import gaps
+from gradproof._traces.store.ranks import Ranked, ranks_text
 from gradproof._traces.store.sources import open_source
-from gradproof._traces.store.steps import Call, Port, Step
+from gradproof._traces.store.steps import Call, Port, Step, Value
 from gradproof._traces.trace import summary as describe
 
 Event = tuple[str | None, str, Port]
@@ -22,14 +25,17 @@ def overview(path: str, number: int | None) -> Report:
             f"{path} has no step {number}. It has {summary.steps_text(source.steps) if source.steps else 'none'}."
         )
     shown: Step | None = None
+    summary.unfinished(source, draft)
+    audit = replicas.Audit() if isinstance(source, Ranked) else None
     for each in source.steps:
         announce(f"reading step {each}")
         step = source.read(each)
         step.verify()
         draft.compared(0.0)
-        found = None if draft.findings else _non_finite(step)
-        draft.findings += [found] if found else []
-        if each == number or (number is None and (shown is None or found)):
+        seen = [*(audit.findings(step) if audit else ()), _non_finite(step)]
+        found = [new for new in seen if new and not any(_same_sort(new, old) for old in draft.findings)]
+        draft.findings += found
+        if each == number or (number is None and (shown is None or (found and found == draft.findings))):
             shown = step
         for note in step.notes + [f"An exception ended step {each}."] * step.interrupted:
             draft.note(note)
@@ -46,7 +52,20 @@ def overview(path: str, number: int | None) -> Report:
     count = len(shown.micro_batches)
     batches = f"{count} micro-batch{'es' * (count != 1)} of {len(draft.sites)} call sites"
     draft.notes.insert(0, f"Step {shown.number} has {batches}, and {len(shown.weights)} parameters and buffers.")
-    return draft.finish(path, f"A {source.detail} trace of {summary.steps_text(source.steps)}, intact and without NaN")
+    claim = f"A {source.detail} trace of {summary.steps_text(source.steps)}, intact and without NaN"
+    if isinstance(source, Ranked) and shown.rank is not None:
+        draft.notes.insert(
+            0,
+            f"It has {source.size} ranks: {shown.rank.data_size} data-parallel by {shown.rank.model_size} "
+            "model-parallel.",
+        )
+        claim += ", whose replicas agree" * (len(source.parts(shown.number)) > 1)
+    return draft.finish(path, claim)
+
+
+def _same_sort(a: Finding, b: Finding) -> bool:
+    """Later steps only inherit a finding."""
+    return a.kind == b.kind or (a.kind.startswith("non-finite") and b.kind.startswith("non-finite"))
 
 
 def _figures(port: Port | None, step: Step) -> dict[str, Any]:
@@ -54,34 +73,43 @@ def _figures(port: Port | None, step: Step) -> dict[str, Any]:
 
 
 def _non_finite(step: Step) -> Finding | None:
-    def finding(kind: Kind, site: str | None, what: str, phase: Any, names: tuple[str, ...] = ()) -> Finding:
+    def finding(value: Value, site: str | None, what: str, phase: Any, names: tuple[str, ...] = ()) -> Finding:
         source = None if site is None else step.module(site.partition("#")[0]).source
-        message = f"NaN or infinity first appears in {what}."
-        return Finding(kind=kind, message=message, site=site, names=names, phase=phase, step=step.number, source=source)
+        ranks = gaps.ranks(None, value).get("ranks")
+        return Finding(
+            kind=Kind.NON_FINITE_GRADIENT if phase == "backward" else Kind.NON_FINITE_VALUE,
+            message=f"NaN or infinity first appears in {what}{f', on {ranks_text(ranks)}' if ranks else ''}.",
+            site=site,
+            names=names,
+            phase=phase,
+            step=step.number,
+            source=source,
+            evidence={"ranks": ranks} if ranks else {},
+        )
 
     for weight in step.weights:
         if weight.value.bad and not weight.buffer:
-            return finding(Kind.NON_FINITE_VALUE, weight.owners[0], weight.name, "forward", (weight.name,))
+            return finding(weight.value, weight.owners[0], weight.name, "forward", (weight.name,))
     for batch in step.micro_batches:
         for name, port in batch.batch.items():
             if port.value.bad:
-                return finding(Kind.NON_FINITE_VALUE, None, f"the model's {name}", "input", (name,))
-        events = list(_events(None, batch.calls))
-        for site, what, port in events if step.ordered else ():
+                return finding(port.value, None, f"the model's {name}", "input", (name,))
+        for site, what, port in _events(None, batch.calls):
             if port.value.bad:
-                return finding(Kind.NON_FINITE_VALUE, site, what, "forward")
-        if not step.ordered and (bad := next((event for event in events if event[2].value.bad), None)):
-            return finding(Kind.NON_FINITE_VALUE, None, f"an unknown place; one is {bad[1]}", "forward")
+                where = (site, what) if step.ordered else (None, f"an unknown place; one is {what}")
+                return finding(port.value, *where, "forward")
         for site, what, port in _gradient_events(None, batch.calls) if not step.skipped else ():
             if port.gradient is not None and port.gradient.bad and not port.mixed:
-                return finding(Kind.NON_FINITE_GRADIENT, site, what, "backward")
+                return finding(port.gradient, site, what, "backward")
     for weight in reversed(step.weights) if not step.skipped else ():
         if weight.gradient is not None and weight.gradient.bad:
             return finding(
-                Kind.NON_FINITE_GRADIENT, weight.owners[0], f"the gradient of {weight.name}", "backward", (weight.name,)
+                weight.gradient, weight.owners[0], f"the gradient of {weight.name}", "backward", (weight.name,)
             )
-    spoiled = tuple(weight.name for weight in step.weights if weight.after is not None and weight.after.bad)
-    return finding(Kind.NON_FINITE_VALUE, None, f"the update of {spoiled[0]}", "update", spoiled) if spoiled else None
+    spoiled = {weight.name: weight.after for weight in step.weights if weight.after is not None and weight.after.bad}
+    for name, value in spoiled.items():
+        return finding(value, None, f"the update of {name}", "update", tuple(spoiled))
+    return None
 
 
 def _events(parent: str | None, calls: list[Call]) -> Iterator[Event]:

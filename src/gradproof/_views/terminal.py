@@ -104,6 +104,8 @@ def facts(finding: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
     if finding["step"] is not None:
         part = f", micro-batch {evidence['micro_batch']}" if "micro_batch" in evidence else ""
         yield "step", f"{finding['step']}{part} ({finding['phase']})"
+    if "ranks" in evidence:
+        yield "ranks", listing([str(rank) for rank in evidence["ranks"]], 16)
     if finding["site"] is not None:
         yield "site", listing([site or "(root)" for site in evidence.get("sites", [finding["site"]])])
     if finding["names"]:

@@ -7,7 +7,7 @@ import bisect
 import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import Tensor
 
@@ -36,6 +36,19 @@ class Span:
     outputs: list[tuple[Port, list[Edge]]] = field(default_factory=list)
 
 
+class Gradient(NamedTuple):
+    """This rank's values, and where they lie if they are part of a DTensor."""
+
+    values: Tensor
+    sharding: private.Sharding | None
+
+    @classmethod
+    def of(cls, tensor: Tensor, port: Port) -> "Gradient":
+        """In the shape of its port, which that of a view's base is not."""
+        values, sharding = private.local(tensor), private.sharding(tensor)
+        return cls(values.reshape(port.value.shape) if private.is_dense(values) and not sharding else values, sharding)
+
+
 @dataclass(eq=False)
 class _Share:
     """What one call sends back to one of its inputs, in `parts` from several nodes."""
@@ -44,12 +57,13 @@ class _Share:
     parts: int = 0
     arrived: int = 0
     total: Tensor | None = None
+    sharding: private.Sharding | None = None
 
 
 class GradientWatcher:
     """Hooks the graph of each forward. `safely` runs a function unless the step is over, and catches its errors."""
 
-    def __init__(self, store: Callable[[Tensor], Value | None], safely: Callable[..., Any]) -> None:
+    def __init__(self, store: Callable[[Gradient, Value], Value | None], safely: Callable[..., Any]) -> None:
         self._store, self._safely = store, safely
         self.listening = True
         self._handles: list[Any] = []
@@ -146,7 +160,7 @@ class GradientWatcher:
     def _watch_output(self, port: Port, tensor: Tensor, edges: list[Edge]) -> None:
         def keep(gradient: Tensor | None) -> None:
             if gradient is not None:
-                port.gradient = self._shaped(gradient, port)
+                self._keep(Gradient.of(gradient, port), port)
 
         def keep_from(index: int, spare: bool) -> Callable[..., None]:
             return self._hook(lambda gradients: None if spare and port.gradient else keep(gradients[index]))
@@ -164,10 +178,13 @@ class GradientWatcher:
         def sent(gradients: Sequence[Tensor | None], _: Any) -> None:
             for index, share in sends:
                 share.arrived += 1
-                if (gradient := gradients[index]) is not None:
-                    gradient = gradient.reshape(share.port.value.shape) if private.is_dense(gradient) else gradient
+                if (part := gradients[index]) is not None:
+                    gradient, sharding = Gradient.of(part, share.port)
                     if share.total is None:  # a later node may write into it
                         share.total = gradient if share.arrived == share.parts else gradient.clone()
+                        share.sharding = sharding
+                    elif sharding != share.sharding:  # only a collective could add them
+                        share.port.mixed = True
                     elif private.is_dense(share.total):
                         share.total += gradient
                     else:
@@ -182,15 +199,19 @@ class GradientWatcher:
 
     def _finish(self, share: _Share) -> None:
         if share.total is not None:
-            share.port.gradient = self._shaped(share.total, share.port)
+            self._keep(Gradient(share.total, share.sharding), share.port)
         share.arrived, share.total = 0, None
         self._unfinished.discard(share)
 
-    def _shaped(self, gradient: Tensor, port: Port) -> Value | None:
-        return self._store(gradient.reshape(port.value.shape) if private.is_dense(gradient) else gradient)
+    def _keep(self, gradient: Gradient, port: Port) -> None:
+        port.gradient = self._store(gradient, port.value)
+        if port.gradient is None or port.gradient.full_shape != port.value.full_shape:
+            port.gradient, port.mixed = None, True
 
     def _describe(self, node: Any, call: Call) -> None:
         name = node.name()
+        if getattr(private.function_of(node), "__module__", "").startswith("torch.distributed."):
+            return  # FSDP2 and DTensor add such nodes, which only move values
         if private.function_of(node) is None and "CppNode" not in name:
             call.kinks |= bool(_KINKS.search(name))
             call.jumps |= bool(_JUMPS.search(name))

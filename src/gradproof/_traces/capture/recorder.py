@@ -36,6 +36,8 @@ def record(
 ) -> "Recorder":
     """Record a training run inside a `with`, for `diff` and `open_trace`. The run's bits do not change.
 
+    In a distributed run every rank calls it, with the same path. It adds no collective.
+
     A step ends when each optimizer has stepped or a gradient scaler has skipped it, at `recorder.step()` when no
     optimizer is given, and at the end of the `with`. A step that cannot be written is lost with a warning.
 
@@ -101,7 +103,7 @@ class Recorder:
     def __enter__(self) -> Self:
         if self._state != "new":
             raise GradproofError("A recorder works once. Call gp.record again, with another folder.")
-        folder.create(self._scope.path, self._scope.detail, self._scope.overwrite)
+        folder.create(self._scope.path, self._scope.detail, self._scope.overwrite, self._scope.seat)
         try:
             self._state = "open"
             self._whole_run.enter_context(register_optimizer_step_pre_hook(private.uncompiled(self._before_update)))

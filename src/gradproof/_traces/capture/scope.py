@@ -8,6 +8,7 @@ from typing import Any
 from gradproof._engine import arguments
 from gradproof._engine.sites import Sites
 from gradproof._report import GradproofError
+from gradproof._traces.capture import placement
 from gradproof._traces.store import folder
 from gradproof._traces.store.writer import Known
 
@@ -26,6 +27,7 @@ class Scope:
     include: tuple[str, ...] | None
     exclude: tuple[str, ...]
     overwrite: bool
+    seat: folder.Seat
     known: dict[Any, Known] = field(default_factory=dict)
 
     @classmethod
@@ -36,8 +38,8 @@ class Scope:
         included = None if include is None else arguments.globs("include", include)
         excluded = () if exclude is None else arguments.globs("exclude", exclude)
         root = folder.as_path(path, "The trace's folder").absolute()
-        scope = cls(Sites({}), root, _steps(steps), detail, included, excluded, bool(overwrite))
-        folder.require_free(root, scope.overwrite)
+        scope = cls(Sites({}), root, _steps(steps), detail, included, excluded, bool(overwrite), placement.seat())
+        folder.require_free(root, scope.overwrite, scope.seat)
         return scope
 
     def covers(self, site: str) -> bool:

@@ -40,7 +40,7 @@ class ScriptRecorder(Recorder):
     @property
     def models(self) -> list[str]:
         """The classes of the modules that were found."""
-        return [type(private.unwrapped(root)).__name__ for root in self._scope.sites.roots.values()]
+        return [private.class_name(private.unwrapped(root)) for root in self._scope.sites.roots.values()]
 
     def __enter__(self) -> Self:
         self._this_step.enter_context(taps.MODULES.listening(self._search))
@@ -102,9 +102,9 @@ class ScriptRecorder(Recorder):
             self._depth -= 1
 
     def _consider(self, module: nn.Module) -> None:
-        sites, name = self._scope.sites, type(private.unwrapped(module)).__name__
+        sites, name = self._scope.sites, private.class_name(private.unwrapped(module))
         held = {id(p) for each in self._alive() for group in each.param_groups for p in group["params"]}
-        trained = any(id(p) in held for p in module.parameters())
+        trained = any(id(p) in held for p in [*module.parameters(), *private.resting(module).values()])
         if self._wanted is not None:
             if name != self._wanted or sites.roots:
                 return

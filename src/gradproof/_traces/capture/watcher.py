@@ -6,7 +6,7 @@ import threading
 import warnings
 from collections import Counter
 from collections.abc import Callable
-from contextlib import nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
@@ -14,10 +14,12 @@ from torch import Tensor, nn
 
 from gradproof._engine import frames, measures, private, sites, tree
 from gradproof._traces.capture import environment, taps
-from gradproof._traces.capture.gradients import GradientWatcher, Span
+from gradproof._traces.capture.gradients import Gradient, GradientWatcher, Span
+from gradproof._traces.capture.placement import Placer
 from gradproof._traces.capture.scope import Scope
 from gradproof._traces.capture.weights import WeightWatcher, plain
-from gradproof._traces.store import layout, sketch
+from gradproof._traces.store import folder, layout, sketch
+from gradproof._traces.store.shards import Split
 from gradproof._traces.store.steps import Call, Described, MicroBatch, Port, Step, Value
 from gradproof._traces.store.writer import StepWriter
 
@@ -27,9 +29,10 @@ class StepWatcher:
 
     def __init__(self, scope: Scope, number: int, expects_optimizer: Callable[[], bool]) -> None:
         self.step = Step(number)
-        self.weights = WeightWatcher(scope, self.step, self._store)
+        self._placer = Placer(scope.seat, self.step)
+        self.weights = WeightWatcher(scope, self.step, self._store_weight)
         self._scope, self._expects_optimizer = scope, expects_optimizer
-        self._gradients = GradientWatcher(self._store, self.safely)
+        self._gradients = GradientWatcher(self._store_gradient, self.safely)
         self._writer: StepWriter | None = None
         self._lock = threading.RLock()  # each device's backward has a thread of its own
         self._process = os.getpid()
@@ -70,7 +73,8 @@ class StepWatcher:
             self._thread, depth = threading.get_ident(), len(self._calls)
             try:
                 opened = self.safely(self._enter, path, module, mode, autocast, args, kwargs)
-                result = run(*args, **kwargs)
+                with self._following_shards(module):
+                    result = run(*args, **kwargs)
                 self.safely(self._leave, opened, result)
             except BaseException:
                 if len(self._modules) == 1 and self.step.micro_batches:
@@ -118,9 +122,22 @@ class StepWatcher:
         if text not in self.step.notes:
             self.step.notes.append(text)
 
+    def _following_shards(self, module: nn.Module) -> AbstractContextManager[None]:
+        """Tensor parallelism hands on plain tensors, whose place is known only as they leave their DTensor."""
+        if self._scope.seat.size > 1 and private.is_compiled(module):
+            return taps.TO_LOCAL.lifted()
+        outermost = len(self._modules) == 1 and self.step.rank is not None and self.step.rank.model_size > 1
+        return taps.TO_LOCAL.listening(self._around_to_local) if outermost else nullcontext()
+
+    def _around_to_local(self, tensor: Tensor, run: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        result = run(*args, **kwargs)
+        self.safely(self._placer.came_from, result, tensor)
+        return result
+
     def _publish(self) -> bool:
         if not self.step.micro_batches:
             self.note("No call of the model was seen. Of a model inside a compiled function only the weights are.")
+        self._placer.locate(list(self._scope.sites.roots.values()))
         self.weights.find()
         self.weights.finish()
         self.step.environment = self.step.environment or environment.describe(self._device)
@@ -141,6 +158,7 @@ class StepWatcher:
         tensors: dict[str, Tensor] = {}
         given = {"tuple": [layout.flatten(args, "args", tensors), layout.flatten(kwargs, "kwargs", tensors)]}
         if len(self._modules) == 1:
+            self._placer.locate([module, *self._scope.sites.roots.values()])
             self.weights.find()
             last = self.step.micro_batches[-1] if self.step.micro_batches and not self._spent else None
             if last is None or (path == "" and self._counts[path]) or last.training != (mode != "no_grad"):
@@ -157,7 +175,9 @@ class StepWatcher:
         if path not in self.step.modules:
             inner = private.unwrapped(module)
             line = frames.definition(getattr(inner, "forward", None))
-            self.step.modules[path] = Described(type(inner).__name__, plain(sites.settings(inner)), line and str(line))
+            self.step.modules[path] = Described(
+                private.class_name(inner), plain(sites.settings(inner)), line and str(line)
+            )
         (self._calls[-1].children if self._calls else self.step.micro_batches[-1].calls).append(call)
         self._calls.append(call)
         return self._gradients.enter(call, tensors), list(self._generators().values())
@@ -179,6 +199,7 @@ class StepWatcher:
         self._device = next((t.device for t in [*module.parameters(), *tensors.values()]), self._device)
         self.step.environment = self.step.environment or environment.describe(self._device)
         self._updated = max(self._updated, len(self.step.groups))
+        self._placer.begin(tensors)
         random = {name: self._opened().add(state) for name, state in self._generators().items()}
         batch = MicroBatch(self._ports(tensors), given, [], mode != "no_grad", random, self._updated, module.training)
         self.step.micro_batches.append(batch)
@@ -191,20 +212,34 @@ class StepWatcher:
         return states | {"cuda": torch.cuda.get_rng_state(self._device)} if self._device.type == "cuda" else states
 
     def _ports(self, tensors: dict[str, Tensor]) -> dict[str, Port]:
-        values = {name: self._store(tensor) for name, tensor in tensors.items()}
+        values = {name: self._store(tensor, self._placer.activation(tensor)) for name, tensor in tensors.items()}
         return {name: Port(value, tensors[name].requires_grad) for name, value in values.items() if value is not None}
 
-    def _store(self, tensor: Tensor, full: bool | None = None) -> Value | None:
+    def _store_gradient(self, gradient: Gradient, of: Value) -> Value | None:
+        return self._store(gradient.values, self._placer.gradient(gradient.sharding, of))
+
+    def _store_weight(self, tensor: Tensor, full: bool | None = None) -> Value | None:
+        self._placer.locate(list(self._scope.sites.roots.values()))
+        return self._store(tensor, self._placer.weight(tensor), full)
+
+    def _store(self, given: Tensor, split: Split | None, full: bool | None = None) -> Value | None:
+        tensor = private.local(given)
         sparse = tensor.layout in (torch.sparse_coo, torch.sparse_csr) and tensor.numel() < 2**31
         if not (private.is_dense(tensor) or sparse):
             self.note(f"Tensors without plain memory were left out, such as a {type(tensor).__name__}.")
             return None
-        return self._opened().add(tensor, full)
+        if split is not None and split.place is not None and not split.place.divisor:
+            self.note("DTensors were left out that await another reduction than a sum or a mean.")
+            return None
+        return self._opened().add(tensor, full, split)
 
     def _opened(self) -> StepWriter:
         if self._writer is None:
             self._writer = StepWriter(
-                self._scope.path, self.step.number, self._scope.detail == "full", self._scope.known
+                folder.rank_folder(self._scope.path, self._scope.seat),
+                self.step.number,
+                self._scope.detail == "full",
+                self._scope.known,
             )
         return self._writer
 

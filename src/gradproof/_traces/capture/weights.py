@@ -42,7 +42,7 @@ class WeightWatcher:
     def before_backward(self) -> None:
         """The step's first backward begins."""
         for tensor, weight in self._with_gradients():
-            weight.stale = tensor.grad is not None and bool(tensor.grad.any())
+            weight.stale = tensor.grad is not None and bool(private.local(tensor.grad).any())
 
     def after_backward(self, final: bool) -> None:
         """Another backward may follow, so a sketch will do, unless no optimizer is to come."""
@@ -74,7 +74,7 @@ class WeightWatcher:
         now = {names[0]: tensor for tensor, names in self._names().items()}  # a buffer may have been replaced
         for tensor, weight in self._weights.items():
             tensor = now.get(weight.name, tensor)
-            if list(tensor.shape) == weight.value.shape:
+            if list(tensor.shape) == weight.value.full_shape:
                 weight.after = self._store(tensor)
             if weight.applied is weight.gradient and weight.group is None:
                 weight.applied_scale = self._step.scale
@@ -85,11 +85,12 @@ class WeightWatcher:
     def _names(self) -> dict[Tensor, list[str]]:
         names: dict[Tensor, list[str]] = {}
         for prefix, root in self._scope.sites.roots.items():
+            resting = private.resting(root)
             for path, tensor in [
                 *root.named_parameters(remove_duplicate=False),
                 *root.named_buffers(remove_duplicate=False),
             ]:
-                names.setdefault(tensor, []).append(join(prefix, root, path))
+                names.setdefault(resting.get(id(tensor), tensor), []).append(join(prefix, root, path))
         return names
 
     def _note_stranger(self, tensor: Tensor) -> None:
@@ -111,7 +112,7 @@ class WeightWatcher:
         return [
             (tensor, weight)
             for tensor, weight in self._weights.items()
-            if not weight.buffer and tensor.grad is not None and list(tensor.grad.shape) == weight.value.shape
+            if not weight.buffer and tensor.grad is not None and list(tensor.grad.shape) == weight.value.full_shape
         ]
 
     def _wanted(self, names: list[str]) -> bool:

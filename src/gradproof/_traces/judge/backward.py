@@ -7,11 +7,12 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from gradproof._report import Finding, Kind
-from gradproof._traces.judge import culprits, gaps
+from gradproof._traces.judge import culprits
 from gradproof._traces.judge.forward import Frame
-from gradproof._traces.judge.gaps import Gap
 from gradproof._traces.judge.pairing import Couple, Link, Pair
 from gradproof._traces.judge.scene import GROWTH, ROLES, Scene, rounding, typical
+from gradproof._traces.store import gaps
+from gradproof._traces.store.gaps import Gap
 from gradproof._traces.store.steps import Value
 
 
@@ -215,7 +216,7 @@ class Backward:
         bad = [bool(value and value.bad) for value in (a, b)]
         if bad[0] != bad[1]:
             message = f"NaN or infinity first appears in {what}, and only in the {ROLES[bad[1]]}."
-            return scene.finding(Kind.NON_FINITE_GRADIENT, message, "backward", owner)
+            return scene.finding(Kind.NON_FINITE_GRADIENT, message, "backward", owner, evidence=gaps.ranks(a, b))
         if gap.same_bits or any(bad) or (gap.relative <= limit and not scene.history.exact):
             return None
         found = self._finding(owner, target, gap, limit, flow)

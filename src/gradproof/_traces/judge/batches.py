@@ -8,9 +8,9 @@ import torch
 
 from gradproof._engine import measures
 from gradproof._report import Draft, Finding, Kind
-from gradproof._traces.judge import gaps
 from gradproof._traces.judge.scene import GROWTH, ROLES, Scene, rounding
-from gradproof._traces.store.steps import Call, MicroBatch, Port, Step, Value
+from gradproof._traces.store import gaps
+from gradproof._traces.store.steps import NO_DATA, Call, MicroBatch, Port, Step, Value
 
 Both = tuple[MicroBatch, MicroBatch]
 
@@ -58,7 +58,7 @@ def judge(scene: Scene, pairs: list[Both], neighbour: Callable[[int, int], Step 
             # An input may be an earlier result of the model, as a recurrent state is.
             carried = GROWTH * scene.history.levels.get(None, 0.0) + (rounding(eps) if index else 0.0)
             limit = 0.0 if not eps else max(eps, 1e-6 if eps > 1e-10 else 1e-13) + min(carried, 0.1)
-            if _NO_DATA in (a.digest, b.digest):
+            if NO_DATA in (a.digest, b.digest):
                 if abs(a.norm - b.norm) > (limit + 1e-6) * max(a.norm, b.norm):
                     found[link.name] = "has other values"
             elif not (gap := scene.values(link)).same_bits and (
@@ -104,12 +104,9 @@ def _cause(scene: Scene, both: Both, neighbour: Callable[[int, int], Step | None
     return "Look at the data loader, its seed and its preprocessing."
 
 
-_NO_DATA = "joined from sketches"
-
-
 def has_data(port: Port) -> bool:
     """False for a tensor that was joined from sketches, of which only the norm is known."""
-    return port.value.digest != _NO_DATA
+    return port.value.digest != NO_DATA
 
 
 def _joined(batches: list[MicroBatch]) -> MicroBatch:
@@ -141,7 +138,7 @@ def _joined_ports(rows: list[dict[str, Port]], keep: bool = False) -> dict[str, 
     for name in [name for name in rows[0] if all(name in row for row in rows)]:
         ports = [row[name] for row in rows]
         value = _joined_values([port.value for port in ports])
-        if value is not None and (keep or value.digest != _NO_DATA):
+        if value is not None and (keep or value.digest != NO_DATA):
             gradients = [port.gradient for port in ports if port.gradient is not None]
             gradient = _joined_values(gradients) if len(gradients) == len(ports) else None
             found[name] = Port(value, ports[0].tracked, gradient, any(port.mixed for port in ports))
@@ -157,6 +154,6 @@ def _joined_values(values: list[Value]) -> Value | None:
     shape = [sum(value.shape[0] for value in values), *first.shape[1:]]
     norm, bad = measures.total(value.norm for value in values), sum(value.bad for value in values)
     if not all(value.whole for value in values):
-        return Value(first.dtype, shape, _NO_DATA, norm, bad)
+        return Value(first.dtype, shape, NO_DATA, norm, bad)
     digest = hashlib.sha256("".join(value.digest for value in values).encode()).hexdigest()
     return Value(first.dtype, shape, digest, norm, bad, read=lambda: torch.cat([value.read() for value in values]))

@@ -5,12 +5,13 @@ from collections import deque
 from dataclasses import dataclass, replace
 
 from gradproof._report import Finding, Kind
-from gradproof._traces.judge import batches, gaps
-from gradproof._traces.judge.gaps import Gap
+from gradproof._traces.judge import batches
 from gradproof._traces.judge.pairing import Couple, Link, Pair
 from gradproof._traces.judge.scene import GROWTH, Scene, rounding, typical
 from gradproof._traces.judge.weights import finding as weights_finding
 from gradproof._traces.judge.weights import is_cast
+from gradproof._traces.store import gaps
+from gradproof._traces.store.gaps import Gap
 from gradproof._traces.store.steps import Port
 
 
@@ -175,7 +176,7 @@ class Forward:
             message = (
                 f"NaN or infinity first appears in {what}, in {max(a.bad, b.bad):,} elements and only in the {role}."
             )
-            return scene.finding(Kind.NON_FINITE_VALUE, message, "forward", owner)
+            return scene.finding(Kind.NON_FINITE_VALUE, message, "forward", owner, evidence=gaps.ranks(a, b))
         if gap.same_bits or (gap.relative <= limit and not scene.history.exact):
             return None
         found = self._finding(owner, frame, link, what, gap, limit)

@@ -21,9 +21,9 @@ from gradproof._overrides import announce
 from gradproof._report import Draft, Finding, GradproofError, Kind
 from gradproof._traces.judge import culprits, mirror, summary, weights
 from gradproof._traces.judge.forward import is_sealed
-from gradproof._traces.judge.gaps import Meter
 from gradproof._traces.judge.pairing import Pair, Pairing
 from gradproof._traces.judge.scene import History, Scene
+from gradproof._traces.store.gaps import Meter
 from gradproof._traces.store.sources import Source
 from gradproof._traces.store.steps import DTYPES, MicroBatch, Step
 
@@ -34,6 +34,7 @@ def run(model: nn.Module, source: Source, names: NameMap, draft: Draft) -> str:
         raise GradproofError(
             'A live reference needs a trace with detail="full". For a sketch, record the reference too.'
         )
+    summary.unfinished(source, draft)
     remarks, history = summary.Remarks(), History(equal=False)
     with Guard(0) as guard, torch.inference_mode(False), sides.no_fast_path():
         guard.keep(model)

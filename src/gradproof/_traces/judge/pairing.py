@@ -8,8 +8,8 @@ from typing import NamedTuple
 from gradproof._compare.matching import plain
 from gradproof._compare.names import NameMap
 from gradproof._engine.nested import Nested
-from gradproof._traces.judge.gaps import Meter
 from gradproof._traces.store.foreign import natural
+from gradproof._traces.store.gaps import Meter
 from gradproof._traces.store.steps import DTYPES, Call, MicroBatch, Port, Step, Value, Weight
 
 

@@ -8,8 +8,8 @@ import torch
 
 from gradproof._engine import measures, sites
 from gradproof._report import Draft, Finding, Kind
-from gradproof._traces.judge.gaps import Gap, Meter
 from gradproof._traces.judge.pairing import Couple, Link, Pair
+from gradproof._traces.store.gaps import Gap, Meter
 from gradproof._traces.store.steps import DTYPES, Step
 
 ROLES = ("reference", "candidate")

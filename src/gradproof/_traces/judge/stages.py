@@ -6,13 +6,13 @@ from typing import Any
 from gradproof._compare.names import NameMap
 from gradproof._overrides import announce
 from gradproof._report import Draft, Finding
-from gradproof._traces.judge import batches, culprits, summary, update, weights
+from gradproof._traces.judge import batches, culprits, parallel, summary, update, weights
 from gradproof._traces.judge.backward import Backward
 from gradproof._traces.judge.forward import Forward
-from gradproof._traces.judge.gaps import Meter
 from gradproof._traces.judge.pairing import Pairing
 from gradproof._traces.judge.scene import History, Scene
 from gradproof._traces.store.foreign import Flat
+from gradproof._traces.store.gaps import Meter
 from gradproof._traces.store.sources import Source
 from gradproof._traces.store.steps import Step
 
@@ -30,8 +30,9 @@ def run(sources: tuple[Source, Source], names: NameMap, exact: bool, draft: Draf
 
     for number in numbers:
         announce(f"comparing step {number}")
-        scene = Scene((sources[0].read(number), sources[1].read(number)), history, Meter(), Draft())
+        scene = Scene(parallel.read(sources, number), history, Meter(), Draft())
         found = _judge(scene, names, neighbour)
+        found = found and parallel.with_ranks(scene, found)
         for step in scene.steps:
             step.verify()
         remarks.take(scene, found, draft)

@@ -5,6 +5,7 @@ from typing import Any
 from gradproof._engine import causes
 from gradproof._report import Draft, Finding
 from gradproof._traces.judge.scene import ROLES, History, Scene, typical
+from gradproof._traces.store.ranks import Ranked
 from gradproof._traces.store.sources import Source
 from gradproof._traces.store.steps import Call, Step
 from gradproof._views.terminal import listing
@@ -14,11 +15,18 @@ def common_steps(sources: tuple[Source, Source], draft: Draft) -> list[int]:
     """The steps that both runs have."""
     common = sorted(set(sources[0].steps) & set(sources[1].steps))
     for role, source in zip(ROLES, sources, strict=True):
+        unfinished(source, draft)
         if alone := sorted(set(source.steps) - set(common)):
             draft.note(f"Only the {role} has {steps_text(alone)}.")
     if not common:
         draft.doubt("The runs have no recorded step in common. Record the same steps of both.")
     return common
+
+
+def unfinished(source: Source, draft: Draft) -> None:
+    """A step that only some ranks finished leaves the verdict open."""
+    for text in source.doubts() if isinstance(source, Ranked) else ():
+        draft.doubt(text)
 
 
 def steps_text(numbers: list[int]) -> str:

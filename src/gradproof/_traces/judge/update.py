@@ -10,9 +10,10 @@ from torch import Tensor
 
 from gradproof._engine import causes
 from gradproof._report import Finding, Kind
-from gradproof._traces.judge import culprits, gaps
+from gradproof._traces.judge import culprits
 from gradproof._traces.judge.pairing import Couple
 from gradproof._traces.judge.scene import GROWTH, ROLES, Scene, rounding
+from gradproof._traces.store import gaps
 from gradproof._traces.store.steps import Described, Weight
 
 _ELEMENTWISE = {"SGD", "Adam", "AdamW", "RMSprop", "Adagrad", "Adadelta", "Adamax", "NAdam", "RAdam", "ASGD"}

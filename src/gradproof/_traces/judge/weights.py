@@ -6,9 +6,9 @@ from dataclasses import replace
 from gradproof._compare import weights as live
 from gradproof._engine import causes
 from gradproof._report import Finding, Kind
-from gradproof._traces.judge import gaps
 from gradproof._traces.judge.pairing import Couple, Pair
 from gradproof._traces.judge.scene import GROWTH, Scene, rounding, typical
+from gradproof._traces.store import gaps
 from gradproof._traces.store.steps import Weight
 
 _SHORT_GAP = 20

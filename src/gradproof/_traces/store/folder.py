@@ -1,20 +1,30 @@
 """The folder of a trace: its file names, its JSON files, and making or clearing it."""
 
+import contextlib
 import json
 import os
 import re
 import shutil
 import zlib
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from gradproof._report import GradproofError
 
-FORMAT, VERSION = "gradproof-trace", 1
+FORMAT, VERSION = "gradproof-trace", 2
 MANIFEST, INDEX = "trace.json", "step.json"
 MAX_JSON_BYTES = 2**27
+MAX_RANKS = 2**20
 
 _STEP = re.compile(r"step-([0-9]{6,18})(\.partial)?")
+_RANK = re.compile(r"rank-([0-9]{5,7})")
+
+
+class Seat(NamedTuple):
+    """Which of a run's processes this is."""
+
+    rank: int = 0
+    size: int = 1
 
 
 def as_path(path: Any, what: str) -> Path:
@@ -22,6 +32,16 @@ def as_path(path: Any, what: str) -> Path:
     if not isinstance(path, str | os.PathLike) or not os.fspath(path) or "\0" in str(path):
         raise GradproofError(f"{what} must be a path, not {path!r:.60}.")
     return Path(os.path.expanduser(path))
+
+
+def rank_folder(root: Path, seat: Seat) -> Path:
+    """Where one process keeps its steps."""
+    return root if seat.size == 1 else root / f"rank-{seat.rank:05d}"
+
+
+def rank_numbers(root: Path) -> list[int]:
+    """The ranks that have a folder."""
+    return sorted(int(match[1]) for name in os.listdir(root) if (match := _RANK.fullmatch(name)))
 
 
 def step_folder(root: Path, number: int) -> Path:
@@ -40,50 +60,70 @@ def step_numbers(root: Path) -> list[int]:
     return sorted({int(match[1]) for match in found if match and not match[2]})
 
 
-def require_free(root: Path, overwrite: bool) -> None:
-    """Refuse a path at which something could be lost."""
+def require_free(root: Path, overwrite: bool, seat: Seat) -> None:
+    """Refuse a path at which something could be lost. The other ranks of this run may have been there already."""
     try:
-        if not os.path.lexists(root) or (root.is_dir() and not os.listdir(root)):
+        # The manifest comes before all else, so it is looked for last.
+        names = os.listdir(root) if root.is_dir() else [root.name] * os.path.lexists(root)
+        if all(seat.size > 1 and root.is_dir() and name.startswith(f".{MANIFEST}.") for name in names):
             return
         is_trace = root.is_dir() and _names_format(root / MANIFEST)
+        shared = (
+            is_trace and seat.size > 1 and f'"ranks": {seat.size}}}' in (root / MANIFEST).read_text(errors="replace")
+        )
     except OSError as error:
         raise GradproofError(f"Cannot record into {root}: {error.strerror}. Choose another path.") from error
     if not is_trace:
         raise GradproofError(f"{root} exists and is not a trace, so it is never overwritten. Choose another path.")
-    if not overwrite:
+    if not overwrite and not (shared and not os.path.lexists(rank_folder(root, seat))):
         raise GradproofError(
             f"{root} already holds a trace. Choose another path, or replace it with overwrite=True (--overwrite)."
         )
 
 
-def create(root: Path, detail: str, overwrite: bool) -> None:
-    """Make an empty trace. Files that are not the old trace's own stay."""
-    require_free(root, overwrite)
+def create(root: Path, detail: str, overwrite: bool, seat: Seat) -> None:
+    """Make an empty trace. Files that are not the old trace's own stay.
+
+    Ranks do this without waiting for one another: each clears its own folder, and the first what belongs to none.
+    """
+    require_free(root, overwrite, seat)
+    manifest = {"format": FORMAT, "version": 1, "detail": detail}
+    manifest |= {"version": VERSION, "ranks": seat.size} if seat.size > 1 else {}
+    own, draft = rank_folder(root, seat), root / f".{MANIFEST}.{seat.rank}"
     try:
         root.mkdir(parents=True, exist_ok=True)
-        for entry in root.iterdir():
-            if _STEP.fullmatch(entry.name):
-                _remove_step(entry)
-        (root / MANIFEST).unlink(missing_ok=True)
-        (root / MANIFEST).write_text(json.dumps({"format": FORMAT, "version": VERSION, "detail": detail}) + "\n")
+        if not seat.rank:
+            _remove_steps(root)
+            for old in [root / f"rank-{n:05d}" for n in rank_numbers(root) if n >= seat.size or seat.size == 1]:
+                _remove_steps(old)
+                with contextlib.suppress(OSError):
+                    old.rmdir()
+        draft.unlink(missing_ok=True)
+        draft.write_text(json.dumps(manifest) + "\n")
+        draft.replace(root / MANIFEST)
+        if own != root:
+            _remove_steps(own)
+            own.mkdir(exist_ok=True)
     except OSError as error:
         raise GradproofError(f"Cannot record into {root}: {error.strerror}. Choose another path.") from error
 
 
-def read_detail(root: Path) -> str:
-    """Check the manifest, and return whether the trace is "full" or a "sketch"."""
+def read_manifest(root: Path) -> tuple[str, int]:
+    """Check the manifest. Returns whether the trace is "full" or a "sketch", and its number of ranks."""
     path = root / MANIFEST
     manifest = _parse(root, path)
     if not isinstance(manifest, dict) or manifest.get("format") != FORMAT:
         raise GradproofError(f"{path} was not written by gradproof. Give a folder that gp.record made.")
-    version, detail = manifest.get("version"), manifest.get("detail")
+    version, detail, ranks = manifest.get("version"), manifest.get("detail"), manifest.get("ranks", 1)
     if type(version) is int and version > VERSION:
         raise GradproofError(
             f"{path} has format version {version}, and this release reads up to {VERSION}. Upgrade gradproof."
         )
     if type(version) is not int or version < 1 or detail not in ("full", "sketch"):
         raise damaged(path, "it has no valid version and detail")
-    return str(detail)
+    if type(ranks) is not int or not 0 < ranks <= MAX_RANKS:
+        raise damaged(path, f"its number of ranks is not from 1 to {MAX_RANKS:,}")
+    return str(detail), ranks
 
 
 def write_index(path: Path, data: dict[str, Any]) -> None:
@@ -152,8 +192,11 @@ def _names_format(manifest: Path) -> bool:
         return f'"{FORMAT}"'.encode() in file.read(4096)
 
 
-def _remove_step(folder: Path) -> None:
-    if folder.is_dir() and not folder.is_symlink():
-        shutil.rmtree(folder)
-    else:
-        folder.unlink()
+def _remove_steps(home: Path) -> None:
+    if home.is_symlink() and _RANK.fullmatch(home.name):
+        home.unlink()
+    for entry in home.iterdir() if home.is_dir() else ():
+        if _STEP.fullmatch(entry.name) and entry.is_dir() and not entry.is_symlink():
+            shutil.rmtree(entry)
+        elif _STEP.fullmatch(entry.name):
+            entry.unlink()

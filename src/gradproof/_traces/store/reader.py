@@ -2,6 +2,7 @@
 
 import functools
 import math
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -10,16 +11,15 @@ import torch
 from torch import Tensor
 
 from gradproof._engine import tree
-from gradproof._traces.store import codec, folder, sketch
-from gradproof._traces.store.steps import DTYPES, Call, Step, Value
+from gradproof._traces.store import codec, folder, shards, sketch
+from gradproof._traces.store.steps import DTYPES, Call, Rank, Step, Value
 
 
 class Stored:
-    """A folder that `gp.record` wrote."""
+    """The steps that one process wrote."""
 
-    def __init__(self, root: Path) -> None:
-        self._root = root
-        self.detail = folder.read_detail(root)
+    def __init__(self, root: Path, detail: str) -> None:
+        self._root, self.detail = root, detail
         self.steps = folder.step_numbers(root)
 
     def read(self, number: int) -> Step:
@@ -35,22 +35,23 @@ class Stored:
             _validate(step, number, values)
         except (codec.MalformedError, RecursionError) as error:
             raise folder.damaged(place / folder.INDEX, error) from error
-        shards = _Shards(self._root, place, values)
+        files = _Files(self._root, place, values, step)
         for index, value in enumerate(values):
-            value.read = functools.partial(shards.read, index)
-        step.verify = shards.verify
+            value.read = functools.partial(files.read, index)
+        step.verify = files.verify
         return step
 
 
-class _Shards:
-    def __init__(self, root: Path, place: Path, values: list[Value]) -> None:
-        self._root, self._place = root, place
-        self._expected = [(value.shard, value.check or value.digest, _stored_form(value)) for value in values]
+class _Files:
+    def __init__(self, root: Path, place: Path, values: list[Value], step: Step) -> None:
+        self._root, self._place, self._rank = root, place, step.rank
+        self._expected = [replace(value) for value in values]  # copies, whose `read` does not lead back here
         self._unread = set(range(len(values)))
         self._open: dict[int, Any] = {}
 
     def read(self, index: int) -> Tensor:
-        shard, digest, form = self._expected[index]
+        value = self._expected[index]
+        shard, digest = value.shard, value.check or value.digest
         path = folder.shard_file(self._place, shard)
         try:
             if shard not in self._open:
@@ -60,7 +61,9 @@ class _Shards:
         except (safetensors.SafetensorError, OSError, RuntimeError, ValueError) as error:
             raise folder.damaged(path, f"it is cut short, or is not this trace's file ({error})") from error
         self._open = dict([*self._open.items(), (shard, file)][-3:])
-        if index in self._unread and ((data.dtype, list(data.shape)) != form or sketch.digest(data) != digest):
+        if index in self._unread and (
+            (data.dtype, list(data.shape)) != _stored_form(value, self._rank) or sketch.digest(data) != digest
+        ):
             raise folder.damaged(path, "a tensor in it does not match its checksum")
         self._unread.discard(index)
         return data
@@ -71,11 +74,13 @@ class _Shards:
         self._open.clear()
 
 
-def _stored_form(value: Value) -> tuple[torch.dtype, list[int]]:
+def _stored_form(value: Value, rank: Rank | None) -> tuple[torch.dtype, list[int]]:
     dtype = DTYPES[value.dtype]
     if value.whole:
         return (dtype.to_real(), [*value.shape, 2]) if dtype.is_complex else (dtype, value.shape)
-    return torch.float64 if dtype in (torch.float64, torch.complex128) else torch.float32, [sketch.LENGTH]
+    return torch.float64 if dtype in (torch.float64, torch.complex128) else torch.float32, [
+        shards.sketch_length(value, rank)
+    ]
 
 
 def _validate(step: Step, number: int, values: list[Value]) -> None:
@@ -86,13 +91,15 @@ def _validate(step: Step, number: int, values: list[Value]) -> None:
             raise codec.MalformedError(f"it describes an impossible tensor of dtype {value.dtype!r:.30}")
         if not value.whole and value.count * (1 + DTYPES[value.dtype].is_complex) <= sketch.SMALL:
             raise codec.MalformedError("it has a sketch of a small tensor")
+        if not shards.is_possible(value, step.rank):
+            raise codec.MalformedError("it has a shard that lies outside its tensor")
     if not step.scale or not all(weight.applied_scale for weight in step.weights):
         raise codec.MalformedError("a gradient's scale is 0")
     for weight in step.weights:
         related = [v for v in (weight.after, weight.gradient, weight.applied) if v is not None]
         if (weight.group or 0) >= max(len(step.groups), weight.group is None) or not weight.names:
             raise codec.MalformedError("a weight has no name, or no group")
-        if any(value.shape != weight.value.shape for value in related):
+        if any(value.full_shape != weight.value.full_shape for value in related):
             raise codec.MalformedError(f"the shapes for {weight.name!r:.60} differ")
     for batch in step.micro_batches:
         _validate_calls(batch.calls, 0)
@@ -105,6 +112,6 @@ def _validate_calls(calls: list[Call], depth: int) -> None:
         ports = [*call.inputs.values(), *call.outputs.values()]
         if call.autocast not in (None, "float16", "bfloat16", "float32", "float64"):
             raise codec.MalformedError(f"'autocast' holds {call.autocast!r:.30}")
-        if any(port.gradient and port.gradient.shape != port.value.shape for port in ports):
+        if any(port.gradient and port.gradient.full_shape != port.value.full_shape for port in ports):
             raise codec.MalformedError(f"a gradient at {call.site!r:.60} has another shape than its tensor")
         _validate_calls(call.children, depth + 1)

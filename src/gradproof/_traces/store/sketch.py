@@ -24,6 +24,7 @@ LENGTH = PROJECTED + SAMPLES
 _FOLD, _WIDTH, _FOLD_ABOVE = 64, 2 * COLUMNS, 2**17
 _BLOCK = _FOLD * _WIDTH
 _RUN, _SUM_ABOVE = 4 * COLUMNS, 2**14
+_KEPT_ROWS = 2**18
 
 _signs: dict[int, np.ndarray] = {}
 
@@ -82,6 +83,27 @@ def summarise(values: Tensor, sketched: bool) -> Summary:
     with np.errstate(all="ignore"):
         sketch = np.concatenate([_project(folded), picked], dtype=picked.dtype)
     return summary._replace(sketch=torch.from_numpy(sketch if summary.norm < 1e30 else np.nan_to_num(sketch)))
+
+
+def projected(flat: Tensor, offset: int, total: int) -> np.ndarray:
+    """What the cleaned elements from `offset` on add to the projection of a tensor of `total` elements."""
+    unit = _BLOCK if total > _FOLD_ABOVE else COLUMNS
+    lead = offset % unit
+    head = min(len(flat), -lead % unit)
+    parts = [(torch.nn.functional.pad(flat[:head], (lead, 0)), offset - lead), (flat[head:], offset + head)]
+    found = np.zeros(PROJECTED)
+    with np.errstate(all="ignore"):
+        for part, start in parts[not head :]:
+            if len(part) and unit == _BLOCK:
+                found += _project(_folded(part, start), start // _BLOCK * 2)
+            elif len(part):
+                found += _project([part.numpy(force=True)], start // COLUMNS)
+    return found
+
+
+def places(count: int) -> np.ndarray:
+    """Where the sample of a tensor lies, in row-major order."""
+    return _places(count, torch.device("cpu")).numpy()
 
 
 def sample(values: Tensor) -> Tensor:
@@ -153,10 +175,10 @@ def _folded(part: Tensor, start: int) -> list[np.ndarray]:
     return found
 
 
-def _project(parts: list[np.ndarray]) -> np.ndarray:
+def _project(parts: list[np.ndarray], first: int = 0) -> np.ndarray:
     """In pieces too small for NumPy to start threads, which would compete with torch's."""
     rows = _padded(parts, COLUMNS).reshape(-1, COLUMNS)
-    signs, total = _sign_rows(2, 0, len(rows)), np.zeros((ROWS, COLUMNS))
+    signs, total = _sign_rows(2, first, len(rows)), np.zeros((ROWS, COLUMNS))
     for start in range(0, len(rows), 256):
         total += signs[start : start + 256].T.astype(np.float64) @ rows[start : start + 256].astype(np.float64)
     return total.ravel() / math.sqrt(ROWS)
@@ -168,15 +190,20 @@ def _padded(parts: list[np.ndarray], multiple: int) -> np.ndarray:
 
 def _sign_rows(stream: int, start: int, count: int) -> np.ndarray:
     """Rows of eight signs, from the low byte of each hash."""
+    if start + count > _KEPT_ROWS:  # a shard may lie far into its tensor
+        return _as_signs(_hashes(stream, count, start))
     if len(_signs.get(stream, ())) < start + count:
-        hashes = _hashes(stream, 2 * (start + count)).astype(np.uint8)
-        _signs[stream] = np.unpackbits(hashes[:, None], axis=1, bitorder="little").astype(np.float32) * 2 - 1
+        _signs[stream] = _as_signs(_hashes(stream, 2 * (start + count)))
     return _signs[stream][start : start + count]
 
 
-def _hashes(stream: int, count: int) -> np.ndarray:
+def _as_signs(hashes: np.ndarray) -> np.ndarray:
+    return np.unpackbits(hashes.astype(np.uint8)[:, None], axis=1, bitorder="little").astype(np.float32) * 2 - 1
+
+
+def _hashes(stream: int, count: int, start: int = 0) -> np.ndarray:
     """SplitMix64 from the seed `stream`. Unlike a library's generator, it cannot change between releases."""
-    x = np.arange(1, count + 1, dtype=np.uint64) * np.uint64(0x9E3779B97F4A7C15) + np.uint64(stream)
+    x = np.arange(start + 1, start + count + 1, dtype=np.uint64) * np.uint64(0x9E3779B97F4A7C15) + np.uint64(stream)
     x = (x ^ (x >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
     x = (x ^ (x >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
     result: np.ndarray = x ^ (x >> np.uint64(31))

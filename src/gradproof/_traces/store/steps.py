@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import torch
 from torch import Tensor
@@ -14,7 +14,50 @@ from gradproof._traces.store import sketch
 
 DTYPES = {measures.dtype_name(dtype): dtype for dtype in vars(torch).values() if isinstance(dtype, torch.dtype)}
 
+NO_DATA = "joined from sketches"
+"""The digest of a tensor of which only the norm is known."""
+
 PRIVATE = {"stored": False}
+
+
+@dataclass
+class Place:
+    """Where a rank's tensor lies within a DTensor of `shape`.
+
+    Attributes:
+        term: If the ranks hold terms of a sum, the number of this one from 1.
+        divisor: What that sum is divided by.
+    """
+
+    shape: list[int]
+    start: list[int]
+    term: int = 0
+    divisor: int = 1
+
+
+@dataclass
+class Rank:
+    """One process of a distributed run, on a grid of data-parallel groups by model-parallel shards.
+
+    Attributes:
+        job: The launcher's id of the run, if it has one.
+        guessed: The model has no wrapper and no DTensor, so the ranks are only presumed to be data-parallel.
+    """
+
+    data: int = 0
+    data_size: int = 1
+    model: int = 0
+    model_size: int = 1
+    job: str = ""
+    guessed: bool = False
+
+
+class Holder(NamedTuple):
+    """The ranks that hold one part of a joined tensor."""
+
+    ranks: list[int]
+    start: list[int]
+    value: "Value"
 
 
 @dataclass(eq=False)
@@ -26,7 +69,13 @@ class Value:
         norm: Of its cleaned values.
         bad: How many elements are NaN or +inf.
         check: The digest of its sketch, when that is all that was kept.
+        place: For a shard of a DTensor, or a tensor that came out of one.
+        cuts: The ways in which the ranks may have split it, the likeliest first: for the model-parallel ranks and the
+            data-parallel ones, the dim counted from 1, or 0 for none. Its sketch has a part for each.
         read: Gives the packed values, or else the sketch.
+        holders: For a tensor that was joined from ranks, its parts.
+        copies: If ranks that should hold the same values do not, each version of it, this one too.
+        unreduced: It is the sum of plain tensors that the model-parallel ranks hold.
     """
 
     dtype: str
@@ -36,7 +85,12 @@ class Value:
     bad: int = 0
     shard: int = 0
     check: str | None = None
+    place: Place | None = None
+    cuts: list[list[int]] = field(default_factory=list)
     read: Callable[[], Tensor] = field(default=lambda: torch.empty(0), metadata=PRIVATE)
+    holders: list[Holder] = field(default_factory=list, metadata=PRIVATE)
+    copies: "list[Value]" = field(default_factory=list, metadata=PRIVATE)
+    unreduced: bool = field(default=False, metadata=PRIVATE)
 
     @classmethod
     def of(cls, load: Callable[[], Tensor]) -> "Value":
@@ -56,6 +110,11 @@ class Value:
     def count(self) -> int:
         """The number of elements."""
         return math.prod(self.shape)
+
+    @property
+    def full_shape(self) -> list[int]:
+        """The shape of the DTensor that it is a part of, or else its own."""
+        return self.place.shape if self.place else self.shape
 
     @property
     def rms(self) -> float:
@@ -209,6 +268,7 @@ class Step:
         scale: The gradient scaler's factor.
         skips: The steps up to this one that the scaler skipped.
         interrupted: An exception ended it.
+        rank: For one rank's part of a step, and for a step joined from them that of the first.
         ordered: The calls are in the order of execution, which a foreign dump may not tell.
         complete: It has each call's inputs and the weights, which a foreign dump has not.
         verify: Reads whatever has not been read, and raises if it is damaged.
@@ -225,6 +285,7 @@ class Step:
     skips: list[int] = field(default_factory=list)
     interrupted: bool = False
     notes: list[str] = field(default_factory=list)
+    rank: Rank | None = None
     ordered: bool = field(default=True, metadata=PRIVATE)
     complete: bool = field(default=True, metadata=PRIVATE)
     verify: Callable[[], None] = field(default=lambda: None, metadata=PRIVATE)

@@ -8,7 +8,7 @@ import safetensors.torch
 from torch import Tensor
 
 from gradproof._engine import measures, private
-from gradproof._traces.store import codec, folder, sketch
+from gradproof._traces.store import codec, folder, shards, sketch
 from gradproof._traces.store.steps import Step, Value
 
 _SHARD_BYTES = 2**24
@@ -16,11 +16,12 @@ _ALONE_BYTES = 2**19
 
 
 class Known(NamedTuple):
-    """A tensor that has been stored. The weak reference keeps its storage's id from being reused."""
+    """A stored tensor, with its sketch as `data`. The weak reference keeps its storage's id from being reused."""
 
     summary: sketch.Summary
     value: Value | None
     storage: private.StorageWeakRef
+    data: Tensor | None
 
 
 class StepWriter:
@@ -36,24 +37,38 @@ class StepWriter:
         self._waiting_bytes = self._shards = 0
         self._partial.mkdir(exist_ok=True)
 
-    def add(self, tensor: Tensor, full: bool | None = None) -> Value:
+    def add(self, tensor: Tensor, full: bool | None = None, split: shards.Split | None = None) -> Value:
         """Store a tensor, unless the same memory was stored with the same contents."""
         values = sketch.packed(tensor)
         whole = (self._full if full is None else full) or values.numel() <= sketch.SMALL
         dense = private.is_dense(tensor)
         storage = (tensor if dense else values).untyped_storage()
         place = (tensor.storage_offset(), tensor.stride(), tensor.is_conj(), tensor.is_neg()) if dense else None
-        key = private.storage_id(storage), private.version(tensor), place, tensor.dtype, tensor.shape, whole
+        key = (
+            private.storage_id(storage),
+            private.version(tensor),
+            place,
+            tensor.dtype,
+            tensor.shape,
+            whole,
+            repr(split),
+        )
         known = self.known.get(key) or self._earlier.get(key)
         # The version counter misses writes by raw kernels and through `.data`.
         if known is None or not sketch.still_fits(known.summary, values):
-            known = Known(sketch.summarise(values, sketched=not whole), None, private.StorageWeakRef(storage))
+            frames = split.frames(list(tensor.shape)) if split else []
+            partial = any(frame.shape != list(tensor.shape) for frame in frames)
+            summary = sketch.summarise(values, sketched=not (whole or partial))
+            data = shards.sketch_of(values, frames) if partial and not whole else summary.sketch
+            known = Known(summary, None, private.StorageWeakRef(storage), data)
         if known.value is None or known.value not in self._numbers:
-            digest, norm, bad, sketched = known.summary
+            digest, norm, bad, _ = known.summary
             value = Value(measures.dtype_name(tensor.dtype), list(tensor.shape), digest, norm, bad)
-            value.check = None if sketched is None else sketch.digest(sketched)
+            value.check = None if known.data is None else sketch.digest(known.data)
+            if split is not None:
+                value.place, value.cuts = split.place, split.cuts
             self._numbers[value] = len(self._numbers)
-            self._store(value, values if sketched is None else sketched)
+            self._store(value, values if known.data is None else known.data)
             self.known[key] = known._replace(value=value)
             return value
         return known.value

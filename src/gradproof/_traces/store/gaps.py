@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from gradproof._engine import causes, measures
-from gradproof._traces.store import sketch
+from gradproof._traces.store import shards, sketch
 from gradproof._traces.store.steps import Value
 
 
@@ -82,7 +82,47 @@ def share_beyond(a: Value, b: Value, limit: float, scales: tuple[float, float] =
 
 
 def element(a: Value | None, b: Value | None, scales: tuple[float, float] = (1.0, 1.0)) -> dict[str, Any]:
-    """The worst element and a heat map, where both tensors are whole."""
+    """Where two tensors differ: on which ranks, and if both are whole the worst element and a heat map."""
+    return _worst(a, b, scales) | ranks(a, b, scales)
+
+
+def ranks(a: Value | None, b: Value | None, scales: tuple[float, float] = (1.0, 1.0)) -> dict[str, Any]:
+    """The "ranks" that hold the difference, and the "run" that they belong to: the one whose copies differ."""
+    side = 0 if a is not None and a.holders and (b is None or not b.holders or (a.copies and not b.copies)) else 1
+    value, other = (a, b)[side], (a, b)[1 - side]
+    if value is None or not value.holders:
+        return {}
+    errors: dict[int, float] = {}
+    for version in value.copies or [value]:
+        for holder, error in zip(
+            version.holders, _by_holder(version, other, scales[side] / scales[1 - side]), strict=True
+        ):
+            errors |= {rank: max(error, errors.get(rank, 0.0)) for rank in holder.ranks}
+    worst = max(errors.values())
+    guilty = sorted(rank for rank, error in errors.items() if error >= 0.1 * worst)
+    flags = {"replicas_differ": bool(value.copies), "unreduced": value.unreduced}
+    return {"ranks": guilty, "run": ("reference", "candidate")[side]} | {
+        key: True for key, flag in flags.items() if flag
+    }
+
+
+def _by_holder(value: Value, other: Value | None, scale: float) -> list[float]:
+    """The typical error within each rank's part."""
+    if value.bad > (other.bad if other else 0):
+        return [math.inf if holder.value.bad else 0.0 for holder in value.holders]
+    frames = [shards.Frame(value.shape, holder.start) for holder in value.holders]
+    if other is None or other.shape != value.shape or not value.count:
+        return [0.0] * len(frames)
+    if value.whole and other.whole:
+        error = sketch.cleaned(value.read()).double() - scale * sketch.cleaned(other.read()).double()
+        return [measures.rms(error[frame.box(h.value.shape)]) for frame, h in zip(frames, value.holders, strict=True)]
+    if len(frames) == 1:
+        return [_measure(other, value, (1.0, scale)).error]
+    error = samples(value) - scale * samples(other)
+    return [measures.rms(error[shards.owned(h.value, frame)]) for frame, h in zip(frames, value.holders, strict=True)]
+
+
+def _worst(a: Value | None, b: Value | None, scales: tuple[float, float]) -> dict[str, Any]:
     if a is None or b is None or not (a.whole and b.whole) or a.shape != b.shape or not 0 < a.count < 2**27:
         return {}
     if not (a.is_float and b.is_float):

@@ -1,0 +1,114 @@
+"""Where a rank's tensors lie in those of the whole run, found without asking any other rank."""
+
+import os
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor, nn
+
+from gradproof._engine import private
+from gradproof._traces.store.folder import Seat
+from gradproof._traces.store.shards import Split
+from gradproof._traces.store.steps import Place, Rank, Step, Value
+
+_MOST_CUTS = 4
+
+
+def seat() -> Seat:
+    """This process. Before a script has made its process group, torchrun's variables tell."""
+    if torch.distributed.is_available() and torch.distributed.is_initialized():
+        return Seat(torch.distributed.get_rank(), torch.distributed.get_world_size())
+    rank, size = os.environ.get("RANK", ""), os.environ.get("WORLD_SIZE", "")
+    return Seat(int(rank), int(size)) if rank.isdecimal() and size.isdecimal() and int(rank) < int(size) else Seat()
+
+
+class Placer:
+    """Places the tensors of one step, and sets its `rank`.
+
+    A DTensor knows its place. A plain tensor is guessed from its shape to be a part of the batch, or of a layer that
+    is split. Where that is in doubt it gets several cuts, and the reader, who sees all ranks, chooses.
+    """
+
+    def __init__(self, seat: Seat, step: Step) -> None:
+        self._seat, self._step = seat, step
+        self._known = private.WeakIdKeyDictionary()
+        self._rows = 0
+        self._shard_sizes: set[tuple[int, int]] = set()
+        self._whole_sizes: set[tuple[int, int]] = set()
+
+    def locate(self, roots: Sequence[nn.Module]) -> None:
+        """Find this rank on the grid, from the model's wrappers and meshes."""
+        if self._seat.size == 1 or self._step.rank is not None:
+            return
+        data = next(filter(None, map(private.data_parallel_ranks, roots)), None)
+        meshes = [found.ranks for root in roots for p in root.parameters() if (found := private.sharding(p))]
+        group = sorted(data or max(meshes, key=len, default=range(self._seat.size)))
+        rank, stride = self._seat.rank, group[1] - group[0] if len(group) > 1 else 1
+        within = group.index(rank), len(group)
+        across = rank // (stride * len(group)) * stride + rank % stride, self._seat.size // len(group)
+        job = os.environ.get("TORCHELASTIC_RUN_ID", "")[:64]
+        axes = (*across, *within) if meshes and not data else (*within, *across)
+        self._step.rank = Rank(*axes, job, guessed=not (data or meshes))
+        for parameter in (p for root in roots for p in root.parameters() if self._step.rank.model_size > 1):
+            for size in parameter.shape if private.sharding(parameter) else ():
+                if not size % self._step.rank.model_size:
+                    self._shard_sizes.add((-1, size // self._step.rank.model_size))
+
+    def begin(self, batch: dict[str, Tensor]) -> None:
+        """A micro-batch begins."""
+        self._rows = next((tensor.shape[0] for tensor in batch.values() if tensor.ndim), 0)
+
+    def came_from(self, tensor: Tensor, source: Tensor) -> None:
+        """A plain tensor has been taken out of a DTensor. Terms of a sum then have nobody to add them up."""
+        sharding = private.sharding(source)
+        if sharding is None or isinstance(source, nn.Parameter):
+            return
+        self._known[tensor] = (
+            None if tensor.shape == source.shape else Place(list(sharding.shape), list(sharding.start))
+        )
+        for dim, (own, whole) in enumerate(zip(tensor.shape, source.shape, strict=True)):
+            if own != whole:
+                self._shard_sizes.add((dim - tensor.ndim, own))
+        if tensor.shape == source.shape:
+            self._whole_sizes.update((dim - tensor.ndim, size) for dim, size in enumerate(tensor.shape))
+
+    def weight(self, tensor: Tensor) -> Split | None:
+        """For a parameter, a buffer or a parameter's gradient."""
+        sharding = private.sharding(tensor)
+        return None if sharding is None or self._step.rank is None else Split(_place(sharding), [], self._step.rank)
+
+    def activation(self, tensor: Tensor) -> Split | None:
+        """For a tensor at the boundary of a call."""
+        rank, sharding = self._step.rank, private.sharding(tensor)
+        if rank is None:
+            return None
+        place = _place(sharding) if sharding else self._known.get(tensor)
+        everywhere = sharding is not None and len(sharding.ranks) == self._seat.size
+        by_model = [0] if sharding or tensor in self._known or rank.model_size == 1 else self._model_cuts(tensor.shape)
+        by_data = [0] if everywhere or rank.data_size == 1 else self._data_cuts(place.shape if place else tensor.shape)
+        cuts = [[a, b] for a in by_model for b in by_data][:_MOST_CUTS]
+        return Split(place, [] if cuts == [[0, 0]] else cuts, rank)
+
+    def gradient(self, sharding: private.Sharding | None, of: Value) -> Split | None:
+        """A gradient is split as its tensor is, unless it is a DTensor and knows better."""
+        rank = self._step.rank
+        return None if rank is None else Split(_place(sharding) if sharding else of.place, of.cuts, rank)
+
+    def _model_cuts(self, shape: Sequence[int]) -> list[int]:
+        sizes = [(dim - len(shape), size) for dim, size in enumerate(shape)]
+        cuts = [len(shape) + size[0] + 1 for size in reversed(sizes) if size in self._shard_sizes]
+        # Until a tensor has left a DTensor whole, the width of the residual stream is unknown.
+        sure = cuts and self._whole_sizes and sizes[cuts[0] - 1] not in self._whole_sizes
+        return cuts if sure else [*cuts, 0]
+
+    def _data_cuts(self, shape: Sequence[int]) -> list[int]:
+        if not shape or not self._rows:
+            return [0]
+        if shape[0] == self._rows > 1:
+            return [1]
+        second = len(shape) > 2 and shape[1] == self._rows > 1  # as in [length, batch, width]
+        return [2] * second + [1] * (not shape[0] % self._rows) + [0]
+
+
+def _place(sharding: private.Sharding) -> Place:
+    return Place(list(sharding.shape), list(sharding.start), sharding.term, sharding.divisor)

@@ -1,0 +1,165 @@
+"""What one distributed trace shows without a reference: copies that differ, lost ties, and a batch fed twice."""
+
+import itertools
+from collections.abc import Iterator
+from typing import Any
+
+from gradproof._engine import causes
+from gradproof._report import Finding, Kind
+from gradproof._traces.store.gaps import Meter
+from gradproof._traces.store.ranks import ranks_text
+from gradproof._traces.store.steps import Step, Value, Weight
+
+_ROUNDING = 1e-5
+
+_MOMENTS: list[tuple[str, Any, str]] = [
+    ("value", "forward", "{name} differs by {size} between ranks that should hold the same values. {start}"),
+    (
+        "applied",
+        "backward",
+        "The gradient of {name} differs by {size} between its replicas when the optimizer gets it. {sync}",
+    ),
+    (
+        "after",
+        "update",
+        "The replicas of {name} get one gradient, but differ by {size} after the update. Compare the "
+        "ranks' optimizers.",
+    ),
+]
+
+
+class Audit:
+    """Follows the steps of a trace in order."""
+
+    def __init__(self) -> None:
+        self._twins: set[tuple[str, str]] = set()
+        self._first = True
+
+    def findings(self, step: Step) -> Iterator[Finding | None]:
+        """What a step shows, in causal order."""
+        meter = Meter()
+        if same := fed_alike(step):
+            message = (
+                f"{ranks_text(same).capitalize()} are data-parallel, but get the same batch. Give each its own part "
+                "of the data, with a DistributedSampler or a seed that depends on the rank."
+            )
+            yield Finding(
+                kind=Kind.SAME_BATCH, message=message, phase="input", step=step.number, evidence={"ranks": same}
+            )
+        yield self._replicas(step, meter)
+        yield self._ties(step, meter)
+        self._first = False
+
+    def _replicas(self, step: Step, meter: Meter) -> Finding | None:
+        for field, phase, text in _MOMENTS if not step.skipped else _MOMENTS[:1]:
+            apart = {w: size for w in step.weights if not w.buffer and (size := _spread(w, field, meter)) > _ROUNDING}
+            if apart:
+                weight = next(iter(apart))
+                value: Value = getattr(weight, field)
+                start = (
+                    "Seed the ranks alike, or broadcast it."
+                    if self._first
+                    else "It changed outside the recorded updates."
+                )
+                sync = "It is left out of the gradient sync, or an all-reduce is missing in the model."
+                if all(meter.gap(value, copy).is_scaling() for copy in value.copies if copy is not value):
+                    phase, sync = (
+                        "update" if field == "applied" else phase,
+                        "Each rank scales it by another factor, as when it clips by its own norm.",
+                    )
+                ranks = _odd_ones(value)
+                message = text.format(
+                    name=" = ".join(weight.names), size=causes.amount(apart[weight]), start=start, sync=sync
+                )
+                return Finding(
+                    kind=Kind.REPLICAS_DIFFER,
+                    message=f"{message} It shows on {ranks_text(ranks)}.",
+                    site=weight.owners[0] if len({w.owners[0] for w in apart}) == 1 else None,
+                    names=tuple(w.name for w in apart),
+                    phase=phase,
+                    step=step.number,
+                    evidence={"ranks": ranks, "error": apart[weight]},
+                )
+        return None
+
+    def _ties(self, step: Step, meter: Meter) -> Finding | None:
+        """Sharding can turn one tied weight into two, which start out equal."""
+        weights = {name: weight for weight in step.weights for name in weight.names if not weight.buffer}
+        self._twins.update(pair for weight in step.weights for pair in itertools.combinations(weight.names, 2))
+        self._twins.update(_equal_pairs(step, meter) if self._first else ())
+        for names in sorted(self._twins):
+            a, b = (weights.get(name) for name in names)
+            if a is None or b is None or a is b or a.value.shape != b.value.shape or not (a.trainable and b.trainable):
+                continue
+            before, after = (
+                meter.gap(a.value, b.value).relative,
+                meter.gap(a.after or a.value, b.after or b.value).relative,
+            )
+            if max(before, after) > _ROUNDING:
+                message = (
+                    f"{names[0]} and {names[1]} began as one tied weight, or with the same values, but are trained "
+                    f"apart and now differ by {causes.amount(max(before, after))}. Tie them again after sharding, "
+                    "before the optimizer is made."
+                )
+                phase: Any = "forward" if before > _ROUNDING else "update"
+                ranks = sorted({rank for holder in b.value.holders for rank in holder.ranks})
+                return Finding(
+                    kind=Kind.LOST_TIE,
+                    message=message,
+                    site=b.owners[0],
+                    names=names,
+                    phase=phase,
+                    step=step.number,
+                    evidence={"ranks": ranks},
+                )
+        return None
+
+
+def fed_alike(step: Step) -> list[int]:
+    """The data-parallel ranks that got the same inputs as another in every training call of a step."""
+    fed: dict[int, list[str]] = {}
+    for batch in step.micro_batches if step.rank is not None and step.rank.data_size > 1 else ():
+        for port in batch.batch.values() if batch.training else ():
+            for holder in (holder for version in port.value.copies or [port.value] for holder in version.holders):
+                for rank in holder.ranks if holder.value.count else ():
+                    fed.setdefault(rank, []).append(holder.value.digest)
+    groups: dict[tuple[str, ...], list[int]] = {}
+    for rank, digests in fed.items():
+        groups.setdefault(tuple(digests), []).append(rank)
+    share = step.rank.model_size if step.rank else 1
+    return sorted(next((ranks for ranks in groups.values() if len(ranks) > share), []))
+
+
+def _spread(weight: Weight, field: str, meter: Meter) -> float:
+    """How far the copies differ: for an update as a share of that update, since a weight hardly moves in one."""
+    value: Value | None = getattr(weight, field)
+    if value is None or not value.copies:
+        return 0.0
+    gap = max((meter.gap(value, copy) for copy in value.copies), key=lambda gap: gap.error)
+    if field == "after" and gap.relative > 4 * value.eps and (moved := meter.gap(weight.value, value).error):
+        return gap.error / moved if gap.error > 0.01 * moved else 0.0
+    return gap.relative if field != "after" and gap.relative > max(_ROUNDING, value.eps) else 0.0
+
+
+def _odd_ones(value: Value) -> list[int]:
+    """For each part, the ranks outside the largest group that agrees; on a draw, outside the first."""
+    parts: dict[tuple[int, ...], list[list[int]]] = {}
+    for holder in (holder for version in value.copies for holder in version.holders):
+        parts.setdefault(tuple(holder.start), []).append(holder.ranks)
+    return sorted(
+        {rank for groups in parts.values() for ranks in groups if ranks != max(groups, key=len) for rank in ranks}
+    )
+
+
+def _equal_pairs(step: Step, meter: Meter) -> Iterator[tuple[str, str]]:
+    """Matrices with the same values in modules of different classes. Copies of one layer are of one class."""
+    shapes: dict[tuple[int, ...], list[Weight]] = {}
+    for weight in step.weights:
+        if len(weight.value.shape) > 1 and weight.value.norm and not weight.buffer:
+            shapes.setdefault(tuple(weight.value.shape), []).append(weight)
+    for alike in shapes.values():
+        for a, b in itertools.combinations(alike, 2):
+            types = {step.module(weight.owners[0]).type for weight in (a, b)}
+            close = abs(a.value.norm - b.value.norm) <= _ROUNDING * a.value.norm
+            if close and len(types) > 1 and all(types) and meter.gap(a.value, b.value).relative <= _ROUNDING:
+                yield a.name, b.name
