@@ -224,6 +224,27 @@ def last_of_equal_maxima(buggy):
     return kernel, (lambda x: x.argmax(1)), [(draw(6, 9).round(),)]
 
 
+def mean_overflows(buggy):
+    return (lambda x: ((x if buggy else wide(x)).sum() / x.numel()).to(x.dtype)), torch.mean, [(draw(4, 32).abs(),)]
+
+
+def state_outside_ctx(buggy):
+    last = {}
+
+    def forward(x):
+        last["x"] = x.detach().clone()
+        return x.sin()
+
+    return custom(forward, lambda x, g: g * (last["x"] if buggy else x).cos()), torch.sin, [(draw(6, 5, grad=True),)]
+
+
+def float8_scale(buggy):
+    def reference(x, scale=8):
+        return (x * scale).to(torch.float8_e4m3fn)
+
+    return (lambda x: reference(wide(x), 16 if buggy else 8)), reference, [(draw(6, 20),)]
+
+
 KERNELS = {
     make.__name__: (make, kind, words)
     for make, kind, words in [
@@ -253,6 +274,9 @@ KERNELS = {
         (nan_swallowed, "wrong-value", "the reference gives NaN"),
         (in_place, "wrong-value", "new value of args[0]"),
         (repeated_indices, "wrong-value", ""),
+        (mean_overflows, "non-finite-value", "only in float16"),
+        (state_outside_ctx, "not-repeatable", "between the forward and its backward"),
+        (float8_scale, "wrong-value", ""),
         (last_of_equal_maxima, "wrong-value", ""),
     ]
 }
@@ -285,7 +309,20 @@ def _labels():
     return labels.masked_fill(labels % 5 == 0, -100)
 
 
+def _quantized_by_product(x):
+    scale = x.abs().amax(1, keepdim=True) / 127
+    return (x * scale.reciprocal()).round().clamp(-127, 127).to(torch.int8)
+
+
 HONEST = {
+    "sorted edges": (
+        lambda e, v: (e < v[:, None]).sum(1),
+        torch.searchsorted,
+        [(draw(16).sort().values, draw(10, seed=1))],
+    ),
+    "tied zeros": (_top_three, lambda x: tuple(x.topk(3)), [((draw(8, 20) - 1).relu(),)]),
+    "a reciprocal": (_quantized_by_product, lambda x: _quantized(wide(x))[0], [(draw(64, 512),)]),
+    "sparse": (lambda a, b: a.to_dense() @ b, torch.sparse.mm, [(draw(6, 7).relu().to_sparse(), draw(7, 4))]),
     "tanh from a sigmoid": (lambda x: 2 * torch.sigmoid(2 * x) - 1, torch.tanh, [(draw(8, 33, grad=True),)]),
     "naive softplus": (lambda x: (1 + x.exp()).log(), F.softplus, [(2 * draw(8, 33),)]),
     "sequential sum": (lambda x: wide(x).cumsum(1)[:, -1].to(x.dtype), lambda x: x.sum(1), [(draw(3, 500).abs(),)]),

@@ -92,7 +92,9 @@ def tensor_parallel(model, mesh, run):
         if run.layout == "sp":
             from torch.distributed.tensor.parallel import PrepareModuleInput
 
-            parallelize_module(layer.norm2, mesh, PrepareModuleInput(input_layouts=Replicate(), desired_input_layouts=Shard(1)))
+            parallelize_module(
+                layer.norm2, mesh, PrepareModuleInput(input_layouts=Replicate(), desired_input_layouts=Shard(1))
+            )
             plan |= {"norm2": SequenceParallel(), "up": ColwiseParallel(input_layouts=Shard(1))}
         parallelize_module(layer, mesh, plan)
     if run.variant == "late all-reduce":
@@ -107,7 +109,11 @@ def tensor_parallel(model, mesh, run):
 
         last.forward = forward
     if run.fault == "tie":
-        parallelize_module(model, mesh, {"embed": RowwiseParallel(input_layouts=Replicate()), "head": ColwiseParallel(output_layouts=Replicate())})
+        parallelize_module(
+            model,
+            mesh,
+            {"embed": RowwiseParallel(input_layouts=Replicate()), "head": ColwiseParallel(output_layouts=Replicate())},
+        )
 
 
 def wrapped(model, run, device):
@@ -122,10 +128,17 @@ def wrapped(model, run, device):
     mesh = init_device_mesh(device, shape, mesh_dim_names=("outer", "inner")[: len(shape)])
     if run.layout == "ddp":
         if run.fault == "sync":
-            nn.parallel.DistributedDataParallel._set_params_and_buffers_to_ignore_for_model(model, ["layers.0.up.weight"])
+            nn.parallel.DistributedDataParallel._set_params_and_buffers_to_ignore_for_model(
+                model, ["layers.0.up.weight"]
+            )
         model = nn.parallel.DistributedDataParallel(model)
         if run.fault == "sum":
-            model.register_comm_hook(None, lambda _, bucket: dist.all_reduce(bucket.buffer(), async_op=True).get_future().then(lambda done: done.value()[0]))
+            model.register_comm_hook(
+                None,
+                lambda _, bucket: (
+                    dist.all_reduce(bucket.buffer(), async_op=True).get_future().then(lambda done: done.value()[0])
+                ),
+            )
     if run.layout in ("tp", "sp"):
         tensor_parallel(model, mesh, run)
         return model, 0, 1
@@ -143,7 +156,9 @@ def local(tensor):
 
 
 def clip(parameters, own_norm):
-    norms = [p.grad.full_tensor() if hasattr(p.grad, "full_tensor") and not own_norm else local(p.grad) for p in parameters]
+    norms = [
+        p.grad.full_tensor() if hasattr(p.grad, "full_tensor") and not own_norm else local(p.grad) for p in parameters
+    ]
     factor = (0.2 / torch.stack([norm.norm() for norm in norms]).norm()).clamp(max=1)
     for parameter in parameters:
         local(parameter.grad).mul_(factor)
@@ -156,7 +171,9 @@ def train(run, folder, device="cpu"):
     if run.fault == "init" and dist.get_rank() == 1:
         local(plain.layers[1].norm1.weight.data).add_(0.01 * torch.randn(1, device=device))
     optimizer = torch.optim.AdamW(model.parameters(), lr=1e-3, foreach=False)
-    data = torch.randint(VOCABULARY, (run.steps, BATCH, LENGTH + 1), generator=torch.Generator().manual_seed(1)).to(device)
+    data = torch.randint(VOCABULARY, (run.steps, BATCH, LENGTH + 1), generator=torch.Generator().manual_seed(1)).to(
+        device
+    )
     with gp.record(model, Path(folder, run.name), optimizer=optimizer, detail=run.detail):
         for step, batch in enumerate(data):
             rows = batch[: BATCH - (run.variant == "uneven")].tensor_split(size)[0 if run.fault == "batch" else rank]
@@ -196,7 +213,9 @@ def launch(size, target, *words):
             ranks = []
             for rank, log in enumerate(logs):
                 env, file = os.environ | LOOPBACK | {"TEST_RANK": str(rank)}, stack.enter_context(log.open("w"))
-                ranks.append(subprocess.Popen(command, env=env, cwd=Path(__file__).parents[2], stdout=file, stderr=file))
+                ranks.append(
+                    subprocess.Popen(command, env=env, cwd=Path(__file__).parents[2], stdout=file, stderr=file)
+                )
                 stack.callback(ranks[-1].kill)
             codes = [process.wait(600) for process in ranks]
         outputs = [log.read_text() for log in logs]

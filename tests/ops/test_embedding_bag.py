@@ -17,6 +17,10 @@ def test_formulas_by_hand():
             weighted
         )
         assert gp.ops.embedding_bag(indices, table, combiner=combiner).item() == pytest.approx(plain)
+    for scale in (1e-30, 1e30):
+        assert gp.ops.embedding_bag(indices, table, weights=scale * weights, combiner="sqrtn").item() == pytest.approx(
+            43 / 5
+        )
     assert gp.ops.embedding_bag(indices, -table, combiner="max").item() == -1
 
 
@@ -70,7 +74,7 @@ def test_padding_is_left_out_whatever_its_row_holds(combiner, dtype):
         ({"indices": -INDICES}, r"indices\[0\] is -3"),
         ({"indices": INDICES.float()}, "int32 or int64"),
         ({"offsets": torch.tensor([1, 3])}, r"offsets\[0\] is 1"),
-        ({"offsets": torch.tensor([0, 4, 2])}, "never fall"),
+        ({"offsets": torch.tensor([0, 4, 2])}, r"offsets\[2\] is 2"),
         ({"offsets": torch.tensor([0, 9])}, r"offsets\[1\] is 9"),
         ({"offsets": None}, "a bag in each row"),
         ({"weights": torch.ones(3)}, "shaped like indices"),

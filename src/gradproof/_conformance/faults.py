@@ -122,7 +122,11 @@ class Comparison:
         if judgement.wrong.any():
             return self._fault(index, measures.wide(got).to(exact.device), exact, judgement)
         self.judged[backward] += judgement.judged
-        if not backward and (size := measures.norm(measures.finite(exact.abs().double()))):
+        if (
+            not backward
+            and measures.is_float(exact.dtype)
+            and (size := measures.norm(measures.finite(exact.abs().double())))
+        ):
             self.resolution = max(self.resolution, measures.norm(measures.finite(judgement.limit)) / size)
         return None
 

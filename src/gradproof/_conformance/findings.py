@@ -8,6 +8,7 @@ from gradproof._conformance.bench import Bench
 from gradproof._conformance.cases import Case
 from gradproof._conformance.faults import Fault
 from gradproof._conformance.probe import CLEAR, Probe
+from gradproof._conformance.sampled import Sampled
 from gradproof._conformance.shrink import shrink
 from gradproof._conformance.truth import Truth
 from gradproof._engine import frames
@@ -67,8 +68,21 @@ def explain(bench: Bench, tried: Sequence[Case], origin: list[str], draft: Draft
         draft.findings.append(
             finding(bench, small, shrunk, patterns.sentence(conditions, exceptions.get(each)), origin)
         )
+        usual = list(bench.spaces[small.space].sizes.values())
+        if isinstance(bench.spaces[small.space], Sampled) and _parts_equals(usual, small.sizes, conditions):
+            draft.note(
+                "Sizes that are equal in the sample were varied apart, since the reference accepts that. If they "
+                "must be equal, make the kernel or the reference raise."
+            )
     if left:
         draft.note(f"{len(left)} more failing cases were not looked into. Mend these first.")
+
+
+def _parts_equals(usual: list[int], sizes: Sequence[int], conditions: list[patterns.Condition]) -> bool:
+    """Whether a failure depends on sizes, and has two that the sample does not tell apart."""
+    return len(set(zip(usual, sizes, strict=True))) > len(set(usual)) and any(
+        c.axis.startswith("size ") for c in conditions
+    )
 
 
 def finding(bench: Bench, case: Case, fault: Fault, pattern: str | None, origin: list[str]) -> Finding:

@@ -78,7 +78,7 @@ def _refusals(bench: Bench, tried: Mapping[Case, str], draft: Draft) -> None:
             ]
             sort, names = (
                 ("inputs" if varied in (PLAIN, "as given") else varied),
-                [f"{key}={facts[key]!r}" for key in changed[:1]] or [f"samples[{case.space}]"],
+                [f"{key}={facts[key]!r}" for key in changed] or [f"samples[{case.space}]"],
             )
         sorts.setdefault(sort, ({}, outcome.reason))[0].update(dict.fromkeys(names))
     for sort, (found, reason) in sorts.items():

@@ -63,6 +63,7 @@ _EXACT = _STEPS | frozenset(
         "zero",
     ]
 )
+_ORDERINGS = frozenset({"sort", "topk", "kthvalue", "median", "mode"})
 _PRODUCTS = frozenset({"mul", "div"})
 _BASIC = _PRODUCTS | {"add", "sub", "rsub"}
 _NUDGE = 1e-30
@@ -115,8 +116,11 @@ class Noisy(Replay):
         role = self._roles.get(op)
         if role is None:
             return super().compute(op, tensors)
-        if role == "both":
-            tensors = [t if ref in op.writes else self._jitter(t) for ref, t in zip(op.reads, tensors, strict=True)]
+        if role in ("both", "ties"):
+            tensors = [
+                t if ref in op.writes else self._jitter(t, role == "ties")
+                for ref, t in zip(op.reads, tensors, strict=True)
+            ]
         results = super().compute(op, tensors)
         for ref in op.writes:
             if not ref.buffer.whole:
@@ -130,7 +134,10 @@ class Noisy(Replay):
 
 
 def roles(tape: Tape, sources: Sequence[Buffer]) -> dict[Op, str]:
-    """Where each operator rounds: on "both" sides, in its "result", or only where that is "inexact"."""
+    """Where each operator rounds: on "both" sides, in its "result", or only where that is "inexact".
+
+    With "ties", zeros move too.
+    """
     moving, found = set(sources), {}
     ops = [(op, private.schema(op.func).name.removesuffix("_")) for op in tape.ops()]
     stepped = any(name in _STEPS for _, name in ops)  # an exact half must stay one, to show which way it is rounded
@@ -141,6 +148,7 @@ def roles(tape: Tape, sources: Sequence[Buffer]) -> dict[Op, str]:
         moving.update(ref.buffer for ref in op.results)
         if floats and not _selects(op, name):
             found[op] = "inexact" if stepped and name in _BASIC else "result" if name in _PRODUCTS else "both"
+            found[op] = "ties" if name in _ORDERINGS else found[op]
     return found
 
 

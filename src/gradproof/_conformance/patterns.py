@@ -49,7 +49,7 @@ class Search:
         if (special := self._small.special) is not None:
             words = f"when the input holds {self._space.specials[special]}"
             found.append(Condition(words, "special", lambda case: case.special == special))
-        others = [replace(self._small, draw=self._small.draw + more) for more in (1, 2)]
+        others = [replace(centre, draw=centre.draw + more) for centre in self._centres for more in (1, 2)]
         if not self._gradual and all(self._bench.run(other).status == "passed" for other in others):
             # Other sizes bring other values, so they would pass or fail by chance.
             return [*found, *self._options(), Condition("for some values", "values", lambda case: True)]
@@ -102,6 +102,8 @@ class Search:
         what = small.target or "each tensor"
         if not failing:
             words = f"when {what} has the sample's own strides"
+        elif failing == [layouts.EXPANDED]:
+            words = f"when {what} is expanded, or perhaps whenever its slices are equal"
         elif len(failing) > 2:
             words = f"when {what} is not contiguous ({', '.join(failing)})"
         else:
@@ -116,16 +118,14 @@ class Search:
         if not passing:
             return
         spaces = self._bench.spaces
+        telling = []
         for name in self._space.fixed:
             bad, good = (
                 [repr(spaces[n].fixed.get(name, "a tensor")) for n in sorted(group)] for group in (failing, passing)
             )
-            if not set(bad) & set(good):
-                yield Condition(
-                    f"for {name}={_either(list(dict.fromkeys(bad)))}", name, lambda case: case.space in failing
-                )
-                return
+            telling += [f"{name}={_either(list(dict.fromkeys(bad)))}"] * (not set(bad) & set(good))
         words = f"for {_either([f'samples[{number}]' for number in sorted(failing)])}"
+        words = f"for {telling[0]}" if len(telling) == 1 else words + f" ({', '.join(telling)})" * bool(telling)
         yield Condition(words, "sample", lambda case: case.space in failing)
 
     def _sizes(self) -> Iterator[Condition]:
@@ -162,7 +162,13 @@ class Search:
             if verdict is not None and seen.setdefault(count, verdict) != verdict:
                 return None
         rule = _fit(seen, None)
-        if rule is None or rule[0].startswith("has"):
+        low = min(count for count, verdict in seen.items() if verdict)
+        # An edge that is no power of two is more likely that of one size, or of a value.
+        if (
+            rule is None
+            or rule[0].startswith("has")
+            or ("more" in rule[0] and low & (low - 1) and (low - 1) & (low - 2))
+        ):
             return None
         holds = rule[1]
         return Condition(

@@ -1,5 +1,6 @@
 """Asks whether other cases fail as a given one does, within a budget of work."""
 
+import math
 from dataclasses import replace
 
 from gradproof._conformance.bench import Bench
@@ -25,6 +26,7 @@ class Probe:
         assert outcome.fault is not None
         self._bench, self._family, self._strain = bench, outcome.fault.family, min(outcome.strain, CLEAR)
         self.gradual = outcome.strain < 4 * CLEAR
+        self._most = math.inf if math.isinf(outcome.strain) else 1e300
         self._largest = max(4 * BUDGET, 2.1 * bench.spaces[failing.space].cost(failing.sizes))
         self._left = max(_WORK, 8 * bench.elements.get(failing, 0))
 
@@ -34,8 +36,11 @@ class Probe:
         return fault is not None and fault.family == self._family
 
     def clearly(self, case: Case) -> bool:
-        """Whether it fails, and not by less than the first. A case shrunk to the very edge would show little."""
-        return self.fails(case) and self._bench.run(case).strain >= self._strain
+        """Whether it fails, and not by less than the first. A case shrunk to the very edge would show little.
+
+        Nor may a wrong number shrink to a NaN, which is often another bug.
+        """
+        return self.fails(case) and self._strain <= self._bench.run(case).strain <= self._most
 
     def verdict(self, case: Case, room: bool = True) -> bool | None:
         """True if it fails, False if it passes on two sets of values, with `room` to spare, and otherwise None."""

@@ -7,7 +7,17 @@ from torch import Tensor
 
 
 def floats(tensor: Tensor, shape: Sequence[int], starts: Sequence[int], generator: torch.Generator) -> Tensor:
-    """A window on the tensor. Beyond its ends come new values from the same distribution, so that nothing ties."""
+    """A window on the tensor. Sorted values, such as the edges of bins, stay sorted."""
+    result = _extended(tensor, shape, starts, generator)
+    if tensor.ndim and tensor.shape[-1] > 3 and tensor.is_floating_point() and tensor.dtype.itemsize > 1:
+        steps = tensor.diff()
+        if (steps >= 0).all() or (steps <= 0).all():
+            return result.sort(descending=bool((steps < 0).any())).values
+    return result
+
+
+def _extended(tensor: Tensor, shape: Sequence[int], starts: Sequence[int], generator: torch.Generator) -> Tensor:
+    """Beyond the tensor's ends come new values from the same distribution, so that nothing ties."""
     result = window(tensor, shape, starts)
     if all(new <= old for new, old in zip(shape, tensor.shape, strict=True)) or not tensor.is_floating_point():
         return result

@@ -51,8 +51,15 @@ class Sampled(Space):
             tensor: Tensor | None = given.detach()
             if private.is_dense(given) and (given.numel() or shape != list(given.shape)):
                 tensor = self._resized(given.detach().cpu(), shape, begins, case, generator)
-            if tensor is not None and case.draw and given.ndim and measures.is_float(given.dtype) and not self.axes:
-                tensor = measures.dense(tensor).roll(case.draw, 0)
+            if (
+                tensor is not None
+                and case.draw
+                and private.is_dense(given)
+                and given.ndim
+                and measures.is_float(given.dtype)
+                and not self.axes
+            ):
+                tensor = tensor.roll(case.draw, 0)
             if tensor is not None and measures.is_float(given.dtype) and given.dtype == self.given[0]:
                 tensor = _cast(tensor, getattr(torch, case.dtype))
             if tensor is None:

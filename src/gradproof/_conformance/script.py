@@ -84,14 +84,17 @@ def write(
     body += [f"leaf{i} = t{i}" for i, t in enumerate(tensors) if fault.backward and t.requires_grad]
     body += [f"t{i} = t{i}.clone()" for i in written if fault.graph]
     run = f"flat(kernel({', '.join(parts)}))" + (f" + [{', '.join(f't{i}' for i in written)}]" if written else "")
-    if before is not None:
+    if before is not None and not fault.backward:
         body.append(f"values = [t.clone() for t in ({''.join(name + ', ' for name in names.values())})]")
         body += [f"t{i}.copy_({_tensor(tensor)})" for i, (_, tensor) in enumerate(before.tensors())]
         body += [f"first = {run}", "kept = [output.clone() for output in first]"]
         body += [f"t{i}.copy_(values[{i}])" for i in range(len(tensors))]
-    elif fault.kind == Kind.NOT_REPEATABLE:
+    elif before is None and fault.kind == Kind.NOT_REPEATABLE:
         body += ["for _ in range(3):", f"    {run}"]
     body.append(f"outputs = {run}")
+    if before is not None and fault.backward:
+        body += [f"t{i} = {_tensor(t)}.requires_grad_({t.requires_grad})" for i, (_, t) in enumerate(before.tensors())]
+        body.append(run)
     if fault.backward:
         leaves = ", ".join(f"leaf{i}" for i, tensor in enumerate(tensors) if tensor.requires_grad)
         body += [

@@ -171,7 +171,11 @@ class Sweep:
         last = is_last(self._bench, variants[0], axis)
         # Vector widths depend on the dtype, so the last dimension gets every size in each; the others take turns.
         step = self._share * (1 if first or last else max(len(variants[0].sizes) - 1, 1))
-        sizes = [*SIZES[:-1][self._random.randrange(step) :: step], SIZES[-1], *[_LONGEST] * (first and last)]
+        sizes = [
+            *SIZES[:-1][self._random.randrange(step) :: step],
+            SIZES[-1],
+            *[_LONGEST] * (last and (first or variants[0].dtype == "float16")),
+        ]
         history: list[tuple[int, int]] = []
         for size in [0, *sizes]:
             # The first dtype keeps the usual options, and the others spread over all that the kernel takes.

@@ -16,7 +16,7 @@ from gradproof._engine import measures
 
 _FEW = 64
 _DRAWS = (0, 1, 4, 12)
-_KINK_DRAWS = 4
+_KINK_DRAWS = 5
 _RECOMPUTED = 10
 _ROW = 16
 _QUIET_ROW = 1000
@@ -89,6 +89,7 @@ class Tolerance:
         floating = measures.is_float(dtype)
         # A backward often recomputes what it needs, as flash attention does, and then errors no longer cancel.
         share = self._share * (_RECOMPUTED if index >= self._truth.count and not self._half else 1)
+        share += measures.eps(dtype) / 2 if floating and dtype.itemsize == 1 else 0.0
         level, noise = typical(size), torch.zeros_like(size)
         underflow = (
             torch.finfo(dtype).tiny * (4 * measures.eps(dtype) if dtype == torch.float16 else 1) if floating else 0
@@ -117,10 +118,12 @@ class Tolerance:
             done = count
             yield limit()
         # Opposite errors cancel wherever the result is smooth, so what remains is a jump that rounding may cross.
-        loud = self._eps * (4 if self._half else 64)
+        loud = self._eps * (12 if self._half else 64)
         jumps = torch.zeros_like(size)
         for draw in range(done, done + _KINK_DRAWS):
-            jumps = torch.maximum(jumps, (self._moved(index, loud, draw) + self._moved(index, -loud, draw)).abs())
+            up, down = self._moved(index, loud, draw), self._moved(index, -loud, draw)
+            # Whole numbers move in steps, which may cancel too. One step is all that a boundary explains.
+            jumps = torch.maximum(jumps, (up + down).abs() if floating else ((up != 0) | (down != 0)) / 2)
         if index >= self._truth.count:
             # Tied elements may share a gradient in any way. Only they move when the inputs move by next to nothing.
             moves = torch.maximum(*(self._moved(index, eps, 0).abs() for eps in (TIE, -TIE)))

@@ -76,12 +76,7 @@ class Trial:
         fault = self._forward()
         if fault is not None:
             return self._unwritten(self._forward, fault) or fault
-        truth = self._truth
-        # No gradient is defined beside a NaN.
-        usable = not any(t is not None and t.isnan().any() for t in truth.exact[: truth.count])
-        usable = usable and not any(measures.dense(tensor).isnan().any() for _, tensor in self._named)
-        differentiable = usable and any(gradient is not None for gradient in truth.exact[truth.count :])
-        if differentiable and (fault := self._both()) is not None:
+        if self._differentiable() and (fault := self._both()) is not None:
             return self._unwritten(self._both, fault) or (None if fault.backward else self._repeated()) or fault
         if self._case.layout != PLAIN:
             return None
@@ -97,8 +92,8 @@ class Trial:
         outputs = self._call(tensors)
         return self._changed(tensors, prints) or self._judged([*outputs], backward=False)
 
-    def _both(self, twice: bool = False) -> Fault | None:
-        """A forward with a graph, and its backward."""
+    def _both(self, twice: bool = False, between: Inputs | None = None) -> Fault | None:
+        """A forward with a graph, and its backward. Another forward may come `between` them."""
         tensors = [
             t.requires_grad_(given.requires_grad)
             for t, (_, given) in zip(laid_out(self._named, self._case), self._named, strict=True)
@@ -113,6 +108,8 @@ class Trial:
             if self._lenient and not any(output.requires_grad for output in outputs):
                 self._gradients, self._refusal = "unsupported", "its output has no backward"
                 return None
+            if between is not None:
+                self._call([t.detach().clone().requires_grad_(t.requires_grad) for _, t in between.tensors()])
             with self._memory():
                 gradients = pull(outputs, seeds, tensors, retain=twice)
         except call.SubjectError as error:
@@ -134,12 +131,15 @@ class Trial:
         first = [t for t in first if private.is_dense(t) and private.storage_id(t.untyped_storage()) not in given]
         kept = [output.detach().clone() for output in first]
         for tensor, (_, values) in zip(tensors, self._named, strict=True):
-            overwrite(tensor, values.detach())
+            if private.is_dense(tensor):
+                overwrite(tensor, values.detach())
         fault = self._forward(tensors)
         if fault is None and not all(map(same, first, kept)):
             text = "a second call overwrites the output of the first, so the kernel hands out memory that it reuses"
             return Fault(Kind.STALE_MEMORY, text, ("output",))
-        if fault is None or fault.family != (False, Kind.WRONG_VALUE):
+        if fault is None:
+            return self._interleaved(before)
+        if fault.family != (False, Kind.WRONG_VALUE):
             return fault
         if (stale := self._unwritten(self._forward, fault)) is not None:
             return stale
@@ -147,6 +147,23 @@ class Trial:
         if (kept and all(map(same, fresh, kept))) or self._judged([*fresh], backward=False) is None:
             return replace(fault, kind=Kind.NOT_REPEATABLE, text=f"after a call on other values, {fault.text}")
         return None  # it is wrong by itself, which the same case shows without a call before it
+
+    def _interleaved(self, other: Inputs) -> Fault | None:
+        """A model calls a kernel many times before any backward, so each call must keep its own state."""
+        if not self._differentiable() or self._both() is not None:
+            return None
+        fault = self._quietly(lambda: self._both(between=other))
+        if fault is None or not fault.backward:
+            return None
+        text = f"when another call comes between the forward and its backward, {fault.text}. Keep what it needs in ctx"
+        return replace(fault, kind=Kind.NOT_REPEATABLE, text=text)
+
+    def _differentiable(self) -> bool:
+        """Whether there are gradients to check. None is defined beside a NaN."""
+        truth = self._truth
+        values = [*truth.exact[: truth.count], *(tensor for _, tensor in self._named)]
+        spoiled = any(value is not None and measures.wide(value).isnan().any() for value in values)
+        return not spoiled and any(gradient is not None for gradient in truth.exact[truth.count :])
 
     def _repeated(self, both: bool = False) -> Fault | None:
         """The fault of the very call that passed a moment ago."""

@@ -62,7 +62,7 @@ class Truth:
         written: The numbers of the tensors that the reference changes in place.
         dtypes: The dtype of each output; None if the reference refuses the case's dtype.
         seeds: The gradient that each output gets.
-        eps: The precision of the coarsest dtype among the inputs and outputs.
+        eps: The precision of the coarsest dtype among the inputs and outputs, float8 aside.
         coarse: The reference cannot run in float64, so `exact` is only `own`.
         elements: The most that one evaluation holds.
 
@@ -91,7 +91,11 @@ class Truth:
                 raise error from error.__cause__
         given = inputs.tensors()
         self.names, self.count = [name for name, _ in outputs + given], len(outputs)
-        dtypes = [tensor.dtype for _, tensor in given + outputs if measures.is_float(tensor.dtype)]
+        dtypes = [
+            tensor.dtype
+            for _, tensor in given + outputs
+            if measures.is_float(tensor.dtype) and tensor.dtype.itemsize > 1
+        ]
         self.eps = max(map(measures.eps, dtypes), default=0.0)
         self.longest = max((size for _, tensor in given for size in (*tensor.shape, 1)), default=1)
         self.elements = sum(tensor.numel() for _, tensor in given + outputs)
@@ -161,7 +165,7 @@ class Truth:
             (t.dtype for _, t in self.inputs.tensors() if t.is_floating_point()), key=measures.eps, default=None
         )
         for output in map(measures.dense, outputs):
-            if not measures.is_float(output.dtype):
+            if not measures.is_float(output.dtype) or output.dtype.itemsize == 1:
                 seeds.append(torch.zeros_like(output))
                 continue
             seed = measures.random_signs(output, generator, None if output.is_complex() else narrow).to(output.dtype)
@@ -280,7 +284,8 @@ def same(a: Tensor | None, b: Tensor | None) -> bool:
     """Whether two tensors are equal in every element, NaN included."""
     if a is None or b is None:
         return a is b
-    a, b = measures.dense(a.detach()), measures.dense(b.detach())
+    a, b = (measures.dense(t.detach()) for t in (a, b))
+    a, b = (t.view(torch.uint8) if t.dtype.itemsize == 1 and t.is_floating_point() else t for t in (a, b))
     return (
         a.shape == b.shape
         and a.dtype == b.dtype

@@ -82,7 +82,8 @@ def device(value: Any, what: str) -> torch.device:
         torch.zeros(1, dtype=torch.float64, device=found).item()
     except Exception as error:
         reason = str(error).partition("\n")[0][:200]
-        raise GradproofError(f"Cannot compute in float64 on {what} {value}: {reason}. Try cpu or cuda.") from error
+        other = "" if str(value).startswith("cuda") else " or cuda"
+        raise GradproofError(f"Cannot compute in float64 on {what} {value}: {reason}. Try cpu{other}.") from error
     return found
 
 

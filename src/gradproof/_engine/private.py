@@ -222,6 +222,12 @@ def data_parallel_ranks(root: nn.Module) -> list[int] | None:
     return max((group.mesh_info.mesh.mesh.flatten().tolist() for group in _fsdp_groups(root)), key=len, default=None)
 
 
+def is_sharded(root: nn.Module) -> bool:
+    """Whether other ranks hold parts of a model's weights, so that its forward makes collectives."""
+    found = map(sharding, [*root.parameters(), *resting(root).values()])
+    return any(each is not None and len(each.ranks) > 1 for each in found)
+
+
 def class_name(module: nn.Module) -> str:
     """The name of a module's class, without the subclass that FSDP2 gives it."""
     return next(kind.__name__ for kind in type(module).__mro__ if not hasattr(kind, "_get_fsdp_state"))

@@ -88,6 +88,11 @@ class Subject:
 
     def adopt(self, prefix: str, module: nn.Module) -> None:
         """Name a module's call sites and tensors, and guard its state."""
+        if private.is_sharded(module):
+            raise GradproofError(
+                "The model is sharded over several ranks, which this check cannot replay. Check it before sharding, "
+                "and hold the sharded run to a single process with gp.record and gp.diff."
+            )
         for path, tensor in [*module.named_parameters(), *module.named_buffers()]:
             if nn.parameter.is_lazy(tensor):
                 raise GradproofError(

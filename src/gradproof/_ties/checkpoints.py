@@ -19,7 +19,13 @@ def judge(registry: Registry, table: Table, draft: Draft) -> None:
     gaps = []
     for group in registry.groups:
         saved = [slot for slot in group if slot in keys]
-        if len(saved) > 1 and (conflict := _conflict(saved, [table[keys[slot]]() for slot in saved])):
+        tensors = [table[keys[slot]]() for slot in saved] if len(saved) > 1 else []
+        if any(private.local(tensor).is_meta for tensor in tensors):
+            draft.doubt(
+                "The checkpoint's tied weights are on the meta device, so their values cannot be compared. Give "
+                "the saved file."
+            )
+        if tensors and (conflict := _conflict(saved, tensors)):
             message = (
                 f"The checkpoint has two values for one weight: {saved[0].name} and {conflict[0].name} {conflict[1]}. "
                 "Loading keeps whichever comes last. Untie them in the model, or choose one."

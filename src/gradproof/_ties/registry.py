@@ -45,13 +45,14 @@ class Registry:
         self.model = model
         self.slots: dict[str, Slot] = {}
         self.modules: dict[str, nn.Module] = {}
+        resting = private.resting(model)
         for path, module in model.named_modules(remove_duplicate=False):
             site = join("", model, path)
             self.modules[site] = module
             own = [*module.named_parameters("", False, False), *module.named_buffers("", False, False)]
             for key, tensor in own:
                 name, raw = (f"{prefix}.{key}" if prefix else key for prefix in (site, path))
-                self.slots[name] = Slot(name, raw, module, key, tensor)
+                self.slots[name] = Slot(name, raw, module, key, resting.get(id(tensor), tensor))
         self._slots_of: dict[int, list[Slot]] = {}
         for slot in self.slots.values():
             self._slots_of.setdefault(id(slot.tensor), []).append(slot)

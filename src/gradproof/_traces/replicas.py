@@ -53,7 +53,8 @@ class Audit:
     def _replicas(self, step: Step, meter: Meter) -> Finding | None:
         for field, phase, text in _MOMENTS if not step.skipped else _MOMENTS[:1]:
             apart = {w: size for w in step.weights if not w.buffer and (size := _spread(w, field, meter)) > _ROUNDING}
-            if apart:
+            unsynced = {w: size for w, size in apart.items() if field == "applied" and is_unsynced(w, meter)}
+            if apart := unsynced or apart:  # one such gradient changes the norm by which each rank clips the rest
                 weight = next(iter(apart))
                 value: Value = getattr(weight, field)
                 start = (
@@ -62,11 +63,8 @@ class Audit:
                     else "It changed outside the recorded updates."
                 )
                 sync = "It is left out of the gradient sync, or an all-reduce is missing in the model."
-                if all(meter.gap(value, copy).is_scaling() for copy in value.copies if copy is not value):
-                    phase, sync = (
-                        "update" if field == "applied" else phase,
-                        "Each rank scales it by another factor, as when it clips by its own norm.",
-                    )
+                if field == "applied" and not unsynced:
+                    phase, sync = "update", "Each rank scales it by another factor, as when it clips by its own norm."
                 ranks = _odd_ones(value)
                 message = text.format(
                     name=" = ".join(weight.names), size=causes.amount(apart[weight]), start=start, sync=sync
@@ -128,6 +126,11 @@ def fed_alike(step: Step) -> list[int]:
         groups.setdefault(tuple(digests), []).append(rank)
     share = step.rank.model_size if step.rank else 1
     return sorted(next((ranks for ranks in groups.values() if len(ranks) > share), []))
+
+
+def is_unsynced(weight: Weight, meter: Meter) -> bool:
+    """Whether the optimizers get gradients for it that differ by more than rounding and a factor."""
+    return weight.applied is not None and not weight.buffer and not meter.aligned(weight.applied)
 
 
 def _spread(weight: Weight, field: str, meter: Meter) -> float:

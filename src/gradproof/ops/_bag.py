@@ -98,10 +98,11 @@ def _scales(
 ) -> Tensor:
     """One over each bag's denominator, or 0 where that is 0."""
     totals = lengths = offsets.diff(append=offsets.new_full((1,), count))
+    exact = dtype if offsets.is_mps else torch.float64  # squares of float32 weights may leave its range
     terms = kept if weights is None else weights if kept is None else torch.where(kept, weights, 0)
     if terms is not None:
-        terms = terms.to(dtype).square() if root else terms.to(dtype)
+        terms = terms.to(exact).square() if root else terms.to(exact)
         bags = torch.repeat_interleave(lengths, output_size=count)
         totals = terms.new_zeros(len(offsets)).index_add(0, bags, terms)
-    safe = torch.where(totals == 0, 1, totals).to(dtype)
-    return torch.where(totals == 0, 0, safe.rsqrt() if root else safe.reciprocal())
+    safe = torch.where(totals == 0, 1, totals).to(exact)
+    return torch.where(totals == 0, 0, safe.rsqrt() if root else safe.reciprocal()).to(dtype)

@@ -75,6 +75,7 @@ def _check_values(indices: Tensor, offsets: Tensor | None, rows: int) -> None:
         lengths = offsets.long().diff(append=offsets.new_full((1,), len(indices), dtype=torch.int64))
         if (offsets[0] != 0) | (lengths.min() < 0):
             at = 0 if offsets[0] else int((lengths < 0).nonzero()[0])
+            at += bool(lengths[at] < 0 and not offsets[0] and offsets[at] <= len(indices))  # the next one falls
             raise OutOfRangeError(
                 f"offsets[{at}] is {int(offsets[at])}. Offsets say where each bag starts, so they must begin at 0, "
                 f"never fall, and stay within the {len(indices)} indices."

@@ -163,12 +163,12 @@ class Forward:
         limit = self._limit(owner, frame, at, link) if a.is_float else 0.0
         if a.is_float:
             self._recent.append(gap.relative)
-            if at is owner:
+            if at is owner and a.count > a.bad:  # NaN matching NaN shows nothing
                 scene.draft.compared(measure := 0.0 if scene.history.exact else min(limit, 1.0))
                 row = scene.rows[at.candidate.site]
                 if gap.relative >= row.get("error", 0.0):
                     row |= {"error": gap.relative, "honest": measure}
-        elif at is owner:
+        elif at is owner and a.count:
             scene.draft.compared(0.0)
         what = f"its {link.name}" if at is owner else f"the {link.name} that it passes to {at.site or 'the model'}"
         if bool(a.bad) != bool(b.bad):

@@ -5,14 +5,14 @@ from dataclasses import replace
 from typing import Any
 
 from gradproof._report import Finding, Kind
+from gradproof._traces import replicas
 from gradproof._traces.judge.pairing import Couple, Pair
 from gradproof._traces.judge.scene import ROLES, Scene
-from gradproof._traces.replicas import fed_alike
 from gradproof._traces.store import gaps
 from gradproof._traces.store.joining import Joiner
 from gradproof._traces.store.ranks import Ranked, ranks_text
 from gradproof._traces.store.sources import Source
-from gradproof._traces.store.steps import Step, Value
+from gradproof._traces.store.steps import Step, Value, Weight
 
 
 def read(sources: tuple[Source, Source], number: int) -> tuple[Step, Step]:
@@ -71,10 +71,14 @@ def _conventions(steps: list[Step]) -> tuple[bool, bool]:
     return True, True
 
 
-def with_ranks(scene: Scene, found: Finding) -> Finding:
+def with_ranks(scene: Scene, found: Finding | None) -> Finding | None:
     """Name the ranks of a finding, and what usually causes it in parallel code."""
     if not any(step.rank for step in scene.steps):
         return found
+    if found is None or found.phase == "update":
+        found = _unsynced(scene) or found
+    if found is None:
+        return None
     couple = next((c for c in scene.couples if found.names[:1] == (c.candidate.name,)), None)
     if couple is not None and found.phase == "update":
         found = replace(found, evidence=found.evidence | _update_ranks(scene, couple, found))
@@ -87,6 +91,21 @@ def with_ranks(scene: Scene, found: Finding) -> Finding:
     where = f"every rank of the {ROLES[side]}" if ranks == everyone else f"{ranks_text(ranks)} of the {ROLES[side]}"
     evidence = found.evidence | {"ranks": ranks, "run": ROLES[side]}
     return replace(found, message=f"{found.message} It shows on {where}.", evidence=evidence)
+
+
+def _unsynced(scene: Scene) -> Finding | None:
+    """Replicas agree to the last bits, so this shows even where half precision hides it from the other run."""
+    for side in (1, 0) if not any(step.skipped for step in scene.steps) else ():
+        if apart := [c for c in scene.couples if replicas.is_unsynced(c[side], scene.meter)]:
+            evidence = gaps.ranks(apart[0].reference.applied, apart[0].candidate.applied) | {
+                "replicas_differ": True,
+                "run": ROLES[side],
+            }
+            names, homes = tuple(c.candidate.name for c in apart), scene.homes[apart[0]]
+            return scene.finding(
+                Kind.DIFFERENT_GRADIENT, "", "backward", next(iter(homes), None), names=names, evidence=evidence
+            )
+    return None
 
 
 def _update_ranks(scene: Scene, couple: Couple, found: Finding) -> dict[str, Any]:
@@ -134,10 +153,7 @@ def _reduction(scene: Scene, found: Finding, couple: Couple | None) -> Finding |
     clipping = found.evidence.get("cause") == "clipping"
     if couple is None or not (clipping or found.kind == Kind.DIFFERENT_GRADIENT):
         return None
-    a, b = couple
-    gap = scene.meter.gap(a.gradient, b.gradient, scene.scales)
-    if clipping:
-        gap = scene.meter.gap(a.applied, b.applied, (a.applied_scale, b.applied_scale))
+    b, gap = couple.candidate, _gradient_gap(scene, couple, clipping)
     for side in (1, 0):
         size = grid.data_size if (grid := scene.steps[side].rank) else 1
         ratio = gap.ratio if side or not gap.ratio else 1 / gap.ratio
@@ -151,16 +167,28 @@ def _reduction(scene: Scene, found: Finding, couple: Couple | None) -> Finding |
                     f"{ROLES[side]}'s gradients are {words.format(size)}."
                 )
                 evidence = found.evidence | {"cause": "reduction", "run": ROLES[side]}
+                alike = [
+                    c for c in scene.couples if abs(_gradient_gap(scene, c, clipping).ratio / gap.ratio - 1) < 0.05
+                ]
+                if len({c.candidate.owners[0] for c in alike}) > 1:
+                    found = replace(found, site=None, source=None, names=tuple(c.candidate.name for c in alike))
                 return replace(
                     found, kind=Kind.DIFFERENT_GRADIENT, phase="backward", message=message, evidence=evidence
                 )
     return None
 
 
+def _gradient_gap(scene: Scene, couple: Couple, applied: bool) -> gaps.Gap:
+    a, b = couple
+    if applied:
+        return scene.meter.gap(a.applied, b.applied, (a.applied_scale, b.applied_scale))
+    return scene.meter.gap(a.gradient, b.gradient, scene.scales)
+
+
 def _hinted(scene: Scene, found: Finding, couple: Couple | None) -> Finding:
     differ, hint = found.evidence.get("replicas_differ"), ""
     if found.kind == Kind.DIFFERENT_BATCH:
-        same = next(filter(None, map(fed_alike, scene.steps)), None)
+        same = next(filter(None, map(replicas.fed_alike, scene.steps)), None)
         hint = "A single process's batch must be the data-parallel ranks' batches in rank order."
         hint = (
             f"{ranks_text(same).capitalize()} get the same batch: give each its own part of the data." if same else hint
@@ -180,7 +208,7 @@ def _hinted(scene: Scene, found: Finding, couple: Couple | None) -> Finding:
     return replace(found, message=f"{found.message} {hint}".strip())
 
 
-def _clipped_apart(weight: Any) -> bool:
+def _clipped_apart(weight: Weight) -> bool:
     if weight.gradient is None or weight.applied is None:
         return False
     before = {rank: holder.value.norm for holder in weight.gradient.holders for rank in holder.ranks}

@@ -31,8 +31,7 @@ def run(sources: tuple[Source, Source], names: NameMap, exact: bool, draft: Draf
     for number in numbers:
         announce(f"comparing step {number}")
         scene = Scene(parallel.read(sources, number), history, Meter(), Draft())
-        found = _judge(scene, names, neighbour)
-        found = found and parallel.with_ranks(scene, found)
+        found = parallel.with_ranks(scene, _judge(scene, names, neighbour))
         for step in scene.steps:
             step.verify()
         remarks.take(scene, found, draft)

@@ -68,6 +68,11 @@ class Meter:
             self._known[a, b, scales] = _measure(a, b, scales)
         return self._known[a, b, scales]
 
+    def aligned(self, value: Value) -> bool:
+        """Whether all copies of a value point the same way. Clipping may scale each by another factor."""
+        found = (self.gap(value, copy) for copy in value.copies)
+        return all(gap.error**2 - gap.along**2 <= (max(1e-3, 2 * value.eps) * gap.size) ** 2 for gap in found)
+
 
 def samples(value: Value, scale: float = 1.0) -> Tensor:
     """The elements at the places that a sketch keeps, in float64."""

@@ -144,7 +144,9 @@ class Joiner:
 
     def _weight(self, weights: list[Weight], other: Weight | None) -> Weight | None:
         first = weights[0]
-        reading = self._reading(self._held([weight.value for weight in weights]), other.value if other else None, data=False)
+        reading = self._reading(
+            self._held([weight.value for weight in weights]), other.value if other else None, data=False
+        )
 
         def join(field: str, how: Callable[..., Value | None] = self._copy) -> Value | None:
             held = self._held([getattr(weight, field) for weight in weights])
@@ -163,7 +165,7 @@ class Joiner:
         gradient, applied, after = join("gradient"), join("applied"), join("after")
         if first.buffer:  # running statistics follow each rank's own batch
             value, after = (v and (v.copies or [v])[0] for v in (value, after))
-        elif gradient is not None and gradient.copies and applied is not None and self._agree(applied):
+        elif gradient is not None and gradient.copies and applied is not None and self._meter.aligned(applied):
             # The ranks' own gradients were put together after the backward.
             gradient = join("gradient", functools.partial(self._tensor, over_data=True, divisor=self._factor))
         assert value is not None
@@ -211,11 +213,6 @@ class Joiner:
             self._made[key] = assembly.assembled(held, reading, over_model, over_data, divisor)
         value = self._made[key]
         return value and max(value.copies or [value], key=lambda v: (v.bad, len(v.copies) and self._distance(other, v)))
-
-    def _agree(self, value: Value) -> bool:
-        """Whether all copies point the same way. Clipping may scale each by another factor."""
-        found = [self._meter.gap(value, copy) for copy in value.copies]
-        return all(gap.relative < 1e-4 or gap.is_scaling() for gap in found)
 
     def _distance(self, a: Value | None, b: Value | None) -> float:
         comparable = a is not None and b is not None and a.shape == b.shape and a.digest != NO_DATA
