@@ -33,6 +33,7 @@ bench: $(VENV)/.installed-dev
 	$(BIN)/python -m benchmarks.sweeps
 	$(BIN)/python -m benchmarks.embedding_bag
 	$(BIN)/python -m benchmarks.recording
+	$(BIN)/python -m benchmarks.distributed
 	$(BIN)/python -m benchmarks.explanation
 
 $(VENV)/.installed: pyproject.toml

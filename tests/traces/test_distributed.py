@@ -7,7 +7,10 @@ import shutil
 import socket
 import subprocess
 import sys
+import threading
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
+from functools import partial
 
 import pytest
 import torch
@@ -16,6 +19,7 @@ from hypothesis import strategies as st
 
 import gradproof as gp
 from gradproof._traces.overview import overview
+from gradproof._traces.store import folder as files
 from gradproof._traces.store import shards, sketch
 from gradproof._traces.store.steps import Value
 from tests.cases import parallel
@@ -204,6 +208,20 @@ def test_sketches_of_shards_add_up(shape, data):
         frame = shards.Frame(list(shape), [start * (other == dim) for other in range(len(shape))])
         total = total + shards.part(Value.of(piece.contiguous), None, frame)
     torch.testing.assert_close(total, sketch.summarise(whole, sketched=True).sketch, rtol=1e-4, atol=1e-3)
+
+
+def test_ranks_make_one_folder_without_waiting_for_each_other(tmp_path):
+    def arrive(root, overwrite, rank):
+        barrier.wait()
+        files.create(root, "sketch", overwrite, files.Seat(rank, 8))
+        (files.rank_folder(root, files.Seat(rank, 8)) / "step-000000").mkdir()
+
+    barrier = threading.Barrier(8)
+    with ThreadPoolExecutor(8) as pool:
+        for number in range(100):
+            for overwrite in (False, True):
+                list(pool.map(partial(arrive, tmp_path / str(number), overwrite), range(8)))
+                assert len(list((tmp_path / str(number)).glob("rank-*/step-000000"))) == 8
 
 
 def in_each_rank(folder):

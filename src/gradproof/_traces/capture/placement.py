@@ -32,9 +32,10 @@ class Placer:
     def __init__(self, seat: Seat, step: Step) -> None:
         self._seat, self._step = seat, step
         self._known = private.WeakIdKeyDictionary()
+        self._guessed = private.WeakIdKeyDictionary()
+        self._open: dict[tuple[int, ...], int] = {}
         self._rows = 0
         self._shard_sizes: set[tuple[int, int]] = set()
-        self._whole_sizes: set[tuple[int, int]] = set()
 
     def locate(self, roots: Sequence[nn.Module]) -> None:
         """Find this rank on the grid, from the model's wrappers and meshes."""
@@ -66,11 +67,12 @@ class Placer:
         self._known[tensor] = (
             None if tensor.shape == source.shape else Place(list(sharding.shape), list(sharding.start))
         )
-        for dim, (own, whole) in enumerate(zip(tensor.shape, source.shape, strict=True)):
-            if own != whole:
-                self._shard_sizes.add((dim - tensor.ndim, own))
-        if tensor.shape == source.shape:
-            self._whole_sizes.update((dim - tensor.ndim, size) for dim, size in enumerate(tensor.shape))
+        dims = [dim for dim, size in enumerate(tensor.shape) if size != source.shape[dim]]
+        self._shard_sizes.update((dim - tensor.ndim, tensor.shape[dim]) for dim in dims)
+        if dims:
+            self._open[tuple(tensor.shape)] = dims[-1] + 1
+        else:  # the split layer has ended, as it does at a row-parallel one
+            self._open.clear()
 
     def weight(self, tensor: Tensor) -> Split | None:
         """For a parameter, a buffer or a parameter's gradient."""
@@ -84,7 +86,7 @@ class Placer:
             return None
         place = _place(sharding) if sharding else self._known.get(tensor)
         everywhere = sharding is not None and len(sharding.ranks) == self._seat.size
-        by_model = [0] if sharding or tensor in self._known or rank.model_size == 1 else self._model_cuts(tensor.shape)
+        by_model = [0] if sharding or tensor in self._known or rank.model_size == 1 else self._model_cuts(tensor)
         by_data = [0] if everywhere or rank.data_size == 1 else self._data_cuts(place.shape if place else tensor.shape)
         cuts = [[a, b] for a in by_model for b in by_data][:_MOST_CUTS]
         return Split(place, [] if cuts == [[0, 0]] else cuts, rank)
@@ -94,12 +96,14 @@ class Placer:
         rank = self._step.rank
         return None if rank is None else Split(_place(sharding) if sharding else of.place, of.cuts, rank)
 
-    def _model_cuts(self, shape: Sequence[int]) -> list[int]:
-        sizes = [(dim - len(shape), size) for dim, size in enumerate(shape)]
-        cuts = [len(shape) + size[0] + 1 for size in reversed(sizes) if size in self._shard_sizes]
-        # Until a tensor has left a DTensor whole, the width of the residual stream is unknown.
-        sure = cuts and self._whole_sizes and sizes[cuts[0] - 1] not in self._whole_sizes
-        return cuts if sure else [*cuts, 0]
+    def _model_cuts(self, tensor: Tensor) -> list[int]:
+        """Between a layer's split and its end, a tensor shaped like one of the shards is taken for one."""
+        if tensor not in self._guessed:
+            shape = tuple(tensor.shape)
+            likely = [dim + 1 for dim in range(len(shape)) if (dim - len(shape), shape[dim]) in self._shard_sizes]
+            sure = self._open.get(shape)
+            self._guessed[tensor] = [sure] if sure else [*likely[::-1], 0] if self._open else [0]
+        return list(self._guessed[tensor])
 
     def _data_cuts(self, shape: Sequence[int]) -> list[int]:
         if not shape or not self._rows:

@@ -63,9 +63,10 @@ def step_numbers(root: Path) -> list[int]:
 def require_free(root: Path, overwrite: bool, seat: Seat) -> None:
     """Refuse a path at which something could be lost. The other ranks of this run may have been there already."""
     try:
-        # The manifest comes before all else, so it is looked for last.
-        names = os.listdir(root) if root.is_dir() else [root.name] * os.path.lexists(root)
-        if all(seat.size > 1 and root.is_dir() and name.startswith(f".{MANIFEST}.") for name in names):
+        # Each look may be overtaken by another rank, so the order follows `create`: folder, draft, manifest.
+        if not os.path.lexists(root):
+            return
+        if root.is_dir() and all(seat.size > 1 and name.startswith(f".{MANIFEST}.") for name in os.listdir(root)):
             return
         is_trace = root.is_dir() and _names_format(root / MANIFEST)
         shared = (
