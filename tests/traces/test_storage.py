@@ -16,6 +16,8 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch import nn
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
 
 import gradproof as gp
 from gradproof._traces.store import folder, sketch
@@ -25,30 +27,36 @@ from tests.cases.training import Regression, train
 STORED = Path(__file__).parent / "stored"
 
 
-def guarded_run(path, detail):
-    """The run behind `stored/`. Its numbers come from formulas, so that no generator can change them."""
+def guarded_run(path, detail, ranks=1, rank=0):
+    """The run behind `stored/`. Its numbers come from formulas, so that no generator can change them.
+
+    Those of version 2 were recorded on two ranks.
+    """
     model = nn.Sequential(nn.Linear(4, 6), nn.Tanh(), nn.Linear(6, 2))
     for index, p in enumerate(model.parameters()):
         p.data = (torch.arange(p.numel(), dtype=torch.float64) + index).sin().view_as(p).float()
+    if ranks > 1:
+        fully_shard(model, mesh=init_device_mesh("cpu", (ranks,)))
     optimizer = torch.optim.SGD(model.parameters(), lr=0.125)
     x = torch.arange(4 * (40_000 if detail == "sketch" else 3), dtype=torch.float64).cos().view(-1, 4).float()
     with gp.record(model, path, optimizer=optimizer, detail=detail, steps=[1]):
         for _ in range(2):
             optimizer.zero_grad()
-            model(x).square().mean().backward()
+            model(x.chunk(ranks)[rank]).square().mean().backward()
             optimizer.step()
     return model, x
 
 
+@pytest.mark.parametrize("version", [1, 2])
 @pytest.mark.parametrize("detail", ["full", "sketch"])
-def test_a_trace_of_format_1_still_opens(detail, tmp_path):
+def test_a_trace_of_each_format_still_opens(version, detail, tmp_path):
     model, x = guarded_run(tmp_path, detail)
-    trace = gp.open_trace(STORED / f"v1-{detail}")
+    trace = gp.open_trace(STORED / f"v{version}-{detail}")
     assert (trace.steps, trace.detail, trace.sites(1)) == ([1], detail, ["", "0", "1", "2"])
     assert torch.allclose(trace.parameter(1, "0.weight") + trace.update(1, "0.weight"), model[0].weight, atol=1e-5)
     assert torch.allclose(trace.gradient(1, "2.bias"), model[2].bias.grad, atol=1e-5)
     assert trace.summary(1, "")["args[0]"]["rms"] == pytest.approx(float(x.square().mean().sqrt()), 1e-4)
-    assert passes(gp.diff(STORED / f"v1-{detail}", tmp_path)).resolution < 1e-2
+    assert passes(gp.diff(STORED / f"v{version}-{detail}", tmp_path)).resolution < 1e-2
 
 
 @settings(max_examples=25, deadline=None, derandomize=True)
