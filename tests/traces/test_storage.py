@@ -27,7 +27,7 @@ from tests.cases.training import Regression, train
 STORED = Path(__file__).parent / "stored"
 
 
-def guarded_run(path, detail, ranks=1, rank=0):
+def guarded_run(path, detail, rows=3, ranks=1, rank=0):
     """The run behind `stored/`. Its numbers come from formulas, so that no generator can change them.
 
     Those of version 2 were recorded on two ranks.
@@ -38,7 +38,7 @@ def guarded_run(path, detail, ranks=1, rank=0):
     if ranks > 1:
         fully_shard(model, mesh=init_device_mesh("cpu", (ranks,)))
     optimizer = torch.optim.SGD(model.parameters(), lr=0.125)
-    x = torch.arange(4 * (40_000 if detail == "sketch" else 3), dtype=torch.float64).cos().view(-1, 4).float()
+    x = torch.arange(4 * (40_000 if detail == "sketch" else rows), dtype=torch.float64).cos().view(-1, 4).float()
     with gp.record(model, path, optimizer=optimizer, detail=detail, steps=[1]):
         for _ in range(2):
             optimizer.zero_grad()
@@ -50,7 +50,7 @@ def guarded_run(path, detail, ranks=1, rank=0):
 @pytest.mark.parametrize("version", [1, 2])
 @pytest.mark.parametrize("detail", ["full", "sketch"])
 def test_a_trace_of_each_format_still_opens(version, detail, tmp_path):
-    model, x = guarded_run(tmp_path, detail)
+    model, x = guarded_run(tmp_path, detail, rows=2 + version)
     trace = gp.open_trace(STORED / f"v{version}-{detail}")
     assert (trace.steps, trace.detail, trace.sites(1)) == ([1], detail, ["", "0", "1", "2"])
     assert torch.allclose(trace.parameter(1, "0.weight") + trace.update(1, "0.weight"), model[0].weight, atol=1e-5)
