@@ -5,7 +5,7 @@ TORCH := torch==2.13.0
 # The models are small, so a process for each core beats a thread for each.
 PYTEST := OMP_NUM_THREADS=1 $(BIN)/python -m pytest -n auto --maxprocesses 8 --dist worksteal
 
-.PHONY: demo test test-all test-cuda lint bench
+.PHONY: demo test test-all test-cuda test-wheel lint bench
 
 demo: $(VENV)/.installed
 	$(BIN)/gradproof demo
@@ -15,6 +15,11 @@ test: $(VENV)/.installed-dev
 
 test-all: $(VENV)/.installed-all
 	$(PYTEST) -m "not cuda"
+	PYTHON=$(PYTHON) TORCH=$(TORCH) .ci/wheel git
+
+# The wheel, in an environment of its own with no extras, from outside the checkout.
+test-wheel:
+	PYTHON=$(PYTHON) TORCH=$(TORCH) .ci/wheel
 
 test-cuda: $(VENV)/.installed-dev
 	$(BIN)/python -m pytest -m cuda
@@ -27,14 +32,7 @@ lint: $(VENV)/.installed-dev
 
 bench: $(VENV)/.installed-dev
 	$(BIN)/python -m pip install --quiet --editable ".[bench]"
-	$(BIN)/python -m benchmarks.detection
-	$(BIN)/python -m benchmarks.cost
-	$(BIN)/python -m benchmarks.comparison
-	$(BIN)/python -m benchmarks.sweeps
-	$(BIN)/python -m benchmarks.embedding_bag
-	$(BIN)/python -m benchmarks.recording
-	$(BIN)/python -m benchmarks.distributed
-	$(BIN)/python -m benchmarks.explanation
+	$(BIN)/python -m benchmarks
 
 $(VENV)/.installed: pyproject.toml
 	$(PYTHON) -m venv $(VENV)

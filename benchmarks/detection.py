@@ -55,10 +55,14 @@ TOOLS: dict[str, Tool] = {
 }
 
 
+def without_slow_message() -> None:
+    """After a failure, fast mode builds the whole Jacobian just for its message, which may not fit the memory."""
+    torch.autograd.gradcheck.__globals__["_run_slow_mode_and_get_error"] = lambda *args, **kwargs: ""
+
+
 def main() -> None:
     warnings.simplefilter("ignore")
-    # After a failure, fast mode builds the whole Jacobian just for its message, which no machine holds at these sizes.
-    torch.autograd.gradcheck.__globals__["_run_slow_mode_and_get_error"] = lambda *args, **kwargs: ""
+    without_slow_message()
     print(f"| Tool | Bugs told from their twins, of {len(BUGS)} | Awkward healthy cases passed, of {len(HEALTHY)} |")
     print("| --- | --- | --- |")
     for name, tool in TOOLS.items():

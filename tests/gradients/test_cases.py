@@ -7,7 +7,9 @@ import gradproof as gp
 from tests.cases import awkward_cases, gradient_cases
 from tests.cases.tools import only_finding, passes
 
-SEEDS = range(20)
+SEEDS = pytest.mark.parametrize(
+    "seeds", [range(4), pytest.param(range(4, 20), marks=pytest.mark.heavy)], ids=["few", "many"]
+)
 
 
 def wrong_tensors(case):
@@ -35,34 +37,38 @@ def wrong_tensors(case):
     return found
 
 
+@SEEDS
 @pytest.mark.parametrize("name", gradient_cases.BUGS)
-def test_bug_is_found_in_the_wrong_tensors_and_no_others(name):
+def test_bug_is_found_in_the_wrong_tensors_and_no_others(name, seeds):
     case = gradient_cases.BUGS[name]
     culprit = f"args[{case['arg']}]" if isinstance(case["arg"], int) else case["arg"]
     wrong = wrong_tensors(case)
-    for seed in SEEDS:
+    for seed in seeds:
         report = gp.check_gradients(*case["make"](True), order=case["order"], seed=seed)
         assert len(report.findings) == 1, str(report)
         assert culprit in report.findings[0].names
         assert set(report.findings[0].names) == wrong
 
 
+@SEEDS
 @pytest.mark.parametrize("name", gradient_cases.BUGS)
-def test_healthy_twin_passes(name):
+def test_healthy_twin_passes(name, seeds):
     case = gradient_cases.BUGS[name]
-    for seed in SEEDS:
+    for seed in seeds:
         passes(gp.check_gradients(*case["make"](False), order=case["order"], seed=seed))
 
 
+@SEEDS
 @pytest.mark.parametrize("name", gradient_cases.HEALTHY)
-def test_awkward_healthy_gradient_passes(name):
-    for seed in SEEDS:
+def test_awkward_healthy_gradient_passes(name, seeds):
+    for seed in seeds:
         assert passes(gp.check_gradients(*gradient_cases.HEALTHY[name](), seed=seed)).resolution < 1e-5
 
 
+@SEEDS
 @pytest.mark.parametrize("name", awkward_cases.AWKWARD)
-def test_code_that_resists_another_precision_is_judged_both_ways(name):
-    for seed in SEEDS:
+def test_code_that_resists_another_precision_is_judged_both_ways(name, seeds):
+    for seed in seeds:
         fn, args = awkward_cases.AWKWARD[name]()
         passes(gp.check_gradients(fn, args, seed=seed))
         finding = only_finding(
@@ -72,8 +78,9 @@ def test_code_that_resists_another_precision_is_judged_both_ways(name):
         assert "1.01 times too large" in finding.message
 
 
-def test_torchs_own_bug_in_attention_is_found():
-    for seed in SEEDS:
+@SEEDS
+def test_torchs_own_bug_in_attention_is_found(seeds):
+    for seed in seeds:
         finding = only_finding(gp.check_gradients(*awkward_cases.attention_on_a_masked_row(), seed=seed))
         assert "ScaledDotProduct" in finding.evidence["node"]
 

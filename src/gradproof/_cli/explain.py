@@ -1,6 +1,5 @@
 """`gradproof explain`."""
 
-import difflib
 from dataclasses import replace
 from typing import Annotated, Any
 
@@ -9,7 +8,7 @@ import typer
 import gradproof
 from gradproof._cli import options, output, tables
 from gradproof._overrides import announce
-from gradproof._report import Draft, GradproofError, Report
+from gradproof._report import Draft, GradproofError, Report, closest
 from gradproof._views.terminal import listing
 
 
@@ -82,9 +81,8 @@ def _target(given: str | None, model: Any, tokenizer: Any) -> Any:
     for spelling in [f" {given}"] * (not given.startswith(" ")) + [given] if generates else ():  # the next word
         if len(ids := tokenizer.encode(spelling, add_special_tokens=False)) == 1:
             return ids[0]
-    close = ", ".join(difflib.get_close_matches(given.casefold(), labels, cutoff=0))
     raise GradproofError(
-        f"--target {given!r:.60} is not one class or one token of the model." + f" The closest: {close}." * bool(close)
+        f"--target {given!r:.60} is not one class or one token of the model." + closest(given.casefold(), labels)
     )
 
 

@@ -1,13 +1,12 @@
 """One column of a CSV file, as spreadsheets save it."""
 
 import csv
-import difflib
 import io
 import itertools
 from collections.abc import Iterator
 
 from gradproof._cli import files
-from gradproof._report import GradproofError
+from gradproof._report import GradproofError, closest
 
 MAX_BYTES = 2**26
 
@@ -28,10 +27,8 @@ def read_column(path: str, column: str, encoding: str | None, notes: list[str]) 
                 headers.append((separator, line, cells))
                 break
     if not headers:
-        close = ", ".join(map(repr, difflib.get_close_matches(column, seen - {""}, cutoff=0.3)))
         raise GradproofError(
-            f"{path} has no column {column!r:.60} in its first {_HEADER_WITHIN} rows."
-            + f" The closest: {close}." * bool(close)
+            f"{path} has no column {column!r:.60} in its first {_HEADER_WITHIN} rows." + closest(column, seen, 0.3)
         )
     problems = []
     widest = max(len(cells) for *_, cells in headers)

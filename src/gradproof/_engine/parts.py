@@ -1,6 +1,5 @@
 """`include=`: the chosen call sites as subjects of their own, on the inputs that they get in the model."""
 
-import difflib
 from collections.abc import Iterator
 from typing import Any
 
@@ -9,7 +8,7 @@ from torch import Tensor, nn
 
 from gradproof._engine import measures, tree
 from gradproof._engine.subject import Subject
-from gradproof._report import GradproofError
+from gradproof._report import GradproofError, closest
 
 
 def split(subject: Subject, globs: tuple[str, ...]) -> Iterator[Subject]:
@@ -33,9 +32,8 @@ def split(subject: Subject, globs: tuple[str, ...]) -> Iterator[Subject]:
         subject.call()
     unmatched = [glob for glob in globs if not any(sites.matches(site, [glob]) for site in seen)]
     if unmatched:
-        close = difflib.get_close_matches(unmatched[0], [site for site in seen if site], cutoff=0)
-        hint = f"The closest are {', '.join(close)}." if close else "It names modules, and this function calls none."
-        raise GradproofError(f"include={unmatched[0]!r} matches no call site that ran. {hint}")
+        hint = closest(unmatched[0], seen) or " It names modules, and this function calls none."
+        raise GradproofError(f"include={unmatched[0]!r} matches no call site that ran.{hint}")
     while calls:
         site = next(iter(calls))
         module, (args, kwargs) = calls.pop(site)

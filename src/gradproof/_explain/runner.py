@@ -1,6 +1,5 @@
 """Runs the model, and reads or replaces the outputs of the chosen call sites."""
 
-import difflib
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, NamedTuple
 
@@ -11,7 +10,7 @@ from gradproof._engine.sites import Sites
 from gradproof._explain.inputs import Inputs
 from gradproof._explain.lookups import Follower, Lookup
 from gradproof._explain.targets import Target
-from gradproof._report import GradproofError
+from gradproof._report import GradproofError, closest
 
 Change = Callable[[str, Tensor], Tensor]
 """Gets the name and the value of a site's output, and returns what the model goes on with."""
@@ -54,10 +53,9 @@ class Runner:
                 if len(glob) == 1 and (sharers := self._sharers(glob[0])):
                     glob += sharers
                     return self.discover(tensors, rows)
-                close = ", ".join(difflib.get_close_matches(glob[0], ran, cutoff=0))
                 raise GradproofError(
                     f"layers= names {glob[0]!r:.80}, but no call site of that name returned a floating-point tensor."
-                    + f" The closest: {close}." * bool(close)
+                    + closest(glob[0], ran)
                 )
         return seen
 

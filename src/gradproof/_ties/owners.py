@@ -1,13 +1,12 @@
 """`find_ties` and `Ties`: the owner map, and tying a model again from it."""
 
-import difflib
 from collections.abc import Iterable
 from dataclasses import dataclass
 
 from torch import Tensor, nn
 
 from gradproof._engine import arguments, private
-from gradproof._report import GradproofError
+from gradproof._report import GradproofError, closest
 from gradproof._ties import memory, values
 from gradproof._ties.registry import Registry, Slot, how, names, objects
 
@@ -52,10 +51,7 @@ class Ties:
     def owner(self, name: str) -> str:
         """The first name of the weight that `name` stands for. A weight that is not tied owns itself."""
         if name not in self._owners:
-            close = ", ".join(difflib.get_close_matches(str(name), self._owners, cutoff=0))
-            raise GradproofError(
-                f"The model has no parameter or buffer {name!r:.100}." + f" The closest: {close}." * bool(close)
-            )
+            raise GradproofError(f"The model has no parameter or buffer {name!r:.100}." + closest(name, self._owners))
         return self._owners[name]
 
     def restore(self, model: nn.Module, keep: str | Iterable[str] | None = None) -> None:

@@ -1,6 +1,5 @@
 """A model's parameters and buffers under every name, grouped by what they share."""
 
-import difflib
 from dataclasses import dataclass
 
 from torch import Tensor, nn
@@ -8,7 +7,7 @@ from torch.nn.utils import parametrize
 
 from gradproof._engine import private
 from gradproof._engine.sites import join
-from gradproof._report import GradproofError
+from gradproof._report import GradproofError, closest
 from gradproof._ties import memory
 
 
@@ -103,9 +102,8 @@ class Registry:
 
     def unknown(self, name: str, where: str) -> GradproofError:
         """The error for a name that the model lacks."""
-        close = ", ".join(difflib.get_close_matches(name, self.slots, cutoff=0))
         return GradproofError(
-            f"{where} names {name!r:.100}, which the model does not have." + f" The closest: {close}." * bool(close)
+            f"{where} names {name!r:.100}, which the model does not have." + closest(name, self.slots)
         )
 
 

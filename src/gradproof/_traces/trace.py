@@ -1,13 +1,12 @@
 """`open_trace`: the tensors of a recorded run."""
 
-import difflib
 import os
 from collections.abc import Iterable
 from typing import Any
 
 from torch import Tensor
 
-from gradproof._report import GradproofError
+from gradproof._report import GradproofError, closest
 from gradproof._traces.store import layout, sources
 from gradproof._traces.store.steps import Call, Port, Step, Value, Weight
 from gradproof._views.terminal import listing
@@ -153,5 +152,4 @@ def summary(port: Port, scale: float) -> dict[str, Any]:
 
 
 def _unknown(what: str, name: Any, known: Iterable[str]) -> GradproofError:
-    close = difflib.get_close_matches(str(name), list(known), cutoff=0)
-    return GradproofError(f"{what} {name!r:.80}." + f" The closest: {', '.join(map(repr, close))}." * bool(close))
+    return GradproofError(f"{what} {name!r:.80}.{closest(name, known)}")

@@ -1,6 +1,5 @@
 """`record`: counts the steps of a training run, and watches the chosen ones."""
 
-import difflib
 import os
 import re
 from collections.abc import Callable, Iterable
@@ -15,7 +14,7 @@ from torch.optim.optimizer import register_optimizer_step_post_hook, register_op
 
 from gradproof._engine import arguments, private
 from gradproof._engine.arguments import Globs
-from gradproof._report import GradproofError
+from gradproof._report import GradproofError, closest
 from gradproof._traces.capture import taps
 from gradproof._traces.capture.scope import Scope
 from gradproof._traces.capture.watcher import StepWatcher, warn
@@ -77,11 +76,8 @@ def require_matches(scope: Scope) -> None:
     ]
     for glob in scope.include or ():
         if not any(scope.sites.matches(name, [re.sub(r"#[\d*?]+$", "", glob)]) for name in names):
-            close = ", ".join(
-                difflib.get_close_matches(glob, [name for name in scope.sites.modules() if name], cutoff=0)
-            )
             raise GradproofError(
-                f"include={glob!r} matches no module of the model." + f" The closest are {close}." * bool(close)
+                f"include={glob!r} matches no module of the model.{closest(glob, scope.sites.modules())}"
             )
 
 

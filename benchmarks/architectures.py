@@ -1,0 +1,149 @@
+"""`check`, `compare` and `diff` on tiny random models from transformers, healthy and with a planted fault.
+
+Run `python -m benchmarks.architectures`; further words keep only those architectures. A healthy model is checked by
+itself, and compared and diffed over two steps against its bfloat16 copy. A fault is an error of 1% at one call site,
+drawn at random among those whose output the loss feels. It is in the backward for `check`, and in the forward or the
+backward, by a coin, for `compare` and for `diff` of sketches. It counts if the only finding is at that very site.
+"""
+
+import copy
+import random
+import sys
+import tempfile
+import warnings
+from collections import Counter
+from pathlib import Path
+
+import torch
+import transformers
+
+import gradproof as gp
+from gradproof._engine.tree import replace, tensors
+from tests.cases.architectures import ARCHITECTURES, batch, build
+from tests.cases.tools import scaled
+
+TOOLS = ("check", "compare", "diff")
+FAULTS = 3
+
+
+def loss_of(output):
+    return output[0].float().sin().mean()
+
+
+def recorded(model, path):
+    model = copy.deepcopy(model)
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
+    with gp.record(model, path, optimizer=optimizer, detail="sketch", overwrite=True):
+        for step in range(2):
+            loss_of(model(**batch(model, step))).backward()
+            optimizer.step()
+            optimizer.zero_grad()
+    return path
+
+
+def run(tool, reference, candidate, folder):
+    try:
+        if tool == "check":
+            return gp.check(candidate, (), batch(candidate))
+        if tool == "compare":
+            return gp.compare(reference, candidate, (), batch(reference))
+        return gp.diff(recorded(reference, Path(folder, "a")), recorded(candidate, Path(folder, "b")))
+    except Exception as error:
+        return error
+
+
+def sites(model):
+    """Each call below the root whose first tracked output gets a gradient, as (path, number of the call)."""
+    found, counts, model = [], Counter(), copy.deepcopy(model)
+
+    def watch(path, output):
+        site, counts[path] = (path, counts[path]), counts[path] + 1
+        for _, tensor in [pair for pair in tensors(output) if pair[1].requires_grad][:1]:
+            tensor.register_hook(lambda g: found.append(site) if g is not None and g.any() else None)
+
+    for path, module in list(model.named_modules())[1:]:
+        module.register_forward_hook(lambda _, __, output, path=path: watch(path, output))
+    loss_of(model(**batch(model))).backward()
+    return sorted(set(found))
+
+
+class Fault:
+    """Wraps a module's forward, and spoils the first tracked output of one of its calls."""
+
+    def __init__(self, module, call, phase):
+        self.module, self.call, self.phase, self.count = module, call, phase, 0
+
+    def __call__(self, *args, **kwargs):
+        output = type(self.module).forward(self.module, *args, **kwargs)
+        self.count += 1
+        if self.count - 1 != self.call:
+            return output
+        first = next(
+            tensor
+            for _, tensor in tensors(output)
+            if tensor.is_floating_point() and (tensor.requires_grad or not torch.is_grad_enabled())
+        )
+        return replace(
+            output, lambda t: t if t is not first else t * 1.01 if self.phase == "forward" else scaled(1.01)(t)
+        )
+
+    def restart(self, *_):
+        self.count = 0
+
+
+def with_fault(model, path, call, phase):
+    model = copy.deepcopy(model)
+    module = model.get_submodule(path)
+    module.forward = Fault(module, call, phase)
+    model.register_forward_pre_hook(module.forward.restart)
+    return model
+
+
+def words(result):
+    if isinstance(result, Exception):
+        return repr(result)[:300]
+    return "; ".join(f"{f.kind} at {f.site!r}: {f.message[:200]}" for f in result.findings) or result.summary
+
+
+def main(*names):
+    counts = Counter()
+    for name in names or ARCHITECTURES:
+        model, draw, family = build(name), random.Random(name), ARCHITECTURES[name][0]
+        places = sites(model)
+        counts[family, "models"] += 1
+        for tool in TOOLS:
+            with tempfile.TemporaryDirectory() as folder:
+                result = run(tool, model, model if tool == "check" else copy.deepcopy(model).bfloat16(), folder)
+                counts[family, tool] += (ok := isinstance(result, gp.Report) and result.ok)
+                if not ok:
+                    print(f"{name}, healthy, {tool}: {words(result)}", file=sys.stderr, flush=True)
+                for path, call in draw.sample(places, FAULTS):
+                    phase, site = (
+                        "backward" if tool == "check" else draw.choice(["forward", "backward"]),
+                        path + f"#{call}" * bool(call),
+                    )
+                    result = run(tool, model, with_fault(model, path, call, phase), folder)
+                    named = isinstance(result, gp.Report) and [(f.site, f.phase) for f in result.findings] == [
+                        (site, phase)
+                    ]
+                    counts[family, tool, "named"] += named
+                    if not named:
+                        print(f"{name}, {phase} of {site}, {tool}: {words(result)}", file=sys.stderr, flush=True)
+    print(
+        "| Family | Models | Healthy: `check`, `compare`, `diff` pass | Faults for each | Named exactly by each |\n|"
+        + " --- |" * 5
+    )
+    families = list(dict.fromkeys(key[0] for key in counts))
+    for label, chosen in [*((family, [family]) for family in families), ("all", families)]:
+
+        def total(*key, chosen=chosen):
+            return sum(counts[family, *key] for family in chosen)
+
+        passed, named = (", ".join(str(total(tool, *more)) for tool in TOOLS) for more in ((), ("named",)))
+        print(f"| {label} | {total('models')} | {passed} | {FAULTS * total('models')} | {named} |")
+
+
+if __name__ == "__main__":
+    warnings.simplefilter("ignore")
+    transformers.logging.set_verbosity_error()
+    main(*sys.argv[1:])

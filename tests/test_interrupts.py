@@ -1,0 +1,141 @@
+"""Ctrl-C at random points of each check. The model, its hooks, the generators and torch's settings stay as they were."""
+
+import copy
+import gc
+import os
+import random
+import sys
+import warnings
+
+import numpy as np
+import pytest
+import torch
+from torch import nn
+from torch.optim import optimizer as optimizers
+from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
+
+import gradproof as gp
+from tests.cases.tools import Apply, scaled
+
+OURS = os.path.dirname(gp.__file__)
+
+
+def make_model():
+    model = nn.Sequential(nn.Linear(4, 4), nn.BatchNorm1d(4), nn.Dropout(0.2), Apply(scaled(1.0)), nn.Linear(4, 4))
+    model[4].weight = model[0].weight
+    model[0].register_forward_hook(lambda *_: None)
+    model[0].bias.grad = torch.ones(4)
+    return model
+
+
+def recorded(model, x, path):
+    with gp.record(model, path, overwrite=True), torch.no_grad(), torch.random.fork_rng([]):
+        model[0](x)
+
+
+CHECKS = {
+    "check": lambda model, x, _: gp.check(model, x),
+    "check_gradients": lambda model, x, _: gp.check_gradients(model, x, include=["3", "4"], order=2),
+    "compare": lambda model, x, path: gp.compare(model, path.twin, x),
+    "check_op": lambda model, x, _: gp.check_op(model[:2], model[:2], samples=[x.detach()], dtypes=["float32"]),
+    "check_ties": lambda model, x, _: gp.check_ties(model, args=x),
+    "explain": lambda model, x, _: gp.explain(model, x.detach(), target=0),
+    "record": lambda model, x, path: recorded(model, x, path.scratch),
+    "diff": lambda model, x, path: gp.diff(model, path.trace),
+}
+
+
+def world(*models):
+    import torch._dynamo
+
+    tables = [
+        nn.Module,
+        torch.Tensor,
+        torch.autograd,
+        torch.autograd.function._SingleLevelFunction,
+        torch.amp.GradScaler,
+    ]
+    parts = [part for model in models for part in model.modules()]
+    return {
+        "values": [
+            (name, id(t), t.dtype, t.tolist(), t.requires_grad)
+            for m in models
+            for name, t in [*m.named_parameters(), *m.named_buffers()]
+        ],
+        "gradients": [p.grad is not None and p.grad.tolist() for m in models for p in m.parameters()],
+        "attributes": [(part.training, sorted(vars(part))) for part in parts],
+        "hooks": [len(table) for part in parts for key, table in vars(part).items() if "_hooks" in key],
+        "tensor hooks": [len(p._backward_hooks or ()) for m in models for p in m.parameters()],
+        "optimizer hooks": (len(optimizers._global_optimizer_pre_hooks), len(optimizers._global_optimizer_post_hooks)),
+        "generators": (torch.get_rng_state().tolist(), random.getstate(), np.random.get_state()[1].tolist()),
+        "patches": [
+            {key: id(value) for key, value in vars(table).items() if not key.startswith("__") or key == "__call__"}
+            for table in tables
+        ],
+        "modes": (
+            torch.is_grad_enabled(),
+            torch.is_inference_mode_enabled(),
+            len(_get_current_dispatch_mode_stack()),
+            id(torch._C._set_grad_enabled),
+        ),
+        "dispatch": (
+            repr(torch._C._dispatch_tls_local_exclude_set()),
+            torch._C._is_torch_function_enabled(),
+            torch._C._is_multithreading_enabled(),
+        ),
+        "backends": (
+            torch.backends.mkldnn.enabled,
+            torch.backends.cudnn.enabled,
+            torch.backends.cuda.flash_sdp_enabled(),
+            torch.backends.mha.get_fastpath_enabled(),
+        ),
+        "compiler": torch._dynamo.eval_frame._stance.stance,
+        "warnings": list(warnings.filters),
+    }
+
+
+def interrupted(work, at):
+    """Raise KeyboardInterrupt as the `at`-th call of one of our functions begins. Returns how many began."""
+    count = 0
+
+    def trace(frame, event, _):
+        nonlocal count
+        # A generator's frame "begins" each time that it resumes, also in a `finally` or in the collector.
+        if frame.f_code.co_filename.startswith(OURS) and not frame.f_code.co_flags & 0x20:
+            count += 1
+            if count == at:
+                raise KeyboardInterrupt
+
+    before = sys.gettrace()
+    sys.settrace(trace)
+    try:
+        work()
+    except KeyboardInterrupt:
+        pass
+    finally:
+        sys.settrace(before)
+    return count
+
+
+@pytest.mark.parametrize("points", [12, pytest.param(200, marks=pytest.mark.heavy)])
+@pytest.mark.parametrize("name", CHECKS)
+def test_the_world_is_as_before(name, points, tmp_path):
+    model, x = make_model(), torch.randn(6, 4, requires_grad=True)
+
+    class Given:
+        twin, trace, scratch = copy.deepcopy(model), tmp_path / "trace", tmp_path / "scratch"
+
+    with gp.record(other := copy.deepcopy(model), Given.trace):
+        other(x.detach()).sum().backward()
+
+    def work():
+        CHECKS[name](model, x, Given)
+
+    work()  # whatever it imports on first use is then in place
+    before, total, draw = world(model, Given.twin), min(interrupted(work, 0), 30_000), random.Random(points)
+    for at in draw.sample(range(1, total + 1), min(points, total)):
+        assert interrupted(work, at) >= at
+        gc.collect(1)
+        after = world(model, Given.twin)
+        assert [key for key in before if before[key] != after[key]] == [], f"at call {at} of {total}"
+    assert x.grad is None
