@@ -1,4 +1,4 @@
-"""How long `gradproof --help` takes, beside a bare Python and an import of torch. Run `python -m benchmarks.startup`."""
+"""How long `gradproof --help` takes, beside Python alone and `import torch`. Run `python -m benchmarks.startup`."""
 
 import statistics
 import subprocess

@@ -1,4 +1,4 @@
-"""Ctrl-C at random points of each check. The model, its hooks, the generators and torch's settings stay as they were."""
+"""Ctrl-C at random points of each check. The model, hooks, generators and torch's settings stay as they were."""
 
 import copy
 import gc

@@ -92,7 +92,7 @@ def test_a_lone_column_and_a_named_encoding(tmp_path):
 @pytest.mark.parametrize(
     ("content", "words"),
     [
-        (b"id,texts\n1,a", "The closest: 'texts'"),
+        (b"id,texts\n1,a", "The closest: texts"),
         (b"id,text\n1,a, b", "Line 2 .* more cells"),
         (b'id,text\n1,"a\n2,b', "Line 2 .* quotes"),
         (b"text,text\na,b", "2 columns"),

@@ -85,7 +85,7 @@ def test_the_model_is_what_the_optimizer_trains(tmp_path):
         (DISTILLING, ["--steps", "50"], 2, "Check --steps"),
         (DISTILLING, ["--steps", "5-1"], 2, "rising ranges"),
         (DISTILLING, ["--model", "Absent"], 2, "Check --model"),
-        (DISTILLING, ["--include", "layers"], 2, "The closest are layer"),
+        (DISTILLING, ["--include", "layers"], 2, "The closest: layer"),
     ],
 )
 def test_a_script_that_goes_wrong(body, options, code, words, tmp_path):

@@ -160,3 +160,20 @@ def test_sparse_gradient(buggy):
 
 def test_one_piece_of_code_that_is_wrong_in_two_ways():
     assert [f.site for f in gp.check_gradients(mlp(scaled(2), scaled(3)), randn(4, 16)).findings] == ["3", "1"]
+
+
+def test_one_element_behind_masked_attention():
+    """A tiny error is left to the second opinion, which must get through an operator that refuses a mask's gradient."""
+    factor = torch.ones(2, 4, 64, 64)
+    factor[1, 2, 3, 4] = 1.0001
+
+    def attention(spoil):
+        def function(q, k, v):
+            mask = torch.zeros(64, 64).masked_fill(torch.arange(64) > 50, -torch.inf)
+            return torch.nn.functional.scaled_dot_product_attention(q, k, scaled(spoil)(v), mask)
+
+        return function
+
+    args = tuple(randn(2, 4, 64, 64, seed=seed) for seed in range(3))
+    passes(gp.check_gradients(attention(1.0), args))
+    assert only_finding(gp.check_gradients(attention(factor), args)).evidence["index"] == [1, 2, 3, 4]

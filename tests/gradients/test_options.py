@@ -108,7 +108,7 @@ def test_include_checks_only_those_sites_and_keeps_their_names():
 
 
 def test_include_that_matches_nothing_suggests_names():
-    with pytest.raises(gp.GradproofError, match=r"closest are layers\.0\.mlp"):
+    with pytest.raises(gp.GradproofError, match=r"closest: layers\.0\.mlp"):
         gp.check_gradients(decoder.build(), decoder.tokens(1, 4), include=["layer.0.mlp"])
 
 

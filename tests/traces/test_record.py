@@ -125,7 +125,7 @@ def test_tensors_are_the_real_ones(tmp_path):
     assert trace.environment(0)["torch"] == torch.__version__ and trace.environment(0)["seed"] == 0
     for call, words in (
         (lambda: trace.output(1, ""), "no step 1"),
-        (lambda: trace.output(0, "liner"), "The closest: 'linear'"),
+        (lambda: trace.output(0, "liner"), "The closest: linear"),
         (lambda: trace.sites(0, micro_batch=2), "2 micro-batches"),
         (lambda: trace.update(0, "weight"), "no parameter"),
     ):

@@ -34,6 +34,13 @@ class Adjoint(Replay):
         floats = [measures.is_float(ref.dtype) and not ref.buffer.whole for ref in op.reads]
         if op.position not in self._positions or not any(floats) or self.holds.bypasses(op):
             return super().step(op)
+        try:
+            self._tracked(op, floats)
+        except twin.NoTwinError:  # some arguments, such as the mask of fused attention, refuse to require a gradient
+            self._tracked(op, [floating and live for floating, live in zip(floats, op.live, strict=True)])
+
+    def _tracked(self, op: Op, floats: list[bool]) -> None:
+        """Run an operator under autograd, which follows the reads that are marked."""
         held = self.holds.reads.get(op, {})
         tensors = self.held(op, [self.view(ref) for ref in op.reads])
         inputs: list[_Input] = []
