@@ -2,7 +2,7 @@
 
 Run `python -m benchmarks.architectures`; further words keep only those architectures. A healthy model is checked by
 itself, and compared and diffed over two steps against its bfloat16 copy. A fault is an error of 1% at one call site,
-drawn at random among those whose output the loss feels. It is in the backward for `check`, and in the forward or the
+drawn at random among those whose output gets a gradient. It is in the backward for `check`, and in the forward or the
 backward, by a coin, for `compare` and for `diff` of sketches. It counts if the only finding is at that very site.
 """
 

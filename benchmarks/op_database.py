@@ -1,7 +1,7 @@
 """`check_gradients` on PyTorch's own operator database, as it is and with a fault planted in each backward.
 
 Run `python -m benchmarks.op_database healthy` or `planted`; further words keep only operators whose name has one.
-Each operator that is differentiable in float32 on the CPU gets up to five of its samples, evenly spread. A sample is
+Each operator that is differentiable in float32 on the CPU gets up to 25 of its samples, evenly spread. A sample is
 left out if plain torch gives it no gradient, or a result or gradient that is not finite.
 """
 
@@ -16,7 +16,7 @@ import gradproof as gp
 from benchmarks.detection import fast_gradcheck, without_slow_message
 from tests.cases.awkward_cases import custom
 
-SAMPLES = 5
+SAMPLES = 25
 
 
 def calls(op):

@@ -91,11 +91,12 @@ class Explanation:
         scores = self.per_token[name][row]
         scores = (scores[column] if self.delta.ndim > 1 else scores).reshape(-1)
         texts = self._tokens(name, row)
+        columns = texts is None
         if texts is None:
             texts = [f"[{index}]" for index in range(len(scores))] if 1 < len(scores) <= 64 else []
         shown = zip(texts, scores.tolist(), strict=True) if 0 < len(texts) <= _MOST_TOKENS else ()
         tokens = [{"text": text or "", "score": score} for text, score in shown if text is not None or score]
-        return {"name": name, "total": float(scores.sum()), "tokens": tokens}
+        return {"name": name, "total": float(scores.sum()), "tokens": tokens, "columns": columns}
 
 
 def conclude(rows: list[tuple[int, float, str | None]], tolerance: float, draft: Draft, title: str) -> Report:

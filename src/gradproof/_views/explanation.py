@@ -55,23 +55,22 @@ def summaries(rows: list[Data]) -> dict[str, dict[str, Any]]:
     for row in rows:
         groups.setdefault(row["label"], []).append(row)
     found = {}
-    for label, group in sorted(groups.items(), key=lambda item: -len(item[1]))[:_TOP]:
+    several = [item for item in groups.items() if len(item[1]) > 1]
+    for label, group in sorted(several, key=lambda item: -len(item[1]))[:_TOP]:
         features: dict[str, float] = {}
         tokens: dict[str, float] = {}
         for feature in (feature for row in group for feature in row["features"] if math.isfinite(feature["total"])):
             features[feature["name"]] = features.get(feature["name"], 0.0) + abs(feature["total"]) / len(group)
             for token in feature["tokens"]:
                 key = token["text"] if len(group[0]["features"]) == 1 else f"{feature['name']} {token['text']}"
-                tokens[key] = tokens.get(key, 0.0) + (abs if token["text"][1:-1].isdigit() else float)(
-                    token["score"]
-                ) / len(group)
+                score = abs(token["score"]) if feature["columns"] else token["score"]
+                tokens[key] = tokens.get(key, 0.0) + score / len(group)
         strongest = sorted((item for item in tokens.items() if item[1]), key=lambda item: -abs(item[1]))[:_TOP]
         charts = {
             "mean size of each feature": list(features.items()),
             "strongest tokens (mean) or columns (mean size)": strongest,
         }
-        if len(group) > 1:
-            found[label] = {"count": len(group), "charts": {title: bars for title, bars in charts.items() if bars}}
+        found[label] = {"count": len(group), "charts": {title: bars for title, bars in charts.items() if bars}}
     return found
 
 

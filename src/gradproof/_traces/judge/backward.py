@@ -6,11 +6,12 @@ from collections import deque
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
+from gradproof._compare.pairs import ROLES
 from gradproof._report import Finding, Kind
 from gradproof._traces.judge import culprits
 from gradproof._traces.judge.forward import Frame
 from gradproof._traces.judge.pairing import Couple, Link, Pair
-from gradproof._traces.judge.scene import GROWTH, ROLES, Scene, rounding, typical
+from gradproof._traces.judge.scene import GROWTH, Scene, rounding, typical
 from gradproof._traces.store import gaps
 from gradproof._traces.store.gaps import Gap
 from gradproof._traces.store.steps import Value

@@ -6,9 +6,10 @@ from dataclasses import replace
 
 import torch
 
+from gradproof._compare.pairs import ROLES
 from gradproof._engine import measures
 from gradproof._report import Draft, Finding, Kind
-from gradproof._traces.judge.scene import GROWTH, ROLES, Scene, rounding
+from gradproof._traces.judge.scene import GROWTH, Scene, rounding
 from gradproof._traces.store import gaps
 from gradproof._traces.store.steps import NO_DATA, Call, MicroBatch, Port, Step, Value
 

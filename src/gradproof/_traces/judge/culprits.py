@@ -2,9 +2,10 @@
 
 from collections.abc import Callable, Iterator
 
+from gradproof._compare.pairs import ROLES
 from gradproof._report import Finding, Kind
 from gradproof._traces.judge.pairing import Couple, Link, Pair
-from gradproof._traces.judge.scene import ROLES, Scene
+from gradproof._traces.judge.scene import Scene
 
 
 def behind(

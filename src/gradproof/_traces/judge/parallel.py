@@ -4,10 +4,11 @@ import math
 from dataclasses import replace
 from typing import Any
 
+from gradproof._compare.pairs import ROLES
 from gradproof._report import Finding, Kind
 from gradproof._traces import replicas
 from gradproof._traces.judge.pairing import Couple, Pair
-from gradproof._traces.judge.scene import ROLES, Scene
+from gradproof._traces.judge.scene import Scene
 from gradproof._traces.store import gaps
 from gradproof._traces.store.joining import Joiner
 from gradproof._traces.store.ranks import Ranked, ranks_text

@@ -12,8 +12,6 @@ from gradproof._traces.judge.pairing import Couple, Link, Pair
 from gradproof._traces.store.gaps import Gap, Meter
 from gradproof._traces.store.steps import DTYPES, Step
 
-ROLES = ("reference", "candidate")
-
 GROWTH = 10.0
 """How much a well-conditioned piece of code may enlarge the relative error of what it is given."""
 
@@ -123,7 +121,7 @@ class Scene:
         )
 
     def finding(self, kind: Kind, message: str, phase: Any, pair: Pair | None = None, **more: Any) -> Finding:
-        """A finding in this step. Under `exact=True`, only the bits are the subject."""
+        """A finding in this step, at a pair's site if one is given."""
         evidence, site, source = more.pop("evidence", {}), None, None
         if pair is not None and pair.parent is not None:
             site, source = pair.site, self.steps[1].module(pair.candidate.path).source

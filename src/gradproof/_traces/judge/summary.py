@@ -2,9 +2,10 @@
 
 from typing import Any
 
+from gradproof._compare.pairs import ROLES
 from gradproof._engine import causes
 from gradproof._report import Draft, Finding
-from gradproof._traces.judge.scene import ROLES, History, Scene, typical
+from gradproof._traces.judge.scene import History, Scene, typical
 from gradproof._traces.store.ranks import Ranked
 from gradproof._traces.store.sources import Source
 from gradproof._traces.store.steps import Call, Step

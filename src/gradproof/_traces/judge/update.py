@@ -8,11 +8,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from gradproof._compare.pairs import ROLES
 from gradproof._engine import causes
 from gradproof._report import Finding, Kind
 from gradproof._traces.judge import culprits
 from gradproof._traces.judge.pairing import Couple
-from gradproof._traces.judge.scene import GROWTH, ROLES, Scene, rounding
+from gradproof._traces.judge.scene import GROWTH, Scene, rounding
 from gradproof._traces.store import gaps
 from gradproof._traces.store.steps import Described, Weight
 
