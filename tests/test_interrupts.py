@@ -2,6 +2,7 @@
 
 import copy
 import gc
+import inspect
 import os
 import random
 import sys
@@ -101,7 +102,13 @@ def interrupted(work, at):
     def trace(frame, event, _):
         nonlocal count
         # A generator's frame "begins" each time that it resumes, also in a `finally` or in the collector.
-        if frame.f_code.co_filename.startswith(OURS) and not frame.f_code.co_flags & 0x20:
+        # And no Python code can guard the instant at which an `__exit__` is entered.
+        code = frame.f_code
+        if (
+            code.co_filename.startswith(OURS)
+            and not code.co_flags & inspect.CO_GENERATOR
+            and code.co_name != "__exit__"
+        ):
             count += 1
             if count == at:
                 raise KeyboardInterrupt

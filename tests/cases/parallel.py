@@ -17,6 +17,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import gradproof as gp
+from tests.cases.awkward_cases import custom
 
 VOCABULARY, WIDTH, HEAD, LENGTH, BATCH = 97, 64, 16, 24, 8
 LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo", "OMP_NUM_THREADS": "1"}
@@ -52,11 +53,13 @@ class Model(nn.Module):
         if tied:
             self.head.weight = self.embed.weight
 
-    def forward(self, ids, labels=None):
+    def forward(self, ids, labels=None, count=None):
         x = self.embed(ids) + self.position(torch.arange(ids.shape[1], device=ids.device))
         for layer in self.layers:
             x = layer(x)
         logits = self.head(self.norm(x))
+        if count is not None:
+            return loss_of(logits, labels) * labels.numel() / count
         return logits if labels is None else loss_of(logits, labels)
 
 
@@ -66,7 +69,11 @@ def loss_of(logits, labels):
 
 @dataclass(frozen=True)
 class Run:
-    """`layout` is "single", "ddp", "fsdp", "tp", "sp" (with sequence parallelism), "fsdp+tp", "hsdp" or "manual"."""
+    """One training run.
+
+    `layout` is "single", "ddp", "fsdp", "hsdp", "tp", "sp" (with sequence parallelism), "fsdp+tp", "manual" (its own
+    all-reduce of gradients) or "by hand" (tensor parallelism without DTensor).
+    """
 
     layout: str = "single"
     detail: str = "full"
@@ -126,6 +133,16 @@ def wrapped(model, run, device):
     rank, size = dist.get_rank(), dist.get_world_size()
     shape = (size // 2, 2) if run.layout in ("fsdp+tp", "hsdp") else (size,)
     mesh = init_device_mesh(device, shape, mesh_dim_names=("outer", "inner")[: len(shape)])
+    if run.layout == "by hand":
+        for layer in model.layers:
+            layer.up.weight, layer.up.bias = (nn.Parameter(p.data.chunk(size)[rank]) for p in layer.up.parameters())
+            layer.down.weight = nn.Parameter(layer.down.weight.data.chunk(size, 1)[rank].clone())
+            layer.up.register_forward_pre_hook(lambda _, args: custom(torch.clone, lambda x, g: summed(g))(args[0]))
+            join = torch.clone if run.fault == "all-reduce" else summed
+            layer.down.forward = lambda x, d=layer.down, join=join: (
+                custom(join, lambda x, g: g)(x @ d.weight.T) + d.bias
+            )
+        return model, 0, 1
     if run.layout == "ddp":
         if run.fault == "sync":
             nn.parallel.DistributedDataParallel._set_params_and_buffers_to_ignore_for_model(
@@ -151,6 +168,11 @@ def wrapped(model, run, device):
     return model, rank, size
 
 
+def summed(tensor):
+    dist.all_reduce(tensor := tensor.clone())
+    return tensor
+
+
 def local(tensor):
     return tensor.to_local() if hasattr(tensor, "to_local") else tensor
 
@@ -170,7 +192,9 @@ def train(run, folder, device="cpu"):
     model, rank, size = wrapped(plain, run, device)
     if run.fault == "init" and dist.get_rank() == 1:
         local(plain.layers[1].norm1.weight.data).add_(0.01 * torch.randn(1, device=device))
-    optimizer = torch.optim.AdamW(model.parameters(), lr=1e-3, foreach=False)
+    optimizer = torch.optim.AdamW(
+        model.parameters(), lr=2e-3 if run.fault == "lr" and dist.get_rank() == 1 else 1e-3, foreach=False
+    )
     data = torch.randint(VOCABULARY, (run.steps, BATCH, LENGTH + 1), generator=torch.Generator().manual_seed(1)).to(
         device
     )
@@ -179,7 +203,12 @@ def train(run, folder, device="cpu"):
             rows = batch[: BATCH - (run.variant == "uneven")].tensor_split(size)[0 if run.fault == "batch" else rank]
             ids, labels = rows[:, :-1], rows[:, 1:]
             with torch.autocast(device, torch.bfloat16, enabled=run.autocast):
-                loss = model(ids, labels) if run.variant == "own loss" else loss_of(model(ids), labels)
+                if not (run.variant or "").endswith("count"):
+                    loss = model(ids, labels) if run.variant == "own loss" else loss_of(model(ids), labels)
+            if run.variant == "token count":  # as transformers' Trainer does it
+                loss = model(ids, labels, torch.tensor(BATCH * LENGTH)) * size
+            if run.variant == "own count":
+                loss = model(ids, labels, torch.tensor(labels.numel()))
             if run.variant == "uneven":
                 loss = loss * len(rows) * size / (BATCH - 1)
             if run.fault == "nan" and step == 1 and dist.get_rank() == 1:
@@ -193,13 +222,15 @@ def train(run, folder, device="cpu"):
                 clip(list(model.parameters()), own_norm=run.fault == "clip") if run.variant != "unclipped" else None
             if run.fault == "crash" and step == 2 and dist.get_rank() == 1:
                 raise MemoryError
+            if run.fault == "moments" and step == 1 and dist.get_rank() == 1:
+                optimizer.state.clear()
             optimizer.step()
             optimizer.zero_grad()
             if run.fault == "crash" and step == 2:
                 return
             if run.variant == "validation":
                 with torch.no_grad():
-                    model(ids)
+                    model(batch[:, :-1].repeat(8, 1))
 
 
 def launch(size, target, *words):

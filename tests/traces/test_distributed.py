@@ -40,6 +40,9 @@ VARIANTS = [
         ("tp", "sketch", "late all-reduce"),
         ("ddp", "full", "own loss"),
         ("fsdp", "sketch", "tied"),
+        ("ddp", "full", "token count"),
+        ("ddp", "sketch", "own count"),
+        ("by hand", "full", "unclipped"),
         ("ddp", "full", "uneven"),
         ("manual", "sketch", "shares"),
         ("fsdp", "full", "validation"),
@@ -52,6 +55,7 @@ FAULTS = {
     ("ddp", "sync"): ("different-gradient", "backward", "layers.0.up.weight", "left out of their sync"),
     ("manual", "sync"): ("different-gradient", "backward", "layers.0.up.weight", "left out of their sync"),
     ("fsdp", "clip"): ("different-update", "update", "embed.weight", "norm of its own shards"),
+    ("fsdp", "lr"): ("different-update", "update", "embed.weight", "lr=0.002"),
     ("tp", "init"): ("different-weights", "forward", "layers.1.norm1.weight", "rank 1 of"),
     ("ddp", "batch"): ("different-batch", "input", "args[0]", "Ranks 0, 1 get the same batch"),
 }
@@ -63,6 +67,10 @@ FAULTY = [
 OTHERS = {
     "tie": Run("tp", "sketch", fault="tie", steps=2),
     "nan": Run("fsdp", "sketch", fault="nan", steps=2),
+    "moments": Run("fsdp", "sketch", fault="moments", steps=2),
+    "validation": Run("ddp", "sketch", variant="validation", steps=2),
+    "hand": Run("by hand", "full", fault="all-reduce", variant="unclipped", steps=1),
+    "hand sketch": Run("by hand", "sketch", fault="all-reduce", variant="unclipped", steps=1),
     "crash": Run("ddp", fault="crash"),
 }
 FOUR = [
@@ -107,7 +115,7 @@ def single(run):
 def test_healthy_runs_pass_against_one_process(traces, run):
     report = passes(gp.diff(traces(single(run)), traces(run)))
     assert len(report.drift) >= run.steps and {site["status"] for site in report.sites} == {"same"}
-    assert not any("left out" in note or "Only in" in note or "joined" in note for note in report.notes), report
+    assert not any("left out" in note or "Only in" in note or "not be joined" in note for note in report.notes), report
     assert run.autocast or report.resolution < 1e-3
 
 
@@ -116,7 +124,9 @@ def test_faults_are_named(traces, run):
     kind, phase, where, words = FAULTS[run.layout, run.fault]
     finding = only_finding(gp.diff(traces(single(run)), traces(run)), kind)
     assert (finding.step, finding.phase) == (0, phase) and where in (finding.site, *finding.names)
-    assert words in finding.message and finding.evidence["ranks"] == ([1] if run.fault in ("init", "batch") else [0, 1])
+    assert words in finding.message and finding.evidence["ranks"] == (
+        [1] if run.fault in ("init", "batch", "lr") else [0, 1]
+    )
     assert run.fault != "sync" or finding.names == (where,)
 
 
@@ -142,6 +152,7 @@ def test_faults_between_two_layouts_and_on_either_side(traces):
         (Run("tp", fault="init", steps=1), "replicas-differ", "forward", ("layers.1.norm1.weight",), [1]),
         (Run("ddp", fault="sync", steps=1), "replicas-differ", "backward", ("layers.0.up.weight",), [1]),
         (Run("ddp", fault="batch", steps=1), "same-batch", "input", (), [0, 1]),
+        (Run("fsdp", fault="lr", steps=1), "replicas-differ", "update", (), [1]),
         (OTHERS["tie"], "lost-tie", "update", ("embed.weight", "head.weight"), [0, 1]),
         (OTHERS["nan"], "non-finite-gradient", "backward", (), [1]),
     ],
@@ -155,6 +166,21 @@ def test_show_needs_no_reference(traces, run, kind, phase, names, ranks):
 def test_show_is_quiet_on_healthy_runs(traces):
     for folder in [*map(traces, HEALTHY[3::4] + VARIANTS), traces(FOUR[1], 4)]:
         assert "replicas agree" in passes(overview(str(folder), None)).summary
+
+
+def test_an_update_that_is_wrong_in_one_shard(traces):
+    finding = only_finding(gp.diff(traces(single(OTHERS["moments"])), traces(OTHERS["moments"])), "different-update")
+    assert (finding.step, finding.evidence["ranks"]) == (1, [1])
+
+
+def test_every_rank_may_evaluate_the_whole_batch(traces):
+    passes(gp.diff(traces(single(OTHERS["validation"])), traces(OTHERS["validation"])))
+
+
+def test_a_model_split_by_hand(traces):
+    full, sketched = (gp.diff(traces(single(OTHERS[key])), traces(OTHERS[key])) for key in ("hand", "hand sketch"))
+    assert only_finding(full, "different-code").site == "layers.0.down"
+    assert not sketched.ok and any("only from a full trace" in note for note in sketched.notes)
 
 
 def test_a_step_that_a_rank_did_not_finish(traces, tmp_path):
@@ -171,6 +197,7 @@ def test_one_rank_may_record_alone(traces, tmp_path, detail):
     alone = shutil.copytree(traces(Run("ddp", detail)), tmp_path / "alone")
     shutil.rmtree(alone / "rank-00000")
     report = passes(gp.diff(alone, alone))
+    assert "has only rank 1" in gp.diff(traces(Run(detail=detail)), alone).summary
     assert any("Only rank 1 of 2" in note for note in report.notes)
     assert detail == "sketch" or len(gp.open_trace(alone).output(0, "head")) == parallel.BATCH // 2
 

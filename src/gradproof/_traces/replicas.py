@@ -46,13 +46,15 @@ class Audit:
             yield Finding(
                 kind=Kind.SAME_BATCH, message=message, phase="input", step=step.number, evidence={"ranks": same}
             )
-        yield self._replicas(step, meter)
+        yield _settings(step) or self._replicas(step, meter)
         yield self._ties(step, meter)
         self._first = False
 
     def _replicas(self, step: Step, meter: Meter) -> Finding | None:
+        by_hand = step.rank is not None and step.rank.guessed and step.rank.model_size > 1
+        weights = [w for w in step.weights if not w.buffer and not (by_hand and w.value.copies)]  # those are shards
         for field, phase, text in _MOMENTS if not step.skipped else _MOMENTS[:1]:
-            apart = {w: size for w in step.weights if not w.buffer and (size := _spread(w, field, meter)) > _ROUNDING}
+            apart = {w: size for w in weights if (size := _spread(w, field, meter)) > _ROUNDING}
             unsynced = {w: size for w, size in apart.items() if field == "applied" and is_unsynced(w, meter)}
             if apart := unsynced or apart:  # one such gradient changes the norm by which each rank clips the rest
                 weight = next(iter(apart))
@@ -111,6 +113,27 @@ class Audit:
                     evidence={"ranks": ranks},
                 )
         return None
+
+
+def _settings(step: Step) -> Finding | None:
+    """Optimizers whose settings differ between the ranks, as when only one steps its scheduler."""
+    usual, *others = sorted(step.settings, key=lambda entry: -len(entry[1]))
+    for groups, ranks in others:
+        for ours, theirs in zip(usual[0], groups, strict=True) if len(groups) == len(usual[0]) else ():
+            if keys := [key for key, value in theirs.settings.items() if ours.settings.get(key, value) != value]:
+                key = keys[0]
+                message = (
+                    f"The optimizer has {key}={theirs.settings[key]!r:.40} on {ranks_text(ranks)}, and "
+                    f"{key}={ours.settings[key]!r:.40} on {ranks_text(usual[1])}."
+                )
+                return Finding(
+                    kind=Kind.REPLICAS_DIFFER,
+                    message=message,
+                    phase="update",
+                    step=step.number,
+                    evidence={"ranks": ranks},
+                )
+    return None
 
 
 def fed_alike(step: Step) -> list[int]:

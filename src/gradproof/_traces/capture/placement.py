@@ -34,7 +34,8 @@ class Placer:
         self._known = private.WeakIdKeyDictionary()
         self._guessed = private.WeakIdKeyDictionary()
         self._open: dict[tuple[int, ...], int] = {}
-        self._rows = 0
+        self._rows = self._columns = 0
+        self._length_first = False
         self._shard_sizes: set[tuple[int, int]] = set()
 
     def locate(self, roots: Sequence[nn.Module]) -> None:
@@ -47,6 +48,7 @@ class Placer:
         rank, stride = self._seat.rank, group[1] - group[0] if len(group) > 1 else 1
         within = group.index(rank), len(group)
         across = rank // (stride * len(group)) * stride + rank % stride, self._seat.size // len(group)
+        self._length_first = any(getattr(m, "batch_first", True) is False for root in roots for m in root.modules())
         job = os.environ.get("TORCHELASTIC_RUN_ID", "")[:64]
         axes = (*across, *within) if meshes and not data else (*within, *across)
         self._step.rank = Rank(*axes, job, guessed=not (data or meshes))
@@ -57,7 +59,9 @@ class Placer:
 
     def begin(self, batch: dict[str, Tensor]) -> None:
         """A micro-batch begins."""
-        self._rows = next((tensor.shape[0] for tensor in batch.values() if tensor.ndim), 0)
+        shape = next((tensor.shape for tensor in batch.values() if tensor.ndim), ())
+        self._rows = shape[0] if shape else 0
+        self._columns = shape[1] if len(shape) > 1 and self._length_first else 0
 
     def came_from(self, tensor: Tensor, source: Tensor) -> None:
         """A plain tensor has been taken out of a DTensor. Terms of a sum then have nobody to add them up."""
@@ -108,6 +112,8 @@ class Placer:
     def _data_cuts(self, shape: Sequence[int]) -> list[int]:
         if not shape or not self._rows:
             return [0]
+        if len(shape) > 1 and shape[1] == self._columns:  # the model's inputs too may be [length, batch]
+            return [1, 2]
         if shape[0] == self._rows > 1:
             return [1]
         second = len(shape) > 2 and shape[1] == self._rows > 1  # as in [length, batch, width]

@@ -117,7 +117,8 @@ class Recorder:
                 self._watcher.step.interrupted = error is not None and not isinstance(error, SystemExit)
             self._end(even_if_idle=False)
         finally:
-            self._close()
+            with self._whole_run, self._this_step:  # also if Ctrl-C comes before `_close` gets to them
+                self._close()
         if error is None and not self._written:
             self._warn_of_nothing()
         elif self._updates > 1 and not self._advanced:

@@ -34,8 +34,11 @@ class Tap:
             self._settle()
             yield
         finally:
-            self._listeners = [each for each in self._listeners if each is not listener]
-            self._settle()
+            try:
+                self._leave(listener)
+            except KeyboardInterrupt:
+                self._leave(listener)
+                raise
 
     @contextmanager
     def lifted(self) -> Iterator[None]:
@@ -47,6 +50,10 @@ class Tap:
         finally:
             self._lifted -= 1
             self._settle()
+
+    def _leave(self, listener: Listener) -> None:
+        self._listeners = [each for each in self._listeners if each is not listener]
+        self._settle()
 
     def _settle(self) -> None:
         wanted = bool(self._listeners) and not self._lifted

@@ -10,10 +10,11 @@ from gradproof._traces import replicas
 from gradproof._traces.judge.pairing import Couple, Pair
 from gradproof._traces.judge.scene import Scene
 from gradproof._traces.store import gaps
-from gradproof._traces.store.joining import Joiner
+from gradproof._traces.store.joining import UNJOINED, Joiner
 from gradproof._traces.store.ranks import Ranked, ranks_text
 from gradproof._traces.store.sources import Source
 from gradproof._traces.store.steps import Step, Value, Weight
+from gradproof._views.terminal import listing
 
 
 def read(sources: tuple[Source, Source], number: int) -> tuple[Step, Step]:
@@ -80,6 +81,14 @@ def with_ranks(scene: Scene, found: Finding | None) -> Finding | None:
         found = _unsynced(scene) or found
     if found is None:
         return None
+    alone = [side for side, step in enumerate(scene.steps) if len(step.seen) == 1]
+    if len(alone) == 1 and found.kind == Kind.DIFFERENT_BATCH:
+        scene.draft.doubt(
+            f"The {ROLES[alone[0]]} has only rank {scene.steps[alone[0]].seen[0]}, and so a part of the "
+            "batch. Record on "
+            "every rank, and copy every node's folders."
+        )
+        return None
     couple = next((c for c in scene.couples if found.names[:1] == (c.candidate.name,)), None)
     if couple is not None and found.phase == "update":
         found = replace(found, evidence=found.evidence | _update_ranks(scene, couple, found))
@@ -113,6 +122,12 @@ def _update_ranks(scene: Scene, couple: Couple, found: Finding) -> dict[str, Any
     a, b = couple
     if found.evidence.get("cause") == "clipping":
         return gaps.ranks(a.applied, b.applied, (a.applied_scale, b.applied_scale))
+    for side, step in reversed(list(enumerate(scene.steps))):
+        if len(step.settings) > 1 and "expected" in found.evidence:
+            return {
+                "ranks": next(ranks for groups, ranks in step.settings if groups == step.groups),
+                "run": ROLES[side],
+            }
     return gaps.ranks(a.after, b.after)
 
 
@@ -191,14 +206,13 @@ def _hinted(scene: Scene, found: Finding, couple: Couple | None) -> Finding:
     if found.kind == Kind.DIFFERENT_BATCH:
         same = next(filter(None, map(replicas.fed_alike, scene.steps)), None)
         hint = "A single process's batch must be the data-parallel ranks' batches in rank order."
+        hint = "Ranks that share a model's shards must all get the same batch." if differ else hint
         hint = (
             f"{ranks_text(same).capitalize()} get the same batch: give each its own part of the data." if same else hint
         )
     elif differ and couple is not None and found.kind == Kind.DIFFERENT_GRADIENT:
-        message = (
-            f"The ranks end the backward with different gradients for {couple.candidate.name}, so it is left "
-            "out of their sync."
-        )
+        what = f"{listing(found.names, 2)}, so {'they are' if len(found.names) > 1 else 'it is'}"
+        message = f"The ranks end the backward with different gradients for {what} left out of their sync."
         return replace(found, message=message, evidence=found.evidence | {"cause": "sync"})
     elif differ and couple is not None and found.kind == Kind.DIFFERENT_WEIGHTS:
         hint = "Its replicas differ: seed the ranks alike, or broadcast it."
@@ -206,6 +220,8 @@ def _hinted(scene: Scene, found: Finding, couple: Couple | None) -> Finding:
         hint = "The ranks scale it by different factors, as when each clips by the norm of its own shards."
     elif found.evidence.get("unreduced") or (differ and found.phase != "update"):
         hint = "Ranks that should hold the same values do not, as when an all-reduce is missing."
+    elif found.phase == "backward" and any(note.startswith(UNJOINED) for step in scene.steps for note in step.notes):
+        hint = "The forward was seen only in part, so the cause may lie there. A full trace would tell."
     return replace(found, message=f"{found.message} {hint}".strip())
 
 

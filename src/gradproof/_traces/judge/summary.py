@@ -17,7 +17,8 @@ def common_steps(sources: tuple[Source, Source], draft: Draft) -> list[int]:
     common = sorted(set(sources[0].steps) & set(sources[1].steps))
     for role, source in zip(ROLES, sources, strict=True):
         unfinished(source, draft)
-        if alone := sorted(set(source.steps) - set(common)):
+        begun = {number for other in sources if isinstance(other, Ranked) for number in other.unfinished}
+        if alone := sorted(set(source.steps) - set(common) - begun):
             draft.note(f"Only the {role} has {steps_text(alone)}.")
     if not common:
         draft.doubt("The runs have no recorded step in common. Record the same steps of both.")

@@ -170,7 +170,9 @@ def _change(scene: Scene, couple: Couple) -> Fault | None:
     excess = ((ours - theirs).abs() - 2 * eps * (starts[0].abs() + ours.abs())).clamp(min=0)
     usual = _median(torch.maximum(ours.abs(), theirs.abs())[moved])
     usual = max(usual, 0.3 * history.peak(("element", name), usual))
-    error = _median(excess[moved]) / usual if usual else 0.0
+    # A median over all elements would hide a fault in one rank's shard.
+    shards = [part for end in (a.after, b.after) for part in gaps.parts_of(end) if (part & moved).sum() >= 16]
+    error = max(_median(excess[part & moved]) for part in [moved, *shards]) / usual if usual else 0.0
     limit = 10 * rounding(eps) + GROWTH * (noise + before.relative) * (1 if len(ours) >= 16 else 10)
     groups = _groups(scene, couple)
     if noise and all(group is not None and group.type not in _ELEMENTWISE for group in groups):

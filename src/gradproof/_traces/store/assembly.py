@@ -16,11 +16,12 @@ from gradproof._traces.store.steps import DTYPES, Holder, Rank, Value
 
 
 class Held(NamedTuple):
-    """One rank's value."""
+    """One rank's value. `recorded` is the place that the rank took itself to have, which its sketches were made for."""
 
     number: int
     rank: Rank
     value: Value
+    recorded: Rank | None
 
 
 class Reading(NamedTuple):
@@ -64,7 +65,7 @@ def varies(held: Sequence[Held], axis: str) -> bool:
     seen: dict[object, str] = {}
     return any(
         seen.setdefault((rank.data if axis == "model" else rank.model, repr(value.place)), value.digest) != value.digest
-        for _, rank, value in held
+        for _, rank, value, _ in held
     )
 
 
@@ -78,7 +79,7 @@ def assembled(
     """
     cells: dict[object, dict[str, list[tuple[Held, list[int]]]]] = {}
     for each, start in zip(held, reading.starts, strict=True):
-        if not (each.value.whole or Frame(reading.shape, start) in shards.frames_of(each.value, each.rank)):
+        if not (each.value.whole or Frame(reading.shape, start) in shards.frames_of(each.value, each.recorded)):
             return None
         term = each.value.place and each.value.place.term, each.rank.model * over_model, each.rank.data * over_data
         if each.value.count or not math.prod(reading.shape):
@@ -89,7 +90,7 @@ def assembled(
     for version in range(max(map(len, cells.values()), default=0)):
         chosen = [list(cell.values())[min(version, len(cell) - 1)] for cell in cells.values()]
         holders = [Holder([each.number for each, _ in same], same[0][1], same[0][0].value) for same in chosen]
-        versions.append(_joined(holders, [same[0][0].rank for same in chosen], reading.shape, divisor))
+        versions.append(_joined(holders, [same[0][0].recorded for same in chosen], reading.shape, divisor))
         versions[-1].unreduced = over_model
     for value in versions if len(versions) > 1 else ():
         value.copies = versions
@@ -113,7 +114,7 @@ def _reading(held: Sequence[Held], cut: tuple[int, int]) -> Reading | None:
     return Reading(cut, shapes[0], starts) if all(shape == shapes[0] for shape in shapes) else None
 
 
-def _joined(holders: list[Holder], ranks: list[Rank], shape: list[int], divisor: float) -> Value:
+def _joined(holders: list[Holder], ranks: list[Rank | None], shape: list[int], divisor: float) -> Value:
     first = holders[0].value
     alone = len(holders) == 1 and first.shape == shape and divisor == 1
     if alone and (first.whole or len(shards.frames_of(first, ranks[0])) == 1):

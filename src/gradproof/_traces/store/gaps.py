@@ -9,7 +9,7 @@ from torch import Tensor
 
 from gradproof._engine import causes, measures
 from gradproof._traces.store import shards, sketch
-from gradproof._traces.store.steps import Value
+from gradproof._traces.store.steps import DTYPES, Value
 
 
 @dataclass(frozen=True)
@@ -80,6 +80,17 @@ def samples(value: Value, scale: float = 1.0) -> Tensor:
     return (sketch.sample(data) if value.whole else data[sketch.PROJECTED :]).double() / scale
 
 
+def parts_of(value: Value) -> list[Tensor]:
+    """For each rank's part of a joined tensor, which of its `samples` lie there."""
+    frames = [(shards.Frame(value.shape, holder.start), holder.value) for holder in value.holders]
+    if value.count * (1 + DTYPES[value.dtype].is_complex) > sketch.SMALL:
+        return [torch.from_numpy(shards.owned(part, frame)) for frame, part in frames]
+    masks = [torch.zeros(value.read().shape, dtype=torch.bool) for _ in frames]
+    for mask, (frame, part) in zip(masks, frames, strict=True):
+        mask[frame.box(part.shape)] = True
+    return [mask.view(-1) for mask in masks]
+
+
 def share_beyond(a: Value, b: Value, limit: float, scales: tuple[float, float] = (1.0, 1.0)) -> float:
     """The share of the sampled elements that differ by more than `limit` times their usual size."""
     x, y = samples(a, scales[0]), samples(b, scales[1])
@@ -124,7 +135,7 @@ def _by_holder(value: Value, other: Value | None, scale: float) -> list[float]:
     if len(frames) == 1:
         return [_measure(other, value, (1.0, scale)).error]
     error = samples(value) - scale * samples(other)
-    return [measures.rms(error[shards.owned(h.value, frame)]) for frame, h in zip(frames, value.holders, strict=True)]
+    return [measures.rms(error[part]) for part in parts_of(value)]
 
 
 def _worst(a: Value | None, b: Value | None, scales: tuple[float, float]) -> dict[str, Any]:

@@ -8,7 +8,9 @@ from typing import NamedTuple
 from gradproof._engine import measures
 from gradproof._traces.store import assembly, gaps
 from gradproof._traces.store.assembly import Held, Reading
-from gradproof._traces.store.steps import NO_DATA, Call, MicroBatch, Port, Rank, Step, Value, Weight
+from gradproof._traces.store.steps import NO_DATA, Call, Described, MicroBatch, Port, Rank, Step, Value, Weight
+
+UNJOINED = "Some tensors could not be joined, so faults there show only in the code around them."
 
 _UNRELATED = 0.1
 
@@ -34,7 +36,7 @@ class Joiner:
     def __init__(self, parts: Sequence[Part], other: Step | None = None, averaged: bool = True) -> None:
         self._by_hand = _is_split_by_hand(parts)
         if self._by_hand:
-            parts = [part._replace(rank=Rank(model=part.rank.data, model_size=part.rank.data_size)) for part in parts]
+            parts = [p._replace(rank=Rank(model=p.rank.data, model_size=p.rank.data_size, guessed=True)) for p in parts]
         self._parts, self._other = parts, other or Step(0)
         self._groups = len({part.rank.data for part in parts})
         self._factor = self._groups if averaged else 1
@@ -52,10 +54,18 @@ class Joiner:
             self._notes.append("Weights that not every rank holds were left out.")
         if self._by_hand:
             self._notes.append(
-                "The ranks have one batch and other weights, so they were taken for a model split by hand."
+                "The ranks have one batch and other weights, so they were taken for a model split by hand. "
+                "Its shards can be joined only from a full trace."
             )
         weights = [self._weight([table[name] for table in tables], theirs.get(name)) for name in shared]
         batches = list(self._micro_batches())
+
+        by_groups: dict[str, tuple[list[Described], list[int]]] = {}
+        for part in self._parts:
+            by_groups.setdefault(repr(part.step.groups), (part.step.groups, []))[1].append(part.number)
+        # Of optimizers that differ in their settings alone, one that also differs from the other run's is judged.
+        alike = [groups for groups, _ in by_groups.values() if len(groups) == len(steps[0].groups)]
+        groups = max(alike, key=lambda each: bool(self._other.groups) and each != self._other.groups)
 
         def verify() -> None:
             for step in steps:
@@ -65,7 +75,10 @@ class Joiner:
             steps[0],
             micro_batches=batches,
             weights=[weight for weight in weights if weight is not None],
+            groups=groups,
+            settings=list(by_groups.values()),
             rank=self._parts[0].rank,
+            seen=[part.number for part in self._parts],
             notes=list(dict.fromkeys(self._notes)),
             verify=verify,
         )
@@ -114,20 +127,27 @@ class Joiner:
         held, against = self._held([port.value for port in ports]), other.value if other else None
         reading = self._reading(held, against)
         if reading is None:
+            if is_batch:
+                shapes = ", ".join(dict.fromkeys(str(each.value.shape) for each in held))
+                self._notes.append(f"{UNJOINED} The ranks' batches have the shapes {shapes:.100}: pad them alike.")
             return None
-        # What differs between batches and has no rows, as a loss, is their mean or their sum.
-        pooled = not reading.cut[1] and assembly.varies(held, "data")
-        if pooled and not (held[0].value.is_float and not is_batch) and not reading.shape:
-            return None
-        pooled = pooled and held[0].value.is_float and not is_batch
-        divisors = [self._groups, 1] if pooled else [1]
-        options = [(self._tensor(held, reading, against, pooled, divisor), divisor) for divisor in divisors]
-        value, divisor = min(options, key=lambda option: self._distance(against, option[0]))
+        floating, varies = held[0].value.is_float, not reading.cut[1] and assembly.varies(held, "data")
+        # What has no rows and differs between batches is their mean or their sum, as a loss is. A count may be a sum
+        # even where the ranks happen to agree.
+        ways = [(False, 1)]
+        if varies and floating and not is_batch:
+            ways = [(True, self._groups), (True, 1)]
+        elif not reading.shape and self._groups > 1:
+            ways = [(False, 1)] * (not varies) + [(True, 1)] + [(True, self._groups)] * floating
+        options = [(self._tensor(held, reading, against, *way), way) for way in ways]
+        value, way = min(options, key=lambda option: self._distance(against, option[0]))
         if value is None:
-            self._notes.append("Some sketches could not be joined, as when the ranks' batches differ in size.")
-            norm = measures.total(each.value.norm for each in held if not each.rank.model)
-            bad = sum(each.value.bad for each in held if not each.rank.model)
+            self._notes.append(f"{UNJOINED} The ranks' batches differ in size, or are not split as a sketch guesses.")
+            parts = {tuple(start): each.value for each, start in zip(held, reading.starts, strict=True)}.values()
+            norm, bad = measures.total(part.norm for part in parts), sum(part.bad for part in parts)
             return Port(Value(held[0].value.dtype, reading.shape, NO_DATA, norm, bad)) if is_batch else None
+        if varies and not reading.shape and not floating and self._distance(against, value):
+            return None  # each rank's own number, such as the longest length
         gradient, mixed = None, any(port.mixed for port in ports)
         if any(port.gradient for port in ports):
             given = self._held([port.gradient for port in ports])
@@ -137,7 +157,7 @@ class Joiner:
                 else None
             )
             if alike is not None:
-                factor = self._groups if pooled and divisor == 1 else self._factor
+                factor = self._factor * (self._groups if way == (True, 1) else 1)
                 gradient = self._tensor(given, alike, other.gradient if other else None, not reading.cut[1], factor)
             mixed |= gradient is None
         return Port(value, ports[0].tracked, gradient, mixed)
@@ -174,15 +194,21 @@ class Joiner:
         )
 
     def _held(self, values: Sequence[Value | None]) -> list[Held]:
-        return [Held(part.number, part.rank, value) for part, value in zip(self._parts, values, strict=True) if value]
+        return [
+            Held(part.number, part.rank, value, part.step.rank)
+            for part, value in zip(self._parts, values, strict=True)
+            if value
+        ]
 
     def _reading(self, held: list[Held], other: Value | None, data: bool = True) -> Reading | None:
         """The likeliest reading, or the likeliest with the other run's shape."""
         first = None
         for reading in assembly.readings(held):
             if data or not reading.cut[1]:
-                first = first or reading
-                if other is None or reading.shape == other.shape:
+                # Only the other run's shape can vouch for a split that no rank has guessed.
+                guessed = list(reading.cut) in [[0, 0], *held[0].value.cuts] or reading.cut == (0, 1)
+                first = first or (reading if guessed else None)
+                if guessed if other is None else reading.shape == other.shape:
                     return reading
         return first
 

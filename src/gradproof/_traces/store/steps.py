@@ -269,6 +269,8 @@ class Step:
         skips: The steps up to this one that the scaler skipped.
         interrupted: An exception ended it.
         rank: For one rank's part of a step, and for a step joined from them that of the first.
+        seen: The ranks that a joined step was made from.
+        settings: For a joined step, each distinct list of `groups` with the ranks that have it.
         ordered: The calls are in the order of execution, which a foreign dump may not tell.
         complete: It has each call's inputs and the weights, which a foreign dump has not.
         verify: Reads whatever has not been read, and raises if it is damaged.
@@ -286,6 +288,8 @@ class Step:
     interrupted: bool = False
     notes: list[str] = field(default_factory=list)
     rank: Rank | None = None
+    seen: list[int] = field(default_factory=list, metadata=PRIVATE)
+    settings: list[tuple[list[Described], list[int]]] = field(default_factory=list, metadata=PRIVATE)
     ordered: bool = field(default=True, metadata=PRIVATE)
     complete: bool = field(default=True, metadata=PRIVATE)
     verify: Callable[[], None] = field(default=lambda: None, metadata=PRIVATE)
