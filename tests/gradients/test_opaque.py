@@ -189,3 +189,25 @@ def test_inductor(middle, dtype):
     model(x).sum().backward()
     passes(gp.check_gradients(model, x))
     assert only_finding(gp.check_gradients(torch.compile(mlp(middle, scaled(1.01)).to(dtype)), x)).site == "3"
+
+
+def test_a_small_scalar_loss_whose_rounding_is_far_above_its_own_spacing():
+    def loss(slope):
+        def forward(z):
+            z = z.detach().numpy()
+            return torch.tensor(np.log(np.exp(z - z.max()).sum()) + z.max() - z[2])
+
+        return custom(forward, lambda z, g: slope * g * (z.softmax(0) - torch.eye(4)[2]))
+
+    z = torch.tensor([1.4, -1.2, 6.1, 0.5], requires_grad=True)
+    assert not any(gp.check_gradients(loss(1.0), z, seed=seed).findings for seed in range(60))
+    only_finding(gp.check_gradients(loss(1.05), z))
+
+
+@pytest.mark.filterwarnings("ignore:Sparse CSR")
+def test_an_operator_that_saves_indices_only_under_autograd():
+    def largest(slope):
+        return lambda x: torch.sparse.mm(torch.eye(5).to_sparse_csr(), scaled(slope)(x), "amax")
+
+    passes(gp.check_gradients(largest(1.0), randn(5, 3)))
+    only_finding(gp.check_gradients(largest(1.01), randn(5, 3)))

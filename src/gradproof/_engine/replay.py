@@ -135,7 +135,8 @@ class Replay:
                 continue
             if ref.buffer.whole or result.shape == ref.shape:
                 self.store(ref, result)
-            elif number == 0:
+            # Some kernels give the indices that their backward needs only while autograd is watching.
+            elif number == 0 or not (result.numel() or measures.is_float(ref.dtype)):
                 raise twin.NoTwinError(private.schema(op.func).name, "its result has another shape in float64")
 
     def store(self, ref: Ref, value: Tensor) -> None:

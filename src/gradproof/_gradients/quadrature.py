@@ -6,6 +6,7 @@ fourth differences measure the noise.
 """
 
 import math
+import statistics
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -20,6 +21,7 @@ _BOOLE = (7 / 90, 32 / 90, 12 / 90, 32 / 90, 7 / 90)
 _FOURTH = (1, -4, 6, -4, 1)
 _SIGMAS = 5
 _DIRECTIONS = 4
+_FEW = 16
 
 
 @dataclass
@@ -115,8 +117,11 @@ def examine(kernel: Kernel, numbers: Sequence[int], generator: torch.Generator) 
     others = [moves(step, relative) for _ in range(_DIRECTIONS - 1)]
     segments = [(best, move, seeds, False), (along, aligned, kernel.seeds, True)]
     segments += [(measure(kernel, other, kernel.seeds), other, kernel.seeds, False) for other in others]
+    # One fourth difference of a few outputs may be near zero by chance, so then all segments measure the noise.
+    few = sum(int(seed.count_nonzero()) for seed in kernel.seeds) < _FEW
+    noise = statistics.median_high([s.threshold for s, *_ in segments if s is not None]) if few else 0.0
     for segment, direction, weights, lined_up in segments:
-        if segment is not None and segment.differs:
+        if segment is not None and segment.differs and abs(segment.gap) > noise:
             half = measure(kernel, {n: d / 2 for n, d in direction.items()}, weights, aligned=lined_up)
             slack = 0 if half is None else min(half.threshold, 0.3 * abs(segment.gap))
             if half is not None and abs(half.gap - segment.gap / 2) <= 0.15 * abs(segment.gap) + slack:
@@ -129,6 +134,7 @@ def examine(kernel: Kernel, numbers: Sequence[int], generator: torch.Generator) 
     if unsure > 1:
         return Outcome(math.inf, math.inf)
     # The gap along a random direction is the error times a standard normal number, hence the margin.
+    best = best._replace(threshold=max(best.threshold, noise))
     return Outcome(3 * best.resolution, min(3 * best.resolution, along.resolution if along else math.inf))
 
 

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from gradproof._engine import causes, measures
 from gradproof._traces.store import shards, sketch
-from gradproof._traces.store.steps import DTYPES, Value
+from gradproof._traces.store.steps import DTYPES, NO_DATA, Value
 
 
 @dataclass(frozen=True)
@@ -153,6 +153,8 @@ def _measure(a: Value | None, b: Value | None, scales: tuple[float, float]) -> G
     size = max(sizes)
     if a is None or b is None:
         return Gap(size, size, -sizes[0], 0.0, same_bits=not size)
+    if NO_DATA in (a.digest, b.digest):  # the norms give the least that they can differ by
+        return Gap(abs(sizes[0] - sizes[1]), size)
     alike = a.digest == b.digest and a.dtype == b.dtype and scales[0] == scales[1]
     whole = a.whole and b.whole
     x, y = (value.read().view(-1) if whole else _projection(value) for value in (a, b))
