@@ -118,7 +118,7 @@ def examine(kernel: Kernel, numbers: Sequence[int], generator: torch.Generator) 
     segments = [(best, move, seeds, False), (along, aligned, kernel.seeds, True)]
     segments += [(measure(kernel, other, kernel.seeds), other, kernel.seeds, False) for other in others]
     # One fourth difference of a few outputs may be near zero by chance, so then all segments measure the noise.
-    few = sum(int(seed.count_nonzero()) for seed in kernel.seeds) < _FEW
+    few = _are_few(kernel.seeds)
     noise = statistics.median_high([s.threshold for s, *_ in segments if s is not None]) if few else 0.0
     for segment, direction, weights, lined_up in segments:
         if segment is not None and segment.differs and abs(segment.gap) > noise:
@@ -145,6 +145,7 @@ def measure(kernel: Kernel, moves: dict[int, Tensor], seeds: list[Tensor], align
     bends: list[Any] = [0.0] * len(seeds)
     slope_bends: dict[int, Any] = dict.fromkeys(moves, 0.0)
     sizes, level = [], 0.0
+    few, seen = _are_few(seeds), []
     for k, weight, fourth in zip(range(-2, 3), _BOOLE, _FOURTH, strict=True):
         try:
             run = kernel.run({n: _like(centre + k * d, kernel.inputs[n]) for n, (centre, d) in grids.items()}, seeds)
@@ -155,6 +156,7 @@ def measure(kernel: Kernel, moves: dict[int, Tensor], seeds: list[Tensor], align
         for i, (output, seed) in enumerate(zip(run.outputs, seeds, strict=True)):
             weighted = torch.where(seed != 0, (measures.wide(output) * measures.wide(seed).conj()).real, 0)
             bends[i] = bends[i] + fourth * weighted
+            seen += measures.real(measures.wide(output)[seed != 0]).reshape(-1).tolist() if few else []
             change += k / 2 * float(weighted.sum()) if abs(k) == 2 else 0.0
             level = math.hypot(level, measures.norm(weighted)) if k == 0 else level
         for n, (_, d) in grids.items():
@@ -165,11 +167,27 @@ def measure(kernel: Kernel, moves: dict[int, Tensor], seeds: list[Tensor], align
             sizes += [4 * measures.norm(slope)] * (k == 0)
     noise = measures.total([0.2 * measures.total(map(measures.norm, bends)), 0.25 * kernel.eps * level])
     noise = measures.total([noise, 0.25 * measures.total(map(measures.norm, slope_bends.values()))])
+    noise = max(noise, 0.3 * _grain(kernel, seen) * measures.total(map(measures.norm, seeds)))
     scale = abs(integral) if aligned else measures.total(sizes)
     threshold = _SIGMAS * noise + 0.3 * abs(bend_of_sum) + max(kernel.eps / 2, 1e-6) * max(scale, abs(change))
     if not math.isfinite(change + integral + threshold):
         return None
     return Segment(change, integral, threshold, scale, bends)
+
+
+def _are_few(seeds: list[Tensor]) -> bool:
+    return sum(int(seed.count_nonzero()) for seed in seeds) < _FEW
+
+
+def _grain(kernel: Kernel, values: list[float]) -> float:
+    """The spacing on which some outputs lie. A difference of large terms keeps theirs, however small it is."""
+    largest = max((measures.peak(measures.finite(tensor)) for tensor in kernel.inputs), default=0.0)
+    if not (largest and values and all(map(math.isfinite, values)) and any(values)):
+        return 0.0
+    grain = 2.0 ** math.ceil(math.log2(largest)) * kernel.eps
+    while any(value % grain for value in values):
+        grain /= 2
+    return grain
 
 
 def _unit(trial: tuple[Segment, float, bool, dict[int, Tensor]]) -> float:
