@@ -136,6 +136,17 @@ def sum_in_half(buggy):
     return kernel, (lambda x: x.sum(0)), [(draw(40, 6).abs(),)]
 
 
+def state_in_half(buggy):
+    def running(x, widen):
+        total = widen(x[0])
+        for row in x[1:]:
+            total = total + row
+        return total.to(x.dtype)
+
+    x = draw(300, 6).abs().bfloat16()
+    return (lambda x: running(x, torch.clone) if buggy else x.sum(0)), (lambda x: running(x, wide)), [(x,)]
+
+
 def tanh_for_erf(buggy):
     def kernel(x):
         return F.gelu(x, approximate="tanh") if buggy else 0.5 * x * (1 + torch.erf(x / math.sqrt(2)))
@@ -264,6 +275,7 @@ KERNELS = {
         (left_in_float32, "wrong-dtype", "only in bfloat16 or float16"),
         (halves_rounded_up, "wrong-value", ""),
         (sum_in_half, "wrong-value", "only in bfloat16"),
+        (state_in_half, "wrong-value", ""),
         (tanh_for_erf, "wrong-value", ""),
         (wrong_eps, "wrong-value", ""),
         (square_only, "wrong-value", ""),

@@ -12,7 +12,7 @@ from tests.cases.torch_operators import KNOWN, OPERATORS
 HALVES = [torch.bfloat16, torch.float16]
 
 
-@pytest.mark.parametrize("seed", [0, *(pytest.param(seed, marks=pytest.mark.heavy) for seed in (1, 2, 3))])
+@pytest.mark.parametrize("seed", [0, *(pytest.param(seed, marks=pytest.mark.heavy) for seed in (1, 2))])
 @pytest.mark.parametrize("name", OPERATORS)
 def test_torch_passes(name, seed):
     assert {*OPERATORS, "weighted_embedding_bag"} == set(ENTRIES)

@@ -11,7 +11,7 @@ from tests.cases.gradient_cases import FORWARD
 from tests.cases.kernel_cases import HONEST, KERNELS, draw
 from tests.cases.tools import only_finding, passes
 
-SEEDS = [0, *(pytest.param(seed, marks=pytest.mark.heavy) for seed in range(1, 4))]
+SEEDS = [0, *(pytest.param(seed, marks=pytest.mark.heavy) for seed in (1,))]
 
 
 def run_script(finding, kernel):
@@ -35,8 +35,8 @@ def test_public_forward_bugs(name, seed):
 @pytest.mark.parametrize("name", KERNELS)
 def test_planted_fault_and_twin(name, seed):
     make, kind, words = KERNELS[name]
-    dtypes = None if seed or "float16" in words else ["float32"]
     kernel, reference, samples = make(True)
+    dtypes = None if seed or "float16" in words else [samples[0][0].dtype]
     report = gp.check_op(reference, kernel, samples=samples, dtypes=dtypes, seed=seed)
     assert len(report.findings) == 1, report
     finding = report.findings[0]

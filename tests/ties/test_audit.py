@@ -263,3 +263,11 @@ def test_an_adapter_around_a_tied_layer():
 def test_decay_rules_without_a_decay():
     with pytest.warns(UserWarning, match="weight_decay=0"):
         gp.param_groups(build(), {"norm.*": {"decay_mult": 0}}, lr=1)
+
+
+def test_a_checkpoint_without_values_does_not_pass():
+    model = nn.Sequential(nn.Embedding(5, 3), nn.Linear(3, 5, bias=False))
+    model[1].weight = model[0].weight
+    assert gp.check_ties(model, checkpoint=model.state_dict()).ok
+    empty = {name: tensor.to("meta") for name, tensor in model.state_dict().items()}
+    assert gp.check_ties(model, checkpoint=empty).verdict == "inconclusive"

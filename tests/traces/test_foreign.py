@@ -183,3 +183,9 @@ def test_another_shape_is_no_pass(tmp_path):
     for name, width in (("a", 4), ("b", 7)):
         np.savez(tmp_path / name, first=np.ones(3), last=np.ones((2, width)))
     assert only_finding(gp.diff(tmp_path / "a.npz", tmp_path / "b.npz"), "different-code").site == "last"
+
+
+@pytest.mark.parametrize("array", [np.zeros((0, 3), "float32"), np.full(4, np.nan, "float32")], ids=["empty", "NaN"])
+def test_dumps_with_nothing_to_compare_do_not_pass(array, tmp_path):
+    np.savez(tmp_path / "dump.npz", layer=array)
+    assert gp.diff(tmp_path / "dump.npz", tmp_path / "dump.npz").verdict == "inconclusive"

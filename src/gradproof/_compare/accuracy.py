@@ -40,6 +40,17 @@ class Loss:
     limit: float = math.inf
     evidence: dict[str, Any] = field(default_factory=dict)
 
+    @property
+    def what(self) -> str:
+        """Words for the tensor, such as "its output"."""
+        return (
+            f"the gradient of {self.name}"
+            if self.backward
+            else self.name
+            if " of " in self.name
+            else f"its {self.name}"
+        )
+
 
 def floor(precision: torch.dtype, count: int = _FEW) -> float:
     """The least error that counts as honest: about one rounding, and more for a few elements, which vary by chance."""

@@ -143,7 +143,7 @@ def of_loss(setting: Setting, loss: Loss, opaque: bool) -> Keyed:
     if about_weights is not None:
         return about_weights
     dtype = measures.dtype_name(setting.precision)
-    what = f"the gradient of {loss.name}" if loss.backward else loss.name if " of " in loss.name else f"its {loss.name}"
+    what = loss.what
     size = (
         f"{what} is off by {causes.amount(loss.error)}, {loss.error / loss.honest:.0f} times what "
         f"{dtype} costs the reference"

@@ -7,8 +7,9 @@ from typing import Any, Literal
 import torch
 from torch import Tensor
 
+from gradproof._conformance.calling import Results
 from gradproof._conformance.tolerance import Judgement, Tolerance
-from gradproof._conformance.truth import Results, Truth
+from gradproof._conformance.truth import Truth
 from gradproof._engine import causes, measures
 from gradproof._report import Kind
 

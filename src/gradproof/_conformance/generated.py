@@ -70,7 +70,7 @@ class Generated(Space):
         return None if made is None else as_inputs(made, "What the spec's function returns")
 
     def cost(self, sizes: Sequence[int]) -> float:
-        return math.prod(max(size, 1) for size in sizes) / 2.0 ** max(len(sizes) - 2, 0)
+        return float(math.prod(max(size, 1) for size in sizes))
 
 
 def as_inputs(value: Any, what: str) -> Inputs:

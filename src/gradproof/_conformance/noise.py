@@ -3,6 +3,7 @@
 import functools
 import math
 import random
+from collections import Counter
 from collections.abc import Mapping, Sequence
 
 import torch
@@ -66,6 +67,7 @@ _EXACT = _STEPS | frozenset(
 _ORDERINGS = frozenset({"sort", "topk", "kthvalue", "median", "mode"})
 _PRODUCTS = frozenset({"mul", "div"})
 _BASIC = _PRODUCTS | {"add", "sub", "rsub"}
+_ROUNDS = 6
 _NUDGE = 1e-30
 _FINEST = 2.0**-50
 _ONE = torch.ones((), dtype=torch.float64, device="cpu")
@@ -133,12 +135,13 @@ class Noisy(Replay):
         return self._jitter(value)
 
 
-def roles(tape: Tape, sources: Sequence[Buffer]) -> dict[Op, str]:
+def roles(tape: Tape, sources: Sequence[Buffer], eps: float) -> dict[Op, str]:
     """Where each operator rounds: on "both" sides, in its "result", or only where that is "inexact".
 
-    With "ties", zeros move too.
+    With "ties", zeros move too. The later rounds of a loop that the reference runs in a finer dtype than `eps` stay
+    exact: it does so because their errors would pile up.
     """
-    moving, found = set(sources), {}
+    moving, found, rounds = set(sources), {}, Counter[object]()
     ops = [(op, private.schema(op.func).name.removesuffix("_")) for op in tape.ops()]
     stepped = any(name in _STEPS for _, name in ops)  # an exact half must stay one, to show which way it is rounded
     for op, name in ops:
@@ -146,7 +149,9 @@ def roles(tape: Tape, sources: Sequence[Buffer]) -> dict[Op, str]:
         if not any(ref.buffer in moving for ref in op.reads):
             continue
         moving.update(ref.buffer for ref in op.results)
-        if floats and not _selects(op, name):
+        rounds[op.func, op.place.line] += 1
+        looping = op.place.line is not None and rounds[op.func, op.place.line] > _ROUNDS
+        if floats and not _selects(op, name) and not (looping and measures.eps(floats[0].dtype) < eps):
             found[op] = "inexact" if stepped and name in _BASIC else "result" if name in _PRODUCTS else "both"
             found[op] = "ties" if name in _ORDERINGS else found[op]
     return found

@@ -11,11 +11,12 @@ import torch
 
 from gradproof._conformance import findings, grid, jacobian
 from gradproof._conformance.bench import CRASH, Bench
+from gradproof._conformance.calling import evaluate, pull
 from gradproof._conformance.cases import PLAIN, Case, Space
 from gradproof._conformance.plan import Plan
 from gradproof._conformance.sampled import Sampled
 from gradproof._conformance.sweep import Sweep
-from gradproof._conformance.truth import RandomError, Truth, evaluate, pull
+from gradproof._conformance.truth import RandomError, Truth
 from gradproof._engine import arguments, call, graph, measures
 from gradproof._engine.guard import Guard
 from gradproof._engine.subject import Subject

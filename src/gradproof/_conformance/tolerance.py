@@ -11,7 +11,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from gradproof._conformance.truth import TIE, Results, Truth
+from gradproof._conformance.calling import Results
+from gradproof._conformance.truth import TIE, Truth
 from gradproof._engine import measures
 
 _FEW = 64

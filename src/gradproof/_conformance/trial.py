@@ -9,9 +9,10 @@ from typing import Any
 from torch import Tensor
 
 from gradproof._conformance import layouts
+from gradproof._conformance.calling import Results, evaluate, pull, same
 from gradproof._conformance.cases import PLAIN, SEEDS, Case, Inputs
 from gradproof._conformance.faults import Comparison, Fault, Outcome, Status
-from gradproof._conformance.truth import Results, Truth, evaluate, pull, same
+from gradproof._conformance.truth import Truth
 from gradproof._engine import call, measures, memory, operators, private
 from gradproof._engine.replay import overwrite
 from gradproof._report import Kind

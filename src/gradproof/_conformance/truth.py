@@ -1,18 +1,18 @@
 """What the reference gives for one case: in its own dtype, in exact arithmetic, and with honest rounding."""
 
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from gradproof._conformance import layouts, noise
+from gradproof._conformance.calling import Results, evaluate, pull, same
 from gradproof._conformance.cases import Inputs
-from gradproof._engine import call, exits, measures, private, tree
+from gradproof._engine import call, exits, measures, private
 from gradproof._engine.guard import Guard
 from gradproof._engine.options import Options
 from gradproof._engine.recording import Recording, record, wider_options
@@ -21,8 +21,7 @@ from gradproof._engine.subject import Subject
 from gradproof._engine.tape import Load, Mark
 from gradproof._engine.twin import NoTwinError
 
-Results = list[Tensor | None]
-"""The outputs, then the arguments that the reference changes in place, then the gradient of each argument."""
+_PER_STEP = 1000
 
 TIE = 2.0**-44
 """An `eps` that only breaks ties among the inputs, and rounds nothing."""
@@ -30,27 +29,6 @@ TIE = 2.0**-44
 
 class RandomError(Exception):
     """The reference draws random numbers, so no kernel can be held to its values."""
-
-
-def outputs_of(result: Any) -> list[tuple[str, Tensor]]:
-    """Each tensor, array or number that a call returned."""
-    found = []
-    for name, part in tree.walk(result, "output"):
-        if isinstance(part, np.ndarray | np.generic):
-            found.append((name, torch.from_numpy(np.array(part))))
-        elif isinstance(part, Tensor | int | float):
-            found.append((name, torch.as_tensor(part, dtype=torch.float64 if isinstance(part, float) else None)))
-    return found
-
-
-def evaluate(
-    function: Callable[..., Any], inputs: Inputs, written: Sequence[int], what: str
-) -> list[tuple[str, Tensor]]:
-    """Call a function, and count the arguments that it should change among its outputs."""
-    names = [name for name, _ in inputs.tensors()]
-    tensors = [t.clone() if i in written and t.requires_grad else t for i, (_, t) in enumerate(inputs.tensors())]
-    result = inputs.replaced(tensors).given_to(function, what)
-    return outputs_of(result) + [(names[i], tensors[i]) for i in written]
 
 
 class Truth:
@@ -64,7 +42,7 @@ class Truth:
         seeds: The gradient that each output gets.
         eps: The precision of the coarsest dtype among the inputs and outputs, float8 aside.
         coarse: The reference cannot run in float64, so `exact` is only `own`.
-        elements: The most that one evaluation holds.
+        elements: The most that one evaluation holds, or for a long loop what would take as much time.
 
     Args:
         plain: The reference is known to mean the same in float64, so it is only recorded if its noise is needed.
@@ -137,7 +115,9 @@ class Truth:
             older = {ref.buffer for op in tape.ops() for ref in op.reads if ref.buffer.key is not None}
             arguments = {buffer for buffer in older if buffer.dtype.is_floating_point}
             if self._roles is None:
-                self._roles = noise.roles(tape, [*arguments, *(end.seed.ref.buffer for end in self._recording.outputs)])
+                self._roles = noise.roles(
+                    tape, [*arguments, *(end.seed.ref.buffer for end in self._recording.outputs)], self.eps
+                )
             roles = {} if abs(eps) == TIE else self._roles
             nudged = {leaf.value.ref.buffer for leaf in self._recording.leaves} if nudge else set()
             return self._replayed(lambda watch: noise.Noisy(tape, watch, jitter, roles, nudged))
@@ -205,7 +185,10 @@ class Truth:
                     *recording.native.outputs,
                     *(None if n is None else recording.native.gradients[n] for n in numbers),
                 ]
-                self._recording, self.elements = recording, max(self.elements, recording.tape.peak_elements())
+                self._recording = recording
+                self.elements = max(
+                    self.elements, recording.tape.peak_elements(), _PER_STEP * len(recording.tape.entries)
+                )
                 return True
         return False
 
@@ -268,29 +251,6 @@ class _Whole(Subject):
     def forward(self, around_root: Callable[..., Any] | None = None) -> list[Tensor]:
         outputs = evaluate(self.function, Inputs(self.args, self.kwargs), self._written, "The reference")
         return [measures.dense(output) for _, output in outputs]
-
-
-def pull(
-    outputs: Sequence[Tensor], seeds: Sequence[Tensor], tensors: Sequence[Tensor], retain: bool = False
-) -> Results:
-    """The gradient of each tensor that requires one."""
-    seeds = [seed.to(output.dtype) for seed, output in zip(seeds, outputs, strict=True)]
-    leaves = [tensor for tensor in tensors if tensor.requires_grad]
-    found = iter(call.backward([measures.dense(output) for output in outputs], seeds, leaves, retain=retain))
-    return [next(found) if tensor.requires_grad else None for tensor in tensors]
-
-
-def same(a: Tensor | None, b: Tensor | None) -> bool:
-    """Whether two tensors are equal in every element, NaN included."""
-    if a is None or b is None:
-        return a is b
-    a, b = (measures.dense(t.detach()) for t in (a, b))
-    a, b = (t.view(torch.uint8) if t.dtype.itemsize == 1 and t.is_floating_point() else t for t in (a, b))
-    return (
-        a.shape == b.shape
-        and a.dtype == b.dtype
-        and (torch.equal(a, b) or bool(((a == b) | ((a != a) & (b != b))).all()))
-    )
 
 
 def _roughly(a: Tensor, b: Tensor) -> bool:

@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from fnmatch import fnmatchcase
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 
 from gradproof._engine import private
 
@@ -25,6 +25,13 @@ def join(prefix: str, root: nn.Module, path: str) -> str:
             parts.append(part)
         owner = getattr(owner, part, None) if isinstance(owner, nn.Module) else None
     return ".".join(parts)
+
+
+def named_tensors(prefix: str, root: nn.Module) -> list[tuple[str, Tensor]]:
+    """The parameters and buffers under all their plain names. Under FSDP2 those are the sharded ones."""
+    named = [*root.named_parameters(remove_duplicate=False), *root.named_buffers(remove_duplicate=False)]
+    resting = private.resting(root)
+    return [(join(prefix, root, path), resting.get(id(tensor), tensor)) for path, tensor in named]
 
 
 class Sites:

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from gradproof._engine import private
-from gradproof._engine.sites import join
+from gradproof._engine.sites import named_tensors
 from gradproof._traces.capture.scope import Scope
 from gradproof._traces.store import codec
 from gradproof._traces.store.steps import Described, Step, Value, Weight
@@ -85,12 +85,8 @@ class WeightWatcher:
     def _names(self) -> dict[Tensor, list[str]]:
         names: dict[Tensor, list[str]] = {}
         for prefix, root in self._scope.sites.roots.items():
-            resting = private.resting(root)
-            for path, tensor in [
-                *root.named_parameters(remove_duplicate=False),
-                *root.named_buffers(remove_duplicate=False),
-            ]:
-                names.setdefault(resting.get(id(tensor), tensor), []).append(join(prefix, root, path))
+            for name, tensor in named_tensors(prefix, root):
+                names.setdefault(tensor, []).append(name)
         return names
 
     def _note_stranger(self, tensor: Tensor) -> None:

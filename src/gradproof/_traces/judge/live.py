@@ -49,6 +49,9 @@ def run(model: nn.Module, source: Source, names: NameMap, draft: Draft) -> str:
                     scene, found = _Trial(model, step, batch, names, history).run()
                 if found is not None and len(batches) > 1:
                     found.evidence["micro_batch"] = index
+                if found is None and not scene.draft.resolutions:  # it could not be run, so a pass must not claim it
+                    draft.absorb(scene.draft)
+                    continue
                 remarks.take(scene, found, draft)
                 if found is not None:
                     return remarks.finish(history, draft)
@@ -203,13 +206,7 @@ class _Trial:
         return culprits.frozen(scene) or culprits.cut(scene, scene.tops[0]) or found
 
     def _finding(self, scene: Scene, pair: Pair, loss: Loss) -> Finding:
-        what = (
-            f"the gradient of {loss.name}"
-            if loss.backward
-            else loss.name
-            if " of " in loss.name
-            else f"its {loss.name}"
-        )
+        what = loss.what
         message = (
             f"On the same inputs and weights, {what} is off by {causes.amount(loss.error)}, "
             f"{loss.error / loss.honest:,.0f} times what rounding costs the reference."

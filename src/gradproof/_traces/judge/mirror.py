@@ -56,8 +56,7 @@ def _require_recorded(name: str, part: Any) -> None:
 
 def tensors_of(model: nn.Module) -> dict[str, Tensor]:
     """The parameters and buffers under all their names."""
-    named = [*model.named_parameters(remove_duplicate=False), *model.named_buffers(remove_duplicate=False)]
-    return {sites.join("", model, path): tensor for path, tensor in named}
+    return dict(sites.named_tensors("", model))
 
 
 def as_step(side: Side, model: nn.Module, number: int) -> Step:
