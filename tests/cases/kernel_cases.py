@@ -327,6 +327,11 @@ def _quantized_by_product(x):
 
 
 HONEST = {
+    "float32 underflows": (
+        lambda x: x.float().softmax(-1).to(x.dtype),
+        lambda x: x.softmax(-1),
+        [((50 * draw(2, 24)).requires_grad_(),)],
+    ),
     "sorted edges": (
         lambda e, v: (e < v[:, None]).sum(1),
         torch.searchsorted,

@@ -35,7 +35,8 @@ OPERATORS = {
 
 KNOWN = {
     "cross_entropy": {
-        "the sum of the losses overflows": {"dtype": torch.float16, "reduction": "mean", "phase": "forward"}
+        "the sum of the losses overflows": {"dtype": torch.float16, "reduction": "mean", "phase": "forward"},
+        "so does that over the classes": {"dtype": torch.float16, "label_smoothing": 0.1, "phase": "forward"},
     },
     "embedding_bag": {"the table's gradient is summed in half precision": {"dtype": HALVES, "phase": "backward"}},
     "layer_norm": {"sums and the saved mean are in half precision": {"dtype": HALVES, "phase": "backward"}},

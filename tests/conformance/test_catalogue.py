@@ -55,6 +55,8 @@ def test_torchs_renorm_backward_overflows_in_float16():
 def test_torchs_mean_cross_entropy_overflows_in_float16():
     logits = torch.tensor([[0.0, 50.0]], dtype=torch.float16).repeat(2000, 1)
     assert F.cross_entropy(logits, torch.zeros(2000, dtype=torch.int64)).isinf()  # not 50
+    logits = torch.tensor([[0.0] + [-50.0] * 1999], dtype=torch.float16)
+    assert F.cross_entropy(logits, torch.tensor([0]), reduction="sum", label_smoothing=0.1).isinf()  # not 5
 
 
 def naive_softmax(x, dim):

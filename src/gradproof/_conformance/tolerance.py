@@ -50,7 +50,7 @@ class Tolerance:
     """
 
     def __init__(self, truth: Truth, usual: Callable[[int], float], nan: bool, tight: bool = False) -> None:
-        self._truth, self._usual, self._nan = truth, usual, nan
+        self._truth, self._usual, self._nan, self._tight = truth, usual, nan, tight
         self._eps = max(truth.eps, measures.eps(torch.float32)) if tight else truth.eps
         self._draws: dict[tuple[float, int, bool], Results] = {}
         # Sums in float32 may run in any order and functions may be a few digits short. Half precision has no such
@@ -92,9 +92,7 @@ class Tolerance:
         share = self._share * (_RECOMPUTED if index >= self._truth.count and not self._half else 1)
         share += measures.eps(dtype) / 2 if floating and dtype.itemsize == 1 else 0.0
         level, noise = typical(size), torch.zeros_like(size)
-        underflow = (
-            torch.finfo(dtype).tiny * (4 * measures.eps(dtype) if dtype == torch.float16 else 1) if floating else 0
-        )
+        underflow = self._underflow(dtype) if floating else 0.0
         yield share * (size + _floor(size, level)) + underflow if floating else noise
 
         own = self._truth.own()[index]
@@ -119,7 +117,7 @@ class Tolerance:
             done = count
             yield limit()
         # Opposite errors cancel wherever the result is smooth, so what remains is a jump that rounding may cross.
-        loud = self._eps * (12 if self._half else 64)
+        loud = self._eps * (12 if self._half else 64) * (1 if floating else 4)
         jumps = torch.zeros_like(size)
         for draw in range(done, done + _KINK_DRAWS):
             up, down = self._moved(index, loud, draw), self._moved(index, -loud, draw)
@@ -130,6 +128,16 @@ class Tolerance:
             moves = torch.maximum(*(self._moved(index, eps, 0).abs() for eps in (TIE, -TIE)))
             jumps = torch.where(moves > 1e-6 * (size + level), 2 * (measures.peak(moves) + level) + size, jumps)
         yield limit() + 2 * jumps
+
+    def _underflow(self, dtype: torch.dtype) -> float:
+        """What may be lost at the bottom of the range, where a flushed value may still be scaled up a little."""
+        if dtype == torch.float16:
+            return 4 * measures.eps(dtype) * torch.finfo(dtype).tiny
+        return (
+            64 * torch.finfo(torch.float32 if self._tight else dtype).tiny
+            if dtype.itemsize > 1
+            else torch.finfo(dtype).tiny
+        )
 
     def _moved(self, index: int, eps: float, draw: int) -> Tensor:
         key = eps, draw, index >= self._truth.count
