@@ -123,6 +123,9 @@ class Noisy(Replay):
                 t if ref in op.writes else self._jitter(t, role == "ties")
                 for ref, t in zip(op.reads, tensors, strict=True)
             ]
+        if role == "quotient":  # a kernel may multiply by the reciprocal, which is exact only for a power of two
+            divisor = tensors[1] if len(tensors) > 1 else torch.tensor(op.args[1])
+            role = "inexact" if (divisor.abs().double().frexp().mantissa == 0.5).all() else "result"
         results = super().compute(op, tensors)
         for ref in op.writes:
             if not ref.buffer.whole:
@@ -138,7 +141,9 @@ class Noisy(Replay):
 def roles(tape: Tape, sources: Sequence[Buffer], eps: float) -> dict[Op, str]:
     """Where each operator rounds: on "both" sides, in its "result", or only where that is "inexact".
 
-    With "ties", zeros move too. The later rounds of a loop that the reference runs in a finer dtype than `eps` stay
+    With "ties", zeros move too, and a "quotient" is one of the last two.
+
+    The later rounds of a loop that the reference runs in a finer dtype than `eps` stay
     exact: it does so because their errors would pile up.
     """
     moving, found, rounds = set(sources), {}, Counter[object]()
@@ -153,7 +158,7 @@ def roles(tape: Tape, sources: Sequence[Buffer], eps: float) -> dict[Op, str]:
         looping = op.place.line is not None and rounds[op.func, op.place.line] > _ROUNDS
         if floats and not _selects(op, name) and not (looping and measures.eps(floats[0].dtype) < eps):
             found[op] = "inexact" if stepped and name in _BASIC else "result" if name in _PRODUCTS else "both"
-            found[op] = "ties" if name in _ORDERINGS else found[op]
+            found[op] = "ties" if name in _ORDERINGS else "quotient" if stepped and name == "div" else found[op]
     return found
 
 

@@ -58,7 +58,6 @@ class Tolerance:
         spacings = (8 + truth.longest**0.5 / 2) if tight else (32 + truth.longest**0.5)
         self._half = self._eps > 1e-4
         self._share = self._eps * (2 if self._half else spacings) * (2 if truth.coarse else 1)
-        self._margin = 2.5 if self._half or tight else 8.0
 
     def judge(self, index: int, result: Tensor) -> Judgement:
         """Hold one of the kernel's results to the exact one."""
@@ -91,6 +90,7 @@ class Tolerance:
         # A backward often recomputes what it needs, as flash attention does, and then errors no longer cancel.
         share = self._share * (_RECOMPUTED if index >= self._truth.count and not self._half else 1)
         share += measures.eps(dtype) / 2 if floating and dtype.itemsize == 1 else 0.0
+        margin = 2.5 if self._half or (self._tight and index < self._truth.count) else 8.0
         level, noise = typical(size), torch.zeros_like(size)
         underflow = self._underflow(dtype) if floating else 0.0
         yield share * (size + _floor(size, level)) + underflow if floating else noise
@@ -104,10 +104,10 @@ class Tolerance:
 
         def limit() -> Tensor:
             if not floating:
-                return noise * self._margin + lost
+                return noise * margin + lost
             # Where terms cancel, their size shows in the noise, and another order of work may lose a share of it.
             terms = max(level, 2 * typical(noise) / self._eps)
-            rounding = share * (size + _floor(size + noise / self._eps, terms)) + self._margin * noise
+            rounding = share * (size + _floor(size + noise / self._eps, terms)) + margin * noise
             return (rounding + 2 * lost + _floor(noise + lost, 4 * pooled) + underflow).masked_fill(overflow, math.inf)
 
         done = 0
