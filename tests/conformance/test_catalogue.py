@@ -17,9 +17,15 @@ HALVES = [torch.bfloat16, torch.float16]
 def test_torch_passes(name, seed):
     assert {*OPERATORS, "weighted_embedding_bag"} == set(ENTRIES)
     report = passes(
-        gp.check_op(gp.OpSpec(name, known_failures=KNOWN.get(name)), OPERATORS[name], devices="cpu", seed=seed)
+        gp.check_op(
+            gp.OpSpec(name, known_failures=KNOWN.get(name)),
+            OPERATORS[name],
+            dtypes=None if seed else ["float32"],
+            devices="cpu",
+            seed=seed,
+        )
     )
-    assert sum(cell["passed"] > 50 for cell in report.grid if cell["varied"] == "gradients") == 4
+    assert sum(cell["passed"] > 50 for cell in report.grid if cell["varied"] == "gradients") == (4 if seed else 1)
 
 
 @pytest.mark.parametrize("dtype", HALVES)

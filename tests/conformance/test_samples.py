@@ -32,7 +32,9 @@ def test_public_forward_bugs(name, seed):
 
 
 @pytest.mark.parametrize("seed", SEEDS)
-@pytest.mark.parametrize("name", KERNELS)
+@pytest.mark.parametrize(
+    "name", [pytest.param(name, marks=[pytest.mark.heavy] * ("_in_half" in name)) for name in KERNELS]
+)
 def test_planted_fault_and_twin(name, seed):
     make, kind, words = KERNELS[name]
     kernel, reference, samples = make(True)
@@ -51,7 +53,8 @@ def test_planted_fault_and_twin(name, seed):
 @pytest.mark.parametrize("name", HONEST)
 def test_other_rounding_and_other_ties_pass(name, seed):
     kernel, reference, samples = HONEST[name]
-    passes(gp.check_op(reference, kernel, samples=samples, seed=seed))
+    dtypes = None if seed or name == "integers" else [samples[0][0].dtype]
+    passes(gp.check_op(reference, kernel, samples=samples, dtypes=dtypes, seed=seed))
 
 
 def test_shrinks_to_the_vector_width():

@@ -111,7 +111,9 @@ def single(run):
     return replace(run, layout="single", fault=None)
 
 
-@pytest.mark.parametrize("run", HEALTHY + VARIANTS, ids=named)
+@pytest.mark.parametrize(
+    "run", [*HEALTHY, *(pytest.param(run, marks=pytest.mark.heavy) for run in VARIANTS)], ids=named
+)
 def test_healthy_runs_pass_against_one_process(traces, run):
     report = passes(gp.diff(traces(single(run)), traces(run)))
     assert len(report.drift) >= run.steps and {site["status"] for site in report.sites} == {"same"}
@@ -130,6 +132,7 @@ def test_faults_are_named(traces, run):
     assert run.fault != "sync" or finding.names == (where,)
 
 
+@pytest.mark.heavy
 @pytest.mark.parametrize("run", FOUR, ids=named)
 def test_four_ranks_against_one_and_two(traces, run):
     for other in (single(run), Run("fsdp", "sketch"), Run("tp", "full")):
@@ -137,6 +140,7 @@ def test_four_ranks_against_one_and_two(traces, run):
         assert {site["status"] for site in report.sites} == {"same"}
 
 
+@pytest.mark.heavy
 def test_faults_between_two_layouts_and_on_either_side(traces):
     finding = only_finding(gp.diff(traces(Run("ddp")), traces(FOUR_FAULTY, 4)), "different-code")
     assert finding.site == "layers.1.down" and "every rank of the candidate" in finding.message
@@ -163,8 +167,9 @@ def test_show_needs_no_reference(traces, run, kind, phase, names, ranks):
     assert (finding.phase, finding.names, finding.evidence["ranks"]) == (phase, names, ranks)
 
 
-def test_show_is_quiet_on_healthy_runs(traces):
-    for folder in [*map(traces, HEALTHY[3::4] + VARIANTS), traces(FOUR[1], 4)]:
+@pytest.mark.parametrize("more", [False, pytest.param(True, marks=pytest.mark.heavy)])
+def test_show_is_quiet_on_healthy_runs(traces, more):
+    for folder in [*map(traces, VARIANTS), traces(FOUR[1], 4)] if more else map(traces, HEALTHY[3::4]):
         assert "replicas agree" in passes(overview(str(folder), None)).summary
 
 
@@ -202,6 +207,7 @@ def test_one_rank_may_record_alone(traces, tmp_path, detail):
     assert detail == "sketch" or len(gp.open_trace(alone).output(0, "head")) == parallel.BATCH // 2
 
 
+@pytest.mark.heavy
 def test_open_trace_and_a_live_reference_see_whole_tensors(traces):
     one, four = gp.open_trace(traces(single(FOUR[0]))), gp.open_trace(traces(FOUR[0], 4))
     assert one.sites(0) == four.sites(0) and one.parameters(0) == four.parameters(0)
