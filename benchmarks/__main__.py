@@ -1,7 +1,10 @@
-"""The whole scoreboard: `python -m benchmarks`. Each table comes from a fresh process, and all take about an hour."""
+"""The whole scoreboard: `python -m benchmarks`. Each table comes from a fresh process, and the misses come last."""
 
 import subprocess
 import sys
+import time
+
+from benchmarks import aims
 
 TABLES = {
     "Finding wrong gradients": ["detection"],
@@ -20,13 +23,21 @@ TABLES = {
 
 
 def main():
-    failed = []
+    failed, misses = [], []
     for title, (module, *words) in TABLES.items():
         print(f"\n## {title}\n", flush=True)
-        if subprocess.run([sys.executable, "-m", f"benchmarks.{module}", *words], check=False).returncode:
+        command, start = [sys.executable, "-u", "-m", f"benchmarks.{module}", *words], time.perf_counter()
+        with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as process:
+            for line in process.stdout:
+                print(line, end="", flush=True)
+                if line.startswith(aims.PREFIX):
+                    misses.append(f"- {line.removeprefix(aims.PREFIX).strip()}")
+        print(f"\nThis took {(time.perf_counter() - start) / 60:.1f} minutes.")
+        if process.returncode:
             failed.append(title)
-    if failed:
-        sys.exit(f"These did not finish: {', '.join(failed)}.")
+    misses += [f"- {title}: it did not finish." for title in failed]
+    print("\n## What falls short\n", *(misses or ["Nothing."]), sep="\n")
+    sys.exit(bool(failed))
 
 
 if __name__ == "__main__":

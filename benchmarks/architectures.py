@@ -18,6 +18,7 @@ import torch
 import transformers
 
 import gradproof as gp
+from benchmarks import aims
 from gradproof._engine.tree import replace, tensors
 from tests.cases.architectures import ARCHITECTURES, batch, build
 from tests.cases.tools import scaled
@@ -141,6 +142,9 @@ def main(*names):
 
         passed, named = (", ".join(str(total(tool, *more)) for tool in TOOLS) for more in ((), ("named",)))
         print(f"| {label} | {total('models')} | {passed} | {FAULTS * total('models')} | {named} |")
+    for tool in TOOLS:  # `total` now counts all families
+        aims.hold(f"The number of healthy models that {tool} does not pass", total("models") - total(tool), most=0)
+        aims.hold(f"The share of faults that {tool} names", total(tool, "named") / total("models") / FAULTS, least=0.95)
 
 
 if __name__ == "__main__":

@@ -17,6 +17,7 @@ import torch
 from torch import Tensor, nn
 
 import gradproof as gp
+from benchmarks import aims
 from benchmarks.cost import distilgpt2, seconds, training_step
 from tests.cases import decoder
 from tests.cases.divergence_cases import BENIGN, BUGS
@@ -81,26 +82,35 @@ def score() -> None:
         named = sum(tool(*case["make"](), {}) == case["culprit"] for case in BUGS.values())
         alarms = sum(tool(*make(), {}) is not None for make in BENIGN.values())
         print(f"| {name} | {named} | {alarms} |", flush=True)
+        if tool is ours:
+            aims.hold("The number of faulty ports that are named", named, least=len(BUGS))
+            aims.hold("The number of faithful ports that fail", alarms, most=0)
 
 
 def cost() -> None:
     reference, ids, kwargs, site = distilgpt2(4)
-    cast, broken = copy.deepcopy(reference).bfloat16(), copy.deepcopy(reference).bfloat16()
-    broken.set_submodule(site, nn.GELU())
     step = seconds(partial(training_step, reference, ids, kwargs), 5)
-    print(f"| distilgpt2, 4 x 128; a step is {step:.2f} s | bfloat16 copy | with one exact GELU |\n| --- | --- | --- |")
+    candidates = {"float32 copy": copy.deepcopy(reference), "bfloat16 copy": copy.deepcopy(reference).bfloat16()}
+    candidates["with one exact GELU"] = broken = copy.deepcopy(reference).bfloat16()
+    broken.set_submodule(site, nn.GELU())
+    print(f"| distilgpt2, 4 x 128; a step is {step:.2f} s | {' | '.join(candidates)} |\n|" + " --- |" * 4)
     for name in ("gradproof", "TorchLens, default tolerance", "hooks with allclose, 1e-03"):
         cells = []
-        for candidate, truth in ((cast, None), (broken, site)):
+        for label, candidate in candidates.items():
             answers: list[str | None] = []
             run = partial(TOOLS[name], reference, candidate, (ids,), kwargs)
-            time = seconds(lambda run=run, answers=answers: answers.append(run()), 1)
-            cells.append(f"{time / step:.1f} steps, {'right' if answers == [truth] else 'wrong'}")
+            steps = seconds(lambda run=run, answers=answers: answers.append(run()), 1) / step
+            cells.append(
+                f"{steps:.1f} steps, {'right' if answers == [site if candidate is broken else None] else 'wrong'}"
+            )
+            if name == "gradproof":
+                aims.hold(f"A comparison in steps, {label},", steps, most=30)
         print(f"| {name} | {' | '.join(cells)} |", flush=True)
 
 
 def depth() -> None:
     print("| Decoder layers, 4 x 128 tokens | With a bug in the last layer | For each layer |\n| --- | --- | --- |")
+    each = []
     for layers in (6, 12, 24, 48):
         reference, ids = decoder.build(), decoder.tokens(4, 128)
         reference.layers = nn.ModuleList(copy.deepcopy(reference.layers[i % 6]) for i in range(layers))
@@ -108,6 +118,8 @@ def depth() -> None:
         candidate.layers[-1].mlp.act = nn.GELU()
         time = seconds(partial(gp.compare, reference, candidate, ids), 1)
         print(f"| {layers} | {time:.1f} s | {time / layers:.2f} s |", flush=True)
+        each.append(time / layers)
+    aims.hold("The time for each of 48 layers, against each of 6,", each[-1] / each[0], most=1.25)
 
 
 def html() -> None:

@@ -19,6 +19,7 @@ import torch
 from torch import Tensor, nn
 
 import gradproof as gp
+from benchmarks import aims
 from tests.cases import decoder
 from tests.cases.awkward_cases import custom
 from tests.cases.tools import Apply, scaled
@@ -107,6 +108,7 @@ def against_gradcheck() -> None:
         ours = seconds(lambda fn=fn: gp.check_gradients(fn, x), 21)
         theirs = seconds(lambda fn=fn: torch.autograd.gradcheck(fn, x), 3)
         print(f"| {name} | {theirs:.2f} s | {1000 * ours:.1f} ms | {theirs / ours:.0f} |")
+        aims.hold(f"The gain over slow gradcheck for {name}", theirs / ours, least=100)
 
 
 def main(word: str = "") -> None:
@@ -121,6 +123,9 @@ def main(word: str = "") -> None:
             f"{r['pass bytes'] / r['step bytes']:.1f} times | {r['fail'] / r['step']:.0f} steps |",
             flush=True,
         )
+        aims.hold(f"A passing check of {row}, in steps,", r["pass"] / r["step"], most=25)
+        aims.hold(f"Its memory for {row}, in a step's,", r["pass bytes"] / r["step bytes"], most=8)
+        aims.hold(f"A failing check of {row}, in steps,", r["fail"] / r["step"], most=100)
     if word in "gradcheck":
         against_gradcheck()
 

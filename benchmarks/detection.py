@@ -9,6 +9,7 @@ import torch
 from torch import nn
 
 import gradproof as gp
+from benchmarks import aims
 from tests.cases.gradient_cases import BUGS, HEALTHY
 
 SEEDS = range(20)
@@ -76,6 +77,9 @@ def main() -> None:
         )
         passed = sum(all(tool(*make(), 1, seed) for seed in SEEDS) for make in HEALTHY.values())
         print(f"| {name} | {told} | {passed} |", flush=True)
+        if tool is ours:
+            aims.hold("The number of bugs told from their twins", told, least=len(BUGS))
+            aims.hold("The number of awkward cases passed", passed, least=len(HEALTHY))
 
 
 if __name__ == "__main__":

@@ -15,6 +15,7 @@ import torch
 import torch.distributed as dist
 
 import gradproof as gp
+from benchmarks import aims
 from tests.cases import parallel
 
 ROUNDS, ROWS = 7, 4
@@ -70,6 +71,8 @@ def main():
             print(
                 f"| {name} | {detail} | {cells} | {costs[2][0] / costs[0][0]:.2f} | {costs[2][1] / costs[0][1]:.2f} |"
             )
+            for what, four, one in zip(("time", "bytes"), costs[2], costs[0], strict=True):
+                aims.hold(f"A rank's {what} among 4 against 1, {name}, {detail},", four / one, most=1.1)
 
 
 if __name__ == "__main__":

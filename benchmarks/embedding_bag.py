@@ -11,6 +11,7 @@ import torch
 import torch.nn.functional as F
 
 import gradproof as gp
+from benchmarks import aims
 
 ROWS, WIDTH, BAGS, LENGTH = 100_000, 128, 2048, 64
 PAIRS = 21
@@ -50,6 +51,7 @@ def row(label, dtype, combiner, weighted, sparse=False):
     ratio = statistics.median(a / b for a, b in pairs)
     sizes = " and ".join(f"{largest_allocation(work):.0f}" for work in works)
     print(f"| {label} | {mine:.0f} ms | {name}: {theirs:.0f} ms | {ratio:.2f} | {sizes} MiB |", flush=True)
+    aims.hold(f"The embedding bag's time for {label}, against {name},", ratio, most=1.1 if name == "torch" else 1 / 3)
 
 
 def main():

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 import gradproof as gp
+from benchmarks import aims
 
 NAME = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
 
@@ -98,6 +99,10 @@ def main() -> None:
             f"| {name} | {sum(seconds):.1f} s | {ratio:.2f} | {sum(counts) / len(rows):.0f} | {within} | "
             f"{max(deltas):.1%} |"
         )
+        if name == "gradproof":
+            aims.hold("The worst delta of an explanation", max(deltas), most=0.01)
+        else:
+            aims.hold(f"The time of explaining, against {name},", 1 / ratio, most=0.5 if "doubling" in name else 1)
 
 
 if __name__ == "__main__":

@@ -13,10 +13,13 @@ import torch
 from torch.utils._pytree import tree_flatten, tree_leaves, tree_unflatten
 
 import gradproof as gp
+from benchmarks import aims
 from benchmarks.detection import fast_gradcheck, without_slow_message
 from tests.cases.awkward_cases import custom
 
 SAMPLES = 25
+TORCHS_FAULTS = {"as_strided_scatter", *(f"nn.functional.max_unpool{n}d" for n in (1, 2, 3))}
+"""Each is reproduced in plain torch by tests/gradients/test_torchs_faults.py."""
 
 
 def calls(op):
@@ -76,7 +79,7 @@ def verdict(function, tensors):
 
 
 def healthy(*words):
-    counts, samples = Counter(), 0
+    counts, samples, failed = Counter(), 0, set()
     for name, found in operators(words):
         results = [verdict(function, tensors) for function, tensors, _ in found]
         worst = min(
@@ -85,6 +88,7 @@ def healthy(*words):
             default=("no usable sample", ""),
         )
         counts[worst[0]] += 1
+        failed |= {name} if worst[0] == "fail" else set()
         samples += len(results)
         if worst[0] not in ("pass", "no usable sample"):
             print(
@@ -95,6 +99,9 @@ def healthy(*words):
     print(f"| Verdict on {samples:,} samples | Operators |\n| --- | --- |")
     for label in ("pass", "fail", "inconclusive", "refused", "crashed", "no usable sample"):
         print(f"| {label} | {counts[label]} |")
+    aims.hold("The number of operators that crash or are refused", counts["crashed"] + counts["refused"], most=0)
+    aims.hold("The number that fail with no known fault in torch", len(failed - TORCHS_FAULTS), most=0)
+    aims.hold("The share of inconclusive operators", counts["inconclusive"] / counts.total(), most=0.02)
 
 
 def faults(gradient):
@@ -156,6 +163,8 @@ def planted(*words):
             + " | ".join(f"{sum(caught[n, tool] for n in names) / count:.1%}" for tool in TOOLS)
             + " |"
         )
+    share = sum(caught[fault, "gradproof"] for fault in totals) / totals.total()
+    aims.hold("The share of planted faults that is caught", share, least=0.99)
 
 
 if __name__ == "__main__":

@@ -19,6 +19,7 @@ import torch
 from torch import Tensor, nn
 
 import gradproof as gp
+from benchmarks import aims
 from tests.cases.training import Language, reordered, train
 
 
@@ -74,7 +75,7 @@ def cost(device: str = "cpu") -> None:
         "hooks with `torch.save`": lambda path: by_hand(model, optimizer, path),
     }
     print("| Mode | Step | Against no recorder | Range | Written |\n| --- | --- | --- | --- | --- |")
-    names = list(modes)
+    names, ratios, written = list(modes), {}, {}
     for group, rounds in ((names[:3], 15), ([names[0], *names[3:]], 7)):  # gigabytes of writes slow what follows them
         times: dict[str, list[float]] = {name: [] for name in group}
         sizes = {}
@@ -91,11 +92,18 @@ def cost(device: str = "cpu") -> None:
             low, middle, high = statistics.quantiles(a / b for a, b in zip(found, times[names[0]][1:], strict=True))
             figures = f"{statistics.median(found):.3g} s | {middle:.2f} | {low:.2f} to {high:.2f}"
             print(f"| {name} | {figures} | {sizes[name] / 1e6:,.1f} MB |")
+            ratios[name], written[name] = middle, sizes[name] / 1e6
+    aims.hold("A step that is not recorded, against no recorder,", ratios[names[1]], most=1.05)
+    aims.hold("A sketched step, against no recorder,", ratios["sketch"], most=1.15)
+    aims.hold("A sketched step in MB", written["sketch"], most=10)
+    aims.hold("A full step's time, against hooks,", ratios["full"] / ratios[names[-1]], most=1)
+    aims.hold("A full step's size, against hooks,", written["full"] / written[names[-1]], most=1)
 
 
 def memory() -> None:
     model = Language.model()
     print("| Steps | Each trace | Time of `diff` | Its peak memory |\n| --- | --- | --- | --- |")
+    peaks = []
     for length in (20, 200):
         with tempfile.TemporaryDirectory() as folder:
             a, b = (
@@ -105,6 +113,8 @@ def memory() -> None:
             code = f"from benchmarks.recording import diff_alone; diff_alone({str(a)!r}, {str(b)!r})"
             figures = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout
             print(f"| {length} | {size:,.0f} MB | {figures.strip()} |")
+            peaks.append(float(figures.split()[-2]))
+    aims.hold("The memory of a diff of 200 steps, against 20,", peaks[1] / peaks[0], most=1.1)
 
 
 def diff_alone(a: str, b: str) -> None:

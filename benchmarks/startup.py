@@ -5,6 +5,8 @@ import subprocess
 import sys
 import time
 
+from benchmarks import aims
+
 COMMANDS = {
     "`gradproof --help`": ["-m", "gradproof", "--help"],
     "Python alone": ["-c", ""],
@@ -21,7 +23,10 @@ def seconds(words):
 def main():
     print("| Command | Median of 7 |\n| --- | --- |")
     for name, words in COMMANDS.items():
-        print(f"| {name} | {statistics.median(seconds(words) for _ in range(7)):.2f} s |")
+        median = statistics.median(seconds(words) for _ in range(7))
+        print(f"| {name} | {median:.2f} s |")
+        if "--help" in words:
+            aims.hold(f"{name}, in seconds,", median, most=0.5)
 
 
 if __name__ == "__main__":

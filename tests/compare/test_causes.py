@@ -408,3 +408,18 @@ def test_no_backward_is_claimed_without_a_gradient():
     table = nn.Embedding(5, 3)
     assert "forward and backward" in gp.compare(table, table, torch.arange(5)).summary
     assert "backward" not in gp.compare(table.requires_grad_(False), table, torch.arange(5)).summary
+
+
+@DTYPES
+@pytest.mark.parametrize("fault", ["lost tie", "hook"])
+def test_a_weights_own_fault_shows_beside_an_allowed_difference(fault, dtype):
+    reference, x = mlp(torch.tanh, torch.tanh), randn(32, 16).detach()
+    reference[4].weight = reference[0].weight
+    candidate = copy.deepcopy(reference).to(dtype)
+    candidate[1] = Apply(torch.sin)
+    passes(gp.compare(reference, candidate, x, allow=["1"]))
+    if fault == "hook":
+        candidate[0].weight.register_hook(lambda gradient: 1.01 * gradient)
+    else:
+        candidate[4].weight = copy.deepcopy(candidate[0].weight)
+    assert "0.weight" in only_finding(gp.compare(reference, candidate, x, allow=["1"]), "different-gradient").names

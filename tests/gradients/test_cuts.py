@@ -146,3 +146,37 @@ def test_allow_of_a_container_covers_its_children_unless_it_has_a_surrogate_itse
 
 def test_allow_that_matches_nothing_is_noted():
     assert "matched no surrogate" in passes(gp.check_gradients(mlp(torch.tanh), randn(4, 16), allow="typo")).notes[0]
+
+
+@pytest.mark.parametrize(
+    ("draw", "noted"),
+    [
+        (lambda x: torch.distributions.Normal(x, 1.0).sample(), True),
+        (lambda x: torch.distributions.Gamma(x.exp(), 1.0).sample(), True),
+        (lambda x: torch.normal(x, x.exp()), True),
+        (lambda x: torch.distributions.Normal(x, 1.0).rsample(), False),
+        (lambda x: x + x.clone().normal_(), False),
+        (nn.Dropout(0.5), False),
+    ],
+)
+def test_a_draw_that_stops_a_gradient_is_noted(draw, noted):
+    notes = " ".join(passes(gp.check_gradients(mlp(draw), randn(8, 16).detach())).notes)
+    assert ("depends on 0.weight, 0.bias, and no gradient flows" in notes) == noted
+    assert "do not depend" not in notes and "rightly so" not in notes
+
+
+def test_a_saved_constant_that_two_lines_read_is_one_finding():
+    class Cube(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            ctx.save_for_backward(x * x)
+            return x**3
+
+        @staticmethod
+        def backward(ctx, grad):
+            (square,) = ctx.saved_tensors
+            part = grad * square
+            return part + 2 * grad * square
+
+    passes(gp.check_gradients(Cube, randn(5, 3)))
+    assert "saved as a constant" in only_finding(gp.check_gradients(Cube, randn(5, 3), order=2)).message

@@ -270,3 +270,11 @@ def test_the_whole_gradient_for_each_of_several_tied_maxima_is_no_subgradient():
 
 def test_changes_lost_even_in_float64_are_inconclusive():
     assert gp.check_gradients(lambda x: x + 1e20, randn(8)).verdict == "inconclusive"
+
+
+@pytest.mark.parametrize("seed", range(4))
+@pytest.mark.parametrize("fill", [0.0, 1.0])
+def test_a_constant_batch_before_a_batch_norm(fill, seed):
+    torch.manual_seed(seed)
+    layers = [nn.Conv2d(3, 8, 3), nn.BatchNorm2d(8), nn.ReLU(), nn.MaxPool2d(2), nn.Flatten(), nn.Linear(392, 3)]
+    passes(gp.check_gradients(nn.Sequential(*layers), torch.full((2, 3, 16, 16), fill)))

@@ -9,7 +9,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import gradproof as gp
-from tests.cases.tools import Apply, mlp, passes, randn
+from tests.cases.tools import Apply, mlp, passes, randn, scaled
 from tests.cases.training import TASKS, Language, SplitLinear, record_once, train
 
 
@@ -282,3 +282,32 @@ def test_misuse(options, words, tmp_path):
 def test_recording_nothing_is_said(tmp_path):
     with pytest.warns(RuntimeWarning, match="recorded nothing"), gp.record(mlp(), tmp_path, steps=[5]):
         pass
+
+
+@pytest.mark.parametrize("factor", [1.0, 1.05])
+def test_live_reference_against_a_reentrant_block_that_uses_one_of_its_outputs(factor, tmp_path):
+    class Block(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.first, self.second = nn.Linear(16, 16), nn.Linear(16, 16)
+
+        def forward(self, x):
+            bias = self.first(x)
+            return self.second(x + bias), bias, torch.zeros_like(x)
+
+    class Model(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.start, self.block, self.end = nn.Linear(16, 16), Apply(Block()), Apply(torch.tanh)
+
+        def forward(self, x):
+            return self.end(sum(self.block(self.start(x))))
+
+    reference = Model()
+    candidate = copy.deepcopy(reference)
+    candidate.block.forward = lambda x: checkpoint(candidate.block.function, x, use_reentrant=True)
+    candidate.end = Apply(lambda x: scaled(factor)(x).tanh())
+    with gp.record(candidate, tmp_path / "run"):
+        candidate(randn(32, 16).detach()).square().sum().backward()
+    report = gp.diff(reference, tmp_path / "run")
+    assert (report.ok, [f.site for f in report.findings]) == ((True, []) if factor == 1 else (False, ["end"]))

@@ -5,7 +5,8 @@ from typing import Any
 
 import torch
 
-from gradproof._compare import matching, sides, stages, totals, widening
+from gradproof._compare import sides, stages, totals, widening
+from gradproof._compare.correspondence import plain
 from gradproof._compare.names import NameMap
 from gradproof._compare.pairs import ROLES
 from gradproof._engine import arguments, call, parts
@@ -143,12 +144,12 @@ def _parts(
 ) -> Iterator[tuple[Any, str, Subject]]:
     """Each included call site of the candidate, with the reference's module of the same or the mapped name."""
     modules = reference.sites.modules()
-    wanted = {matching.plain(path): path for path in modules}
-    wanted |= {matching.plain(target): path for path in modules for _, target in list(names.targets(path))[:1]}
+    wanted = {plain(path): path for path in modules}
+    wanted |= {plain(target): path for path in modules for _, target in list(names.targets(path))[:1]}
     for part in parts.split(candidate, globs):
         path = part.root[0].partition("#")[0] if part.root else ""
-        if matching.plain(path) not in wanted:
+        if plain(path) not in wanted:
             raise GradproofError(
                 f"include= names {path}, and the reference has no module of that name. Map it with names=."
             )
-        yield modules[wanted[matching.plain(path)]], wanted[matching.plain(path)], part
+        yield modules[wanted[plain(path)]], wanted[plain(path)], part

@@ -4,6 +4,7 @@ import math
 from collections import defaultdict
 from dataclasses import dataclass, field
 from functools import partial
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -12,7 +13,7 @@ from gradproof._compare import slack
 from gradproof._compare.flows import Departure, Flow, Graph
 from gradproof._compare.forward import Search
 from gradproof._compare.pairs import ROLES, Pair, Role
-from gradproof._compare.shadows import gap
+from gradproof._compare.shadows import gap, keeping
 from gradproof._engine import measures
 from gradproof._engine.replay import overwrite, store_copy
 from gradproof._engine.tape import Mark, Node, Op
@@ -72,8 +73,22 @@ def recomputed_after(pairs: set[Pair]) -> set[Pair]:
     return found - pairs
 
 
-def locate(search: Search, graphs: dict[Role, Graph], found: dict[Pair, Flow], explained: set[Pair]) -> list[Fault]:
-    """The innermost pairs with a wrong gradient, in the order of the backward.
+class Located(NamedTuple):
+    """What a pass shows in which each site got the reference's gradient.
+
+    Attributes:
+        faults: The innermost pairs with a wrong gradient, in the order of the backward.
+        agreed: The parts of gradients, on both tapes, that are equal in the two models.
+        totals: The candidate's whole gradient of each weight and input.
+    """
+
+    faults: list[Fault]
+    agreed: set[Mark]
+    totals: dict[Mark, Tensor]
+
+
+def locate(search: Search, graphs: dict[Role, Graph], found: dict[Pair, Flow], explained: set[Pair]) -> Located:
+    """Judge each pair's backward by itself.
 
     A pair whose forward is `explained` as different has another gradient too, and so have those around it.
     """
@@ -103,8 +118,11 @@ def locate(search: Search, graphs: dict[Role, Graph], found: dict[Pair, Flow], e
 
     for mark in {m for flow in found.values() for departure in flow.departures for m in departure.candidate}:
         watch[mark].append(partial(store_copy, got, mark))
-    setting.run("candidate", watch, backward=True)
+    totals: dict[Mark, Tensor] = {}
+    ends = [leaf.gradient for leaf in graphs["candidate"].leaves.values() if leaf.gradient is not None]
+    setting.run("candidate", keeping(ends, totals, watch), backward=True)
 
+    agreed: set[Mark] = set()
     for pair, flow in found.items():
         for departure in flow.departures if flow.reached or flow.cut else ():
             both = sums(departure, added(departure.candidate, got), added(departure.reference, expected))
@@ -112,10 +130,12 @@ def locate(search: Search, graphs: dict[Role, Graph], found: dict[Pair, Flow], e
                 troubles[pair].append(
                     Fault(pair, departure.name, size, *both, [departure.name] * bool(departure.couple))
                 )
+            else:
+                agreed.update(departure.reference + departure.candidate)
     for pair in setting.root.walk():
         if (write := _overwrites(search, graphs, pair)) is not None:
             troubles[pair].insert(0, Fault(pair, "", math.inf, overwrite=write))
-    return _innermost(search, graphs, troubles, explained)
+    return Located(_innermost(search, graphs, troubles, explained), agreed, totals)
 
 
 def _arrival_differs(troubles: dict[Pair, list[Fault]], found: dict[Pair, Flow], fault: Fault) -> None:

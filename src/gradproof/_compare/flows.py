@@ -7,6 +7,7 @@ from gradproof._compare.pairs import Link, Pair
 from gradproof._compare.sides import Side
 from gradproof._compare.weights import Couple
 from gradproof._engine.calls import Call
+from gradproof._engine.recording import Leaf
 from gradproof._engine.tape import Edge, Mark, Node
 
 
@@ -61,6 +62,10 @@ class Graph:
     def share(self, call: Call, edge: Edge) -> list[Mark]:
         """What the nodes within a call send along an edge."""
         return [mark for node, mark in self._uses.get(edge, ()) if call.site in node.place.stack]
+
+    def parts(self, leaf: Leaf) -> list[Mark]:
+        """What all nodes send to a weight or an input."""
+        return [mark for _, mark in self._uses.get(Edge(leaf.node, 0), ())]
 
     def own_nodes(self, call: Call, children: list[Call]) -> list[Node]:
         """The nodes within a call, outside the given calls."""

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable
 
 from torch import Tensor
 
+from gradproof._compare.correspondence import calls_by_name
 from gradproof._compare.names import NameMap
 from gradproof._compare.pairs import Pair, distance, form, links
 from gradproof._engine.calls import Call
@@ -112,30 +113,19 @@ class Matcher:
         return frozenset(self._signatures[p] for p in weights if p in self._signatures)
 
 
-def plain(path: str) -> str:
-    """A path without the `module.` of a wrapper that the user wrote."""
-    return ".".join(part for part in path.split(".") if part != "module")
-
-
 def _by_name(reference: Call, candidate: Call, names: NameMap) -> dict[Call, Call]:
-    calls: tuple[dict[str, list[Call]], dict[str, list[Call]]] = {}, {}
-    for side, root in zip(calls, (reference, candidate), strict=True):
-        for call in list(root.walk())[1:]:
-            side.setdefault(call.path, []).append(call)
-    unwrapped = {plain(path): found for path, found in calls[1].items()}
+    def targets(path: str) -> list[str]:
+        return [*(target for _, target in names.targets(path)), path]
+
     result: dict[Call, Call] = {}
-    for path, mine in calls[0].items():
-        mapped = next(((rule, target) for rule, target in names.targets(path) if plain(target) in unwrapped), None)
-        if mapped is not None:
-            names.used(mapped[0])
-        target = mapped[1] if mapped else path
-        theirs = calls[1].get(target) or unwrapped.get(plain(target), [])
-        if len(mine) == len(theirs) and (mapped or not _renumbered(mine[0], theirs[0])):
+    inner = list(reference.walk())[1:], list(candidate.walk())[1:]
+    for mine, theirs, mapped in calls_by_name(*inner, names, targets):
+        if mapped or not _renumbered(mine[0], theirs[0]):
             result.update(zip(mine, theirs, strict=True))
     shifted = {a for a, b in result.items() if a.parent in result and result[a.parent] is not b.parent}
-    for call in reference.walk():  # within a layer whose number means another layer, names mean nothing
-        if call.path in calls[0] and call not in result and call.path.rpartition(".")[2].isdigit():
-            shifted |= {inner for inner in call.walk() if inner in result and result[inner].path == inner.path}
+    for call in inner[0]:  # within a layer whose number means another layer, names mean nothing
+        if call not in result and call.path.rpartition(".")[2].isdigit():
+            shifted |= {each for each in call.walk() if each in result and result[each].path == each.path}
     return {a: b for a, b in result.items() if a not in shifted or a.path != b.path}
 
 

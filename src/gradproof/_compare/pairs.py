@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Literal
 
+from gradproof._compare import correspondence
 from gradproof._engine import measures
 from gradproof._engine.calls import Call, Port
 from gradproof._engine.nested import Nested
@@ -85,16 +86,5 @@ def distance(a: Port, b: Port) -> float:
 
 
 def links(reference: dict[str, Port], candidate: dict[str, Port]) -> list[Link]:
-    """Tensors of one name and form, and then those that only share a form, by their values."""
-    same = {name for name, port in candidate.items() if name in reference and form(reference[name]) == form(port)}
-    spare = [port for name, port in reference.items() if name not in same]
-    found = []
-    for name, port in candidate.items():
-        options = [other for other in spare if form(other) == form(port)]
-        if name in same:
-            found.append(Link(name, reference[name], port))
-        elif options:
-            best = options[0] if len(options) == 1 else min(options, key=lambda other: distance(other, port))
-            spare.remove(best)
-            found.append(Link(name, best, port))
-    return found
+    """The tensors that correspond."""
+    return [Link(*found) for found in correspondence.tensors(reference, candidate, form, distance)]

@@ -10,13 +10,18 @@ from gradproof._compare.shadows import gap
 from gradproof._compare.sides import Side
 from gradproof._engine import causes, measures, parts, private
 from gradproof._engine.subject import Run, Subject
-from gradproof._engine.tape import Mark
+from gradproof._engine.tape import Load, Mark
 from gradproof._report import Draft, Finding, Kind
 
 
 def check(side: Side, exact: dict[Mark, Tensor], draft: Draft) -> list[Finding]:
     """Hold the real run to the eager run's own error. `exact` has the shadow's outputs and gradients."""
     subject, recording = side.subject, side.recording
+    if side.tape.widened:
+        dtype = measures.dtype_name(side.precision)
+        draft.note(f"This CPU is slow at {dtype}, so large matrix products were summed in float32 and rounded once.")
+        if _all_recorded(side):
+            return []
     real, eager = subject.run(), recording.native
     tensors = [(name, end.value, "forward") for name, end in zip(subject.output_names, recording.outputs, strict=True)]
     tensors += [(leaf.name, leaf.gradient, "backward") for leaf in recording.leaves]  # type: ignore[misc]
@@ -56,6 +61,12 @@ def check(side: Side, exact: dict[Mark, Tensor], draft: Draft) -> list[Finding]:
         )
         return [finding if phase == "forward" else replace(finding, phase="backward", names=(name,))]
     return []
+
+
+def _all_recorded(side: Side) -> bool:
+    """Whether a real run would only repeat the recorded operators, which is not worth its slow products."""
+    opaque = any(isinstance(entry, Load) and not entry.random for entry in side.tape.entries)
+    return not (side.compiled or side.tape.reentrant or opaque or any(node.opaque for node in side.tape.nodes))
 
 
 def _unsteady(subject: Subject, first: Run, precision: torch.dtype) -> bool:

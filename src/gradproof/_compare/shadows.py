@@ -42,7 +42,7 @@ class Shadow(Replay):
             if isinstance(change, Tensor) or ref.overlaps():
                 overwrite(view, change if isinstance(change, Tensor) else view.to(change))
             else:
-                for part, _ in measures.pieces(view, view):
+                for (part,) in measures.pieces(view):
                     part.copy_(part.to(change))
         return data
 
@@ -85,7 +85,8 @@ def gap(got: Tensor, expected: Tensor, floor: float = 0.0) -> float:
     if not measures.is_float(expected.dtype):
         return float((got != expected).double().mean())
     size = measures.norm(expected)
-    if not size < -_MASKED and expected.is_floating_point():
+    large = not size < -_MASKED and expected.is_floating_point()
+    if large and not (math.isfinite(size) and float(expected.min()) > _MASKED * 0.99):
         hidden = (got <= _MASKED * 0.99) & (expected <= _MASKED * 0.99)
         masks = hidden & ((expected <= _MASKED * 1e4) | (expected == expected.min()))
         got, expected = torch.where(masks, 0, got), torch.where(masks, 0, expected)

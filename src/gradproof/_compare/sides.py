@@ -12,14 +12,14 @@ import torch
 from torch import Tensor, nn
 
 from gradproof._compare.draws import Draws
-from gradproof._engine import call, measures, private, tree
+from gradproof._engine import call, measures, private, products, tree
 from gradproof._engine.calls import Call
 from gradproof._engine.options import Options
 from gradproof._engine.recording import Recording, record
 from gradproof._engine.subject import Subject, float_outputs
 from gradproof._engine.tape import Tape
 
-OPTIONS = Options(poison=False, calls=True)
+OPTIONS = Options(poison=False, calls=True, widen=True)
 
 Autocast = tuple[str, torch.dtype]
 
@@ -31,12 +31,14 @@ class Side:
     Attributes:
         autocast: The device and dtype of an autocast region that it entered or ran in.
         redrawn: Its random draws were replaced, so a real run does not repeat this recording.
+        compiled: It called compiled code, which the recording ran eagerly.
     """
 
     subject: Subject
     recording: Recording
     autocast: Autocast | None
     redrawn: bool
+    compiled: bool
 
     @property
     def tape(self) -> Tape:
@@ -85,10 +87,7 @@ def adapted(inputs: Any, model: Any, other: Any, track: bool) -> Any:
         if mine is not None and theirs is not None:
             result = result.to(mine.device) if tensor.device == theirs.device else result
             if tensor.dtype == theirs.dtype != mine.dtype:
-                limits = torch.finfo(mine.dtype)
-                result = torch.where(result.isfinite(), result.double().clamp(limits.min, limits.max), result).to(
-                    mine.dtype
-                )
+                result = measures.cast(result, mine.dtype)
         values = track and measures.is_float(tensor.dtype) and private.is_dense(tensor) and measures.peak(tensor) < 1e4
         return result.requires_grad_(tensor.requires_grad or values)
 
@@ -99,7 +98,7 @@ def share_seeds(reference: Subject, candidate: Subject) -> None:
     """Choose the outputs that both have, and one incoming gradient for each that every dtype holds exactly."""
     found = []
     for subject in (reference, candidate):
-        with torch.compiler.set_stance("force_eager"):
+        with torch.compiler.set_stance("force_eager"), products.widening():
             subject.reset()
             try:
                 result = subject.call()
@@ -140,12 +139,11 @@ def share_seeds(reference: Subject, candidate: Subject) -> None:
 def recorded(subject: Subject, draws: Draws, options: Options = OPTIONS) -> Side:
     """Record one model."""
     draws.restart()
-    with _autocasts() as regions:
+    with _autocasts() as regions, private.compiled_calls() as compiled:
         recording = record(subject, replace(options, draws=draws))
     subject.accumulate = recording.tape.reentrant
-    return Side(
-        subject, recording, max(regions, key=lambda region: measures.eps(region[1]), default=None), draws.changed
-    )
+    autocast = max(regions, key=lambda region: measures.eps(region[1]), default=None)
+    return Side(subject, recording, autocast, draws.changed, bool(compiled))
 
 
 def honest(

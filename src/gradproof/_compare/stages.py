@@ -94,11 +94,13 @@ def _compare(
             draft.note(
                 f"Checkpointing repeats a differing site, so the backward of {len(unseen)} sites was not judged."
             )
-        faults = backward.locate(search, graphs, flow, explained | unseen)
+        located = backward.locate(search, graphs, flow, explained | unseen)
         flow = {pair: each for pair, each in flow.items() if pair not in unseen}
-        found += [(fault.pair, wording.of_backward(setting, graphs, fault)) for fault in faults]
-        if not (found or explained or search.excused):
-            found += totals.unlocated(setting, differing)
+        found += [(fault.pair, wording.of_backward(setting, graphs, fault)) for fault in located.faults]
+        if found or explained or search.excused:
+            differing = totals.beyond_parts(setting, graphs, search.expected, located)
+        found += totals.unlocated(setting, differing)
+        del located
     search.expected.clear()
 
     announce("measuring the rounding of each site")

@@ -54,8 +54,28 @@ def differing(
     return {name: size for name, size in found.items() if size > slack.EXACT}
 
 
+def beyond_parts(
+    setting: Setting, graphs: dict[Role, flows.Graph], expected: dict[Mark, Tensor], located: backward.Located
+) -> dict[str, float]:
+    """The weights whose gradients differ though every part of them agrees, which no site's difference explains."""
+
+    def agrees(role: Role, tensor: Tensor) -> bool:
+        leaf = graphs[role].leaves.get(id(tensor))
+        return leaf is not None and located.agreed.issuperset(graphs[role].parts(leaf))
+
+    couples = setting.weights.couples()
+    sound = {
+        c.candidate.name
+        for c in couples
+        if agrees("reference", c.reference.tensor) and agrees("candidate", c.candidate.tensor)
+    }
+    return {name: size for name, size in differing(setting, graphs, expected, located.totals).items() if name in sound}
+
+
 def unlocated(setting: Setting, differing: dict[str, float]) -> list[Any]:
     """Every site sends on the right gradient, so the difference lies in what happens at the weight itself."""
+    if not differing:
+        return []
     name = max(differing, key=differing.__getitem__)
     inexact = any(node.custom for side in setting.sides.values() for node in side.tape.nodes)
     opaque = any(node.opaque for side in setting.sides.values() for node in side.tape.nodes)
@@ -69,7 +89,7 @@ def unlocated(setting: Setting, differing: dict[str, float]) -> list[Any]:
 
     pair = next(filter(holds, setting.root.walk()), setting.root)
     message = (
-        f"The forward agrees, but the gradient of {names[0]} differs. Look for a weight that is tied in only one of "
+        f"Each use of {names[0]} agrees, but its gradient differs. Look for a weight that is tied in only one of "
         "the models, for a hook on it, or at the backward that computes it."
     )
     evidence = {"gap": differing[names[0]], "reference_site": pair.reference.site}

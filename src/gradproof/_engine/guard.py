@@ -124,7 +124,7 @@ class Guard:
         """Remember the bytes of a storage. Returns them, and their fingerprint."""
         key = private.storage_id(storage)
         if key not in self._storages:
-            saved = memory.flat(storage, torch.uint8).clone()
+            saved = memory.converted(memory.flat(storage, torch.uint8), torch.uint8)
             self._storages[key] = private.StorageWeakRef(storage), saved, memory.fingerprint(storage)
         return self._storages[key][1:]
 

@@ -30,6 +30,14 @@ def wide(tensor: Tensor) -> Tensor:
     return dense(tensor.detach()).to(wide_dtype(tensor.dtype))
 
 
+def cast(tensor: Tensor, dtype: torch.dtype) -> Tensor:
+    """The values in another dtype. Finite ones stay finite, so that a mask of `finfo.min` is still that."""
+    if tensor.dtype == dtype:
+        return tensor
+    limits = torch.finfo(dtype)
+    return torch.where(tensor.isfinite(), tensor.double().clamp(limits.min, limits.max), tensor).to(dtype)
+
+
 def real(tensor: Tensor) -> Tensor:
     """A complex tensor as pairs of real numbers, which is how autograd treats it."""
     return torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor
@@ -62,7 +70,11 @@ def norm(tensor: Tensor) -> float:
 
 def peak(tensor: Tensor) -> float:
     """The largest magnitude."""
-    return float(tensor.detach().abs().max()) if tensor.numel() else 0.0
+    if not tensor.numel():
+        return 0.0
+    if tensor.numel() > _PIECE and tensor.is_floating_point() and tensor.dtype.itemsize > 1:
+        tensor = torch.stack(tensor.detach().aminmax())  # with no temporary of its size
+    return float(tensor.detach().abs().max())
 
 
 def rms(tensor: Tensor) -> float:
@@ -71,15 +83,19 @@ def rms(tensor: Tensor) -> float:
     return (size if math.isfinite(size) else norm(finite(tensor))) / math.sqrt(max(tensor.numel(), 1))
 
 
-def pieces(a: Tensor, b: Tensor) -> Iterable[tuple[Tensor, Tensor]]:
-    """Two tensors of one shape in matching parts that fit the cache.
+def pieces(*tensors: Tensor) -> Iterable[tuple[Tensor, ...]]:
+    """Tensors of one shape in matching parts that fit the cache.
 
-    Arithmetic on mixed dtypes makes a widened copy, and fresh memory of that size costs more than the arithmetic.
+    Arithmetic makes temporaries, and fresh memory of the whole size costs more than the arithmetic.
     """
-    if a.numel() <= _PIECE or a.device.type != "cpu" or a.shape != b.shape:
-        return [(a, b)]
-    rows = max(1, _PIECE * len(a) // a.numel())
-    return zip(a.split(rows), b.split(rows), strict=True)
+    first = tensors[0]
+    if first.numel() <= _PIECE or first.device.type != "cpu" or any(each.shape != first.shape for each in tensors):
+        return [tensors]
+    rows = max(1, _PIECE * len(first) // first.numel())
+    parts = zip(*(each.split(rows) for each in tensors), strict=True)
+    if first.numel() <= 2 * _PIECE * len(first):
+        return parts
+    return (piece for part in parts for piece in pieces(*(each[0] for each in part)))
 
 
 def dot(a: Tensor, b: Tensor) -> float:

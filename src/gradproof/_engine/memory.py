@@ -1,16 +1,22 @@
 """Raw memory: the bytes of a storage, a quick fingerprint of them, and how much room is left."""
 
 import ctypes
+import math
 import os
 import zlib
+from collections.abc import Sequence
 from pathlib import Path
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from gradproof._report import GradproofError
 
 _CRC_BYTES = 16_384
+
+HUGE_BYTES = 2**22
+"""From this size on, `empty` gives memory that is quicker to fill than torch's own."""
 
 Fingerprint = tuple[int, int, int]
 
@@ -19,6 +25,24 @@ def flat(storage: torch.UntypedStorage, dtype: torch.dtype) -> Tensor:
     """The whole storage as a vector of `dtype`, with a version counter of its own."""
     size = storage.nbytes() // dtype.itemsize
     return torch.empty(0, dtype=dtype, device=storage.device).set_(storage, 0, (size,), (1,))
+
+
+def empty(shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> Tensor:
+    """A packed tensor for our own use, whose memory may not be resized.
+
+    NumPy asks Linux for huge pages and torch does not. Touching small pages costs five times as much as a copy.
+    """
+    size = math.prod(shape) * dtype.itemsize
+    if device.type != "cpu" or size < HUGE_BYTES:
+        return torch.empty(shape, dtype=dtype, device=device)
+    return torch.from_numpy(np.empty(size, np.uint8)).view(dtype).view(shape)
+
+
+def converted(vector: Tensor, dtype: torch.dtype) -> Tensor:
+    """A copy of a vector in `dtype`."""
+    if len(vector) * dtype.itemsize < HUGE_BYTES:
+        return vector.to(dtype, copy=True)
+    return empty(vector.shape, dtype, vector.device).copy_(vector)
 
 
 def fingerprint(storage: torch.UntypedStorage) -> Fingerprint:

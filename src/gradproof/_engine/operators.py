@@ -13,6 +13,7 @@ from gradproof._engine.tape import flatten
 MASK_LEVEL = -1e8
 """An added constant at or below this is a mask: no score survives beside it in float32."""
 
+_SAMPLERS = ("normal", "bernoulli", "binomial", "multinomial", "poisson", "_sample_dirichlet")
 _RUNNING_STATISTICS = ("running_mean", "running_var")
 _BOOLEAN_INDEXING = ("index", "index_put", "index_put_", "_index_put_impl_", "masked_scatter", "masked_scatter_")
 
@@ -34,6 +35,13 @@ def is_random(info: Schema, args: Any, kwargs: Any) -> bool:
     if "dropout_p" in info.arguments:
         return bool(info.argument("dropout_p", args, kwargs))
     return bool(info.argument("training", args, kwargs)) if "training" in info.arguments else True
+
+
+def drops_gradient(info: Schema, followed: bool) -> bool:
+    """Whether this random operator sends no gradient to the parameters of its distribution."""
+    if info.name == "_standard_gamma":
+        return not followed
+    return info.name.removesuffix("_") in _SAMPLERS
 
 
 def running_statistics(info: Schema, args: Any, kwargs: Any) -> list[Tensor]:

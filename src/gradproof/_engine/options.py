@@ -18,6 +18,7 @@ class Options:
         soften: Make additive masks gentler, so that a small step shows beside them.
         calls: Keep each module's inputs and outputs. Masks are then left as they are, since no step is taken.
         gradients: Keep the real values of all gradients. With `calls`, a custom node turns this on.
+        widen: Compute large half-precision products in float32, where the CPU is very slow at them.
         draws: Gets `(schema, args, results, in_forward)` after each random operator, and may overwrite the results.
     """
 
@@ -29,4 +30,5 @@ class Options:
     soften: bool = True
     calls: bool = False
     gradients: bool = False
+    widen: bool = False
     draws: Callable[..., Any] | None = None

@@ -356,6 +356,28 @@ def cpu_matmul_is_exact() -> bool:
     return torch._C._get_fp32_precision_getter("mkldnn", "matmul") in ("none", "ieee")
 
 
+def cpu_multiplies(dtype: torch.dtype) -> bool:
+    """Whether torch has a fast CPU kernel for products of matrices in bfloat16, or in float16."""
+    name = "_is_mkldnn_bf16_supported" if dtype == torch.bfloat16 else "_is_mkldnn_fp16_supported"
+    return torch._C._has_mkldnn and torch._C._get_mkldnn_enabled() and bool(getattr(torch.ops.mkldnn, name)())
+
+
+@contextmanager
+def compiled_calls() -> Iterator[list[Any]]:
+    """Collect an entry for each compiled function that is called meanwhile, even if it is made to run eagerly."""
+    from torch._dynamo import eval_frame
+
+    found: list[Any] = []
+    original = eval_frame._callback_from_stance
+
+    def choose(callback: Any) -> Any:
+        found.extend([callback] if callback else [])
+        return original(callback)
+
+    with patched(eval_frame, "_callback_from_stance", choose):
+        yield found
+
+
 def is_tracing() -> bool:
     """Whether `torch.jit.trace` is running."""
     return torch._C._is_tracing()

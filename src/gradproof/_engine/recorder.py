@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from gradproof._engine import buffers, exits, frames, measures, memory, operators, private
+from gradproof._engine import buffers, exits, frames, measures, memory, operators, private, products
 from gradproof._engine.cuts import CutWatcher
 from gradproof._engine.functions import FunctionWatcher, recall
 from gradproof._engine.graph import Graph
@@ -230,7 +230,9 @@ class Recorder(private.Mode):
             if option is not None and 0 not in cuts:
                 cuts[0] = self.cuts.deliberate(*option)
 
-        result = func(*args, **kwargs)
+        slow = self._options.widen and products.is_slow(func, args)
+        self.tape.widened |= slow
+        result = products.widened(func, args, kwargs) if slow else func(*args, **kwargs)
 
         returned = flatten(result)
         if not returned and not written:
@@ -242,6 +244,9 @@ class Recorder(private.Mode):
         random = operators.is_random(info, args, kwargs)
         if random and self._options.draws is not None:
             self._options.draws(info, args, changed, self.in_forward)
+        if random and self.in_forward and self.inside is None and operators.drops_gradient(info, follows):
+            given = [t for t, flag in zip(tensors, live, strict=True) if flag and not any(t is w for w in written)]
+            self.tape.samples += [Escape(info.name, place, self.mark(tensor)) for tensor in given]
         outs = [self._buffers.ref(t, made=True) if new else None for t, new in zip(returned, made, strict=True)]
         writes = [self._buffers.ref(tensor) for tensor in written + statistics]
         for tensor, ref in zip(written, writes, strict=False):

@@ -173,7 +173,7 @@ class Replay:
         dtype = measures.wide_dtype(buffer.dtype)
         if buffer.initial is None:
             return torch.zeros(buffer.size, dtype=dtype, device=buffer.device)
-        data = buffer.initial.to(dtype, copy=True)
+        data = buffer.initial.to(dtype, copy=True) if buffer.whole else memory.converted(buffer.initial, dtype)
         if not buffer.whole and len(data) < buffer.size:
             data = torch.cat([data, data.new_zeros(buffer.size - len(data))])
         for shift in self._shifts.get(buffer, ()):

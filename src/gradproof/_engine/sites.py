@@ -34,6 +34,15 @@ def named_tensors(prefix: str, root: nn.Module) -> list[tuple[str, Tensor]]:
     return [(join(prefix, root, path), resting.get(id(tensor), tensor)) for path, tensor in named]
 
 
+def names_by_tensor(roots: Mapping[str, nn.Module]) -> dict[Tensor, list[str]]:
+    """Each parameter and buffer of some models once, with all its names."""
+    names: dict[Tensor, list[str]] = {}
+    for prefix, root in roots.items():
+        for name, tensor in named_tensors(prefix, root):
+            names.setdefault(tensor, []).append(name)
+    return names
+
+
 class Sites:
     """Names the modules of a subject, and follows which of them are running.
 

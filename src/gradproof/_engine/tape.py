@@ -241,12 +241,14 @@ class Tape:
         forward_end: The entries before this position are the forward.
         nodes: The graph, in the order of the forward.
         hidden_writes: Floating-point values that opaque code wrote outside any custom node.
+        samples: The parameters of random draws, where they depend on a checked tensor and get no gradient.
         literals: Floating-point constants made from Python or NumPy values, when calls are recorded.
         exits: Floating-point values that went to Python or NumPy, likewise.
         steering: Masks and counts that decided a shape or a Python branch, likewise.
         recomputed: The arguments of custom forwards that checkpointing ran again, with their real values.
         spoiled: For each position that produced NaN or infinity, its reads that had some already.
         softened: An additive mask is gentler on the tape than it was in the real run.
+        widened: A half-precision product was computed in float32, so a real run may round it the other way.
         reentrant: A reentrant checkpoint ran as plain code.
     """
 
@@ -256,12 +258,14 @@ class Tape:
     cuts: list[Cut] = field(default_factory=list)
     escapes: list[Escape] = field(default_factory=list)
     hidden_writes: list[Load] = field(default_factory=list)
+    samples: list[Escape] = field(default_factory=list)
     literals: list[Mark] = field(default_factory=list)
     exits: list[Mark] = field(default_factory=list)
     steering: list[Mark] = field(default_factory=list)
     recomputed: list[Mark] = field(default_factory=list)
     spoiled: dict[int, list[Ref]] = field(default_factory=dict)
     softened: bool = False
+    widened: bool = False
     reentrant: bool = False
     _last_uses: dict[int, dict[int, list[Buffer]]] = field(default_factory=dict)
 

@@ -1,13 +1,18 @@
 """The float64 form of one operator."""
 
 import dataclasses
+import math
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from gradproof._engine import measures, operators, private
+from gradproof._engine import measures, memory, operators, private
 from gradproof._engine.tape import Op, Ref, flatten, substitute
+
+aten = torch.ops.aten
+
+_COMMON = {aten.mm.default, aten.addmm.default, aten.bmm.default, aten.add.Tensor, aten.mul.Tensor}
 
 
 class NoTwinError(Exception):
@@ -40,8 +45,11 @@ def run(op: Op, tensors: list[Tensor]) -> list[Tensor]:
             kwargs["dtype"] = measures.wide_dtype(op.outs[0].dtype)  # instead of the default dtype
     elif "pointwise" in info.tags and op.outs and op.outs[0] is not None and op.outs[0].dtype.is_floating_point:
         args = _promoted(args, tensors)
+    func = _grouped_mm if info.name == "_grouped_mm" else op.func
+    if (room := _room(op, tensors)) is not None:
+        func, kwargs = private.overloads(op.func), kwargs | {"out": room}
     try:
-        result = flatten((_grouped_mm if info.name == "_grouped_mm" else op.func)(*args, **kwargs))
+        result = flatten(func(*args, **kwargs))
     except (RuntimeError, IndexError, TypeError) as error:
         raise NoTwinError(info.name, str(error).partition("\n")[0]) from error
     return [tensor.zero_() for tensor in result] if operators.is_uninitialised(info) else result
@@ -55,6 +63,17 @@ def without_out(op: Op) -> Op | None:
     kwargs = {name: value for name, value in op.kwargs.items() if name not in outs}
     reads = op.reads[: len(op.reads) - len(op.writes)]
     return dataclasses.replace(op, func=private.overloads(op.func), kwargs=kwargs, reads=reads, writes=[], outs=[])
+
+
+def _room(op: Op, tensors: list[Tensor]) -> Tensor | None:
+    """Memory for the large result of a common operator, since torch's own is slow to fill."""
+    if op.func not in _COMMON or (ref := op.outs[0]) is None or ref.buffer.whole or not ref.dtype.is_floating_point:
+        return None
+    if 8 * ref.buffer.size < memory.HUGE_BYTES or ref.buffer.size != math.prod(ref.shape) or torch.is_grad_enabled():
+        return None
+    if not all(tensor.dtype == torch.float64 and private.is_dense(tensor) for tensor in tensors):
+        return None
+    return memory.empty([ref.buffer.size], torch.float64, ref.buffer.device).as_strided(ref.shape, ref.stride)
 
 
 def _promoted(args: list[Any], tensors: list[Tensor]) -> list[Any]:

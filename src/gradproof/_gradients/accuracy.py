@@ -121,7 +121,10 @@ def check_whole(recording: Recording, point: Point, real: Run, seed: int, draft:
 
         def unexplained(row: tuple[Leaf, Tensor | None, Tensor, float, float]) -> bool:
             mark = row[0].gradient
-            return mark is None or all(row[3] > _MARGIN * measures.distance(r[mark], row[2]) for r in roughs)
+            moved = 0.0 if mark is None else max(measures.distance(rough[mark], row[2]) for rough in roughs)
+            # In a sum that cancels in full, equal terms round alike, so their errors outgrow random ones.
+            cancels = not apart and measures.norm(row[2]) < moved
+            return row[3] > _MARGIN * moved * (_LOUD if cancels else 1)
 
         bad = [row for row in apart or gross if unexplained(row)]
         if bad and loudest + bad[0][3] > 0:

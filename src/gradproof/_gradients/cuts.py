@@ -27,8 +27,13 @@ _DETAILED = 3
 def guilty(shadow: Shadow, probe: Probe, candidates: Sequence[Cut]) -> list[list[Cut]]:
     """The lines whose cuts change the derivative, each with all its call sites. `shadow` holds every cut."""
     lines: dict[object, list[Cut]] = {}
+    first_use: dict[object, object] = {}
     for cut in candidates:
-        lines.setdefault((cut.how, cut.place.line), []).append(cut)
+        key: object = cut.how, cut.place.line
+        if cut.how == "saved":  # one tensor is one cause, however many lines read it
+            op, index = cut.reads[0]
+            key = first_use.setdefault(op.reads[index].buffer, key)
+        lines.setdefault(key, []).append(cut)
 
     def slope(released: list[list[Cut]]) -> float:
         held = [cut for cut in shadow.cuts if not any(cut in group for group in released)]

@@ -19,7 +19,7 @@ MAX_ENTRIES = 2**25
 MAX_OPERATORS = 5_000_000
 
 _STEP = 2.0**-22
-_ROWS_JUDGED = 8
+_ROWS_JUDGED = 64
 
 
 class TooLargeError(GradproofError):
@@ -53,6 +53,7 @@ def check(subject: Subject, recording: Recording, allow: tuple[str, ...], draft:
         worst = torch.maximum(worst, ((got[:, column] - slope).abs() / allowed).nan_to_num(nan=0.0))
 
     doubtful = [row for row in worst.argsort(descending=True)[:_ROWS_JUDGED].tolist() if worst[row] > 1]
+    unsettled = int((worst > 1).sum()) - len(doubtful)
     for row in doubtful:
         alone, focused = Draft(), subject.seeded(_one_hot(subject, row))
         focused.one_row = True
@@ -62,11 +63,18 @@ def check(subject: Subject, recording: Recording, allow: tuple[str, ...], draft:
                 finding.evidence["jacobian_row"] = row
             draft.findings += alone.findings
             return
-    rest = int((worst > 1).sum())
+        unsettled += bool(alone.doubts)
+    settled = int((worst > 1).sum()) - unsettled
     draft.note(
         f"All {rows:,} x {columns:,} entries of the Jacobian were compared."
-        + (f" {rest:,} rows differ; the {len(doubtful)} worst proved to be kinks, surrogates or rounding." * bool(rest))
+        + f" {settled:,} rows differ by kinks, surrogates or rounding." * bool(settled)
     )
+    if unsettled:
+        text = f"{unsettled:,} rows of the Jacobian differ from finite differences, and could not be judged one by one."
+        if waivers.nodes or waivers.stock:
+            draft.note(f"{text} An accepted surrogate makes rows differ.")
+        else:
+            draft.doubt(f"{text} Use smaller inputs, or a finer dtype.")
 
 
 def _flat(tensors: list[Tensor]) -> Tensor:

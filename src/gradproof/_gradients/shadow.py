@@ -171,12 +171,13 @@ class Shadow:
         ahead, behind = (self.values(point, direction, sign * step, marks) for sign in (1, -1))
         expected, bends = [], []
         for value, gradient, sign in self.terms:
-            weight, centre = point.tensors[gradient], point.tensors[value]
-            slope, bend = ahead[value] - behind[value], (ahead[value] - centre).add_(behind[value]).sub_(centre)
-            if not measures.all_finite(bend):  # infinite at the point itself is no fault of the step
-                slope, bend = (torch.where(centre.isfinite() & (weight != 0), part, 0) for part in (slope, bend))
-            expected.append(sign * measures.dot(weight, slope))
-            bends.append(measures.norm(bend.mul_(weight)))
+            whole = point.tensors[gradient], point.tensors[value], ahead[value], behind[value]
+            for part, middle, up, down in measures.pieces(*whole):
+                slope, bend = up - down, (up - middle).add_(down).sub_(middle)
+                if not measures.all_finite(bend):  # infinite at the point itself is no fault of the step
+                    slope, bend = (torch.where(middle.isfinite() & (part != 0), each, 0) for each in (slope, bend))
+                expected.append(sign * measures.dot(part, slope))
+                bends.append(measures.norm(bend.mul_(part)))
         inputs = measures.total(point.products[source] for source in direction)
         rounding = EPS * math.hypot(inputs, point.magnitude) / (2 * step)
         return Reading(step, got, sum(expected) / (2 * step), measures.total(bends) / (2 * step), rounding)

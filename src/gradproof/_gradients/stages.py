@@ -10,7 +10,7 @@ from gradproof._engine.recording import Recording, record, wider_options
 from gradproof._engine.subject import Run, Subject, UnsteadyError
 from gradproof._engine.tape import Mark
 from gradproof._engine.twin import NoTwinError
-from gradproof._gradients import accuracy, escapes, formula, habits, opaque
+from gradproof._gradients import accuracy, escapes, formula, habits, opaque, unchecked
 from gradproof._gradients.flux import Suspect
 from gradproof._gradients.waivers import Waivers
 from gradproof._overrides import announce
@@ -165,7 +165,7 @@ def _judge(subject: Subject, recording: Recording, real: Run, allow: tuple[str, 
         opaque.check_whole(subject, recording, unseen, draft)
     else:
         accuracy.check_whole(recording, checked.point, real, subject.seed, draft)
-    _note_unchecked(subject, recording, draft)
+    unchecked.note(subject, recording, draft)
     return recording
 
 
@@ -191,25 +191,3 @@ def _require_room(recording: Recording) -> None:
     """The shadow holds the tape's peak in float64, and a direction and gradients for the leaves beside it."""
     leaves = sum(leaf.tensor.numel() for leaf in recording.leaves)
     memory.require(8 * recording.tape.peak_elements() + 4 * leaves, recording.leaves[0].tensor.device)
-
-
-def _note_unchecked(subject: Subject, recording: Recording, draft: Draft) -> None:
-    unused = [leaf.name for leaf in recording.leaves if leaf.gradient is None]
-    if unused and subject.first_order is None:
-        draft.note(f"No gradient reaches {listing(unused)}, and the outputs do not depend on {_them(unused)}.")
-    pairs = zip(recording.leaves, recording.native.gradients, strict=True)
-    dead = [leaf.name for leaf, grad in pairs if grad is not None and grad.numel() and not measures.norm(grad)]
-    if dead and len(dead) < len(recording.leaves) and subject.first_order is None:
-        draft.note(f"The gradient of {listing(dead)} is exactly zero at these inputs, and rightly so.")
-    frozen = [n for n, t in subject.named() if isinstance(t, torch.nn.Parameter) and not t.requires_grad]
-    if frozen and not subject.root:
-        draft.note(f"Frozen, so not checked: {listing(frozen)}.")
-    sparse = [name for name, tensor in subject.named() if tensor.requires_grad and tensor.layout != torch.strided]
-    if sparse:
-        draft.note(f"Sparse inputs are held constant, so not checked: {listing(sparse)}.")
-    if subject.left_out:
-        draft.note(f"Left out because they require no gradient: {listing(subject.left_out)}.")
-
-
-def _them(names: list[str]) -> str:
-    return "it" if len(names) == 1 else "them"

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from gradproof._engine import private
-from gradproof._engine.sites import named_tensors
+from gradproof._engine.sites import names_by_tensor
 from gradproof._traces.capture.scope import Scope
 from gradproof._traces.store import codec
 from gradproof._traces.store.steps import Described, Step, Value, Weight
@@ -32,7 +32,7 @@ class WeightWatcher:
             return
         self._roots, self._lazy = set(self._scope.sites.roots), False
         known = {weight.name for weight in self._step.weights}
-        for tensor, each in self._names().items():
+        for tensor, each in names_by_tensor(self._scope.sites.roots).items():
             if nn.parameter.is_lazy(tensor):
                 self._lazy = True
             elif each[0] not in known and self._wanted(each) and (value := self._store(tensor)) is not None:
@@ -71,7 +71,9 @@ class WeightWatcher:
 
     def finish(self) -> None:
         """Store the weights as the step leaves them."""
-        now = {names[0]: tensor for tensor, names in self._names().items()}  # a buffer may have been replaced
+        now = {
+            names[0]: tensor for tensor, names in names_by_tensor(self._scope.sites.roots).items()
+        }  # a buffer may have been replaced
         for tensor, weight in self._weights.items():
             tensor = now.get(weight.name, tensor)
             if list(tensor.shape) == weight.value.full_shape:
@@ -81,13 +83,6 @@ class WeightWatcher:
         for tensor, weight in self._with_gradients():
             if weight.applied is None and weight.gradient is not None:
                 self._apply(tensor, weight, self._step.scale)
-
-    def _names(self) -> dict[Tensor, list[str]]:
-        names: dict[Tensor, list[str]] = {}
-        for prefix, root in self._scope.sites.roots.items():
-            for name, tensor in named_tensors(prefix, root):
-                names.setdefault(tensor, []).append(name)
-        return names
 
     def _note_stranger(self, tensor: Tensor) -> None:
         text = "The optimizer also trains tensors outside the model, which were not recorded."

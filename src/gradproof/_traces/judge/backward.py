@@ -229,11 +229,7 @@ class Backward:
             for p, f in zip(owners, frames, strict=True)
         )
         sure = any(
-            pair.has("kinks")
-            or pair.parent is None
-            or len(pair.visible) < len(pair.children)
-            or pair.has("compiled")
-            or f.loose
+            pair.has("kinks") or pair.parent is None or pair.hides or pair.has("compiled") or f.loose
             for pair, f in zip(owners, frames, strict=True)
         )
         maybe = (
@@ -269,7 +265,7 @@ class Backward:
             if any(call.custom for call in owner.own[1]):
                 message += " This site has a custom backward: check it with gp.check_gradients."
         found = scene.finding(Kind.DIFFERENT_GRADIENT, message, "backward", owner, evidence=evidence)
-        return culprits.behind(scene, owner, found, effect, self._flows.__contains__)
+        return culprits.behind(scene, owner, found, effect, self._flows.__contains__, gap.is_factor(value.shape))
 
 
 def _mixed(link: Link) -> bool:

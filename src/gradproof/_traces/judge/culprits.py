@@ -9,9 +9,17 @@ from gradproof._traces.judge.scene import Scene
 
 
 def behind(
-    scene: Scene, owner: Pair, found: Finding, effect: str, ran: Callable[[Pair], bool] = lambda _: True
+    scene: Scene,
+    owner: Pair,
+    found: Finding,
+    effect: str,
+    ran: Callable[[Pair], bool] = lambda _: True,
+    scaled: bool = False,
 ) -> Finding:
-    """The cause of a gradient that differs in `owner`'s own code. `ran` tells whose backward came before."""
+    """The cause of a gradient that differs in `owner`'s own code.
+
+    `ran` tells whose backward came before. A gradient that is only `scaled` was not cut.
+    """
     for pair in reversed([pair for pair in owner.walk() if pair is not owner and ran(pair)]):
         marks = [any(call.overwrites for call in own) for own in pair.own]
         if marks[0] != marks[1]:
@@ -20,7 +28,6 @@ def behind(
                 f"graph still need: in {owner.site or 'the root'}, {effect}. Write to a copy."
             )
             return scene.finding(Kind.BACKWARD_OVERWRITES, message, "backward", pair, evidence=found.evidence)
-    scaled = "times too" in effect
     return found if scaled else cut(scene, owner, ran) or found
 
 
@@ -75,4 +82,5 @@ def _boundaries(pair: Pair) -> Iterator[tuple[Pair, Pair, Link]]:
             yield from _boundaries(child)
         else:  # the code around it switched gradients off
             yield from ((pair, child, link) for link in child.outputs)
-    yield from ((pair, pair, link) for link in pair.outputs)
+    if not pair.hides:  # each result of a reentrant checkpoint requires a gradient, even a constant
+        yield from ((pair, pair, link) for link in pair.outputs)

@@ -27,13 +27,7 @@ def arguments(batch: MicroBatch, like: Tensor | None, dtype: torch.dtype) -> tup
             )
         value = batch.batch[name].value.tensor()
         if like is not None:
-            limits = torch.finfo(like.dtype)
-            cast = (
-                value.double().clamp(limits.min, limits.max).to(like.dtype)
-                if value.dtype == dtype != like.dtype
-                else value
-            )
-            value = cast.to(like.device)
+            value = (measures.cast(value, like.dtype) if value.dtype == dtype else value).to(like.device)
         return value.requires_grad_(batch.batch[name].tracked and measures.is_float(value.dtype))
 
     built = layout.build(batch.given, tensor)
@@ -82,9 +76,7 @@ def as_step(side: Side, model: nn.Module, number: int) -> Step:
 
     root = convert(side.root)
     step.micro_batches.append(MicroBatch(root.inputs, calls=[root]))
-    names: dict[Tensor, list[str]] = {}
-    for name, tensor in tensors_of(model).items():
-        names.setdefault(tensor, []).append(name)
+    names = sites.names_by_tensor({"": model})
     step.weights = [
         Weight(each, _value(t), not isinstance(t, nn.Parameter), t.requires_grad) for t, each in names.items()
     ]
@@ -130,9 +122,10 @@ def as_stored(scene: Scene, pairs: list[Pair], model: nn.Module, device: str, ow
         port, value = link.candidate, link.candidate.value.tensor()
         reached = any(output.gradient for output in pair.candidate.outputs.values())
         silent = given and reached and port.tracked and not port.mixed and port.gradient is None
-        return Seen(
-            value, torch.zeros_like(value) if silent else None if given and port.mixed else gradient(port.gradient)
-        )
+        # One of several outputs may be used inside as well, and reentrant checkpointing hides that part.
+        partial = not given and len(pair.outputs) > 1 and pair.hides
+        unknown = partial or (given and port.mixed)
+        return Seen(value, torch.zeros_like(value) if silent else None if unknown else gradient(port.gradient))
 
     for pair in pairs:
         names = {port: name for name, port in (pair.reference.inputs | pair.reference.outputs).items()}

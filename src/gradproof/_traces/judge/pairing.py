@@ -5,7 +5,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from gradproof._compare.matching import plain
+from gradproof._compare import correspondence
+from gradproof._compare.correspondence import plain
 from gradproof._compare.names import NameMap
 from gradproof._engine.nested import Nested
 from gradproof._traces.store.foreign import natural
@@ -60,6 +61,11 @@ class Pair(Nested):
     def visible(self) -> "list[Pair]":
         """The children that built a graph. Reentrant checkpointing builds theirs only in the backward."""
         return [child for child in self.children if all(call.mode != "hidden" for call in child.calls)]
+
+    @property
+    def hides(self) -> bool:
+        """Whether a child built no graph."""
+        return len(self.visible) < len(self.children)
 
     def has(self, flag: str) -> bool:
         """Whether its own code has a flag on either side."""
@@ -155,18 +161,11 @@ class Pairing:
         return {call for call in alone if call.children} or {call for call in left + right if call.children}
 
     def _by_name(self, left: list[Call], right: list[Call]) -> Iterator[tuple[Call, Call]]:
-        groups: tuple[dict[str, list[Call]], dict[str, list[Call]]] = {}, {}
-        for call in left:
-            groups[0].setdefault(call.path, []).append(call)
-        for call in right:
-            groups[1].setdefault(plain(call.path), []).append(call)
-        for path, mine in groups[0].items():
-            target = next((plain(target) for target in self._targets(path) if plain(target) in groups[1]), None)
-            if target is not None and len(groups[1][target]) == len(mine):
-                for rule, mapped in self._names.targets(path):
-                    if plain(mapped) == target:
-                        self._names.used(rule)
-                yield from zip(mine, groups[1].pop(target), strict=True)
+        taken: set[Call] = set()
+        for mine, theirs, _ in correspondence.calls_by_name(left, right, self._names, self._targets):
+            if theirs[0] not in taken:
+                taken.add(theirs[0])
+                yield from zip(mine, theirs, strict=True)
 
     def _by_structure(self, left: list[Call], right: list[Call]) -> Iterator[tuple[Call, Call]]:
         """Calls that hold the same weights; or, without weights, the same number of calls of one class."""
@@ -193,21 +192,11 @@ class Pairing:
         return any(self._meter.gap(a, b).relative < 0.1 for b in near)
 
     def _links(self, reference: dict[str, Port], candidate: dict[str, Port]) -> list[Link]:
-        """Tensors of one name and form, and then those that only share a form, by their values."""
-        same = {n for n, port in candidate.items() if n in reference and _form(reference[n].value) == _form(port.value)}
-        found = {name: Link(name, reference[name], candidate[name]) for name in same}
-        options = [
-            (self._meter.gap(ours.value, theirs.value).relative, name, key)
-            for name, theirs in candidate.items()
-            for key, ours in reference.items()
-            if name not in same and key not in same and _form(ours.value) == _form(theirs.value)
-        ]
-        taken = set()
-        for _, name, key in sorted(options):
-            if name not in found and key not in taken:
-                taken.add(key)
-                found[name] = Link(name, reference[key], candidate[name])
-        return [found[name] for name in candidate if name in found]
+        def distance(a: Port, b: Port) -> float:
+            return self._meter.gap(a.value, b.value).relative
+
+        found = correspondence.tensors(reference, candidate, lambda port: _form(port.value), distance)
+        return [Link(*each) for each in found]
 
     def _guess_order(self, top: Pair) -> None:
         """Where neither side has an order: what agrees comes first, and a difference spreads from where it begins."""

@@ -21,6 +21,8 @@ def encode(record: Any, numbers: Mapping[Value, int]) -> dict[str, Any]:
     """A dataclass as plain data, without the fields that have their default."""
 
     def plain(value: Any) -> Any:
+        if value is None or type(value) in (str, int, float, bool):
+            return value
         if isinstance(value, Value):
             return numbers[value]
         if dataclasses.is_dataclass(value):

@@ -42,6 +42,10 @@ class Gap:
         """Whether the candidate's tensor is mostly a multiple of the reference's."""
         return bool(self.error) and abs(self.along) >= within * self.error
 
+    def is_factor(self, shape: list[int]) -> bool:
+        """Whether one factor, other than 0 and 1, describes the difference. A lone element always has one."""
+        return self.is_scaling() and bool(self.ratio) and abs(self.ratio - 1) > 5e-6 and math.prod(shape) > 1
+
     def words(self, shape: list[int]) -> str:
         """Finish the sentence "The tensor ..."."""
         if self.changed:
@@ -50,7 +54,7 @@ class Gap:
             return "differs in its last bits or its dtype"
         if self.is_scaling() and not self.ratio:
             return "is zero"
-        if self.is_scaling() and abs(self.ratio - 1) > 5e-6 and math.prod(shape) > 1:
+        if self.is_factor(shape):
             by_chance = 1 / 6 < abs(self.ratio) < 6  # some size is nearly always 2, 4 or 16
             return causes.factor(self.ratio, [] if by_chance else [("it", tuple(shape))])
         return f"differs by {causes.amount(self.relative)}"

@@ -1,0 +1,45 @@
+"""Matrix products in half precision, on a CPU that has no instructions for them.
+
+Torch's fallback sums in float32 and rounds once, but is up to a hundred times slower than a float32 product. That
+product of the widened operands, rounded once, differs from it only in the order of the sums.
+"""
+
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from gradproof._engine import private
+
+aten = torch.ops.aten
+
+_PRODUCTS = {aten.mm.default, aten.addmm.default, aten.bmm.default, aten.baddbmm.default}
+_HALF = (torch.bfloat16, torch.float16)
+_LARGE = 2**22
+
+
+def is_slow(func: Any, args: Any) -> bool:
+    """Whether this call is a large product that would take the fallback."""
+    if func not in _PRODUCTS or args[-1].dtype not in _HALF or args[-1].ndim < 2:
+        return False
+    plain = all(private.is_dense(t) and t.is_cpu and t.dtype == args[-1].dtype for t in args)
+    return plain and args[-2].numel() * args[-1].shape[-1] >= _LARGE and not private.cpu_multiplies(args[-1].dtype)
+
+
+def widened(func: Any, args: Any, kwargs: Any) -> Tensor:
+    """The result of a slow product."""
+    with private.no_autocast():
+        result: Tensor = func(*(tensor.float() for tensor in args), **kwargs)
+        return result.to(args[-1].dtype)
+
+
+def widening() -> AbstractContextManager[Any]:
+    """A context in which slow products are widened. Compiled code must be switched off."""
+    return nullcontext() if all(map(private.cpu_multiplies, _HALF)) else _Widening()
+
+
+class _Widening(private.Mode):
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        return widened(func, args, kwargs) if is_slow(func, args) else func(*args, **kwargs)
