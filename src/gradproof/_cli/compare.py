@@ -13,7 +13,9 @@ from gradproof._report import GradproofError
 
 def command(
     reference: Annotated[str, typer.Argument(metavar="REFERENCE", help=f"Gives the inputs too. {options.MODEL}")],
-    candidate: Annotated[str | None, typer.Argument(metavar="[CANDIDATE]", help="By default the reference.")] = None,
+    candidate: Annotated[
+        str | None, typer.Argument(metavar="[CANDIDATE]", help="It may return only a model. By default the reference.")
+    ] = None,
     dtype: Annotated[options.Dtype | None, typer.Option(help="Cast the candidate.")] = None,
     device: options.Device = None,
     train: options.Train = False,

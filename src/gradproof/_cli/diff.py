@@ -20,6 +20,7 @@ def command(
     exact: Annotated[bool, typer.Option("--exact", help="Demand equal bits.")] = False,
     device: options.Device = None,
     train: options.Train = False,
+    seed: options.Seed = 0,
     json: options.Json = None,
     html: options.Html = None,
 ) -> None:
@@ -33,6 +34,6 @@ def command(
                 announce(f"loading {reference}")
                 from gradproof._cli import models
 
-                first = models.load(reference, None, device, train, 0, inputs=False)[0]
+                first = models.load(reference, None, device, train, seed, inputs=False)[0]
             report = gradproof.diff(first, candidate, names=mapping, exact=exact)
         output.finish(replace(report, title=f"{candidate} against {reference}"), json, html)

@@ -28,7 +28,7 @@ Globs = list[str] | None
 
 def command(
     script: Annotated[str, typer.Argument(metavar="SCRIPT", help="A Python file that trains a model.")],
-    out: Annotated[str, typer.Option(metavar="FOLDER", help="Where to write the trace.")],
+    out: Annotated[str | None, typer.Option(metavar="FOLDER", help="Where to write the trace. Required.")] = None,
     arguments: Annotated[list[str] | None, typer.Argument(metavar="[ARGS]...", help="Passed on to the script.")] = None,
     steps: Annotated[str | None, typer.Option(metavar="LIST", help="Such as 0,10,20-25. By default all.")] = None,
     detail: Annotated[Detail, typer.Option(help="A sketch keeps about 5 KB of each tensor.")] = Detail.full,
@@ -37,10 +37,15 @@ def command(
     model: Annotated[str | None, typer.Option(metavar="CLASS", help="Record the first module of this class.")] = None,
     overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace a trace that is there.")] = False,
 ) -> None:
-    """Run a training script as it is, and record it."""
+    """Run a training script as it is, and record it. Options go before the script; what follows it is its own."""
     with output.clear_errors():
         if not Path(script).is_file():
             raise GradproofError(f"There is no file {script}. Write: gradproof record --out FOLDER train.py ARGS")
+        if out is None:  # the parser's own message would call it missing even where it follows the script
+            raise GradproofError(
+                "record needs --out before the script's name, since all that follows goes to the script. "
+                f"Write: gradproof record --out FOLDER {script} ARGS"
+            )
         chosen = None if steps is None else _ranges(steps)
         from gradproof._traces.capture.scope import Ranges, Scope
         from gradproof._traces.capture.script import ScriptRecorder
