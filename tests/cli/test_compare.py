@@ -3,9 +3,11 @@
 import json
 
 import pytest
+import torch
+from torch import nn
 from typer.testing import CliRunner
 
-from gradproof import GradproofError
+from gradproof import GradproofError, compare
 from gradproof._cli import app
 from gradproof._cli.files import MAX_BYTES, read_names
 from tests.cases.tools import ROOT
@@ -49,6 +51,7 @@ def test_one_model_needs_a_dtype():
     [
         ("a.json", json.dumps(NAMES, indent=1, ensure_ascii=False)),
         ("a.txt", json.dumps(NAMES)),
+        ("a.txt", f"```json\r\n{json.dumps(NAMES)}\r\n```\r\n"),
         ("a.TOML", '# a comment\r\n"layers.*" = "blocks.*"\r\n"größe" = "size"\r\n'),
         ("a.toml", '[names]\nlayers."*" = "blocks.*"\n"größe" = " size"'),
     ],
@@ -63,6 +66,9 @@ def test_names_read_the_same_however_they_are_saved(tmp_path, name, text, encodi
     [
         ("a.json", b'{"a": "b",}', "not valid JSON"),
         ("a.toml", b"layers.* = blocks.*", "not valid TOML"),
+        ("a.json", b'{\n"a": "b",\n}', "trailing comma|Remove the comma"),
+        ("a.toml", 'a =\xa0"b"'.encode(), r"a =\\xa0"),
+        ("a.json", b"\n", "is empty"),
         ("a.json", b'["a"]', "no map of names"),
         ("a.json", b'{"a": null}', "not a name"),
         ("a.json", b'{"a": "b", "a": "c"}', "two different values"),
@@ -76,3 +82,27 @@ def test_bad_names_file(tmp_path, name, data, words):
     (tmp_path / name).write_bytes(data)
     with pytest.raises(GradproofError, match=words):
         read_names(str(tmp_path / name))
+
+
+class Drop(nn.Module):
+    def __init__(self, drop):
+        super().__init__()
+        self.drop = drop
+
+    def forward(self, x):
+        return nn.functional.dropout(x, self.drop, self.training)
+
+
+@pytest.mark.parametrize(
+    ("reference", "candidate", "opening"),
+    [
+        (nn.Dropout(), nn.Dropout().eval(), "The candidate is in eval mode here and the reference in train mode"),
+        (nn.BatchNorm1d(4).eval(), nn.BatchNorm1d(4), "The candidate is in train mode"),
+        (nn.Dropout().eval(), Drop(0.5), "The candidate is in train mode"),
+        (nn.LayerNorm(4), nn.LayerNorm(4, 0.1).eval(), "This site's own code is at fault"),
+        (nn.Tanh(), nn.Sigmoid().eval(), "This site's own code is at fault"),
+    ],
+)
+def test_a_finding_leads_with_the_mode_only_where_that_can_be_the_cause(reference, candidate, opening):
+    (finding,) = compare(reference, candidate, torch.randn(8, 4), backward=False).findings
+    assert finding.message.startswith(opening)

@@ -1,6 +1,7 @@
 """Files that users write by hand: JSON or TOML, in whatever encoding their editor chose."""
 
 import json
+import re
 import tomllib
 from collections.abc import Iterator
 from pathlib import Path
@@ -72,14 +73,28 @@ def _unique(pairs: list[tuple[str, Any]], path: str) -> dict[str, Any]:
 
 def _read(path: str, example: str) -> Any:
     text, suffix = read_text(path, MAX_BYTES, "Use patterns with * to shorten it."), Path(path).suffix.lower()
+    if not text.strip():
+        raise GradproofError(f"{path} is empty. {example}")
     is_json = suffix == ".json" or (suffix != ".toml" and text.lstrip().startswith("{"))
     try:
         return (
             json.loads(text, object_pairs_hook=lambda pairs: _unique(pairs, path)) if is_json else tomllib.loads(text)
         )
     except (ValueError, RecursionError) as error:
-        reason = "it is nested too deeply" if isinstance(error, RecursionError) else error
+        reason = "it is nested too deeply" if isinstance(error, RecursionError) else f"{error}{_quoted(error, text)}"
         raise GradproofError(f"{path} is not valid {'JSON' if is_json else 'TOML'}: {reason}. {example}") from error
+
+
+def _quoted(error: ValueError, text: str) -> str:
+    """The text up to and at a parser's error, escaped so that a no-break space or the like shows."""
+    place = re.search(r"line (\d+),? column (\d+)", str(error))
+    if place is None:
+        return ""
+    *above, line = text.split("\n")[: int(place[1])]
+    before, rest = line[: int(place[2]) - 1], line[int(place[2]) - 1 :]
+    if "\n".join([*above, before]).rstrip().endswith(",") and rest.startswith(("}", "]")):
+        return f". Remove the comma before the {rest[0]}"
+    return f", in {before[-40:] + rest[:40]!r}"
 
 
 def read_text(path: str, most: int, hint: str, encoding: str | None = None) -> str:
@@ -98,7 +113,11 @@ def read_text(path: str, most: int, hint: str, encoding: str | None = None) -> s
     except UnicodeError as error:
         at = f", at byte {error.start}" if isinstance(error, UnicodeDecodeError) else ""
         raise EncodingError(f"{path} is not {encoding or 'Unicode'} text{at}. Save it as UTF-8.") from error
-    return text.replace("\r\n", "\n").replace("\r", "\n").removeprefix("\ufeff").rstrip("\x1a")
+    text = text.replace("\r\n", "\n").replace("\r", "\n").removeprefix("\ufeff").rstrip("\x1a")
+    fenced = re.fullmatch(
+        r"```\w*(\n.*\n)```", text.rstrip(), re.DOTALL
+    )  # pasted from Markdown; lines keep their numbers
+    return fenced[1] if fenced else text
 
 
 class EncodingError(GradproofError):

@@ -14,7 +14,7 @@ from gradproof._compare.pairs import ROLES, Pair, Role
 from gradproof._compare.shadows import Setting, is_below
 from gradproof._engine import causes, frames, measures, private, sites
 from gradproof._engine.frames import Line
-from gradproof._engine.tape import Op, Ref
+from gradproof._engine.tape import Load, Op, Ref
 from gradproof._report import Finding, Kind
 from gradproof._views.terminal import listing
 
@@ -92,9 +92,14 @@ def of_forward(setting: Setting, fault: forward.Fault, expected: Any) -> Keyed:
 
     clues, line = _clues(setting, pair), _parting_line(pair, ops)
     message = f"This site's own code is at fault: on the same inputs and in exact arithmetic, {what} {effect}."
+    if modes := _modes(setting, pair):
+        message = (
+            f"The candidate is in {modes[1]} mode here and the reference in {modes[0]} mode, and {what} {effect}. "
+            "Call .train() or .eval() on both, and compare again."
+        )
     message += "".join(f" The {clue}." for clue in clues)
     own_line = line if _definition(pair.candidate.module) else None  # torch's modules have only their caller's line
-    key = Kind.DIFFERENT_CODE, _code(pair), own_line, tuple(settings(pair))
+    key = Kind.DIFFERENT_CODE, _code(pair), own_line, tuple(settings(pair)), modes
     return key, _finding(pair, Kind.DIFFERENT_CODE, message, "forward", line, evidence)
 
 
@@ -220,14 +225,30 @@ def _parting_line(pair: Pair, ops: dict[Role, list[Op]]) -> Line | None:
 
 def settings(pair: Pair) -> list[str]:
     """Plain attributes in which the two modules differ."""
+    return list(_differing(pair).values())
+
+
+def _differing(pair: Pair) -> dict[str, str]:
     if pair.reference.module is None or pair.candidate.module is None:
-        return []
+        return {}
     both = sites.settings(pair.reference.module), sites.settings(pair.candidate.module)
-    return list(sites.differing(*both, pair.reference.type == pair.candidate.type).values())
+    return sites.differing(*both, pair.reference.type == pair.candidate.type)
+
+
+def _modes(setting: Setting, pair: Pair) -> tuple[str, ...]:
+    """Train and eval, where that is all that tells the modules apart, or only the one in train mode draws numbers."""
+    modules = [module for role in ROLES if (module := pair.call(role).module) is not None]
+    training = [private.unwrapped(module).training for module in modules]
+    if len(set(training)) < 2:
+        return ()
+    entries = [[setting.sides[role].tape.entries[position] for position in pair.own(role)] for role in ROLES]
+    draws = [any(isinstance(entry, Load) and entry.random for entry in side) for side in entries]
+    explains = draws == training or "training" in _differing(pair)
+    return tuple("train" if flag else "eval" for flag in training) if explains else ()
 
 
 def _clues(setting: Setting, pair: Pair) -> list[str]:
-    clues = [f"candidate has {words}" for words in settings(pair)[:3]]
+    clues = [f"candidate has {words}" for key, words in _differing(pair).items() if key != "training"][:3]
     if pair.reference.type != pair.candidate.type:
         clues.append(f"candidate's class is {pair.candidate.type}, and the reference's {pair.reference.type}")
     holdings = setting.weights.of[pair]
