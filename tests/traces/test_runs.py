@@ -7,6 +7,7 @@ import torch
 from torch import nn
 
 import gradproof as gp
+from gradproof._traces.overview import overview
 from tests.cases.tools import Apply, mlp, only_finding, passes, randn, scaled
 from tests.cases.training import TASKS, Classifier, Encoder, Language, Regression, adamw, reordered, train
 
@@ -445,3 +446,52 @@ def test_steps_that_never_end(tmp_path):
             model(torch.ones(32, 8)).sum().backward()
             optimizer.step()
     assert "did not end" in gp.diff(a, tmp_path / "b").findings[0].message
+
+
+def validated(path, validate=True, back=True, grad=False, parts=1, frozen=False, shift=0.0):
+    """Two steps, with a validation pass between them."""
+    torch.manual_seed(0)
+    model = nn.Sequential(nn.Linear(4, 8), nn.Dropout(), nn.Dropout(), nn.Linear(8, 1))
+    optimizer, x = sgd(model), torch.randn(6, 4)
+    with gp.record(model, path, optimizer=optimizer):
+        for step in range(2):
+            if step and validate:
+                with torch.set_grad_enabled(grad):
+                    model.eval()(x + shift)
+                model.train(back)
+            if frozen:
+                model[2].eval()
+            for _ in range(parts):
+                model(x).square().mean().backward()
+            optimizer.step()
+            optimizer.zero_grad()
+    return path
+
+
+class TestValidation:
+    @pytest.mark.parametrize("options", [{}, {"grad": True}, {"frozen": True}])
+    def test_a_healthy_one_changes_no_setting(self, tmp_path, options):
+        runs = validated(tmp_path / "a", validate=False, **options), validated(tmp_path / "b", **options)
+        for report in (gp.diff(*runs), gp.diff(*runs[::-1])):
+            assert "training=" not in str(passes(report))
+
+    def test_nor_against_a_live_reference(self, tmp_path):
+        torch.manual_seed(0)
+        model = nn.Sequential(nn.Linear(4, 8), nn.Dropout(), nn.Dropout(), nn.Linear(8, 1))
+        assert "training=" not in str(passes(gp.diff(model, validated(tmp_path))))
+
+    @pytest.mark.parametrize(("validate", "grad", "parts"), [(True, False, 1), (False, True, 1), (True, False, 2)])
+    def test_a_forgotten_return_to_train_mode(self, tmp_path, validate, grad, parts):
+        reference = validated(tmp_path / "a", validate, parts=parts)
+        report = gp.diff(reference, validated(tmp_path / "b", back=False, grad=grad, parts=parts))
+        finding = report.findings[0]
+        assert where(report) == (1, "forward", "1")
+        assert "training=False and the reference training=True" in finding.message
+        assert (finding.evidence.get("micro_batch"), finding.evidence["call"]) == (0 if parts > 1 else None, 1)
+
+    def test_a_fault_in_it_is_placed_there(self, tmp_path):
+        (finding,) = gp.diff(validated(tmp_path / "a"), validated(tmp_path / "b", shift=1.0)).findings
+        assert "validation pass" in finding.message and "micro_batch" not in finding.evidence
+
+    def test_show_counts_it_apart(self, tmp_path):
+        assert "1 micro-batch of 5 call sites, 1 other call" in overview(str(validated(tmp_path)), 1).notes[0]

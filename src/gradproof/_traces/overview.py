@@ -7,6 +7,7 @@ from gradproof._overrides import announce
 from gradproof._report import Draft, Finding, GradproofError, Kind, Report
 from gradproof._traces import replicas
 from gradproof._traces.judge import summary
+from gradproof._traces.judge.scene import main_batches
 from gradproof._traces.store import gaps
 from gradproof._traces.store.ranks import Ranked, ranks_text
 from gradproof._traces.store.sources import open_source
@@ -46,11 +47,13 @@ def overview(path: str, number: int | None) -> Report:
         draft.note(f"The gradient scaler skipped {summary.steps_text(step.skips)}.")
     if shown.environment:
         draft.note("Recorded with " + ", ".join(f"{key} {value}" for key, value in shown.environment.items()) + ".")
-    calls = shown.micro_batches[0].calls if shown.micro_batches else []
+    main = main_batches(shown)
+    calls = main[0].calls if main else []
     outputs = {inner.site: next(iter(inner.outputs.values()), None) for call in calls for inner in call.walk()}
     draft.sites = [row | _figures(outputs[row["site"]], shown) for row in summary.table(shown, calls)]
-    count = len(shown.micro_batches)
+    count, other = len(main), len(shown.micro_batches) - len(main)
     batches = f"{count} micro-batch{'es' * (count != 1)} of {len(draft.sites)} call sites"
+    batches += f", {other} other call{'s' * (other > 1)} of the model" * bool(other)
     draft.notes.insert(0, f"Step {shown.number} has {batches}, and {len(shown.weights)} parameters and buffers.")
     claim = f"A {source.detail} trace of {summary.steps_text(source.steps)}, intact and without NaN"
     if isinstance(source, Ranked) and shown.rank is not None:

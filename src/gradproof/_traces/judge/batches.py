@@ -9,7 +9,7 @@ import torch
 from gradproof._compare.pairs import ROLES
 from gradproof._engine import measures
 from gradproof._report import Draft, Finding, Kind
-from gradproof._traces.judge.scene import GROWTH, Scene, rounding
+from gradproof._traces.judge.scene import GROWTH, Scene, main_batches, rounding
 from gradproof._traces.store import gaps
 from gradproof._traces.store.steps import NO_DATA, Call, MicroBatch, Port, Step, Value
 
@@ -26,6 +26,10 @@ def lined_up(steps: tuple[Step, Step], draft: Draft) -> list[Both]:
         if len(everything[0]) != len(everything[1]) and all(everything):
             draft.note("The runs call the model a different number of times, so only the first calls were compared.")
         return list(zip(*everything, strict=False))
+    main = [main_batches(step) for step in steps]
+    if len(training[0]) != len(training[1]) and len(main[0]) == len(main[1]):  # a validation pass without no_grad
+        training = main
+        other = [[m for m in s.micro_batches if not m.failed and m not in t] for s, t in zip(steps, main, strict=True)]
     if len(training[0]) != len(training[1]) and not any(step.interrupted for step in steps):
         counts = f"{len(training[0])} in the reference and {len(training[1])} in the candidate"
         draft.note(f"The numbers of micro-batches differ, {counts}, so they were joined along dim 0.")

@@ -4,6 +4,7 @@ import math
 from collections import deque
 from dataclasses import dataclass, replace
 
+from gradproof._compare.pairs import ROLES
 from gradproof._report import Finding, Kind
 from gradproof._traces.judge import batches
 from gradproof._traces.judge.pairing import Couple, Link, Pair
@@ -172,7 +173,7 @@ class Forward:
             scene.draft.compared(0.0)
         what = f"its {link.name}" if at is owner else f"the {link.name} that it passes to {at.site or 'the model'}"
         if bool(a.bad) != bool(b.bad):
-            role = "candidate" if b.bad else "reference"
+            role = ROLES[bool(b.bad)]
             message = (
                 f"NaN or infinity first appears in {what}, in {max(a.bad, b.bad):,} elements and only in the {role}."
             )

@@ -2,6 +2,7 @@
 
 import statistics
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -10,7 +11,7 @@ from gradproof._engine import measures, sites
 from gradproof._report import Draft, Finding, Kind
 from gradproof._traces.judge.pairing import Couple, Link, Pair
 from gradproof._traces.store.gaps import Gap, Meter
-from gradproof._traces.store.steps import DTYPES, Step
+from gradproof._traces.store.steps import DTYPES, Call, MicroBatch, Step
 
 GROWTH = 10.0
 """How much a well-conditioned piece of code may enlarge the relative error of what it is given."""
@@ -113,12 +114,51 @@ class Scene:
 
     def settings(self, pair: Pair) -> list[str]:
         """Words for the plain attributes in which a pair's modules differ."""
+        if pair.parent is None:
+            return []
         ours, theirs = (step.module(call.path) for step, call in zip(self.steps, pair.calls, strict=True))
-        return (
-            []
-            if pair.parent is None
-            else list(sites.differing(ours.settings, theirs.settings, ours.type == theirs.type).values())
-        )
+        both = [dict(ours.settings), dict(theirs.settings)]
+        if all("training" in settings for settings in both):
+            both[0]["training"], both[1]["training"] = self._modes(pair)
+        return list(sites.differing(both[0], both[1], ours.type == theirs.type).values())
+
+    def batch(self, top: Pair, side: int) -> MicroBatch | None:
+        """The micro-batch of one run that an outermost pair stands for, unless it was joined from several."""
+        return next((self._holders[side].get(call) for call in top.calls[side].children), None)
+
+    @cached_property
+    def _holders(self) -> list[dict[Call, MicroBatch]]:
+        return [{call: batch for batch in step.micro_batches for call in batch.calls} for step in self.steps]
+
+    @cached_property
+    def _first_modes(self) -> list[dict[str, bool]]:
+        """The model's mode when each module was first called. Empty for a step in which it never changed."""
+        return [
+            {call.path: batch.train_mode for batch in reversed(step.micro_batches) for call in batch.walk()}
+            if len({batch.train_mode for batch in step.micro_batches}) > 1
+            else {}
+            for step in self.steps
+        ]
+
+    def _modes(self, pair: Pair) -> list[Any]:
+        """Whether a pair's modules were in train mode in this call.
+
+        A step holds each module's mode at its first call, which may be a validation pass. If the model has been
+        switched since, only its own mode is known, and a part may have been set apart from that. So a difference
+        then counts only if the models themselves differ.
+        """
+        top, modes, roots, switched = list(pair.lineage())[-1], [], [], False
+        for side, (step, call) in enumerate(zip(self.steps, pair.calls, strict=True)):
+            mode = step.module(call.path).settings["training"]
+            if first := self._first_modes[side]:
+                root = (self.batch(top, side) or main_batches(step)[0]).train_mode
+                if first.get(call.path, root) != root:
+                    mode, switched = root, True
+            else:  # a live reference has its mode only among the settings
+                root = step.module("").settings.get("training", step.micro_batches[0].train_mode)
+            modes.append(mode)
+            roots.append(root)
+        return roots if switched and roots[0] == roots[1] else modes
 
     def finding(self, kind: Kind, message: str, phase: Any, pair: Pair | None = None, **more: Any) -> Finding:
         """A finding in this step, at a pair's site if one is given."""
@@ -150,6 +190,18 @@ class Scene:
                 "Rounding put some elements on the other side of a kink or a choice, such as a ReLU or a top-k."
             )
         return None
+
+
+def main_batches(step: Step) -> list[MicroBatch]:
+    """The calls that train: not those under `no_grad`, nor those in eval mode that no backward reached. Else all."""
+    done = [batch for batch in step.micro_batches if not batch.failed] or step.micro_batches
+    tracked = [batch for batch in done if batch.training]
+    reached = [
+        batch
+        for batch in tracked
+        if batch.train_mode or any(port.gradient for call in batch.walk() for port in call.outputs.values())
+    ]
+    return reached or tracked or done
 
 
 def rounding(eps: float) -> float:

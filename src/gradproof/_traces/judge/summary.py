@@ -1,11 +1,12 @@
 """What a diff says beside its finding: the table of sites, the curve of drift, and the notes."""
 
+from dataclasses import replace
 from typing import Any
 
 from gradproof._compare.pairs import ROLES
 from gradproof._engine import causes
-from gradproof._report import Draft, Finding
-from gradproof._traces.judge.scene import History, Scene, typical
+from gradproof._report import Draft, Finding, Kind
+from gradproof._traces.judge.scene import History, Scene, main_batches, typical
 from gradproof._traces.store.ranks import Ranked
 from gradproof._traces.store.sources import Source
 from gradproof._traces.store.steps import Call, Step
@@ -80,7 +81,7 @@ class Remarks:
         if scene.curve:
             draft.drift.append({"step": scene.number, **scene.curve})
         if found is not None:
-            draft.findings.append(found)
+            draft.findings.append(_placed(scene, found))
             if found.site in scene.rows:
                 scene.rows[found.site]["status"] = "differs"
         for topic, text in _notes(scene, found).items():
@@ -111,6 +112,26 @@ class Remarks:
             draft.note(text)
         how = "have the same bits" if history.equal else "differ by rounding alone"
         return f"The runs {how} in {steps_text(self._steps)}" if self._steps else ""
+
+
+def _placed(scene: Scene, found: Finding) -> Finding:
+    """Count micro-batches as the training loop does, without the validation passes between them."""
+    step, evidence = scene.steps[1], dict(found.evidence)
+    main = main_batches(step)
+    if len(main) == len(step.micro_batches) or not scene.tops:
+        return found
+    index = evidence.pop("micro_batch", None)
+    if len(scene.tops) == 1 and found.phase != "update":
+        index = 0
+    batch = None if index is None else scene.batch(scene.tops[index], 1)
+    message = found.message
+    if batch is not None and batch in main:
+        evidence |= {"micro_batch": main.index(batch)} if len(main) > 1 else {}
+        evidence["call"] = step.micro_batches.index(batch)
+    elif batch is not None and found.phase != "backward" and found.kind != Kind.DIFFERENT_WEIGHTS:
+        message += " This is in a call without gradients, such as a validation pass."
+        evidence["call"] = step.micro_batches.index(batch)
+    return replace(found, message=message, evidence=evidence)
 
 
 def _notes(scene: Scene, found: Finding | None) -> dict[str, str]:
