@@ -12,6 +12,8 @@ import pytest
 from gradproof._overrides import OVERRIDES
 from gradproof._report import Report
 
+_CHANGED = "gradproof changed settings"
+
 
 def pytest_addoption(parser: pytest.Parser) -> None:
     group = parser.getgroup("gradproof")
@@ -42,7 +44,10 @@ def gradproof_snapshot(request: pytest.FixtureRequest) -> Callable[..., Report]:
         from gradproof._traces import snapshot
 
         path = folder / (f"{stem}.{number}" if (number := next(numbers)) else stem)
-        report = snapshot.check(path, model, args, kwargs, loss, request.config.getoption("--gradproof-update"))
+        update = request.config.getoption("--gradproof-update")
+        report, changed = snapshot.check(path, model, args, kwargs, loss, update)
+        if changed is not None:  # not a warning, which many projects turn into a failure
+            request.node.user_properties.append((_CHANGED, changed))
         if not report.ok:
             advice = "Seed the weights and the inputs. If the change is meant, run pytest with --gradproof-update."
             raise AssertionError(f"{report}\n\n{advice}")
@@ -65,6 +70,20 @@ def pytest_configure(config: pytest.Config) -> None:
 def pytest_report_header() -> str | None:
     settings = [f"seed {OVERRIDES.seed}"] * (OVERRIDES.seed is not None) + ["exhaustive"] * OVERRIDES.exhaustive
     return f"gradproof: {', '.join(settings)}" if settings else None
+
+
+def pytest_terminal_summary(terminalreporter: Any) -> None:
+    """Tell of changed settings that failed no snapshot, since nobody reads the report of a test that passes."""
+    lines = [
+        f"{report.nodeid}: {words}"
+        for report in terminalreporter.stats.get("passed", ())
+        for key, words in getattr(report, "user_properties", ())
+        if key == _CHANGED
+    ]
+    if lines:
+        terminalreporter.section("gradproof: settings differ from the snapshots, with no effect found")
+        for line in [*dict.fromkeys(lines), "If that is meant, run pytest with --gradproof-update."]:
+            terminalreporter.line(line)
 
 
 @pytest.hookimpl(wrapper=True)

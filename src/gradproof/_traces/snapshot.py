@@ -1,5 +1,6 @@
 """A model against a committed sketch of itself, for the pytest fixture."""
 
+import copy
 import tempfile
 from collections.abc import Callable, Mapping
 from dataclasses import replace
@@ -9,13 +10,21 @@ from typing import Any
 import torch
 from torch import nn
 
-from gradproof._engine import arguments
+from gradproof._compare import compare
+from gradproof._engine import arguments, private, sites
 from gradproof._engine.guard import Guard
 from gradproof._engine.subject import Subject
-from gradproof._report import GradproofError, Report
+from gradproof._report import Draft, Finding, GradproofError, Kind, Report
 from gradproof._traces.capture.recorder import record
 from gradproof._traces.judge.api import diff
 from gradproof._traces.store import folder
+from gradproof._traces.store.sources import open_source
+from gradproof._views.terminal import listing
+
+_BEYOND_ROUNDING = (Kind.DIFFERENT_CODE, Kind.DIFFERENT_GRADIENT, Kind.CUT_GRADIENT)
+
+Changes = dict[str, dict[str, tuple[Any, str]]]
+"""By module and setting: its value in the snapshot, and words for the change."""
 
 
 def check(
@@ -25,8 +34,12 @@ def check(
     kwargs: Mapping[str, Any] | None,
     loss: Callable[[Any], Any] | None,
     update: bool,
-) -> Report:
-    """Record one forward and backward, and diff it with the sketch at `path`, which `update` replaces first."""
+) -> tuple[Report, str | None]:
+    """Record one forward and backward, and diff it with the sketch at `path`, which `update` replaces first.
+
+    Returns:
+        The report, and words for the settings that have changed although it passes.
+    """
     arguments.module(model, "A snapshot")
     arguments.loss(loss)
     if not update and not path.exists():
@@ -34,12 +47,58 @@ def check(
             f"There is no snapshot at {path}. Run pytest with --gradproof-update, and commit that folder."
         )
     with tempfile.TemporaryDirectory() as scratch:
-        fresh = Path(scratch) / "now"
+        fresh, inputs = Path(scratch) / "now", arguments.inputs(args, kwargs)
         for target in (fresh, path) if update else (fresh,):  # the old one goes only once the model has run
-            _sketch(target, model, arguments.inputs(args, kwargs), loss)
+            _sketch(target, model, inputs, loss)
         if not folder.step_numbers(fresh):
             raise GradproofError("The snapshot could not be recorded. The warning above says why.")
-        return replace(diff(path, fresh), title=f"{arguments.title(model)} against its snapshot {path.name}")
+        report = replace(diff(path, fresh), title=f"{arguments.title(model)} against its snapshot {path.name}")
+        changes = _changes(path, fresh) if report.ok else {}
+        if not changes:
+            return report, None
+        try:
+            twin = _as_it_was(model, changes)
+            _sketch(fresh, twin, inputs, loss)
+            findings = _effects(twin, model, inputs, loss) if _is_as_close(diff(path, fresh), report) else []
+        except Exception:  # copying raises whatever the model holds, and its code may refuse the old settings
+            findings = []
+    if findings:
+        return Draft(findings=findings, sites=report.sites).finish(report.title, ""), None
+    changed = [f"{site or 'the root'} has {words}" for site, keys in changes.items() for _, words in keys.values()]
+    return report, listing(changed, 2)
+
+
+def _changes(path: Path, fresh: Path) -> Changes:
+    old, new = (source.read(source.steps[0]).modules for source in map(open_source, (path, fresh)))
+    found = {
+        site: {
+            key: (old[site].settings[key], words)
+            for key, words in sites.differing(old[site].settings, now.settings).items()
+        }
+        for site, now in new.items()
+        if site in old and old[site].type == now.type
+    }
+    return {site: keys for site, keys in found.items() if keys}
+
+
+def _as_it_was(model: nn.Module, changes: Changes) -> nn.Module:
+    """A copy with the snapshot's settings."""
+    twin = copy.deepcopy(model)
+    modules = sites.Sites({"": twin}).modules()
+    for site, keys in changes.items():
+        for key, (value, _) in keys.items():
+            vars(private.unwrapped(modules[site]))[key] = tuple(value) if isinstance(value, list) else value
+    return twin
+
+
+def _is_as_close(twin: Report, model: Report) -> bool:
+    """If the old settings lead away from the snapshot, they mean something else to the new code."""
+    return twin.ok and (bool(model.resolution) or not twin.resolution)  # a resolution of 0 is equal bits
+
+
+def _effects(twin: nn.Module, model: nn.Module, inputs: Any, loss: Callable[[Any], Any] | None) -> list[Finding]:
+    """A setting such as `eps` may matter less than a sketch's rounding. Exact arithmetic shows whether it does."""
+    return [found for found in compare(twin, model, *inputs, loss=loss).findings if found.kind in _BEYOND_ROUNDING]
 
 
 def _sketch(path: Path, model: nn.Module, inputs: Any, loss: Callable[[Any], Any] | None) -> None:
