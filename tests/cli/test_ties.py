@@ -56,7 +56,8 @@ def test_rules_keep_their_order(name, text, encoding, tmp_path):
     [
         ("[head.weight]\nlr_mult = 2", "in quotes"),
         ('{"a": 2}', "not a rule"),
-        ("", "no rules"),
+        ("", "is empty"),
+        ("{}", "no rules"),
         ('{"a": {}, "a": {"lr_mult": 1}}', "two different"),
     ],
 )
