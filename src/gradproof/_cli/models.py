@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from gradproof._bridges import hf
-from gradproof._cli import imports
+from gradproof._cli import seeding
 from gradproof._engine import arguments, call, tree
 from gradproof._engine.guard import Guard
 from gradproof._report import GradproofError
@@ -21,7 +21,7 @@ def load(
     name: str, dtype: str | None, device: str | None, train: bool, seed: int, inputs: bool = True
 ) -> tuple[Any, Any, dict[str, Any]]:
     """The model with its arguments, cast, moved and set to train as asked. Without `inputs`, it may have none."""
-    _seed(seed)
+    seeding.seed_all(seed)
     cast: torch.dtype | None = None if dtype is None else getattr(torch, dtype)
     target = None if device is None else arguments.device(device, "--device")
     args: Any
@@ -60,19 +60,13 @@ def load_beside(
     return result
 
 
-def _seed(seed: int) -> None:
-    torch.manual_seed(seed)  # also the devices that have not started yet
-    Guard(seed).reseed()
-
-
 def _build(name: str, seed: int, inputs: bool) -> tuple[Any, Any, dict[str, Any]]:
     if not all(name.rpartition(":")):
         hint = f" For the hub, write hf:{name}." if "/" in name and not name.endswith(".py") else ""
         raise GradproofError(f"{name!r} names no model. {_FORMS}{hint}")
-    found = imports.attribute(name, _FORMS)
+    found = seeding.ready_to_call(name, _FORMS, seed)
     if isinstance(found, nn.Module) or not callable(found):
         raise GradproofError(f"{name} is a {type(found).__name__}. Name a function that returns {_RETURNS}.")
-    _seed(seed)  # the import may have drawn numbers, and it runs only for the first function of a file
     result = call.forward(found, (), {}, name)
     if callable(result):
         if inputs:
