@@ -141,5 +141,6 @@ def _plan_of(reference: Any, samples: Any, dtypes: Any, devices: Any) -> Plan:
     """The plan that the arguments of `check_op` ask for."""
     if callable(samples):
         raise GradproofError("samples= takes a list of calls. Give a function that makes inputs to gp.OpSpec.")
-    spec = reference if isinstance(reference, OpSpec) else OpSpec(reference, samples)
-    return spec._plan.on(samples, dtypes, devices)
+    if isinstance(reference, OpSpec):
+        return reference._plan.on(samples, dtypes, devices)
+    return OpSpec(reference, samples)._plan.on(None, dtypes, devices)

@@ -27,7 +27,7 @@ class Bench:
         outcomes: Every case that has run.
         elements: For each of them, how much memory the reference's work took.
         narrow: Some float64 results were only as accurate as float32.
-        broken: A fault has been seen after which no later call can be trusted.
+        broken: The first case, with its fault, after which no later call can be trusted.
 
     Args:
         known: Gives the reason for a case that is known to fail.
@@ -43,7 +43,8 @@ class Bench:
         self.reference, self.kernel, self.spaces, self._known = reference, kernel, spaces, known
         self.outcomes: dict[Case, Outcome] = {}
         self.elements: dict[Case, int] = {}
-        self.narrow = self.broken = False
+        self.narrow = False
+        self.broken: tuple[Case, Fault] | None = None
         self._truths = functools.lru_cache(maxsize=2)(self._truth)
         self._levels: dict[Case, list[float]] = {}
 
@@ -51,13 +52,10 @@ class Bench:
         """How the kernel does on a case."""
         if case not in self.outcomes:
             outcome = self._run(case)
-            if outcome.fault is not None and (
-                reason := self._known(
-                    self.spaces[case.space].facts(case) | {"phase": "backward" if outcome.fault.backward else "forward"}
-                )
-            ):
+            if reason := self._excuse(case, outcome):
                 outcome = Outcome("known", None, outcome.gradients and "known", reason)
-            self.broken |= outcome.fault is not None and outcome.fault.kind in (Kind.NOT_REPEATABLE, Kind.CRASH)
+            if outcome.fault is not None and outcome.fault.kind in (Kind.NOT_REPEATABLE, Kind.CRASH):
+                self.broken = self.broken or (case, outcome.fault)
             self.outcomes[case] = outcome
         return self.outcomes[case]
 
@@ -94,6 +92,17 @@ class Bench:
         if case.special is not None:
             words.append(f"with {space.specials[case.special]} among the values")
         return ", ".join(words)
+
+    def _excuse(self, case: Case, outcome: Outcome) -> str | None:
+        """The reason for which what went wrong is known to. Each tensor at fault needs one."""
+        fault = outcome.fault
+        if fault is None and not outcome.crashed:
+            return None
+        facts = self.spaces[case.space].facts(case) | {
+            "phase": "forward" if fault and not fault.backward else "backward"
+        }
+        reasons = [self._known(facts | {"at_fault": name}) for name in (fault and fault.names) or (None,)]
+        return reasons[0] if all(reasons) else None
 
     def _truth(self, case: Case) -> Truth | call.SubjectError | None:
         inputs, space = self.inputs(case), self.spaces[case.space]

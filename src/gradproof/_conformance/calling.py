@@ -45,6 +45,12 @@ def pull(
     return [next(found) if tensor.requires_grad else None for tensor in tensors]
 
 
+def is_refusal(error: call.SubjectError) -> bool:
+    """Whether a backward's error says that it was never written. For a `custom_op`, torch has no type for that."""
+    cause = error.__cause__
+    return isinstance(cause, NotImplementedError) or "no autograd formula was registered" in str(cause)
+
+
 def same(a: Tensor | None, b: Tensor | None) -> bool:
     """Whether two tensors are equal in every element, NaN included."""
     if a is None or b is None:

@@ -55,6 +55,7 @@ class Outcome:
         reason: The kernel's error for "unsupported", the spec's words for "known", and ours for "skipped".
         resolution: The limit of its outputs, as a share of their size.
         strain: The largest error, in units of its limit.
+        crashed: The kernel took the case, and then its backward raised an error that is no refusal.
     """
 
     status: Status
@@ -63,6 +64,7 @@ class Outcome:
     reason: str = ""
     resolution: float = 0.0
     strain: float = 0.0
+    crashed: bool = False
 
 
 class Comparison:

@@ -19,17 +19,17 @@ _MOST = 4
 
 def explain(bench: Bench, tried: Sequence[Case], origin: list[str], draft: Draft) -> None:
     """Add a finding for each distinct failure among the cases that were tried."""
-    left = [(case, fault) for case in tried if (fault := bench.outcomes[case].fault) is not None]
+    # If the sweep itself broke off, what failed before may have had the same cause.
+    if not bench.broken:
+        _distinct(bench, tried, origin, draft)
     if bench.broken:
-        # What failed before it may have had the same cause, and a further call would prove nothing.
-        case, fault = next(
-            (c, o.fault)
-            for c, o in bench.outcomes.items()
-            if o.fault and o.fault.kind in (Kind.NOT_REPEATABLE, Kind.CRASH)
-        )
-        draft.findings.append(finding(bench, case, fault, None, origin))
-        draft.note("The sweep stopped at this finding, since later calls would only inherit it.")
-        return
+        draft.findings.insert(0, finding(bench, *bench.broken, None, origin))
+        draft.note("The sweep stopped at the first finding, since later calls would only inherit it.")
+
+
+def _distinct(bench: Bench, tried: Sequence[Case], origin: list[str], draft: Draft) -> None:
+    """Shrink and describe the failures, for as long as further calls can be trusted."""
+    left = [(case, fault) for case in tried if (fault := bench.outcomes[case].fault) is not None]
     # The plainest case first, but one that fails clearly before one that only just does.
     left.sort(key=lambda pair: bench.outcomes[pair[0]].strain < CLEAR)
     described: dict[object, tuple[Case, Fault, list[patterns.Condition]]] = {}
@@ -46,6 +46,9 @@ def explain(bench: Bench, tried: Sequence[Case], origin: list[str], draft: Draft
         )
         small = shrink(bench, found, probe.clearly, first)
         conditions = patterns.Search(bench, found, small, Probe(bench, small), tried).conditions()
+        if bench.broken:  # the search was cut short, so its pattern may be false
+            described["cut short"], left = (small, bench.outcomes[small].fault or fault, []), []
+            break
         left = [
             (case, other)
             for case, other in left
@@ -90,16 +93,13 @@ def finding(bench: Bench, case: Case, fault: Fault, pattern: str | None, origin:
     truth = bench.truth(case)
     assert isinstance(truth, Truth)
     named = truth.inputs.tensors()
-    tensors = [
-        t.requires_grad_(given.requires_grad) for t, (_, given) in zip(trial.laid_out(named, case), named, strict=True)
-    ]
     words = bench.describe(case, truth.inputs)
     message = f"{fault.text[0].upper()}{fault.text[1:]}." + (f" This happens {pattern}." if pattern else "")
     if fault.kind == Kind.CRASH and any(gradient is not None for gradient in truth.exact[truth.count :]):
         fault = replace(fault, graph=True, backward=True)  # either direction may have been running
     text = script.write(
         fault,
-        truth.inputs.replaced(tensors),
+        truth.inputs.replaced(trial.leaves_of(truth, case)),
         trial.seeds_of(truth, case),
         truth.written,
         bench.before(case),

@@ -1,6 +1,6 @@
 """The gradient check on a sweep's cases: the whole Jacobian, or a backward for which the reference has none."""
 
-from collections.abc import Mapping
+from collections.abc import Sequence
 from dataclasses import replace
 
 from gradproof._conformance.bench import Bench
@@ -13,8 +13,10 @@ from gradproof._report import Draft, GradproofError
 _SMALL = 256
 
 
-def check(bench: Bench, tried: Mapping[Case, str], exhaustive: bool, draft: Draft) -> None:
-    """Check each option that passed, in the widest dtype that did."""
+def choose(bench: Bench, tried: dict[Case, str], exhaustive: bool) -> list[Case]:
+    """A case for each option that passed, in the widest dtype that did. What is run to find them joins `tried`."""
+    if any(bench.outcomes[case].fault for case in tried):
+        return []
     cases = [
         case
         for case, varied in tried.items()
@@ -23,11 +25,16 @@ def check(bench: Bench, tried: Mapping[Case, str], exhaustive: bool, draft: Draf
     widest: dict[object, Case] = {}
     for case in sorted(cases, key=lambda case: eps_of(case.dtype)):
         widest.setdefault((case.space, case.device, case.choices), case)
+    if exhaustive or OVERRIDES.exhaustive:
+        return [_small(bench, c, tried) for c in widest.values() if bench.outcomes[c].gradients in (None, "passed")]
+    return [case for case in widest.values() if bench.outcomes[case].gradients is None]
+
+
+def check(bench: Bench, cases: Sequence[Case], exhaustive: bool, draft: Draft) -> None:
+    """Hold the kernel's backward to finite differences on the chosen cases."""
     whole, done = exhaustive or OVERRIDES.exhaustive, 0
-    for case in widest.values():
-        if bench.outcomes[case].gradients is not None and not (whole and bench.outcomes[case].gradients == "passed"):
-            continue
-        truth = bench.truth(_small(bench, case) if whole else case)
+    for case in cases:
+        truth = bench.truth(case)
         if not isinstance(truth, Truth) or not any(tensor.requires_grad for _, tensor in truth.inputs.tensors()):
             continue
         alone, words = Draft(), bench.describe(case, truth.inputs)
@@ -62,12 +69,19 @@ def check(bench: Bench, tried: Mapping[Case, str], exhaustive: bool, draft: Draf
         )
 
 
-def _small(bench: Bench, case: Case) -> Case:
+def _small(bench: Bench, case: Case, tried: dict[Case, str]) -> Case:
     """Halve the largest size for as long as the kernel takes the result."""
+
+    def passes(half: Case) -> bool:
+        if bench.broken:
+            return False
+        tried.setdefault(half, "sizes")
+        return bench.run(half).status == "passed"
+
     while case.sizes and bench.spaces[case.space].cost(case.sizes) > _SMALL:
         axes = sorted((axis for axis, size in enumerate(case.sizes) if size > 2), key=lambda axis: -case.sizes[axis])
         halves = (case.sized(axis, (case.sizes[axis] + 1) // 2) for axis in axes)
-        smaller = next((half for half in halves if bench.run(half).status == "passed"), None)
+        smaller = next(filter(passes, halves), None)
         if smaller is None:
             break
         case = smaller

@@ -16,13 +16,14 @@ from gradproof._engine.replay import overwrite
 
 GIVEN = "given"
 EXPANDED = "expanded"
+OFFSET = "offset"
 LAYOUTS = {
     "transposed": "transposed",
     "permuted": "permuted, as by .transpose(-2, -3)",
     "sliced": "a slice of wider rows",
     "strided": "a slice with a step of 2",
     EXPANDED: "expanded",
-    "offset": "one element into its memory",
+    OFFSET: "one element into its memory",
     "channels-last": "channels-last",
 }
 """Each layout, and how a sentence says that a tensor has it."""
@@ -79,7 +80,7 @@ def _strides(tensor: Tensor, layout: str) -> tuple[Sequence[int], int]:
         strides = [2 * stride for stride in strides]
     elif layout == EXPANDED and measures.is_float(tensor.dtype) and tensor.numel() > 1:
         strides[_first_long(tensor)] = 0
-    return strides, int(layout == "offset")
+    return strides, int(layout == OFFSET)
 
 
 def _packed(shape: Sequence[int], order: Sequence[int]) -> list[int]:

@@ -50,7 +50,8 @@ class Search:
             words = f"when the input holds {self._space.specials[special]}"
             found.append(Condition(words, "special", lambda case: case.special == special))
         others = [replace(centre, draw=centre.draw + more) for centre in self._centres for more in (1, 2)]
-        if not self._gradual and all(self._bench.run(other).status == "passed" for other in others):
+        passes = (not self._bench.broken and self._bench.run(other).status == "passed" for other in others)
+        if not self._gradual and all(passes):
             # Other sizes bring other values, so they would pass or fail by chance.
             return [*found, *self._options(), Condition("for some values", "values", lambda case: True)]
         sizes = list(self._sizes())  # first, in case the budget runs out

@@ -17,7 +17,7 @@ from gradproof._report import GradproofError
 Known = Mapping[str, Any] | Callable[[dict[str, Any]], Any]
 
 _COMPLEX = (torch.complex64, torch.complex128)
-_FACTS = ("dtype", "device", "layout", "special", "phase")
+_FACTS = ("dtype", "device", "layout", "special", "phase", "at_fault")
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -15,7 +15,7 @@ _WORK = 2**22
 
 
 class Probe:
-    """Tries cases beside one that fails. Past its budget, or for a much larger case, it cannot tell.
+    """Tries cases beside one that fails. Past its budget, for a much larger case or on a broken bench, it cannot tell.
 
     Attributes:
         gradual: The error is not far above rounding, so it will fade in and out rather than set in at some size.
@@ -57,6 +57,8 @@ class Probe:
     def _affordable(self, case: Case) -> bool:
         if case in self._bench.outcomes:
             return True
+        if self._bench.broken:
+            return False
         if self._left < 0 or self._bench.spaces[case.space].cost(case.sizes) > self._largest:
             return False
         self._bench.run(case)

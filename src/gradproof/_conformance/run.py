@@ -3,7 +3,7 @@
 import math
 import warnings
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
 
@@ -11,7 +11,7 @@ import torch
 
 from gradproof._conformance import findings, grid, jacobian
 from gradproof._conformance.bench import CRASH, Bench
-from gradproof._conformance.calling import evaluate, pull
+from gradproof._conformance.calling import evaluate, is_refusal, pull
 from gradproof._conformance.cases import PLAIN, Case, Space
 from gradproof._conformance.plan import Plan
 from gradproof._conformance.sampled import Sampled
@@ -43,10 +43,12 @@ def check(plan: Plan, kernel: Callable[..., Any], seed: int, origin: list[str]) 
                 "the noise as an argument, or use gp.check_gradients."
             )
             return draft.finish(_title(plan, kernel), "")
+        chosen = jacobian.choose(bench, tried, plan.exhaustive)
         grid.describe(bench, tried, draft)
         findings.explain(bench, list(tried), origin, draft)
         if not draft.findings:
-            jacobian.check(bench, tried, plan.exhaustive, draft)
+            _doubt_gradients(bench, tried, draft)
+            jacobian.check(bench, chosen, plan.exhaustive, draft)
     outcomes = [bench.outcomes[case] for case in tried]
     passed = [outcome for outcome in outcomes if outcome.status == "passed"]
     if passed:
@@ -115,7 +117,7 @@ def _start(bench: Bench, space: Space, home: Case, draft: Draft) -> None:
             f"The reference gives NaN in {count:,} elements for {truth.inputs}. Matching NaN does not count as a pass."
         )
     if isinstance(space, Sampled) and not any(tensor.requires_grad for _, tensor in space.sample.tensors()):
-        if bench.run(home).status == "passed" and _adopt_gradients(bench, space, truth):
+        if bench.run(home).status == "passed" and _adopt_gradients(bench, space, truth, draft):
             bench.forget(space)
         elif bench.run(home).status == "passed" and any(
             measures.is_float(tensor.dtype) for _, tensor in space.sample.tensors()
@@ -123,20 +125,54 @@ def _start(bench: Bench, space: Space, home: Case, draft: Draft) -> None:
             draft.note("Gradients were not checked where no tensor of a sample requires one.")
 
 
-def _adopt_gradients(bench: Bench, space: Sampled, truth: Truth) -> bool:
+def _adopt_gradients(bench: Bench, space: Sampled, truth: Truth, draft: Draft) -> bool:
     """Check a backward that the user wrote, even though the sample does not ask for it."""
     tensors = [t.detach().clone().requires_grad_(measures.is_float(t.dtype)) for _, t in truth.inputs.tensors()]
-    with suppress(call.SubjectError):
+    try:
         outputs = [t for _, t in evaluate(bench.kernel, truth.inputs.replaced(tensors), truth.written, "The kernel")]
-        if any(map(graph.is_custom, graph.reachable(outputs, 0))):
-            gradients = pull(outputs, truth.seeds, tensors)
-            given = [
-                t.detach().requires_grad_(g is not None)
-                for (_, t), g in zip(space.sample.tensors(), gradients, strict=True)
-            ]
-            space.sample, space.lenient = space.sample.replaced(given), True
-            return True
-    return False
+    except call.SubjectError:
+        return False
+    if not any(map(graph.is_custom, graph.reachable(outputs, 0))):
+        return False
+    try:
+        gradients = pull(outputs, truth.seeds, tensors)
+    except call.SubjectError as error:
+        if not is_refusal(error):
+            draft.doubt(_crash(f"for {truth.inputs}", f"{type(error.__cause__).__name__}: {error.__cause__!s:.160}"))
+        return False
+    given = [
+        t.detach().requires_grad_(g is not None) for (_, t), g in zip(space.sample.tensors(), gradients, strict=True)
+    ]
+    space.sample, space.lenient = space.sample.replaced(given), True
+    return True
+
+
+def _doubt_gradients(bench: Bench, tried: dict[Case, str], draft: Draft) -> None:
+    """Right values make no pass if the backward crashes, or if it refuses all that a sample or a spec asks of it."""
+    refused = [case for case in tried if bench.outcomes[case].gradients == "unsupported"]
+    if crashes := [case for case in refused if bench.outcomes[case].crashed]:
+        inputs = bench.inputs(crashes[0])
+        assert inputs is not None
+        count = f"in {len(crashes):,} cases, first " * (len(crashes) > 1)
+        draft.doubt(_crash(f"{count}for {bench.describe(crashes[0], inputs)}", bench.outcomes[crashes[0]].reason))
+        return
+    judged = {case.space for case in tried if bench.outcomes[case].gradients == "passed"}
+    for case in refused:
+        if case.space not in judged and not (space := bench.spaces[case.space]).lenient:
+            what = f"samples[{case.space}]" if isinstance(space, Sampled) else "the spec"
+            draft.doubt(
+                f"No gradient was checked for {what}, which asks for one ({bench.outcomes[case].reason}). Give the "
+                "kernel a backward, or inputs that require no gradient."
+            )
+            return
+
+
+def _crash(where: str, error: str) -> str:
+    first = error.strip().splitlines()[0]
+    return (
+        f"The kernel's backward raises {where}, which its forward accepts ({first}). Mend it, or raise "
+        "NotImplementedError for what it does not support."
+    )
 
 
 def _why_nothing(bench: Bench, tried: dict[Case, str]) -> str:

@@ -86,9 +86,9 @@ def write(
     run = f"flat(kernel({', '.join(parts)}))" + (f" + [{', '.join(f't{i}' for i in written)}]" if written else "")
     if before is not None and not fault.backward:
         body.append(f"values = [t.clone() for t in ({''.join(name + ', ' for name in names.values())})]")
-        body += [f"t{i}.copy_({_tensor(tensor)})" for i, (_, tensor) in enumerate(before.tensors())]
+        body += [f"t{i}.detach().copy_({_tensor(tensor)})" for i, (_, tensor) in enumerate(before.tensors())]
         body += [f"first = {run}", "kept = [output.clone() for output in first]"]
-        body += [f"t{i}.copy_(values[{i}])" for i in range(len(tensors))]
+        body += [f"t{i}.detach().copy_(values[{i}])" for i in range(len(tensors))]
     elif before is None and fault.kind == Kind.NOT_REPEATABLE:
         body += ["for _ in range(3):", f"    {run}"]
     body.append(f"outputs = {run}")

@@ -26,6 +26,7 @@ def shrink(bench: Bench, case: Case, fails: Fails, first: Case) -> Case:
 
 def _simpler(bench: Bench, case: Case, first: Case) -> Iterator[Case]:
     for change in (
+        {"again": False},
         {"special": None},
         {"layout": PLAIN, "target": None},
         {"dtype": first.dtype},

@@ -42,10 +42,13 @@ SIZES = (
     513,
     1024,
     1025,
+    2048,
+    2049,
     4099,
 )
-"""Around every vector and block width. Zero is tried too."""
+"""Around each vector and block width, more thinly as they grow. Zero is tried too."""
 
+_MIXED_SIZES = tuple(size for size in SIZES if size < 512)
 _LONGEST = 65_539
 BUDGET = 2**14
 _MOST_ELEMENTS = 2**21
@@ -61,7 +64,7 @@ class Sweep:
         tried: Each case, and what was varied in it.
 
     Args:
-        share: Only every `share`-th size is tried, since other samples try the rest.
+        share: Only every `share`-th size is tried, since the next samples in the list try the rest.
     """
 
     def __init__(self, bench: Bench, space: Space, device: str, share: int) -> None:
@@ -170,9 +173,10 @@ class Sweep:
     def _sizes(self, variants: list[Case], axis: int, first: bool) -> None:
         last = is_last(self._bench, variants[0], axis)
         # Vector widths depend on the dtype, so the last dimension gets every size in each; the others take turns.
-        step = self._share * (1 if first or last else max(len(variants[0].sizes) - 1, 1))
+        turns = 1 if first or last else max(len(variants[0].sizes) - 1, 1)
+        start = (self._space.seed + self._space.number) % self._share + self._share * self._random.randrange(turns)
         sizes = [
-            *SIZES[:-1][self._random.randrange(step) :: step],
+            *SIZES[:-1][start :: self._share * turns],
             SIZES[-1],
             *[_LONGEST] * (last and (first or variants[0].dtype == "float16")),
         ]
@@ -192,7 +196,7 @@ class Sweep:
     def _mixed(self, variants: list[Case], usable: list[tuple[str, str | None]]) -> Case:
         pick = self._random.choice
         choices = tuple(pick(sorted({case.choices[i] for case in variants})) for i in range(len(variants[0].choices)))
-        sizes = tuple(pick((size, pick(SIZES[:-4]))) for size in variants[0].sizes)
+        sizes = tuple(pick((size, pick(_MIXED_SIZES))) for size in variants[0].sizes)
         layout, target = pick(usable) if usable and self._random.random() < 0.5 else (PLAIN, None)
         special = pick([None, None, pick([*range(len(self._space.specials))] or [None])])
         return self._fitted(

@@ -9,7 +9,7 @@ from typing import Any
 from torch import Tensor
 
 from gradproof._conformance import layouts
-from gradproof._conformance.calling import Results, evaluate, pull, same
+from gradproof._conformance.calling import Results, evaluate, is_refusal, pull, same
 from gradproof._conformance.cases import PLAIN, SEEDS, Case, Inputs
 from gradproof._conformance.faults import Comparison, Fault, Outcome, Status
 from gradproof._conformance.truth import Truth
@@ -37,6 +37,12 @@ def laid_out(named: list[tuple[str, Tensor]], case: Case) -> list[Tensor]:
     return [layouts.arranged(t, case.layout if case.target in (None, name) else PLAIN) for name, t in named]
 
 
+def leaves_of(truth: Truth, case: Case) -> list[Tensor]:
+    """Fresh copies of the arguments, which require a gradient where the case's do."""
+    named = truth.inputs.tensors()
+    return [t.requires_grad_(given.requires_grad) for t, (_, given) in zip(laid_out(named, case), named, strict=True)]
+
+
 def seeds_of(truth: Truth, case: Case) -> list[Tensor]:
     """Fresh copies of the gradients to start from."""
     return laid_out([(SEEDS, seed) for seed in truth.seeds], case)
@@ -55,7 +61,7 @@ class Trial:
         self._named = self._truth.inputs.tensors()
         self._seen: dict[bool, list[tuple[Results, Fault | None]]] = {False: [], True: []}
         self._gradients: Status | None = None
-        self._refusal = ""
+        self._refusal, self._crashed = "", False
         self._poison: float | None = None
 
     def run(self, before: Inputs | None = None) -> Outcome:
@@ -69,9 +75,8 @@ class Trial:
             return Outcome("failed", fault, "failed" if fault.backward else None, strain=strain)
         if not self._comparison.judged[False]:
             return Outcome("skipped", reason="the reference gives nothing finite that rounding leaves intact")
-        return Outcome(
-            "passed", None, self._gradients, self._refusal, self._comparison.resolution, self._comparison.strain
-        )
+        resolution, strain = self._comparison.resolution, self._comparison.strain
+        return Outcome("passed", None, self._gradients, self._refusal, resolution, strain, self._crashed)
 
     def _calls(self) -> Fault | None:
         fault = self._forward()
@@ -95,12 +100,8 @@ class Trial:
 
     def _both(self, twice: bool = False, between: Inputs | None = None) -> Fault | None:
         """A forward with a graph, and its backward. Another forward may come `between` them."""
-        tensors = [
-            t.requires_grad_(given.requires_grad)
-            for t, (_, given) in zip(laid_out(self._named, self._case), self._named, strict=True)
-        ]
-        seeds = seeds_of(self._truth, self._case)
-        prints = _prints(tensors + seeds)
+        tensors, seeds = leaves_of(self._truth, self._case), seeds_of(self._truth, self._case)
+        prints, taken = _prints(tensors + seeds), False
         try:
             outputs = self._call(tensors)
             fault = self._changed(tensors, prints) or self._judged([*outputs], backward=False)
@@ -111,10 +112,13 @@ class Trial:
                 return None
             if between is not None:
                 self._call([t.detach().clone().requires_grad_(t.requires_grad) for _, t in between.tensors()])
+            taken = True
             with self._memory():
                 gradients = pull(outputs, seeds, tensors, retain=twice)
         except call.SubjectError as error:
             self._gradients, self._refusal = "unsupported", _brief(error)
+            # A backward may insist on aligned memory, as that of torch's own view_as_real does.
+            self._crashed = taken and not is_refusal(error) and self._case.layout != layouts.OFFSET
             return None
         fault = self._changed(tensors + seeds, prints, backward=True) or self._judged(gradients, backward=True)
         self._gradients = "passed" if self._comparison.judged[True] else None
@@ -144,15 +148,25 @@ class Trial:
             return fault
         if (stale := self._unwritten(self._forward, fault)) is not None:
             return stale
-        fresh = self._call(laid_out(self._named, self._case))
+        try:
+            fresh = self._call(laid_out(self._named, self._case))
+        except call.SubjectError:
+            return fault
         if (kept and all(map(same, fresh, kept))) or self._judged([*fresh], backward=False) is None:
             return replace(fault, kind=Kind.NOT_REPEATABLE, text=f"after a call on other values, {fault.text}")
-        return None  # it is wrong by itself, which the same case shows without a call before it
+        return self._by_itself(fault)
+
+    def _by_itself(self, fault: Fault) -> Fault:
+        """A fault that needs no other call before it, as the plain case would describe it."""
+        text = f"a later call with the same input is right, but at first {fault.text}"
+        return self._quietly(self._calls) or replace(fault, kind=Kind.NOT_REPEATABLE, text=text)
 
     def _interleaved(self, other: Inputs) -> Fault | None:
         """A model calls a kernel many times before any backward, so each call must keep its own state."""
-        if not self._differentiable() or self._both() is not None:
+        if not self._differentiable():
             return None
+        if (fault := self._both()) is not None:
+            return self._by_itself(fault)
         fault = self._quietly(lambda: self._both(between=other))
         if fault is None or not fault.backward:
             return None
@@ -196,13 +210,13 @@ class Trial:
 
     def _quietly(self, step: Callable[[], Fault | None], poison: float | None = None) -> Fault | None:
         """A further call, in which an error of the kernel's changes nothing."""
-        state, self._poison = (self._gradients, self._refusal, self._poison), poison
+        state, self._poison = (self._gradients, self._refusal, self._crashed, self._poison), poison
         try:
             return step()
         except call.SubjectError:
             return None
         finally:
-            self._gradients, self._refusal, self._poison = state
+            self._gradients, self._refusal, self._crashed, self._poison = state
 
     def _call(self, tensors: list[Tensor]) -> list[Tensor]:
         inputs = self._truth.inputs.replaced(tensors)
