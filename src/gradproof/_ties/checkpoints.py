@@ -39,6 +39,11 @@ def judge(registry: Registry, table: Table, draft: Draft) -> None:
                     phase="forward",
                 )
             )
+        elif tensors and not _comparable(saved, tensors):
+            draft.doubt(
+                f"The checkpoint's values for {listing(names(saved))} cannot be compared, since this rank lacks "
+                "matching shards of them. Check the whole checkpoint against the model before it is sharded."
+            )
         gaps += [
             slot
             for slot in group
@@ -91,10 +96,19 @@ def _keys(registry: Registry, table: Table, draft: Draft) -> dict[Slot, str]:
     }
 
 
+def _comparable(slots: list[Slot], saved: list[Tensor]) -> bool:
+    """Whether `_conflict` can tell on this rank. It has no place for a shard within a view."""
+    if how(slots) == "view":
+        return not any(map(values.is_distributed, [*saved, *(slot.tensor for slot in slots)]))
+    return all(values.comparable(saved[0], other) for other in saved[1:])
+
+
 def _conflict(slots: list[Slot], saved: list[Tensor]) -> tuple[Slot, str] | None:
     if how(slots) != "view":
         found = ((slot, values.difference(saved[0], value)) for slot, value in zip(slots[1:], saved[1:], strict=True))
         return next(((slot, words) for slot, words in found if words), None)
+    if not _comparable(slots, saved):
+        return None
     extents = [each for slot in slots if (each := memory.extent(slot.tensor)) is not None]
     if any(
         e.shape != v.shape or v.is_meta or e.itemsize != extents[0].itemsize

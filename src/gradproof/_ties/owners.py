@@ -123,10 +123,17 @@ def _slot(registry: Registry, name: str) -> Slot:
 
 
 def _require_equal(source: Slot, slot: Slot, value: Tensor) -> None:
-    if len(objects([source, slot])) > 1 and (words := values.difference(value, slot.tensor)):
+    if len(objects([source, slot])) < 2:
+        return
+    choice = f"Choose with keep={source.name!r} or keep={slot.name!r}."
+    if words := values.difference(value, slot.tensor):
+        raise GradproofError(f"{source.name} and {slot.name} {words}, so tying them loses one. {choice}")
+    parts = [private.local(tensor) for tensor in (value, slot.tensor)]
+    at_stake = any(part.numel() for part in parts) and not any(part.is_meta for part in parts)
+    if at_stake and not values.comparable(value, slot.tensor):
         raise GradproofError(
-            f"{source.name} and {slot.name} {words}, so tying them loses one. Choose with keep={source.name!r} or "
-            f"keep={slot.name!r}."
+            f"{source.name} and {slot.name} are sharded differently, so this rank cannot tell whether tying them "
+            f"loses one. {choice}"
         )
 
 

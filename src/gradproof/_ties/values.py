@@ -7,10 +7,15 @@ from gradproof._engine import causes, measures, private
 
 
 def difference(a: Tensor, b: Tensor) -> str | None:
-    """Words for how two tensors differ by more than a cast, or None. A tensor without values differs from none."""
+    """Words for how two tensors differ by more than a cast, or None.
+
+    A tensor without values differs from none. Of DTensors it reads only a part: ask `comparable` before trusting None.
+    """
     if a.shape != b.shape:
         return f"have the shapes {list(a.shape)} and {list(b.shape)}"
-    a, b = _common(a, b)
+    if not (common := _common(a, b)):
+        return None
+    a, b = common
     if a.is_meta or b.is_meta:
         return None
     a, b = (tensor.dequantize() if tensor.is_quantized else tensor for tensor in (a, b.to(a.device)))
@@ -26,8 +31,28 @@ def difference(a: Tensor, b: Tensor) -> str | None:
     return f"differ by {causes.amount(min(error / size, 2.0) if size else 1.0)}" if error else None
 
 
+def comparable(a: Tensor, b: Tensor) -> bool:
+    """Whether `difference` reads the whole of this rank's part of one tensor, so that the ranks together read all."""
+    if not a.numel() or not (is_distributed(a) or is_distributed(b)):
+        return True
+    common = _common(a, b)
+    return bool(common) and 0 < common[0].numel() == min(private.local(tensor).numel() for tensor in (a, b))
+
+
+def is_distributed(tensor: Tensor) -> bool:
+    """Whether other ranks may hold some of its values."""
+    return private.local(tensor) is not tensor
+
+
 def _common(a: Tensor, b: Tensor) -> list[Tensor]:
-    """The elements of which this rank holds both tensors' values. Sharded ones may be split along different dims."""
+    """The elements of which this rank holds both tensors' values. Sharded ones may be split along different dims.
+
+    The list is empty on a rank outside a tensor's mesh, and where the ranks hold unlike terms of a sum.
+    """
+    terms = {(found.term, found.divisor) if (found := private.sharding(tensor)) else (0, 1) for tensor in (a, b)}
+    outside = any(private.sharding(t) is None and private.local(t).shape != t.shape for t in (a, b))
+    if outside or len(terms) > 1:
+        return []
     parts = [measures.dense(private.local(tensor).detach()) for tensor in (a, b)]
     starts = [found.start if (found := private.sharding(tensor)) else (0,) * a.ndim for tensor in (a, b)]
     for dim in range(a.ndim) if any(map(private.sharding, (a, b))) else ():
