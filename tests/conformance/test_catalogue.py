@@ -6,7 +6,7 @@ import torch.nn.functional as F
 
 import gradproof as gp
 from gradproof._conformance.catalogue import ENTRIES
-from tests.cases.tools import passes
+from tests.cases.tools import passes, scaled
 from tests.cases.torch_operators import KNOWN, OPERATORS
 
 HALVES = [torch.bfloat16, torch.float16]
@@ -26,6 +26,25 @@ def test_torch_passes(name, seed):
         )
     )
     assert sum(cell["passed"] > 50 for cell in report.grid if cell["varied"] == "gradients") == (4 if seed else 1)
+
+
+@pytest.mark.parametrize(("name", "index"), [("embedding_bag", 1), ("layer_norm", 0), ("layer_norm", 3)])
+def test_torchs_known_faults_excuse_no_other_wrong_gradient(name, index):
+    def verdict(factor):
+        def kernel(*args, **kwargs):
+            return OPERATORS[name](*args[:index], scaled(factor)(args[index]), *args[index + 1 :], **kwargs)
+
+        entry = ENTRIES[name]
+        options = {option: values[:1] for option, values in entry.options.items()}
+
+        def usual(make, **chosen):
+            return entry.inputs(make, **entry.sizes, **chosen)
+
+        known = {why: lambda case, rule=rule: rule(entry.sizes | case) for why, rule in KNOWN[name].items()}
+        spec = gp.OpSpec(entry.reference, usual, options=options, known_failures=known)
+        return gp.check_op(spec, kernel, dtypes=["bfloat16"], devices=["cpu"]).verdict
+
+    assert (verdict(1.5), verdict(1)) == ("fail", "pass")
 
 
 @pytest.mark.parametrize("dtype", HALVES)
