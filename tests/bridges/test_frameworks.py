@@ -50,6 +50,21 @@ def test_numpy_as_a_reference_without_a_backward():
     only_finding(check(1.01))
 
 
+@pytest.mark.parametrize("rows", [1, 3])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_a_result_is_a_copy_that_may_be_changed(dtype, rows):
+    def backwards(x):
+        view = x[::-1]
+        view.flags.writeable = False
+        return view
+
+    x = randn(rows, 4, dtype=dtype)
+    before = x.detach().clone()
+    y = gp.from_numpy(backwards, lambda g, x: g[::-1])(x).mul_(2)
+    assert torch.equal(y, 2 * before.flip(0)) and torch.equal(x, before)
+    assert torch.equal(torch.autograd.grad(y.sum(), x)[0], torch.full_like(x, 2))
+
+
 def test_numpy_misuse():
     with pytest.raises(gp.GradproofError, match="1 gradient for 2 positional"):
         gp.check_gradients(gp.from_numpy(np.multiply, lambda g, a, b: g * b), (randn(3), randn(3)))

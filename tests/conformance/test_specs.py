@@ -45,6 +45,38 @@ def test_known_failures_excuse_only_their_cases(rule):
     only_finding(gp.check_op(marked, lambda x, reduce: unguarded(x, reduce=reduce) + (len(x) == 7)), "wrong-value")
 
 
+def test_a_known_failure_excuses_only_the_tensors_that_it_names():
+    def check(*wrong):
+        double = custom(torch.clone, lambda x, g: 2 * g)
+        known = {"the weight's gradient is doubled": {"at_fault": "args[1]", "layout": "offset"}}
+
+        def kernel(*args):
+            shifted = args[1].storage_offset()
+            return torch.mul(*(double(t) if shifted and i in wrong else t for i, t in enumerate(args)))
+
+        sample = tuple(torch.tensor(value, requires_grad=True) for value in (2.0, 3.0))
+        return gp.check_op(gp.OpSpec(torch.mul, [sample], dtypes=["float32"], known_failures=known), kernel)
+
+    assert "Known to fail" in " ".join(passes(check(1)).notes)
+    assert check(0).verdict == check(0, 1).verdict == "fail"
+
+
+@pytest.mark.parametrize("name", ["mode", "values"])
+def test_the_name_of_an_option_does_not_change_the_findings(name):
+    def kernel(x, kind):
+        return x.sin() + (kind == 1 or len(x) >= 64)
+
+    made = gp.OpSpec(
+        lambda x, kind: x.sin(),
+        lambda make, n, **kind: (make(n, grad=False), kind[name]),
+        sizes={"n": 5},
+        options={name: [0, 1]},
+        dtypes=["float32"],
+    )
+    patterns = [finding.evidence["pattern"] for finding in gp.check_op(made, kernel, devices=["cpu"]).findings]
+    assert patterns == [f"only for {name}=1", "only when the last dimension is 64 or more"]
+
+
 def test_exhaustive_finds_a_backward_that_only_sparse_gradients_upset():
     def kernel(buggy):
         return custom(torch.sin, lambda x, g: g * x.cos() * (2 if buggy and (g == 0).any() else 1))

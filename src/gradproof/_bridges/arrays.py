@@ -1,7 +1,7 @@
 """A function on NumPy arrays, with its own gradient, as a function on tensors."""
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -36,7 +36,7 @@ def bridged(run: Run, forward: Callable[..., Any], backward: Callable[..., Any] 
 
     def go(ctx: Any, call: dict[str, Any], *tensors: Tensor) -> tuple[Tensor, ...]:
         ran = run([to_array(tensor) for tensor in tensors], call["needs"], call["build"])
-        device = next((tensor.device for tensor in tensors if not tensor.is_cpu), torch.device("cpu"))
+        device = device_of(tensors)
         outputs = tuple(to_tensor(output).to(device) for output in ran.outputs)
         ctx.mark_non_differentiable(*(t for t in outputs if ran.pull is None or not measures.is_float(t.dtype)))
         ctx.save_for_backward(*tensors)
@@ -74,6 +74,11 @@ def bridged(run: Run, forward: Callable[..., Any], backward: Callable[..., Any] 
     return function
 
 
+def device_of(tensors: Iterable[Tensor]) -> str:
+    """Where the work of a call is done: on the device of its first tensor that is not on the CPU."""
+    return next((str(tensor.device) for tensor in tensors if not tensor.is_cpu), "cpu")
+
+
 def to_array(tensor: Tensor) -> Array:
     """The tensor's own memory and strides, where it is on the CPU."""
     tensor = measures.dense(tensor.detach()).cpu().resolve_conj().resolve_neg()
@@ -89,10 +94,12 @@ def to_array(tensor: Tensor) -> Array:
 
 def to_tensor(value: Any) -> Tensor:
     """A copy of anything that NumPy can read."""
-    array = np.array(value, order="C")
+    array = np.asarray(value, order="C")
+    if any(step < 0 or step % array.itemsize for step in array.strides):  # NumPy ignores the stride of a size of 1
+        array = array.copy()
     if array.dtype.name == "bfloat16":
-        return torch.from_numpy(array.view(np.int16)).view(torch.bfloat16).clone()
-    return torch.from_numpy(array).clone()
+        return torch.tensor(array.view(np.int16), device="cpu").view(torch.bfloat16)
+    return torch.tensor(array, device="cpu")
 
 
 def _gradient(value: Any, like: Tensor, name: str) -> Tensor:

@@ -55,8 +55,7 @@ def command(
 def _require_spare(script: str | None, others: list[str | None]) -> None:
     if script is None:
         return
-    if script == "-" or Path(script).is_dir() or not Path(script).parent.is_dir():
-        raise GradproofError(f"Cannot write the script to {script!r}. Give a file in a folder that exists.")
+    output.require_file(script, "script")
     if any(other and Path(other).expanduser().resolve() == Path(script).resolve() for other in others):
         raise GradproofError(f"--script would overwrite {script}, which this command also uses. Give another file.")
 

@@ -60,10 +60,16 @@ def require_writable(json: str | None, html: str | None) -> None:
     if html == "-":
         raise GradproofError("--html needs a file name; only --json can write to stdout.")
     for path in (json, html):
-        if path is not None and path != "-" and (Path(path).is_dir() or not Path(path).parent.is_dir()):
-            raise GradproofError(f"Cannot write the report to {path!r}. Give a file in a folder that exists.")
+        if path is not None and path != "-":
+            require_file(path, "report")
     if json is not None and json == html:
         raise GradproofError(f"--json and --html both name {json}. Give two files.")
+
+
+def require_file(path: str, what: str) -> None:
+    """Refuse a path at which no file can be written."""
+    if path == "-" or Path(path).is_dir() or not Path(path).parent.is_dir():
+        raise GradproofError(f"Cannot write the {what} to {path!r}. Give a file in a folder that exists.")
 
 
 def show(report: Report, rows: Rows = None) -> None:

@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from gradproof._conformance import run, script
+from gradproof._conformance import grid, run, script
 from gradproof._conformance.cases import Case
 from gradproof._conformance.plan import Known, Plan
 from gradproof._engine import arguments, measures
@@ -65,10 +65,10 @@ class OpSpec:
 
         def test(dtype: torch.dtype, device: str) -> None:
             __tracebackhide__ = True
-            report = run.check(plan.narrowed(dtype, device), kernel, arguments.seed(0), origin)
-            totals = {key: sum(cell[key] for cell in report.grid) for key in ("passed", "known", "unsupported")}
-            if report.verdict != "fail" and totals["known"]:
-                pytest.xfail(" ".join(note for note in report.notes if note.startswith("Known")))
+            report, known = run.check_with_known(plan.narrowed(dtype, device), kernel, arguments.seed(0), origin)
+            totals = {key: sum(cell[key] for cell in report.grid) for key in ("passed", "unsupported")}
+            if report.verdict != "fail" and known:
+                pytest.xfail(" ".join(grid.known_notes(known)))
             # Only where another dtype is taken: a kernel that refuses everything must not be skipped throughout.
             if (
                 report.verdict != "fail"

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from gradproof._bridges.arrays import device_of
 from gradproof._engine import call, measures, tree
 
 FLOATS = (torch.float32, torch.float64, torch.bfloat16, torch.float16)
@@ -41,6 +42,11 @@ class Inputs:
         for name, tensor in tree.tensors(self.args, "args") + tree.tensors(self.kwargs, "kwargs"):
             found.setdefault(id(tensor), (name, tensor))
         return list(found.values())
+
+    @functools.cached_property
+    def device(self) -> str:
+        """Where its work is done."""
+        return device_of(tensor for _, tensor in self._tensors)
 
     def replaced(self, tensors: Sequence[Tensor]) -> "Inputs":
         """The same call with other tensors, given in the order of `tensors`."""

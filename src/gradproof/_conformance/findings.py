@@ -15,6 +15,8 @@ from gradproof._engine import frames
 from gradproof._report import Draft, Finding, Kind
 
 _MOST = 4
+_INCIDENTAL = ("size", "elements", "values", "dtype")
+"""Failures whose patterns differ only along these axes are taken for one bug."""
 
 
 def explain(bench: Bench, tried: Sequence[Case], origin: list[str], draft: Draft) -> None:
@@ -59,10 +61,8 @@ def _distinct(bench: Bench, tried: Sequence[Case], origin: list[str], draft: Dra
                 (c, other) for c, other in left if other.family != fault.family or bench.outcomes[c].strain >= 4 * CLEAR
             ]
         shrunk = bench.outcomes[small].fault or fault
-        sizes = {
-            condition.axis for condition in conditions if condition.axis.startswith(("size ", "elements", "values"))
-        }
-        key = fault.family, shrunk.names, frozenset(c.axis for c in conditions if c.sharp) - sizes - {"dtype"}
+        axes = frozenset((c.axis, c.number) for c in conditions if c.sharp and c.axis not in _INCIDENTAL)
+        key = fault.family, shrunk.names, axes
         earlier = described.setdefault(key, (small, shrunk, conditions))
         # Another dtype may have another vector width, and that is neither a second bug nor an exception.
         if small.dtype == earlier[0].dtype == found.dtype and not all(c.holds(found) for c in earlier[2] if c.sharp):
@@ -83,9 +83,7 @@ def _distinct(bench: Bench, tried: Sequence[Case], origin: list[str], draft: Dra
 
 def _parts_equals(usual: list[int], sizes: Sequence[int], conditions: list[patterns.Condition]) -> bool:
     """Whether a failure depends on sizes, and has two that the sample does not tell apart."""
-    return len(set(zip(usual, sizes, strict=True))) > len(set(usual)) and any(
-        c.axis.startswith("size ") for c in conditions
-    )
+    return len(set(zip(usual, sizes, strict=True))) > len(set(usual)) and any(c.axis == "size" for c in conditions)
 
 
 def finding(bench: Bench, case: Case, fault: Fault, pattern: str | None, origin: list[str]) -> Finding:

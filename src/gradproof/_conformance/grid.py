@@ -1,7 +1,7 @@
 """What a sweep covered: the grid of its cases, and notes on what the kernel refused."""
 
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 
 from gradproof._conformance import layouts
 from gradproof._conformance.bench import Bench
@@ -36,8 +36,7 @@ def describe(bench: Bench, tried: Mapping[Case, str], draft: Draft) -> None:
         for (dtype, device, row), counts in sorted(cells.items(), key=lambda cell: _ROWS.index(cell[0][2]))
     ]
     _refusals(bench, tried, draft)
-    for reason, count in Counter(o.reason for case in tried if (o := bench.outcomes[case]).status == "known").items():
-        draft.note(f"Known to fail, in {count} case{'s' * (count > 1)}: {reason}")
+    draft.notes += known_notes(known_among(bench, tried))
     if bench.narrow:
         draft.note("In float64 it is only as accurate as in float32. To make that a finding, name float64 in dtypes=.")
     finest: dict[str, float] = {}
@@ -47,6 +46,16 @@ def describe(bench: Bench, tried: Mapping[Case, str], draft: Draft) -> None:
     if finest:
         limits = ", ".join(f"{share:.0e} in {dtype}" for dtype, share in finest.items())
         draft.note(f"At the usual sizes, outputs may be off by {limits}.")
+
+
+def known_among(bench: Bench, tried: Iterable[Case]) -> Counter[str]:
+    """How many cases each known failure excused."""
+    return Counter(outcome.reason for case in tried if (outcome := bench.outcomes[case]).status == "known")
+
+
+def known_notes(known: Counter[str]) -> list[str]:
+    """Those counts in words."""
+    return [f"Known to fail, in {count} case{'s' * (count > 1)}: {reason}" for reason, count in known.items()]
 
 
 def _refusals(bench: Bench, tried: Mapping[Case, str], draft: Draft) -> None:

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from gradproof._conformance import layouts
 from gradproof._conformance.bench import Bench
@@ -19,13 +19,24 @@ _WIDTHS = (2, 4, 8, 16, 32, 64, 128, 256, 512, 1024)
 class Condition(NamedTuple):
     """Words that follow "only", the axis that they are about, and whether a case meets them.
 
-    It is not `sharp` if the failure sets in gradually, as an error that piles up does.
+    It is not `sharp` if the failure sets in gradually, as an error that piles up does. `number` says which size or
+    option it is about.
     """
 
     words: str
-    axis: str
+    axis: Literal["sample", "dtype", "device", "layout", "special", "option", "values", "size", "elements"]
     holds: Callable[[Case], bool]
     sharp: bool = True
+    number: int = 0
+
+
+class _Rule(NamedTuple):
+    """Which sizes fail. It has an `edge` if they begin at some size, and only lists `examples` if no rule fits."""
+
+    words: str
+    holds: Callable[[int], bool]
+    edge: bool = False
+    examples: bool = False
 
 
 class Search:
@@ -89,7 +100,7 @@ class Search:
         if not failing:
             return None
         words = f"for {name}={_either([repr(values[i]) for i in failing])}"
-        return Condition(words, name, lambda case: case.choices[option] in failing, not self._gradual)
+        return Condition(words, "option", lambda case: case.choices[option] in failing, not self._gradual, option)
 
     def _layout(self) -> Iterator[Condition]:
         small = self._small
@@ -113,6 +124,8 @@ class Search:
 
     def _samples(self) -> Iterator[Condition]:
         """What sets the samples that fail apart from those that do not."""
+        if len(self._bench.spaces) < 2:
+            return
         verdicts = [(case.space, self._verdict(case)) for case in self._tried]
         failing = {space for space, verdict in verdicts if verdict}
         passing = {space for space, verdict in verdicts if verdict is False} - failing
@@ -135,20 +148,20 @@ class Search:
         if len(rules) > 1 and not self._gradual and (total := self._total(list(rules))) is not None:
             yield total
             return
-        for axis, (words, holds) in rules.items():
+        for axis, rule in rules.items():
 
-            def meets(case: Case, axis: int = axis, holds: Callable[[int], bool] = holds) -> bool:
+            def meets(case: Case, axis: int = axis, holds: Callable[[int], bool] = rule.holds) -> bool:
                 return case.space != small.space or holds(case.sizes[axis])
 
-            yield Condition(f"when {self._name(axis)} {words}", f"size {axis}", meets, not self._gradual)
+            yield Condition(f"when {self._name(axis)} {rule.words}", "size", meets, not self._gradual, axis)
 
-    def _rule(self, axis: int) -> tuple[str, Callable[[int], bool]] | None:
+    def _rule(self, axis: int) -> _Rule | None:
         small, size = self._small, self._small.sizes[axis]
         if size == 0:
-            return "is 0", lambda n: n == 0
+            return _Rule("is 0", lambda n: n == 0)
         if self._gradual:
             clean = size >= 32 and self._verdict(small.sized(axis, size // 16), False) is False
-            return (f"is large ({size} here)", lambda n: 16 * n > size) if clean else None
+            return _Rule(f"is large ({size} here)", lambda n: 16 * n > size, edge=True) if clean else None
         sizes = {*_PROBES, size - 1, size, size + 1, 2 * size, 2 * size + 1, 2 ** size.bit_length()} - {0}
         verdicts = {n: self._verdict(small.sized(axis, n)) for n in sorted(sizes)}
         return _fit({n: v for n, v in verdicts.items() if v is not None}, lambda n: self._fails(small.sized(axis, n)))
@@ -163,17 +176,15 @@ class Search:
             if verdict is not None and seen.setdefault(count, verdict) != verdict:
                 return None
         rule = _fit(seen, None)
+        if rule is None or rule.examples:
+            return None
         low = min(count for count, verdict in seen.items() if verdict)
         # An edge that is no power of two is more likely that of one size, or of a value.
-        if (
-            rule is None
-            or rule[0].startswith("has")
-            or ("more" in rule[0] and low & (low - 1) and (low - 1) & (low - 2))
-        ):
+        if rule.edge and low & (low - 1) and (low - 1) & (low - 2):
             return None
-        holds = rule[1]
+        holds = rule.holds
         return Condition(
-            f"when the number of elements {rule[0]}",
+            f"when the number of elements {rule.words}",
             "elements",
             lambda case: case.space != small.space or holds(math.prod(case.sizes[axis] for axis in axes)),
         )
@@ -195,7 +206,7 @@ def sentence(conditions: Sequence[Condition], also: str | None) -> str | None:
     return f"only {text}" if also is None else f"{text}, and for other inputs too, such as {also}"
 
 
-def _fit(seen: dict[int, bool], fails: Callable[[int], bool] | None) -> tuple[str, Callable[[int], bool]] | None:
+def _fit(seen: dict[int, bool], fails: Callable[[int], bool] | None) -> _Rule | None:
     """The simplest rule for which sizes fail. `fails` can try further sizes, to find an upper end exactly."""
     failing, passing = (sorted(n for n, verdict in seen.items() if verdict is wanted) for wanted in (True, False))
     if not passing or not failing:
@@ -203,31 +214,32 @@ def _fit(seen: dict[int, bool], fails: Callable[[int], bool] | None) -> tuple[st
     low, high = failing[0], failing[-1]
     if fails is not None and passing[0] > high:
         high = boundary(high, passing[0], lambda n: not fails(n)) - 1
-    rules: list[tuple[str, Callable[[int], bool]]] = [
-        (f"is {low} or more", lambda n: n >= low),
-        (f"is {low}" if low == high else f"is {high} or less", lambda n: n == low if low == high else n <= high),
-        ("is not a power of two", lambda n: n & (n - 1) != 0),
+    rules = [
+        _Rule(f"is {low} or more", lambda n: n >= low, edge=True),
+        _Rule(f"is {low}" if low == high else f"is {high} or less", lambda n: n == low if low == high else n <= high),
+        _Rule("is not a power of two", lambda n: n & (n - 1) != 0),
     ]
     rules += [rule for width in _WIDTHS for rule in _multiples(width, low)]
-    for words, holds in rules:
-        if all(holds(n) == verdict for n, verdict in seen.items()):
-            return words, holds
+    for rule in rules:
+        if all(rule.holds(n) == verdict for n, verdict in seen.items()):
+            return rule
     above = [n for n in passing if n > low]
     if not above or 4 * len(above) <= len(failing) or 4 * low > above[-1]:  # rounding or the values blur the edge
-        return (f"is about {low} or more", lambda n: 2 * n >= low) if passing[0] < low else None
-    return (
+        return _Rule(f"is about {low} or more", lambda n: 2 * n >= low, edge=True) if passing[0] < low else None
+    return _Rule(
         f"has certain values, such as {_either([str(n) for n in failing[:3]])} but not {above[0]}",
         lambda n: seen.get(n, True),
+        examples=True,
     )
 
 
-def _multiples(m: int, low: int) -> list[tuple[str, Callable[[int], bool]]]:
+def _multiples(m: int, low: int) -> list[_Rule]:
     uneven = "odd" if m == 2 else f"not a multiple of {m}"
     return [
-        (f"is {uneven}", lambda n: n % m != 0),
-        ("is even" if m == 2 else f"is a multiple of {m}", lambda n: n % m == 0),
-        (f"is {low} or more and {uneven}", lambda n: n >= low and n % m != 0),
-        (f"is one more than a multiple of {m}", lambda n: n % m == 1),
+        _Rule(f"is {uneven}", lambda n: n % m != 0),
+        _Rule("is even" if m == 2 else f"is a multiple of {m}", lambda n: n % m == 0),
+        _Rule(f"is {low} or more and {uneven}", lambda n: n >= low and n % m != 0, edge=True),
+        _Rule(f"is one more than a multiple of {m}", lambda n: n % m == 1),
     ]
 
 

@@ -152,7 +152,7 @@ class Plan:
 
     def devices_for(self, sample: Inputs | None) -> list[str]:
         """The devices to try for a sample, or for the generator."""
-        usual = ["cpu"] + ["cuda"] * torch.cuda.is_available() if sample is None else [sampled.device_of(sample)]
+        usual = ["cpu"] + ["cuda"] * torch.cuda.is_available() if sample is None else [sample.device]
         return list(self.devices) or usual
 
     def all_devices(self) -> list[str]:

@@ -2,6 +2,7 @@
 
 import math
 import warnings
+from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
@@ -27,6 +28,13 @@ _FULL_SAMPLES = 3
 
 def check(plan: Plan, kernel: Callable[..., Any], seed: int, origin: list[str]) -> Report:
     """Sweep a kernel. `origin` holds the lines with which a script imports it."""
+    return check_with_known(plan, kernel, seed, origin)[0]
+
+
+def check_with_known(
+    plan: Plan, kernel: Callable[..., Any], seed: int, origin: list[str]
+) -> tuple[Report, Counter[str]]:
+    """The report, and how many cases each known failure excused."""
     draft = Draft()
     tried: dict[Case, str] = {}
     with _bench(plan, kernel, seed) as bench:
@@ -42,24 +50,24 @@ def check(plan: Plan, kernel: Callable[..., Any], seed: int, origin: list[str]) 
                 "The reference draws random numbers, so no kernel can be held to its values. Pass the mask or "
                 "the noise as an argument, or use gp.check_gradients."
             )
-            return draft.finish(_title(plan, kernel), "")
+            return draft.finish(_title(plan, kernel), ""), Counter()
         chosen = jacobian.choose(bench, tried, plan.exhaustive)
         grid.describe(bench, tried, draft)
         findings.explain(bench, list(tried), origin, draft)
         if not draft.findings:
             _doubt_gradients(bench, tried, draft)
             jacobian.check(bench, chosen, plan.exhaustive, draft)
-    outcomes = [bench.outcomes[case] for case in tried]
+    outcomes, known = [bench.outcomes[case] for case in tried], grid.known_among(bench, tried)
     passed = [outcome for outcome in outcomes if outcome.status == "passed"]
     if passed:
         draft.compared(max(bench.outcomes[case].resolution for case, varied in tried.items() if varied == PLAIN))
     elif not draft.findings:
         draft.doubt(_why_nothing(bench, tried))
     for reason in plan.known if plan.only is None and not draft.findings else ():
-        if not any(outcome.status == "known" and outcome.reason == reason for outcome in outcomes):
+        if reason not in known:
             draft.note(f"No case failed that this known failure names: {reason}")
     what = "Values and gradients" if any(outcome.gradients == "passed" for outcome in passed) else "Values"
-    return draft.finish(_title(plan, kernel), f"{what} agree with the reference in {len(passed):,} cases")
+    return draft.finish(_title(plan, kernel), f"{what} agree with the reference in {len(passed):,} cases"), known
 
 
 def crashed(plan: Plan, kernel: Callable[..., Any], seed: int, origin: list[str], case: Case, how: str) -> Report:

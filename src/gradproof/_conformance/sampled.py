@@ -44,7 +44,7 @@ class Sampled(Space):
         generator = torch.Generator().manual_seed(hash((self.seed, case.draw)) % 2**63)
         # Another draw starts elsewhere in the sample, so that rows keep their company.
         starts = [start + case.draw * (1 + axis.size // 3) for start, axis in zip(case.starts, self.axes, strict=True)]
-        tensors = []
+        tensors, moves = [], case.device != self.sample.device
         for (_, given), shape, begins in zip(
             self.sample.tensors(), self._along(case.sizes, None), self._along(starts, 0), strict=True
         ):
@@ -64,7 +64,6 @@ class Sampled(Space):
                 tensor = _cast(tensor, getattr(torch, case.dtype))
             if tensor is None:
                 return None
-            moves = case.device != device_of(self.sample)
             tensors.append(tensor.to(case.device if moves else given.device).requires_grad_(given.requires_grad))
         numbers = {axis.size: size for axis, size in zip(self.axes, case.sizes, strict=True) if axis.numbers}
         made = self.sample.replaced(tensors)
@@ -99,7 +98,7 @@ def space_of(sample: Inputs, number: int, seed: int, reference: Callable[..., An
     """Find the sizes of a sample that can change by themselves, by trying them on the reference."""
     tensors = [tensor for _, tensor in sample.tensors()]
     lead = lead_of(sample)
-    device = "cpu" if _on_cpu(reference, sample) else device_of(sample)
+    device = "cpu" if _on_cpu(reference, sample) else sample.device
     space = Sampled(number=number, seed=seed, sizes={}, given=(lead,), sample=sample, fixed=_named(sample, reference))
     groups: dict[int, list[tuple[int, int]]] = {}
     for i, tensor in enumerate(tensors):
@@ -129,14 +128,9 @@ def lead_of(sample: Inputs) -> torch.dtype:
     return next((tensor for tensor in floats if tensor.ndim), (floats or tensors)[0]).dtype
 
 
-def device_of(sample: Inputs) -> str:
-    """Where a sample's work is done."""
-    return next((str(tensor.device) for _, tensor in sample.tensors() if not tensor.is_cpu), "cpu")
-
-
 def _on_cpu(reference: Callable[..., Any], sample: Inputs) -> bool:
     """Whether sizes can be tried on the CPU, where an index out of range is only an exception."""
-    return device_of(sample) == "cpu" or _accepts(reference, sample.replaced([t.cpu() for _, t in sample.tensors()]))
+    return sample.device == "cpu" or _accepts(reference, sample.replaced([t.cpu() for _, t in sample.tensors()]))
 
 
 def _accepts(reference: Callable[..., Any], inputs: Inputs) -> bool:

@@ -71,7 +71,6 @@ def write(
         ]
     except _UnwritableError:
         return None
-    device = next((str(tensor.device) for tensor in tensors if not tensor.is_cpu), "cpu")
     body = [
         f"t{i} = {_tensor(t, True)}" + ".requires_grad_()" * (fault.graph and t.requires_grad)
         for i, t in enumerate(tensors)
@@ -123,7 +122,7 @@ def write(
         "import torch",
         "",
         *origin,
-        f"DEVICE = {device!r}",
+        f"DEVICE = {inputs.device!r}",
         *poison,
     ]
     return (

@@ -105,6 +105,8 @@ class Sweep:
 
     def accepted(self, home: Case) -> Case | None:
         """The nearest case that the kernel takes: it may need other options, or sizes that are powers of two."""
+        if self._try(home, PLAIN):
+            return home
         rounded = [
             replace(home, sizes=tuple(max(least, 2 ** (size - 1).bit_length()) for size in home.sizes))
             for least in (2, 16, 64)
@@ -112,8 +114,6 @@ class Sweep:
         centres = [home, *(case for case in rounded if self._space.cost(case.sizes) <= 64 * BUDGET)]
         near = [case for centre in centres for case in [centre, *self._neighbours(centre)]]
         pairs = [other for case in self._neighbours(home) for other in self._neighbours(case)]
-        if self._try(home, PLAIN):
-            return home
         for case in dict.fromkeys(near + pairs[:64]):
             if not self._bench.broken and self._bench.run(case).status not in ("unsupported", "skipped"):
                 self._try(case, PLAIN)

@@ -112,9 +112,9 @@ class Truth:
                 ]
                 return self._direct(tensors)
             tape = self._recording.tape
-            older = {ref.buffer for op in tape.ops() for ref in op.reads if ref.buffer.key is not None}
-            arguments = {buffer for buffer in older if buffer.dtype.is_floating_point}
             if self._roles is None:
+                older = {ref.buffer for op in tape.ops() for ref in op.reads if ref.buffer.key is not None}
+                arguments = {buffer for buffer in older if buffer.dtype.is_floating_point}
                 self._roles = noise.roles(
                     tape, [*arguments, *(end.seed.ref.buffer for end in self._recording.outputs)], self.eps
                 )
@@ -217,25 +217,22 @@ class Truth:
         dtypes = [t.dtype if self.coarse else measures.wide_dtype(t.dtype) for _, t in self._inputs.tensors()]
         plain = [tensor.detach().to(dtype, copy=True) for tensor, dtype in zip(tensors, dtypes, strict=True)]
         leaves = [copy.clone().requires_grad_(t.requires_grad) for copy, t in zip(plain, tensors, strict=True)]
-        if once:
-            ends = [
-                t for _, t in evaluate(self._reference, self._inputs.replaced(leaves), self.written, "The reference")
+
+        def ends_of(given: list[Tensor]) -> list[Tensor]:
+            return [
+                t for _, t in evaluate(self._reference, self._inputs.replaced(given), self.written, "The reference")
             ]
+
+        if once:
+            ends = ends_of(leaves)
             return [*(end.detach() for end in ends), *pull(ends, self.seeds, leaves)]
-        outputs = [
-            t.detach()
-            for _, t in evaluate(self._reference, self._inputs.replaced(plain), self.written, "The reference")
-        ]
+        outputs = [end.detach() for end in ends_of(plain)]
         if len(outputs) != self.count:
             raise call.SubjectError("The reference returns another number of outputs from call to call.")
         gradients: Results = [None] * len(leaves)
         if any(leaf.requires_grad for leaf in leaves):
             with suppress(call.SubjectError):
-                ends = [
-                    t
-                    for _, t in evaluate(self._reference, self._inputs.replaced(leaves), self.written, "The reference")
-                ]
-                gradients = pull(ends, self.seeds, leaves)
+                gradients = pull(ends_of(leaves), self.seeds, leaves)
         return [*outputs, *gradients]
 
 
