@@ -65,6 +65,30 @@ def test_a_result_is_a_copy_that_may_be_changed(dtype, rows):
     assert torch.equal(torch.autograd.grad(y.sum(), x)[0], torch.full_like(x, 2))
 
 
+def test_a_row_of_an_opaque_gradient_that_cancels_may_be_rounded():
+    """Six rows are weighted means of equal values, so the gradient of their weights is zero but for rounding."""
+    values = randn(16, 16).detach().numpy().copy()
+    values[:6] = values[:6, :1]
+
+    def forward(w):
+        return (w / w.sum(1, keepdims=True) * values).sum(1)
+
+    def backward(g, w):
+        total = w.sum(1, keepdims=True, dtype=np.float64)
+        return g[:, None] * (values / total - (w / total**2 * values).sum(1, keepdims=True))
+
+    def check(error):
+        def kernel(w):
+            mean = (w * torch.from_numpy(values)).sum(1) / w.sum(1)
+            return mean + error * (w[0] - w[0].detach()).sum() * (torch.arange(16) == 0)
+
+        reference = gp.from_numpy(lambda w: forward(w).astype(w.dtype), backward)
+        return gp.check_op(reference, kernel, samples=[(randn(16, 16, seed=1).abs() + 0.1,)], dtypes=["float32"])
+
+    passes(check(0))
+    only_finding(check(1e-3))
+
+
 def test_numpy_misuse():
     with pytest.raises(gp.GradproofError, match="1 gradient for 2 positional"):
         gp.check_gradients(gp.from_numpy(np.multiply, lambda g, a, b: g * b), (randn(3), randn(3)))
@@ -136,6 +160,7 @@ def with_tensorflow():
 
         return gp.from_tensorflow(f)
 
+    torch.manual_seed(0)  # this runs in a process of its own
     args = randn(20, 8), torch.randint(20, (30,))
     passes(gp.check_gradients(gather(True), args))
     assert only_finding(gp.check_gradients(gather(False), args)).names == ("args[0]",)

@@ -21,6 +21,7 @@ _KINK_DRAWS = 5
 _RECOMPUTED = 10
 _ROW = 16
 _QUIET_ROW = 1000
+_CANCELLED = 2.0**-46
 _DRIFT = 0.3
 """The share of their limits that many elements may use on average. Honest rounding uses about a tenth."""
 
@@ -107,7 +108,11 @@ class Tolerance:
                 return noise * margin + lost
             # Where terms cancel, their size shows in the noise, and another order of work may lose a share of it.
             terms = max(level, 2 * typical(noise) / self._eps)
-            rounding = share * (size + _floor(size + noise / self._eps, terms)) + margin * noise
+            sizes = size + noise / self._eps
+            if index >= self._truth.count and self._truth.opaque:
+                # Terms that cancel in there make no noise. All that is left of them is float64's own rounding.
+                sizes = sizes.masked_fill(size + noise < _CANCELLED * level, 0)
+            rounding = share * (size + _floor(sizes, terms)) + margin * noise
             return (rounding + 2 * lost + _floor(noise + lost, 4 * pooled) + underflow).masked_fill(overflow, math.inf)
 
         done = 0

@@ -96,6 +96,12 @@ class Truth:
         assert self._own is not None
         return self._own
 
+    @property
+    def opaque(self) -> bool:
+        """Whether `rough` can round only the reference's inputs, and not the steps inside it."""
+        self.own()
+        return self._recording is None
+
     def _counted(self, tensor: Tensor) -> Tensor:
         self.elements += tensor.numel()
         return tensor.detach()
