@@ -65,6 +65,7 @@ def test_a_result_is_a_copy_that_may_be_changed(dtype, rows):
     assert torch.equal(torch.autograd.grad(y.sum(), x)[0], torch.full_like(x, 2))
 
 
+@pytest.mark.heavy
 def test_a_row_of_an_opaque_gradient_that_cancels_may_be_rounded():
     """Six rows are weighted means of equal values, so the gradient of their weights is zero but for rounding."""
     values = randn(16, 16).detach().numpy().copy()

@@ -143,7 +143,7 @@ def test_a_fault_that_is_gone_on_the_next_call_is_still_reported():
     passes(check(kernel(0), draw(5)))
 
 
-@pytest.mark.parametrize("seed", [0, 1])
+@pytest.mark.parametrize("seed", [1, pytest.param(0, marks=pytest.mark.heavy)])
 def test_many_samples_share_out_all_the_sizes(seed):
     def sizes(count):
         seen = set()
