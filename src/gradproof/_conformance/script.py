@@ -71,7 +71,6 @@ def write(
         ]
     except _UnwritableError:
         return None
-    device = next((str(tensor.device) for tensor in tensors if not tensor.is_cpu), "cpu")
     body = [
         f"t{i} = {_tensor(t, True)}" + ".requires_grad_()" * (fault.graph and t.requires_grad)
         for i, t in enumerate(tensors)
@@ -86,9 +85,9 @@ def write(
     run = f"flat(kernel({', '.join(parts)}))" + (f" + [{', '.join(f't{i}' for i in written)}]" if written else "")
     if before is not None and not fault.backward:
         body.append(f"values = [t.clone() for t in ({''.join(name + ', ' for name in names.values())})]")
-        body += [f"t{i}.copy_({_tensor(tensor)})" for i, (_, tensor) in enumerate(before.tensors())]
+        body += [f"t{i}.detach().copy_({_tensor(tensor)})" for i, (_, tensor) in enumerate(before.tensors())]
         body += [f"first = {run}", "kept = [output.clone() for output in first]"]
-        body += [f"t{i}.copy_(values[{i}])" for i in range(len(tensors))]
+        body += [f"t{i}.detach().copy_(values[{i}])" for i in range(len(tensors))]
     elif before is None and fault.kind == Kind.NOT_REPEATABLE:
         body += ["for _ in range(3):", f"    {run}"]
     body.append(f"outputs = {run}")
@@ -123,7 +122,7 @@ def write(
         "import torch",
         "",
         *origin,
-        f"DEVICE = {device!r}",
+        f"DEVICE = {inputs.device!r}",
         *poison,
     ]
     return (
