@@ -75,3 +75,13 @@ def test_diff_builds_what_a_seeded_script_built(tmp_path):
 def test_a_refusal_gives_the_way_out(line, words):
     result = run(line)
     assert result.exit_code == 2 and words in result.stderr
+
+
+@pytest.mark.parametrize("seed", [0, 42])
+def test_a_file_that_seeds_itself_builds_what_it_would_in_a_script(seed, tmp_path):
+    (tmp_path / "drawing.py").write_text(f"from torch import manual_seed\nmanual_seed({seed})\n{MODELS}")
+    torch.manual_seed(seed)
+    x = torch.randn(2, 4)
+    record_once(nn.Linear(4, 4), (x,), tmp_path / "run")
+    assert run("diff drawing.py:plain run").exit_code == 0
+    assert run("compare drawing.py:whole drawing.py:bare").exit_code == 0

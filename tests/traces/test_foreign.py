@@ -189,3 +189,13 @@ def test_another_shape_is_no_pass(tmp_path):
 def test_dumps_with_nothing_to_compare_do_not_pass(array, tmp_path):
     np.savez(tmp_path / "dump.npz", layer=array)
     assert gp.diff(tmp_path / "dump.npz", tmp_path / "dump.npz").verdict == "inconclusive"
+
+
+def test_a_header_past_the_limit_is_refused(tmp_path):
+    path, size = tmp_path / "large.safetensors", 100_000_008
+    with path.open("wb") as file:
+        file.write(size.to_bytes(8, "little"))
+        file.truncate(size + 8)
+    with pytest.raises(gp.GradproofError) as caught:
+        gp.diff(path, path)
+    assert "header too large" in str(caught.value.__cause__)

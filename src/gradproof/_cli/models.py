@@ -10,7 +10,6 @@ from torch import Tensor, nn
 from gradproof._bridges import hf
 from gradproof._cli import seeding
 from gradproof._engine import arguments, call, tree
-from gradproof._engine.guard import Guard
 from gradproof._report import GradproofError
 
 _FORMS = "Name a model as file.py:function, package.module:function, hf:ID or hf:FOLDER."

@@ -40,9 +40,10 @@ def ready_to_call(name: str, forms: str, seed: int) -> Any:
     if own or torch.initial_seed() != seed % 2**64:
         _left_by_import[module] = torch.get_rng_state(), np.random.get_state(), random.getstate()
     elif module in _left_by_import:
-        setters = torch.set_rng_state, np.random.set_state, random.setstate
-        for restore, state in zip(setters, _left_by_import[module], strict=True):
-            restore(state)
+        of_torch, of_numpy, of_python = _left_by_import[module]
+        torch.set_rng_state(of_torch)
+        np.random.set_state(of_numpy)
+        random.setstate(of_python)
     else:
         seed_all(seed)
     return found

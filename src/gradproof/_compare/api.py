@@ -83,8 +83,7 @@ def compare(
             draft.doubt(f"A model does not repeat itself under a fixed seed: {error}.")
     if name_map.unused and included is None:
         draft.note(f"These patterns of names= led to no call site of the candidate: {listing(name_map.unused)}.")
-    if allowed and not any(note.startswith("Accepted by allow=") for note in draft.notes):
-        draft.note(f"allow={list(allowed)} matched no difference.")
+    draft.note_idle(allowed, "difference")
     count = sum(row["status"] != "unmatched" for row in draft.sites)
     phases = "forward and backward" if backward and totals.NO_GRADIENT not in draft.notes else "forward"
     claim = f"The models agree, {phases}, in {count} call site{'s' * (count != 1)}"
@@ -112,7 +111,8 @@ def _run(
                 f for f in first.findings if f.kind == Kind.LOST_PRECISION and f.site not in known
             ]
             first.doubts += second.doubts
-            first.notes += [note for note in second.notes if note.startswith("Accepted") and note not in first.notes]
+            for what in second.accepted:
+                first.accept(what)
             first.note("Rounding changes which experts or branches run, so the formulas were compared in float32.")
         else:
             first.doubt("Rounding changes which experts or branches run, even in float32. Try fewer or other inputs.")

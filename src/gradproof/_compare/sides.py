@@ -19,7 +19,7 @@ from gradproof._engine.recording import Recording, record
 from gradproof._engine.subject import Subject, float_outputs
 from gradproof._engine.tape import Tape
 
-OPTIONS = Options(poison=False, calls=True, widen=True)
+OPTIONS = Options(poison=False, soften=False, calls=True, widen=True)
 
 Autocast = tuple[str, torch.dtype]
 

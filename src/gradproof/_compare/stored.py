@@ -13,7 +13,7 @@ from torch import Tensor
 from gradproof._compare import flows, precision, sides
 from gradproof._compare.accuracy import Loss
 from gradproof._compare.draws import Draws
-from gradproof._compare.pairs import Pair
+from gradproof._compare.pairs import ROLES, Pair
 from gradproof._compare.shadows import Setting
 from gradproof._compare.sides import Autocast, Side
 from gradproof._compare.weights import Weights
@@ -50,9 +50,9 @@ class Stored:
 def measure(reference: Side, stored: Stored, draws: Draws, draft: Draft) -> list[Loss]:
     """The error that each site added in the stored run, beside the honest one."""
     root = _tree(reference.root, None, stored.calls)
-    both = dict.fromkeys(("reference", "candidate"), reference)
+    both = dict.fromkeys(ROLES, reference)
     declared = max([stored.dtype, *(stored.autocast or ())[1:]], key=measures.eps)
-    setting = Setting(both, root, Weights(both, root), declared)  # type: ignore[arg-type]
+    setting = Setting(both, root, Weights(both, root), declared)
     memory.require(8 * reference.tape.peak_elements(), root.outputs[0].reference.mark.ref.buffer.device)
     graph = flows.Graph(reference)
     links = {

@@ -65,7 +65,7 @@ def describe(
         draft.note(f"The sites that lose most precision, each on its own inputs: {worst}.")
     accepted = [pair.site or "(root)" for pair, allowed in faulty.items() if allowed]
     if accepted:
-        draft.note(f"Accepted by allow=: {listing(sorted(accepted))}.")
+        draft.accept(listing(sorted(accepted)))
     if matcher.by_structure:
         first, count = min(matcher.by_structure, key=lambda match: match[1].span.start), len(matcher.by_structure)
         draft.note(

@@ -101,7 +101,7 @@ class Bench:
         facts = self.spaces[case.space].facts(case) | {
             "phase": "forward" if fault and not fault.backward else "backward"
         }
-        reasons = [self._known(facts | {"at_fault": name}) for name in (fault and fault.names) or (None,)]
+        reasons = [self._known({"at_fault": name} | facts) for name in (fault and fault.names) or (None,)]
         return reasons[0] if all(reasons) else None
 
     def _truth(self, case: Case) -> Truth | call.SubjectError | None:

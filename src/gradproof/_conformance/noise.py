@@ -3,7 +3,6 @@
 import functools
 import math
 import random
-from collections import Counter
 from collections.abc import Mapping, Sequence
 
 import torch
@@ -11,7 +10,7 @@ from torch import Tensor
 
 from gradproof._engine import measures, private
 from gradproof._engine.replay import Replay, Watch, overwrite
-from gradproof._engine.tape import Buffer, Op, Ref, Tape
+from gradproof._engine.tape import Buffer, Op, Ref, Rounds, Tape
 
 _STEPS = frozenset(["round", "floor", "ceil", "trunc", "floor_divide", "fmod", "remainder", "frac"])
 _EXACT = _STEPS | frozenset(
@@ -67,7 +66,6 @@ _EXACT = _STEPS | frozenset(
 _ORDERINGS = frozenset({"sort", "topk", "kthvalue", "median", "mode"})
 _PRODUCTS = frozenset({"mul", "div"})
 _BASIC = _PRODUCTS | {"add", "sub", "rsub"}
-_ROUNDS = 6
 _NUDGE = 1e-30
 _FINEST = 2.0**-50
 _ONE = torch.ones((), dtype=torch.float64, device="cpu")
@@ -146,7 +144,7 @@ def roles(tape: Tape, sources: Sequence[Buffer], eps: float) -> dict[Op, str]:
     The later rounds of a loop that the reference runs in a finer dtype than `eps` stay
     exact: it does so because their errors would pile up.
     """
-    moving, found, rounds = set(sources), {}, Counter[object]()
+    moving, found, rounds = set(sources), {}, Rounds()
     ops = [(op, private.schema(op.func).name.removesuffix("_")) for op in tape.ops()]
     stepped = any(name in _STEPS for _, name in ops)  # an exact half must stay one, to show which way it is rounded
     for op, name in ops:
@@ -154,8 +152,7 @@ def roles(tape: Tape, sources: Sequence[Buffer], eps: float) -> dict[Op, str]:
         if not any(ref.buffer in moving for ref in op.reads):
             continue
         moving.update(ref.buffer for ref in op.results)
-        rounds[op.func, op.place.line] += 1
-        looping = op.place.line is not None and rounds[op.func, op.place.line] > _ROUNDS
+        looping = op.place.line is not None and rounds.is_late(op)
         if floats and not _selects(op, name) and not (looping and measures.eps(floats[0].dtype) < eps):
             found[op] = "inexact" if stepped and name in _BASIC else "result" if name in _PRODUCTS else "both"
             found[op] = "ties" if name in _ORDERINGS else "quotient" if stepped and name == "div" else found[op]

@@ -17,7 +17,7 @@ from gradproof._report import GradproofError
 Known = Mapping[str, Any] | Callable[[dict[str, Any]], Any]
 
 _COMPLEX = (torch.complex64, torch.complex128)
-_FACTS = ("dtype", "device", "layout", "special", "phase", "at_fault")
+_FACTS = ("dtype", "device", "layout", "special", "phase")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -124,7 +124,8 @@ class Plan:
                     plain=self.lenient,
                 )
             ]
-        names = {*_FACTS, *(name for space in spaces for name in (*space.fixed, *space.sizes, *space.options))}
+        own = [name for space in spaces for name in (*space.fixed, *space.sizes, *space.options)]
+        names = {*_FACTS, "at_fault", *own}
         for rule in self.known.values():
             if isinstance(rule, Mapping) and (unknown := [key for key in rule if key not in names]):
                 raise GradproofError(

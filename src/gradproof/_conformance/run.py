@@ -146,7 +146,7 @@ def _adopt_gradients(bench: Bench, space: Sampled, truth: Truth, draft: Draft) -
         gradients = pull(outputs, truth.seeds, tensors)
     except call.SubjectError as error:
         if not is_refusal(error):
-            draft.doubt(_crash(f"for {truth.inputs}", f"{type(error.__cause__).__name__}: {error.__cause__!s:.160}"))
+            draft.doubt(_crash(f"for {truth.inputs}", error.brief))
         return False
     given = [
         t.detach().requires_grad_(g is not None) for (_, t), g in zip(space.sample.tensors(), gradients, strict=True)
@@ -176,9 +176,8 @@ def _doubt_gradients(bench: Bench, tried: dict[Case, str], draft: Draft) -> None
 
 
 def _crash(where: str, error: str) -> str:
-    first = error.strip().splitlines()[0]
     return (
-        f"The kernel's backward raises {where}, which its forward accepts ({first}). Mend it, or raise "
+        f"The kernel's backward raises {where}, which its forward accepts ({error}). Mend it, or raise "
         "NotImplementedError for what it does not support."
     )
 

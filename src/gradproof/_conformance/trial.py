@@ -69,7 +69,7 @@ class Trial:
         try:
             fault = self._after(before) if before is not None else self._calls()
         except call.SubjectError as error:
-            return Outcome("unsupported", reason=_brief(error))
+            return Outcome("unsupported", reason=error.brief)
         if fault is not None:
             strain = self._comparison.strain if fault.limit is not None else math.inf
             return Outcome("failed", fault, "failed" if fault.backward else None, strain=strain)
@@ -116,7 +116,7 @@ class Trial:
             with self._memory():
                 gradients = pull(outputs, seeds, tensors, retain=twice)
         except call.SubjectError as error:
-            self._gradients, self._refusal = "unsupported", _brief(error)
+            self._gradients, self._refusal = "unsupported", error.brief
             # A backward may insist on aligned memory, as that of torch's own view_as_real does.
             self._crashed = taken and not is_refusal(error) and self._case.layout != layouts.OFFSET
             return None
@@ -257,8 +257,3 @@ class Trial:
 
 def _prints(tensors: list[Tensor]) -> list[Any]:
     return [(t.shape, memory.fingerprint(t.untyped_storage())) if private.is_dense(t) else None for t in tensors]
-
-
-def _brief(error: call.SubjectError) -> str:
-    cause = error.__cause__
-    return f"{type(cause).__name__}: {str(cause).strip().partition(chr(10))[0]:.160}".removesuffix(": ")

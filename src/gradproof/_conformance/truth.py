@@ -154,9 +154,7 @@ class Truth:
             if not measures.is_float(output.dtype) or output.dtype.itemsize == 1:
                 seeds.append(torch.zeros_like(output))
                 continue
-            seed = measures.random_signs(output, generator, None if output.is_complex() else narrow).to(output.dtype)
-            seed = seed.sign() + seed / 2 if seed.numel() == 1 and not seed.is_complex() else seed  # far from 1
-            seed = torch.where(output.isfinite(), seed, 0).contiguous()
+            seed = measures.incoming_gradient(output, generator, narrow).contiguous()
             seeds.append(layouts.repeated(seed) if expand else seed)
         return seeds
 

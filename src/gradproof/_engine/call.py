@@ -13,6 +13,12 @@ from gradproof._report import GradproofError
 class SubjectError(GradproofError):
     """The user's code raised; `__cause__` holds their exception."""
 
+    @property
+    def brief(self) -> str:
+        """The type of their exception, and the start of its text."""
+        cause = self.__cause__
+        return f"{type(cause).__name__}: {str(cause).strip().partition(chr(10))[0]:.160}".removesuffix(": ")
+
 
 def forward(function: Callable[..., Any], args: Any, kwargs: Any, what: str = "The function") -> Any:
     """Call the user's function."""

@@ -171,3 +171,11 @@ def random_signs(like: Tensor, generator: torch.Generator, dtype: torch.dtype | 
     values = torch.empty(shape, dtype=torch.float32, device="cpu").uniform_(-1, 1, generator=generator)
     values.add_(torch.copysign(values.new_tensor(0.5), values))
     return (torch.view_as_complex(values) if like.is_complex() else values).to(like.device, dtype or like.dtype)
+
+
+def incoming_gradient(output: Tensor, generator: torch.Generator, held_by: torch.dtype | None = None) -> Tensor:
+    """A random gradient to start a backward from, 0 at infinite outputs, whose values `held_by` holds too."""
+    seed = random_signs(output, generator, None if output.is_complex() else held_by).to(output.dtype)
+    if output.numel() == 1 and not output.is_complex():  # well away from 1, so that ignoring it shows
+        seed = seed.sign() + seed / 2
+    return seed if all_finite(output) else torch.where(output.isfinite(), seed, 0)

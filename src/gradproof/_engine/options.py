@@ -16,7 +16,7 @@ class Options:
         plain: Avoid fused vendor kernels, which have no float64 form.
         foreign: Stock operators to treat as opaque.
         soften: Make additive masks gentler, so that a small step shows beside them.
-        calls: Keep each module's inputs and outputs. Masks are then left as they are, since no step is taken.
+        calls: Keep each module's inputs and outputs.
         gradients: Keep the real values of all gradients. With `calls`, a custom node turns this on.
         widen: Compute large half-precision products in float32, where the CPU is very slow at them.
         draws: Gets `(schema, args, results, in_forward)` after each random operator, and may overwrite the results.

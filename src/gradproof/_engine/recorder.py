@@ -298,8 +298,7 @@ class Recorder(private.Mode):
             if private.is_dense(tensors[index]):
                 self._steer(tensors[index])
                 reads[index] = buffers.constant(tensors[index])
-        soften = self._options.soften and not self._options.calls
-        softened = operators.softened_mask(info, tensors, live) if soften else None
+        softened = operators.softened_mask(info, tensors, live) if self._options.soften else None
         if softened is not None:
             reads[softened[0]] = buffers.constant(softened[1])
             self.tape.softened = True

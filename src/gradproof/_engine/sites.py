@@ -1,5 +1,6 @@
 """Call sites: a module's path, and which of its calls is meant (`embed`, `embed#1`)."""
 
+import copy
 import re
 import threading
 from collections import Counter
@@ -163,6 +164,16 @@ def differing(reference: Mapping[str, Any], candidate: Mapping[str, Any], same_t
     if len(keys) > 1 or not same_type:
         keys = [key for key in keys if key != "training"]
     return {key: f"{key}={candidate[key]!r:.40} and the reference {key}={reference[key]!r:.40}" for key in keys}
+
+
+def with_settings(model: nn.Module, changes: Mapping[str, Mapping[str, Any]]) -> nn.Module:
+    """A copy that shares the model's weights, and whose modules at some paths have settings read from a trace."""
+    twin = copy.deepcopy(model, {id(tensor): tensor for _, tensor in named_tensors("", model)})
+    modules = Sites({"": twin}).modules()
+    for path, changed in changes.items():
+        for key, value in changed.items():
+            vars(private.unwrapped(modules[path]))[key] = tuple(value) if isinstance(value, list) else value
+    return twin
 
 
 def _entry(stack: Stack, module: nn.Module | None) -> dict[str, Any]:

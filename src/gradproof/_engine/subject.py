@@ -222,12 +222,7 @@ class Subject:
         return [measures.dense(grad).clone() for _, grad in pairs]
 
     def _seed_for(self, output: Tensor) -> Tensor:
-        if self.loss is not None:
-            return torch.ones_like(output)
-        seed = measures.random_signs(output, self.generator)
-        if output.numel() == 1 and not output.is_complex():  # well away from 1, so that ignoring it shows
-            seed = seed.sign() + seed / 2
-        return seed if measures.all_finite(output) else torch.where(output.isfinite(), seed, 0)
+        return measures.incoming_gradient(output, self.generator) if self.loss is None else torch.ones_like(output)
 
     def _name(self, name: str, tensor: Tensor) -> None:
         self._names.setdefault(id(tensor), (name, tensor))

@@ -5,6 +5,7 @@ activations, only what it cannot compute again: the memory that was there before
 code outside torch's dispatcher wrote.
 """
 
+from collections import Counter
 from collections.abc import Callable, Hashable, Iterable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -223,6 +224,20 @@ class Cut:
     documented: str | None = None
     passes: Callable[[Tensor], Tensor] | None = None
     reads: list[tuple[Op, int]] = field(default_factory=list)
+
+
+class Rounds:
+    """Tells the later rounds of a loop, by how often one line has run one operator."""
+
+    _EARLY = 6
+
+    def __init__(self) -> None:
+        self._counts: Counter[object] = Counter()
+
+    def is_late(self, op: Op) -> bool:
+        """Count this call."""
+        self._counts[op.func, op.place.line] += 1
+        return self._counts[op.func, op.place.line] > self._EARLY
 
 
 class Escape(NamedTuple):

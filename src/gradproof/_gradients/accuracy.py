@@ -1,6 +1,6 @@
 """Is the real run accurate? Its gradients against the shadow's, with honest rounding as the yardstick."""
 
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from functools import partial
 from typing import Any
@@ -12,7 +12,7 @@ from gradproof._engine import causes, measures
 from gradproof._engine.recording import Leaf, Recording
 from gradproof._engine.replay import Replay, Watch, overwrite, store, store_copy
 from gradproof._engine.subject import Run
-from gradproof._engine.tape import Mark, Node, Op, Tape, node_evidence
+from gradproof._engine.tape import Mark, Node, Op, Rounds, Tape, node_evidence
 from gradproof._gradients import diagnose
 from gradproof._gradients.shadow import Point
 from gradproof._report import Draft, Finding, Kind
@@ -23,7 +23,6 @@ HARMLESS = 1e-4
 _MARGIN = 4.0
 _GROSS = 0.25
 _LOUD = 16.0
-_ROUNDS = 6
 _FEW = 64
 """With fewer elements than this, one draw of rounding errors may be small by chance."""
 
@@ -159,11 +158,8 @@ def _unsaturated(node: Node, result: Mark) -> float:
 
 def _straight_line(tape: Tape, node: Node) -> Iterator[int]:
     """The operators of a backward without the later rounds of its loops, whose errors pile up avoidably."""
-    counts: Counter[Any] = Counter()
-    for op in tape.ops(node.backward):
-        counts[op.func, op.place.line] += 1
-        if counts[op.func, op.place.line] <= _ROUNDS:
-            yield op.position
+    rounds = Rounds()
+    return (op.position for op in tape.ops(node.backward) if not rounds.is_late(op))
 
 
 def _on_real_inputs(tape: Tape, nodes: list[Node], eps: float, seed: int, backward: bool = False) -> dict[Mark, Tensor]:

@@ -94,8 +94,7 @@ def examine(
                 if included is None:
                     raise
                 draft.note(f"{subject.root[0] if subject.root else 'The root'} has no gradient to check.")
-    if allowed and not any(note.startswith("Accepted by allow=") for note in draft.notes):
-        draft.note(f"allow={list(allowed)} matched no surrogate.")
+    draft.note_idle(allowed, "surrogate")
     if included is not None:
         draft.note(f"Only the call sites {list(included)} were checked, each on the inputs that it gets in the model.")
     what = "first and second derivatives" if order == 2 else "gradients"

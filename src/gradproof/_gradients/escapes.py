@@ -75,7 +75,7 @@ def check(subject: Subject, recording: Recording, waivers: Waivers, draft: Draft
             continue
         first = escapes[0]
         if all(waivers.allows(escape.place) for escape in escapes):
-            draft.note(f"Accepted by allow=: {first.how}() {at(first.place)}.")
+            draft.accept(f"{first.how}() {at(first.place)}")
             continue
         leaves = recording.feeding([e.mark.ref.buffer for e in escapes], escapes[-1].mark.position)
         draft.findings.append(

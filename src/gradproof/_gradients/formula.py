@@ -79,7 +79,7 @@ def _accepted(suspect: flux.Suspect, recording: Recording, waivers: Waivers, dra
     else:
         allowed, where = waivers.allows(node.place, node), at(node.place)
     if allowed:
-        draft.note(f"Accepted by allow=: {'a hook' if suspect.edge else node.name} {where}.")
+        draft.accept(f"{'a hook' if suspect.edge else node.name} {where}")
     return allowed
 
 

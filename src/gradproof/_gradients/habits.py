@@ -5,7 +5,6 @@ leave alone what it was given.
 """
 
 import math
-import textwrap
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field
@@ -121,7 +120,7 @@ def check(subject: Subject, recording: Recording, draft: Draft) -> dict[tuple[An
         try:
             expected, got = make()
         except call.SubjectError as error:
-            draft.note(f"A custom backward refuses {trial} with an error: {_brief(error)}")
+            draft.note(f"A custom backward refuses {trial} with an error: {error.brief}")
             return
         for number, wrong, evidence in _differences(expected, got, plain, share):
             faults.setdefault(number, (kind, text, evidence, wrong))
@@ -179,7 +178,7 @@ def check_shortcuts(subject: Subject, recording: Recording, sound: list[Node], d
         try:
             got, expected = (_Graph(subject).backward(plain, values=values) for values in (special, ordinary))
         except call.SubjectError as error:
-            draft.note(f"A custom backward raises when grad_output {words}: {_brief(error)}")
+            draft.note(f"A custom backward raises when grad_output {words}: {error.brief}")
             continue
         for number, grads in expected.returned.items():
             expected.returned[number] = [None if grad is None else grad * factor for grad in grads]
@@ -198,10 +197,6 @@ def _without(index: int, as_zeros: bool, grads: Grads) -> Grads:
     if sum(grad is not None for grad in grads) < 2:
         return grads
     return [g if i != index or g is None else torch.zeros_like(g) if as_zeros else None for i, g in enumerate(grads)]
-
-
-def _brief(error: call.SubjectError) -> str:
-    return textwrap.shorten(f"{type(error.__cause__).__name__}: {error.__cause__}", 200, placeholder=" ...")
 
 
 def identity(node: Node) -> tuple[Any, ...]:

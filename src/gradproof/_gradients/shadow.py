@@ -10,7 +10,6 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from functools import partial
-from itertools import pairwise
 from typing import Any, NamedTuple
 
 import torch
@@ -18,6 +17,7 @@ from torch import Tensor
 
 from gradproof._engine import measures
 from gradproof._engine.adjoint import Adjoint
+from gradproof._engine.extents import Extent, overlapping
 from gradproof._engine.recording import Recording
 from gradproof._engine.replay import Holds, Replay, Shift, Watch, overwrite, store
 from gradproof._engine.tape import Buffer, Cut, Load, Mark, Node, Op
@@ -243,14 +243,11 @@ class Shadow:
 
 
 def _overlap(group: list[Source]) -> bool:
-    spans = []
-    for source in group:
-        ref = source.value.ref
-        width = 2 if ref.dtype.is_complex else 1
-        last = ref.offset + sum((size - 1) * stride for size, stride in zip(ref.shape, ref.stride, strict=True))
-        spans.append((ref.offset * width, (last + 1) * width))
-    spans.sort()
-    crossing = any(start < end for (_, end), (start, _) in pairwise(spans))
+    found = []
+    for ref in (source.value.ref for source in group if math.prod(source.value.ref.shape)):
+        size = ref.dtype.itemsize
+        found.append(Extent(ref.buffer, ref.offset * size, ref.shape, tuple(n * size for n in ref.stride), size))
+    crossing = any(overlapping(found))
     return crossing or any(source.value.ref.overlaps() for source in group)
 
 

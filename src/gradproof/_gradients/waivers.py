@@ -43,7 +43,7 @@ class Waivers:
         accepted = [f"{node.name} {at(node.place)}" for node in self.nodes]
         accepted += [f"{cut.how} {at(cut.place)}" for cut in self.cuts if cut not in self.documented]
         if accepted:
-            draft.note(f"Accepted by allow=: {listing(list(dict.fromkeys(accepted)))}.")
+            draft.accept(listing(list(dict.fromkeys(accepted))))
         features: dict[str, list[str]] = {}
         for cut in self.documented:
             if cut.documented:

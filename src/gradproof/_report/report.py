@@ -161,6 +161,7 @@ class Draft:
     findings: list[Finding] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
     doubts: list[str] = field(default_factory=list)
+    accepted: list[str] = field(default_factory=list)
     resolutions: list[float] = field(default_factory=list)
     sites: list[dict[str, Any]] = field(default_factory=list)
     drift: list[dict[str, Any]] = field(default_factory=list)
@@ -171,6 +172,16 @@ class Draft:
         """Add something worth knowing, once."""
         if text not in self.notes:
             self.notes.append(text)
+
+    def accept(self, what: str) -> None:
+        """Note a difference that `allow=` accepts."""
+        self.note(f"Accepted by allow=: {what}.")
+        self.accepted.append(what)
+
+    def note_idle(self, allow: tuple[str, ...], what: str) -> None:
+        """Say so if `allow=` was given and accepted no such thing."""
+        if allow and not self.accepted:
+            self.note(f"allow={list(allow)} matched no {what}.")
 
     def doubt(self, text: str) -> None:
         """Say why a part of the check cannot tell."""
@@ -187,6 +198,7 @@ class Draft:
         self.resolutions += other.resolutions
         self.sites += other.sites
         self.ties += other.ties
+        self.accepted += other.accepted
         self.notes += [note for note in other.notes if note not in self.notes]
         self.doubts += [doubt for doubt in other.doubts if doubt not in self.doubts]
 

@@ -5,9 +5,9 @@ from collections import Counter
 import torch
 from torch import Tensor
 
-from gradproof._engine import private, replay
+from gradproof._engine import extents, private, replay
 from gradproof._report import Draft, Finding, GradproofError, Kind
-from gradproof._ties import memory, values
+from gradproof._ties import values
 from gradproof._ties.registry import Registry, Slot, how, names
 from gradproof._ties.saved import Table
 from gradproof._views.terminal import listing
@@ -109,14 +109,13 @@ def _conflict(slots: list[Slot], saved: list[Tensor]) -> tuple[Slot, str] | None
         return next(((slot, words) for slot, words in found if words), None)
     if not _comparable(slots, saved):
         return None
-    extents = [each for slot in slots if (each := memory.extent(slot.tensor)) is not None]
+    places = [each for slot in slots if (each := extents.extent(slot.tensor)) is not None]
     if any(
-        e.shape != v.shape or v.is_meta or e.itemsize != extents[0].itemsize
-        for e, v in zip(extents, saved, strict=True)
+        e.shape != v.shape or v.is_meta or e.itemsize != places[0].itemsize for e, v in zip(places, saved, strict=True)
     ):
         return None
-    start, size = min(each.start for each in extents), extents[0].itemsize  # load them all into a scratch copy
-    scratch = torch.zeros((max(each.stop for each in extents) - start) // size, dtype=saved[0].dtype)
+    start, size = min(each.start for each in places), places[0].itemsize  # load them all into a scratch copy
+    scratch = torch.zeros((max(each.stop for each in places) - start) // size, dtype=saved[0].dtype)
     views = [
         scratch.as_strided(e.shape, [step // size for step in e.strides], (e.start - start) // size) for e in extents
     ]
@@ -129,7 +128,7 @@ def _conflict(slots: list[Slot], saved: list[Tensor]) -> tuple[Slot, str] | None
 
 def _covers(saved: Slot, slot: Slot) -> bool:
     """Whether loading one name fills the other."""
-    a, b = memory.extent(saved.tensor), memory.extent(slot.tensor)
+    a, b = extents.extent(saved.tensor), extents.extent(slot.tensor)
     inside = a is not None and b is not None and a.start <= b.start and b.stop <= a.stop
     return saved.tensor is slot.tensor or (inside and saved.tensor.numel() >= slot.tensor.numel())
 

@@ -8,8 +8,9 @@ from typing import Any
 from torch import nn
 
 from gradproof._bridges import hf_facts
+from gradproof._engine import extents
 from gradproof._report import Draft, Finding, GradproofError, Kind
-from gradproof._ties import memory, values
+from gradproof._ties import values
 from gradproof._ties.owners import Ties, find_ties
 from gradproof._ties.registry import Registry, Slot, how, names, objects
 from gradproof._views.terminal import listing
@@ -54,7 +55,7 @@ def read(expected: Any, registry: Registry, draft: Draft) -> Expectation:
 
 def judge(registry: Registry, expectation: Expectation, draft: Draft) -> None:
     """Ties that are lost, that are only half there, and that nobody wanted."""
-    required = memory.joined([name for group in expectation.required for name in group], expectation.required)
+    required = extents.joined([name for group in expectation.required for name in group], expectation.required)
     explained: set[Slot] = set()
     found = [finding for group in required if (finding := _lost(registry, group, explained))]
     for group in registry.groups:
@@ -177,7 +178,7 @@ def _unwanted(registry: Registry, expectation: Expectation, explained: set[Slot]
         for group in expectation.required + expectation.allowed
     ]
     wanted = {
-        slot: index for index, group in enumerate(memory.joined(registry.slots.values(), links)) for slot in group
+        slot: index for index, group in enumerate(extents.joined(registry.slots.values(), links)) for slot in group
     }
     found = []
     for group in [group for group in registry.groups if len(group) > 1 and explained.isdisjoint(group)]:

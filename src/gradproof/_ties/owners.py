@@ -5,9 +5,9 @@ from dataclasses import dataclass
 
 from torch import Tensor, nn
 
-from gradproof._engine import arguments, private
+from gradproof._engine import arguments, extents, private
 from gradproof._report import GradproofError, closest
-from gradproof._ties import memory, values
+from gradproof._ties import values
 from gradproof._ties.registry import Registry, Slot, how, names, objects
 
 
@@ -24,7 +24,7 @@ class _Part:
     """The names of a group that have one layout. `offset` counts bytes from the start of the owner."""
 
     names: tuple[str, ...]
-    extent: memory.Extent | None
+    extent: extents.Extent | None
     offset: int
 
 
@@ -79,13 +79,13 @@ def _parts(group: list[Slot]) -> list[_Part]:
     layouts: dict[object, list[Slot]] = {}
     for slot in group:
         layouts.setdefault(
-            (memory.extent(slot.tensor), slot.tensor.dtype, isinstance(slot.tensor, nn.Parameter)), []
+            (extents.extent(slot.tensor), slot.tensor.dtype, isinstance(slot.tensor, nn.Parameter)), []
         ).append(slot)
-    extents = [memory.extent(slots[0].tensor) for slots in layouts.values()]
-    first = extents[0].start if extents[0] else 0
+    places = [extents.extent(slots[0].tensor) for slots in layouts.values()]
+    first = places[0].start if places[0] else 0
     return [
         _Part(names(slots), each and each._replace(space=None, start=0), each.start - first if each else 0)
-        for slots, each in zip(layouts.values(), extents, strict=True)
+        for slots, each in zip(layouts.values(), places, strict=True)
     ]
 
 
@@ -103,7 +103,7 @@ def _plan(registry: Registry, parts: list[_Part], chosen: set[str]) -> list[tupl
         for slot in slots if not kept else ():
             _require_equal(source, slot, source.tensor)
         view = None
-        if plan and not any(memory.overlapping([memory.extent(plan[0][1]), memory.extent(source.tensor)])):
+        if plan and not any(extents.overlapping([extents.extent(plan[0][1]), extents.extent(source.tensor)])):
             view = _view(plan[0][1], parts[0], part, source.name in kept)
             if not kept:
                 _require_equal(plan[0][0], source, view)
@@ -139,7 +139,7 @@ def _require_equal(source: Slot, slot: Slot, value: Tensor) -> None:
 
 def _view(owner: Tensor, whole: _Part, part: _Part, wins: bool) -> Tensor:
     """The memory of a part that was a view of its owner."""
-    now, was, wanted = memory.extent(owner), whole.extent, part.extent
+    now, was, wanted = extents.extent(owner), whole.extent, part.extent
     alike = (
         now
         and was

@@ -5,10 +5,9 @@ from dataclasses import dataclass
 from torch import Tensor, nn
 from torch.nn.utils import parametrize
 
-from gradproof._engine import private
+from gradproof._engine import extents, private
 from gradproof._engine.sites import join
 from gradproof._report import GradproofError, closest
-from gradproof._ties import memory
 
 
 @dataclass(eq=False)
@@ -56,8 +55,8 @@ class Registry:
         for slot in self.slots.values():
             self._slots_of.setdefault(id(slot.tensor), []).append(slot)
         same = list(self._slots_of.values())
-        touching = memory.overlapping([memory.extent(slots[0].tensor) for slots in same])
-        self.groups = memory.joined(self.slots.values(), same + [[same[a][0], same[b][0]] for a, b in touching])
+        touching = extents.overlapping([extents.extent(slots[0].tensor) for slots in same])
+        self.groups = extents.joined(self.slots.values(), same + [[same[a][0], same[b][0]] for a, b in touching])
         self._group_of = {slot: group for group in self.groups for slot in group}
         self._raw = {slot.raw: slot for slot in self.slots.values()}
 
@@ -124,4 +123,4 @@ def how(group: list[Slot]) -> str:
         return (
             "module" if len({id(slot.module) for slot in group}) == 1 < len({slot.site for slot in group}) else "tensor"
         )
-    return "memory" if len({(memory.extent(tensor), tensor.dtype) for tensor in tensors}) == 1 else "view"
+    return "memory" if len({(extents.extent(tensor), tensor.dtype) for tensor in tensors}) == 1 else "view"

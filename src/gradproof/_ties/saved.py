@@ -3,16 +3,15 @@
 import functools
 import json
 import os
-import warnings
 import zipfile
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
 import safetensors
-import torch
 from torch import Tensor
 
+from gradproof._engine import pickles
 from gradproof._report import GradproofError
 
 Table = dict[str, Callable[[], Tensor]]
@@ -75,8 +74,7 @@ def _from_file(path: Path) -> Table:
         if path.suffix.lower() == ".safetensors":
             file: Any = safetensors.safe_open(path, "pt")
             return {name: functools.partial(file.get_tensor, name) for name in file.keys()}  # noqa: SIM118
-        with warnings.catch_warnings(action="ignore"):
-            loaded = torch.load(path, map_location="cpu", weights_only=True, mmap=zipfile.is_zipfile(path))
+        loaded = pickles.load(path, mmap=zipfile.is_zipfile(path))
     except Exception as error:  # the unpickler raises whatever the bytes lead it to
         raise GradproofError(
             f"Cannot read {path}: it is damaged, or holds objects other than tensors, which are never loaded. "

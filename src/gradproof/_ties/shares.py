@@ -23,7 +23,7 @@ def measure(registry: Registry, inputs: Any, loss: Callable[[Any], Any] | None, 
     with Guard(seed) as guard, torch.inference_mode(False), torch.enable_grad():
         subject = Subject(registry.model, args, kwargs, guard, seed, loss=loss)
         subject.role, subject.copy_arguments = "The model", True
-        recording = record(subject, Options(poison=False, calls=True, gradients=True))
+        recording = record(subject, Options(poison=False, soften=False, calls=True, gradients=True))
     totals = dict(zip(recording.leaves, recording.native.gradients, strict=True))
     cuts: list[Finding] = []
     for row in draft.ties:

@@ -1,6 +1,5 @@
 """A model against a committed sketch of itself, for the pytest fixture."""
 
-import copy
 import tempfile
 from collections.abc import Callable, Mapping
 from dataclasses import replace
@@ -11,7 +10,7 @@ import torch
 from torch import nn
 
 from gradproof._compare import compare
-from gradproof._engine import arguments, private, sites
+from gradproof._engine import arguments, sites
 from gradproof._engine.guard import Guard
 from gradproof._engine.subject import Subject
 from gradproof._report import Draft, Finding, GradproofError, Kind, Report
@@ -57,7 +56,8 @@ def check(
         if not changes:
             return report, None
         try:
-            twin = _as_it_was(model, changes)
+            old = {site: {key: value for key, (value, _) in keys.items()} for site, keys in changes.items()}
+            twin = sites.with_settings(model, old)
             _sketch(fresh, twin, inputs, loss)
             findings = _effects(twin, model, inputs, loss) if _is_as_close(diff(path, fresh), report) else []
         except Exception:  # copying raises whatever the model holds, and its code may refuse the old settings
@@ -79,16 +79,6 @@ def _changes(path: Path, fresh: Path) -> Changes:
         if site in old and old[site].type == now.type
     }
     return {site: keys for site, keys in found.items() if keys}
-
-
-def _as_it_was(model: nn.Module, changes: Changes) -> nn.Module:
-    """A copy with the snapshot's settings."""
-    twin = copy.deepcopy(model)
-    modules = sites.Sites({"": twin}).modules()
-    for site, keys in changes.items():
-        for key, (value, _) in keys.items():
-            vars(private.unwrapped(modules[site]))[key] = tuple(value) if isinstance(value, list) else value
-    return twin
 
 
 def _is_as_close(twin: Report, model: Report) -> bool:

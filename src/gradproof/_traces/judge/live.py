@@ -1,6 +1,5 @@
 """A live reference against a full trace: every site is run again in exact arithmetic, on the inputs that it had."""
 
-import copy
 from dataclasses import replace
 from typing import Any
 
@@ -11,7 +10,7 @@ from gradproof._compare import compare, sides, stored
 from gradproof._compare.accuracy import Loss
 from gradproof._compare.draws import Draws
 from gradproof._compare.names import NameMap
-from gradproof._engine import causes, measures, private, sites
+from gradproof._engine import causes, measures, sites
 from gradproof._engine.guard import Guard
 from gradproof._engine.options import Options
 from gradproof._engine.recording import wider_options
@@ -230,15 +229,12 @@ class _Trial:
                 key for key in sites.differing(ours.settings, theirs.settings) if key not in ("inplace", "training")
             ]
             if ours.type == theirs.type and keys:
-                changes[pair.reference.path] = {key: _restored(theirs.settings[key]) for key in keys}
+                changes[pair.reference.path] = {key: theirs.settings[key] for key in keys}
         if not changes or self._history.settings_tried:
             return None
         self._history.settings_tried = True
         try:
-            twin = copy.deepcopy(self._model, {id(t): t for t in mirror.tensors_of(self._model).values()})
-            modules = sites.Sites({"": twin}).modules()
-            for path, settings in changes.items():
-                vars(private.unwrapped(modules[path])).update(settings)
+            twin = sites.with_settings(self._model, changes)
             report = compare(self._model, twin, *self._inputs, backward=False)
         except (GradproofError, TypeError, RuntimeError):
             return None  # the reference's code does not run with those settings
@@ -248,7 +244,3 @@ class _Trial:
         pair = next(pair for pair in pairs if pair.reference.site == found.site)
         evidence = {key: value for key, value in found.evidence.items() if key != "sites"}
         return scene.finding(Kind(found.kind), found.message, "forward", pair, evidence=evidence)
-
-
-def _restored(setting: Any) -> Any:
-    return tuple(setting) if isinstance(setting, list) else setting

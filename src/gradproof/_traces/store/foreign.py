@@ -3,7 +3,6 @@
 import functools
 import os
 import re
-import warnings
 import zipfile
 from collections.abc import Callable
 from pathlib import Path
@@ -14,7 +13,7 @@ import safetensors
 import torch
 from torch import Tensor
 
-from gradproof._engine import memory, private
+from gradproof._engine import memory, pickles, private
 from gradproof._report import GradproofError
 from gradproof._traces.store import folder, layout
 from gradproof._traces.store.steps import Call, MicroBatch, Port, Step, Value
@@ -157,9 +156,7 @@ def _from_numpy(file: Any, key: str) -> Tensor:
 
 def _load(path: Path) -> Any:
     try:
-        with torch.serialization.safe_globals([(_OlmoOutput, "olmo.model.OLMoOutput")]), warnings.catch_warnings():
-            warnings.simplefilter("ignore")
-            return torch.load(path, map_location="cpu", weights_only=True)
+        return pickles.load(path, [(_OlmoOutput, "olmo.model.OLMoOutput")])
     except Exception as error:  # the unpickler raises whatever the bytes lead it to
         raise folder.damaged(
             path, "it is cut short, or holds objects other than tensors, which are never loaded"
