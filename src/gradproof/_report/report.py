@@ -161,12 +161,12 @@ class Draft:
     findings: list[Finding] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
     doubts: list[str] = field(default_factory=list)
-    accepted: list[str] = field(default_factory=list)
     resolutions: list[float] = field(default_factory=list)
     sites: list[dict[str, Any]] = field(default_factory=list)
     drift: list[dict[str, Any]] = field(default_factory=list)
     ties: list[dict[str, Any]] = field(default_factory=list)
     grid: list[dict[str, Any]] = field(default_factory=list)
+    accepted: list[str] = field(default_factory=list)
 
     def note(self, text: str) -> None:
         """Add something worth knowing, once."""

@@ -117,7 +117,7 @@ def _conflict(slots: list[Slot], saved: list[Tensor]) -> tuple[Slot, str] | None
     start, size = min(each.start for each in places), places[0].itemsize  # load them all into a scratch copy
     scratch = torch.zeros((max(each.stop for each in places) - start) // size, dtype=saved[0].dtype)
     views = [
-        scratch.as_strided(e.shape, [step // size for step in e.strides], (e.start - start) // size) for e in extents
+        scratch.as_strided(e.shape, [step // size for step in e.strides], (e.start - start) // size) for e in places
     ]
     for index, (slot, view, value) in enumerate(zip(slots, views, saved, strict=True)):
         replay.overwrite(view, value)
