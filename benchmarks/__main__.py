@@ -1,17 +1,14 @@
 """The whole scoreboard: `python -m benchmarks`. Each table comes from a fresh process, and the misses come last."""
 
+import os
 import subprocess
 import sys
 import time
 
 from benchmarks import aims
 
-TABLES = {
-    "Finding wrong gradients": ["detection"],
+TIMED = {
     "Cost of a gradient check": ["cost"],
-    "PyTorch's operator database": ["op_database", "healthy"],
-    "The same, with planted faults": ["op_database", "planted"],
-    "Architectures from transformers": ["architectures"],
     "Sweeping an operator": ["sweeps"],
     "Embedding bag": ["embedding_bag"],
     "Comparing two models": ["comparison"],
@@ -20,14 +17,22 @@ TABLES = {
     "Explaining": ["explanation"],
     "Starting the command": ["startup"],
 }
+COUNTED = {
+    "Finding wrong gradients": ["detection"],
+    "PyTorch's operator database": ["op_database", "healthy"],
+    "The same, with planted faults": ["op_database", "planted"],
+    "Architectures from transformers": ["architectures"],
+}
+"""These get one thread: their tensors are small, and their sums then have the same order on any number of cores."""
 
 
 def main():
     failed, misses = [], []
-    for title, (module, *words) in TABLES.items():
+    for title, (module, *words) in (TIMED | COUNTED).items():
         print(f"\n## {title}\n", flush=True)
         command, start = [sys.executable, "-u", "-m", f"benchmarks.{module}", *words], time.perf_counter()
-        with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as process:
+        environment = os.environ | ({"OMP_NUM_THREADS": "1"} if title in COUNTED else {})
+        with subprocess.Popen(command, stdout=subprocess.PIPE, text=True, env=environment) as process:
             for line in process.stdout:
                 print(line, end="", flush=True)
                 if line.startswith(aims.PREFIX):
