@@ -18,7 +18,7 @@ import gradproof as gp
 from benchmarks import aims
 from tests.cases import parallel
 
-ROUNDS, ROWS = 7, 4
+ROUNDS, ROWS = 21, 4
 SIZES = {"VOCABULARY": 4096, "WIDTH": 512, "HEAD": 64, "LENGTH": 128}
 LAYOUTS = {"DDP": "ddp", "FSDP2": "fsdp", "tensor parallel": "tp"}
 

@@ -177,3 +177,21 @@ def test_one_element_behind_masked_attention():
     args = tuple(randn(2, 4, 64, 64, seed=seed) for seed in range(3))
     passes(gp.check_gradients(attention(1.0), args))
     assert only_finding(gp.check_gradients(attention(factor), args)).evidence["index"] == [1, 2, 3, 4]
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_a_fault_that_shows_only_while_the_labels_keep_their_values(seed):
+    x, labels = randn(6, 5, seed=seed), randn(6, 5, seed=9).detach().sign()
+    x.data[2, 3], labels[2, 3] = -2.0, 1.0
+    factors = torch.ones(6, 5)
+    spoiled = custom(torch.clone, lambda x, g: g * factors)
+
+    def check():
+        def loss(x, labels):
+            return torch.nn.functional.hinge_embedding_loss(spoiled(x), labels, reduction="none")
+
+        return gp.check_gradients(loss, (x, labels.requires_grad_()), seed=seed)
+
+    assert check().verdict == "pass"
+    factors[2, 3] = 2
+    assert only_finding(check()).evidence["index"] == [2, 3]

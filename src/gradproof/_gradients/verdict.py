@@ -103,6 +103,11 @@ def _at_random(shadow: Shadow, point: Point, generator: torch.Generator) -> Verd
         if alone.outcome == "differs" and _smooth(shadow, alone, generator, _TRIALS):
             return Verdict(alone, alone.resolution)
         trusted = alone.outcome == "agrees"
+    reached = [source for source in shadow.sources if source.gradient is not None]
+    if trusted and 0 < len(reached) < len(shadow.sources):  # such as labels, beside which lies another function
+        alone = climb(shadow, point, directions.balanced(shadow, point, generator, reached))
+        if alone.outcome == "differs" and _smooth(shadow, alone, generator, _TRIALS):
+            return Verdict(alone, alone.resolution)
     if trusted:
         along = climb(shadow, point, directions.along_ties(shadow, point, generator))
         if along.outcome == "differs" and _smooth(shadow, along, generator, _TRIALS, ties=True):
