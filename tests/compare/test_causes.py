@@ -423,3 +423,30 @@ def test_a_weights_own_fault_shows_beside_an_allowed_difference(fault, dtype):
     else:
         candidate[4].weight = copy.deepcopy(candidate[0].weight)
     assert "0.weight" in only_finding(gp.compare(reference, candidate, x, allow=["1"]), "different-gradient").names
+
+
+class ZeroesInPlace(nn.Module):
+    """The first layer's output is a view, so after the write its gradient goes past it, to the view's base."""
+
+    def __init__(self):
+        super().__init__()
+        self.first, self.later = nn.Linear(8, 8), Apply(torch.tanh)
+
+    def forward(self, x):
+        x = self.first(x)
+        x[:, -1] = 0
+        return x + self.later(x)
+
+
+@pytest.mark.parametrize(
+    ("fault", "phase"), [(lambda x: 1.01 * x.tanh(), "forward"), (lambda x: scaled(1.01)(x).tanh(), "backward")]
+)
+def test_a_site_whose_output_is_changed_in_place_inherits_no_fault_and_keeps_its_own(fault, phase):
+    reference, x = ZeroesInPlace(), randn(4, 5, 8)
+    candidate = copy.deepcopy(reference)
+    candidate.later = Apply(fault)
+    assert places(gp.compare(reference, candidate, x)) == [("later", phase)]
+    passes(gp.compare(reference, candidate, x, allow=["later"]))
+    candidate = copy.deepcopy(reference)
+    candidate.first.forward = lambda x: nn.Linear.forward(candidate.first, scaled(1.01)(x))
+    assert places(gp.compare(reference, candidate, x)) == [("first", "backward")]

@@ -78,11 +78,13 @@ class Located(NamedTuple):
 
     Attributes:
         faults: The innermost pairs with a wrong gradient, in the order of the backward.
+        unjudged: Pairs whose gradient is wrong, but which may have inherited that from a later one.
         agreed: The parts of gradients, on both tapes, that are equal in the two models.
         totals: The candidate's whole gradient of each weight and input.
     """
 
     faults: list[Fault]
+    unjudged: list[Pair]
     agreed: set[Mark]
     totals: dict[Mark, Tensor]
 
@@ -135,7 +137,22 @@ def locate(search: Search, graphs: dict[Role, Graph], found: dict[Pair, Flow], e
     for pair in setting.root.walk():
         if (write := _overwrites(search, graphs, pair)) is not None:
             troubles[pair].insert(0, Fault(pair, "", math.inf, overwrite=write))
-    return Located(_innermost(search, graphs, troubles, explained), agreed, totals)
+    faults = _innermost(search, graphs, troubles, explained)
+    # The gradient of a view that is changed in place goes past it, so nothing puts it right there.
+    last = max((pair.candidate.span.start for pair in [*explained, *(fault.pair for fault in faults)]), default=-1)
+    unjudged = [
+        fault.pair
+        for fault in faults
+        if _bypassed(fault.pair, found) and fault.pair.candidate.span.stop <= last and not fault.overwrite
+    ]
+    return Located([fault for fault in faults if fault.pair not in unjudged], unjudged, agreed, totals)
+
+
+def _bypassed(pair: Pair, found: dict[Pair, Flow]) -> bool:
+    """Whether a gradient reached a pair, but not through its outputs."""
+    flow = found.get(pair)
+    written = any(link.reference.mark.ref.buffer.written for link in pair.outputs)
+    return flow is not None and written and not (flow.arrivals or flow.cut)
 
 
 def _arrival_differs(troubles: dict[Pair, list[Fault]], found: dict[Pair, Flow], fault: Fault) -> None:

@@ -95,7 +95,11 @@ def _compare(
                 f"Checkpointing repeats a differing site, so the backward of {len(unseen)} sites was not judged."
             )
         located = backward.locate(search, graphs, flow, explained | unseen)
-        flow = {pair: each for pair, each in flow.items() if pair not in unseen}
+        for pair in located.unjudged:
+            draft.note(
+                f"The output of {pair.site} is changed in place before a difference, so its backward was not judged."
+            )
+        flow = {pair: each for pair, each in flow.items() if pair not in unseen and pair not in located.unjudged}
         found += [(fault.pair, wording.of_backward(setting, graphs, fault)) for fault in located.faults]
         if found or explained or search.excused:
             differing = totals.beyond_parts(setting, graphs, search.expected, located)
