@@ -51,7 +51,7 @@ def test_numpy_as_a_reference_without_a_backward():
 
 
 @pytest.mark.parametrize("rows", [1, 3])
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("dtype", [torch.float32, pytest.param(torch.bfloat16, marks=pytest.mark.heavy)])  # ml_dtypes
 def test_a_result_is_a_copy_that_may_be_changed(dtype, rows):
     def backwards(x):
         view = x[::-1]
