@@ -1,10 +1,16 @@
-"""The pytest plugin. It imports no torch, so a test run that does not use gradproof starts as fast as before."""
+"""The pytest plugin.
+
+pytest loads it into every test run of an environment that has gradproof installed, so it must never break one. It
+imports nothing outside the standard library, and uses only what old releases of pytest and pluggy have too.
+"""
+
+from __future__ import annotations
 
 import hashlib
 import itertools
 import linecache
 import re
-from collections.abc import Callable, Generator
+from collections.abc import Callable
 from typing import Any
 
 import pytest
@@ -86,16 +92,14 @@ def pytest_terminal_summary(terminalreporter: Any) -> None:
             terminalreporter.line(line)
 
 
-@pytest.hookimpl(wrapper=True)
-def pytest_runtest_call() -> Generator[None, Any, Any]:
+@pytest.hookimpl(tryfirst=True)
+def pytest_runtest_makereport(call: pytest.CallInfo[None]) -> None:
     """Attach the whole report to a failed `assert`, of which pytest itself shows only a shortened line."""
-    try:
-        return (yield)
-    except AssertionError as error:
+    error = call.excinfo.value if call.excinfo is not None else None
+    if isinstance(error, AssertionError):
         for report in _asserted(error):
             if str(report) not in str(error):
                 error.add_note(f"\n{report}")
-        raise
 
 
 def _asserted(error: AssertionError) -> list[Report]:

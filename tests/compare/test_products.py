@@ -7,13 +7,14 @@ import torch
 from torch import nn
 
 import gradproof as gp
-from gradproof._engine import private, products
+from gradproof import _torch
+from gradproof._engine import products
 from tests.cases.tools import Apply, mlp, only_finding, passes, randn, scaled
 
 
 @pytest.fixture(autouse=True)
 def slow_cpu(monkeypatch):
-    monkeypatch.setattr(private, "cpu_multiplies", lambda dtype: False)
+    monkeypatch.setattr(_torch, "cpu_multiplies", lambda dtype: False)
     monkeypatch.setattr(products, "_LARGE", 1)
 
 

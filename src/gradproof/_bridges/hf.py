@@ -61,8 +61,7 @@ def text_inputs(model: Any, tokenizer: Any, texts: list[str]) -> list[tuple[dict
     accepted = inspect.signature(model.forward).parameters
     if "input_ids" not in accepted:
         raise GradproofError(f"{type(model).__name__} does not take text. Use gp.explain on its own kind of input.")
-    limits = tokenizer.model_max_length, getattr(model.config.get_text_config(), "max_position_embeddings", None)
-    longest = min(limit for limit in (*limits, 4096) if limit)
+    longest = _shortest(4096, tokenizer.model_max_length, _positions(model.config))
     start = getattr(model.config, "decoder_start_token_id", None) if model.config.is_encoder_decoder else None
     found = []
     for text in texts:
@@ -72,6 +71,15 @@ def text_inputs(model: Any, tokenizer: Any, texts: list[str]) -> list[tuple[dict
             inputs["decoder_input_ids"] = [start]
         found.append((inputs, len(encoded["input_ids"]) == longest))
     return found
+
+
+def _positions(config: Any) -> int | None:
+    return getattr(config.get_text_config(), "max_position_embeddings", None)
+
+
+def _shortest(*limits: int | None) -> int:
+    """The tightest limit on a length. A model without one says None, 0 or, as XLNet does, -1."""
+    return min(limit for limit in limits if limit is not None and limit > 0)
 
 
 def _inputs(transformers: Any, name: str, model: Any) -> dict[str, Any]:
@@ -109,7 +117,7 @@ def _inputs(transformers: Any, name: str, model: Any) -> dict[str, Any]:
 def _text(transformers: Any, name: str, config: Any, generator: torch.Generator) -> dict[str, Tensor]:
     """Two sentences, cut to equal length; random tokens for a model that comes without a tokenizer."""
     text = config.get_text_config()
-    longest = min(32, getattr(text, "max_position_embeddings", None) or 32)
+    longest = _shortest(32, _positions(config))
     try:
         rows = transformers.AutoTokenizer.from_pretrained(name, trust_remote_code=False)(_TEXTS)["input_ids"]
     except Exception:

@@ -1,6 +1,7 @@
 """What a Hugging Face model says about itself: its ties and its tokens. Other models say nothing."""
 
 import functools
+import re
 import sys
 from typing import Any, NamedTuple
 
@@ -22,10 +23,53 @@ def is_pretrained(module: nn.Module) -> bool:
 
 def declared_ties(model: Any) -> Declared:
     """Its configuration's ties. Loading drops one for which the checkpoint has two values, as flan-t5's does."""
+    if not hasattr(model, "get_expanded_tied_weights_keys"):
+        return _declared_before_5(model)
     configured = model.get_expanded_tied_weights_keys(all_submodels=True)
     loaded = getattr(model, "all_tied_weights_keys", configured)
     required = [[source, target] for target, source in configured.items() if target in loaded]
     return Declared(required, [[source, target] for target, source in [*configured.items(), *loaded.items()]])
+
+
+def _declared_before_5(model: Any) -> Declared:
+    """transformers 4 names only the weight that is tied to another, so that other has to be found."""
+    weights = dict(model.named_parameters(remove_duplicate=False))
+    heads = _heads(model)
+    declared = Declared([], [])
+    for target in _tied_targets(model, weights) | heads.keys():
+        if target in heads and heads[target] is None:
+            continue  # the class lists its head even where the configuration unties it
+        sharers = [name for name, weight in weights.items() if weight is weights[target] and name != target]
+        declared.allowed.extend([source, target] for source in sharers)
+        # A head's bias is held by the module around the head too, as in BERT.
+        source = heads.get(target) or re.sub(r"[^.]+\.bias$", "bias", target)
+        if not sharers and source != target and source in weights:
+            declared.required.append([source, target])
+    return Declared(sorted(declared.required), sorted(declared.allowed + declared.required))
+
+
+def _tied_targets(model: nn.Module, weights: dict[str, nn.Parameter]) -> set[str]:
+    """The weights that some module lists as tied. Its list holds regular expressions."""
+    found = set()
+    for path, module in model.named_modules():
+        prefix = f"{path}." if path else ""
+        for attribute in ("_tied_weights_keys", "_dynamic_tied_weights_keys"):
+            for pattern in getattr(module, attribute, None) or ():
+                found |= {name for name in weights if name.startswith(prefix) and re.search(pattern, name)}
+    return found
+
+
+def _heads(model: nn.Module) -> dict[str, str | None]:
+    """The name of each output embedding's weight, with that of the input embedding if the two are to be tied."""
+    paths = {module: path for path, module in model.named_modules()}
+    found: dict[str, str | None] = {}
+    parts: list[Any] = list(filter(is_pretrained, model.modules()))
+    for part in parts:
+        head = part.get_output_embeddings()
+        if head in paths and isinstance(getattr(head, "weight", None), nn.Parameter):
+            tied = part.config.get_text_config(decoder=True).tie_word_embeddings and not part.config.torchscript
+            found[f"{paths[head]}.weight"] = f"{paths[part.get_input_embeddings()]}.weight" if tied else None
+    return found
 
 
 def tokenizer_of(model: Any) -> Any:

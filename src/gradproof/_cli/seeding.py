@@ -10,7 +10,6 @@ import numpy as np
 import torch
 
 from gradproof._cli import imports
-from gradproof._engine import private
 from gradproof._engine.guard import Guard
 
 _left_by_import: weakref.WeakKeyDictionary[ModuleType, tuple[Any, Any, Any]] = weakref.WeakKeyDictionary()
@@ -27,17 +26,13 @@ def ready_to_call(name: str, forms: str, seed: int) -> Any:
 
     A file that seeds torch itself keeps the state that its import left, as it would in a script.
     """
-    original, own = torch.cuda.manual_seed_all, []
-
-    def manual_seed_all(seed: int) -> None:
-        own.append(seed)
-        original(seed)
-
-    # `torch.manual_seed` calls this one, and is itself replaced when a file imports the compiler.
-    with private.patched(torch.cuda, "manual_seed_all", manual_seed_all):
-        found = imports.attribute(name, forms)
+    # The CPU's generator reads only the low bits of its seed, so this changes no draw. But a file that seeds torch
+    # then changes `initial_seed`, even if it picks the very same seed.
+    marked = seed | 2**63
+    torch.default_generator.manual_seed(marked)
+    found = imports.attribute(name, forms)
     module = sys.modules.get(getattr(found, "__module__", ""), sys.modules[__name__])
-    if own or torch.initial_seed() != seed % 2**64:
+    if torch.initial_seed() != marked:
         _left_by_import[module] = torch.get_rng_state(), np.random.get_state(), random.getstate()
     elif module in _left_by_import:
         of_torch, of_numpy, of_python = _left_by_import[module]

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from gradproof._engine import measures
-from gradproof._engine.private import Schema
+from gradproof._torch import Schema
 
 
 class Draws:

@@ -5,10 +5,11 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
+from gradproof import _torch
 from gradproof._compare import accuracy
 from gradproof._compare.shadows import gap
 from gradproof._compare.sides import Side
-from gradproof._engine import causes, measures, parts, private
+from gradproof._engine import causes, measures, parts
 from gradproof._engine.subject import Run, Subject
 from gradproof._engine.tape import Load, Mark
 from gradproof._report import Draft, Finding, Kind
@@ -27,7 +28,7 @@ def check(side: Side, exact: dict[Mark, Tensor], draft: Draft) -> list[Finding]:
     tensors += [(leaf.name, leaf.gradient, "backward") for leaf in recording.leaves]  # type: ignore[misc]
     rows = zip(tensors, real.outputs + real.gradients, eager.outputs + eager.gradients, strict=True)
     least = 1e-3 * max((measures.rms(g) for g in eager.gradients if g is not None), default=0.0)
-    compiled = [call for call in side.root.walk() if call.module is not None and private.is_compiled(call.module)]
+    compiled = [call for call in side.root.walk() if call.module is not None and _torch.is_compiled(call.module)]
     for (name, mark, phase), got, recorded in rows:
         if recorded is None or mark not in exact or (got is not None and not measures.distance(got, recorded)):
             continue
@@ -66,7 +67,7 @@ def check(side: Side, exact: dict[Mark, Tensor], draft: Draft) -> list[Finding]:
 def _all_recorded(side: Side) -> bool:
     """Whether a real run would only repeat the recorded operators, which is not worth its slow products."""
     opaque = any(isinstance(entry, Load) and not entry.random for entry in side.tape.entries)
-    return not (side.compiled or side.tape.reentrant or opaque or any(node.opaque for node in side.tape.nodes))
+    return not (side.tape.compiled or side.tape.reentrant or opaque or any(node.opaque for node in side.tape.nodes))
 
 
 def _unsteady(subject: Subject, first: Run, precision: torch.dtype) -> bool:
@@ -80,7 +81,7 @@ def _culprit(subject: Subject, sites: list[str]) -> str | None:
         return sites[0]
     gaps = {}
     for part in parts.split(subject, tuple(site if "#" in site else f"{site}#0" for site in sites)):
-        with torch.compiler.set_stance("force_eager"):
+        with _torch.eager():
             eager = part.run()
         real = part.run()
         pairs = zip(real.outputs + real.gradients, eager.outputs + eager.gradients, strict=True)

@@ -11,8 +11,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from gradproof import _torch
 from gradproof._compare.draws import Draws
-from gradproof._engine import call, measures, private, products, tree
+from gradproof._engine import call, measures, products, tree
 from gradproof._engine.calls import Call
 from gradproof._engine.options import Options
 from gradproof._engine.recording import Recording, record
@@ -31,14 +32,12 @@ class Side:
     Attributes:
         autocast: The device and dtype of an autocast region that it entered or ran in.
         redrawn: Its random draws were replaced, so a real run does not repeat this recording.
-        compiled: It called compiled code, which the recording ran eagerly.
     """
 
     subject: Subject
     recording: Recording
     autocast: Autocast | None
     redrawn: bool
-    compiled: bool
 
     @property
     def tape(self) -> Tape:
@@ -88,7 +87,7 @@ def adapted(inputs: Any, model: Any, other: Any, track: bool) -> Any:
             result = result.to(mine.device) if tensor.device == theirs.device else result
             if tensor.dtype == theirs.dtype != mine.dtype:
                 result = measures.cast(result, mine.dtype)
-        values = track and measures.is_float(tensor.dtype) and private.is_dense(tensor) and measures.peak(tensor) < 1e4
+        values = track and measures.is_float(tensor.dtype) and _torch.is_dense(tensor) and measures.peak(tensor) < 1e4
         return result.requires_grad_(tensor.requires_grad or values)
 
     return tree.snapshot(inputs, change)
@@ -98,7 +97,7 @@ def share_seeds(reference: Subject, candidate: Subject) -> None:
     """Choose the outputs that both have, and one incoming gradient for each that every dtype holds exactly."""
     found = []
     for subject in (reference, candidate):
-        with torch.compiler.set_stance("force_eager"), products.widening():
+        with _torch.eager(), products.widening():
             subject.reset()
             try:
                 result = subject.call()
@@ -139,11 +138,11 @@ def share_seeds(reference: Subject, candidate: Subject) -> None:
 def recorded(subject: Subject, draws: Draws, options: Options = OPTIONS) -> Side:
     """Record one model."""
     draws.restart()
-    with _autocasts() as regions, private.compiled_calls() as compiled:
+    with _autocasts() as regions:
         recording = record(subject, replace(options, draws=draws))
     subject.accumulate = recording.tape.reentrant
     autocast = max(regions, key=lambda region: measures.eps(region[1]), default=None)
-    return Side(subject, recording, autocast, draws.changed, bool(compiled))
+    return Side(subject, recording, autocast, draws.changed)
 
 
 def honest(
@@ -165,7 +164,7 @@ def honest(
     casts = []
     for _, tensor in source.named():
         usual = wanted if wanted is not None and tensor.dtype == own else tensor.dtype
-        if tensor.is_floating_point() and tensor.is_leaf and private.is_dense(tensor):
+        if tensor.is_floating_point() and tensor.is_leaf and _torch.is_dense(tensor):
             usual = max(tensor.dtype, usual, key=measures.eps)
             casts.append((tensor, dtypes.get(id(tensor), usual), usual))
     autocast = autocast if reference.autocast is None else None
@@ -209,17 +208,6 @@ def no_fast_path() -> Iterator[None]:
 @contextmanager
 def _autocasts() -> Iterator[list[Autocast]]:
     """Collect the autocast regions that are open now or are entered meanwhile."""
-    regions: list[Autocast] = []
-    enter: Any = torch.autocast.__enter__
-
-    def look() -> None:
-        regions.extend((d, torch.get_autocast_dtype(d)) for d in ("cpu", "cuda") if torch.is_autocast_enabled(d))
-
-    def entered(context: Any) -> Any:
-        result = enter(context)
-        look()
-        return result
-
-    look()
-    with private.patched(torch.autocast, "__enter__", entered):
+    regions: list[Autocast] = list(_torch.autocast_dtypes().items())
+    with _torch.AUTOCAST_REGIONS.installed(lambda _: regions.extend(_torch.autocast_dtypes().items())):
         yield regions

@@ -7,9 +7,10 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor, nn
 
+from gradproof import _torch
 from gradproof._compare.pairs import ROLES, Pair, Role
 from gradproof._compare.sides import Side
-from gradproof._engine import causes, measures, private
+from gradproof._engine import causes, measures
 from gradproof._engine.tape import Buffer, Op, Ref, refs
 
 
@@ -239,8 +240,8 @@ def _on_tape(side: Side) -> dict[Buffer, list[Weight]]:
     buffers = {ref.buffer.key: ref.buffer for entry in side.tape.entries for ref in refs(entry) if ref.buffer.key}
     found: dict[Buffer, list[Weight]] = {}
     for name, tensor in side.subject.named():
-        if private.is_dense(tensor) and tensor.numel() and not nn.parameter.is_lazy(tensor):
-            buffer = buffers.get((private.storage_id(tensor.untyped_storage()), tensor.dtype.to_real()))
+        if _torch.is_dense(tensor) and tensor.numel() and not nn.parameter.is_lazy(tensor):
+            buffer = buffers.get((_torch.storage_id(tensor.untyped_storage()), tensor.dtype.to_real()))
             if buffer is not None:
                 ref = Ref(buffer, tensor.dtype, tuple(tensor.shape), tensor.stride(), int(tensor.storage_offset()))
                 found.setdefault(buffer, []).append(Weight(name, tensor, ref))

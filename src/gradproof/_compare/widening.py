@@ -10,9 +10,10 @@ from contextlib import contextmanager
 import torch
 from torch import Tensor
 
+from gradproof import _torch
 from gradproof._compare.pairs import ROLES
 from gradproof._compare.shadows import Setting
-from gradproof._engine import measures, private
+from gradproof._engine import measures
 
 
 @contextmanager
@@ -26,16 +27,16 @@ def widened(setting: Setting) -> Iterator[None]:
         for role in ROLES:
             edits = {(ref.buffer.key, ref.offset): change for ref, change in setting.weights.edits[role]}
             for _, tensor in setting.sides[role].subject.named():
-                if tensor.is_floating_point() and tensor.is_leaf and private.is_dense(tensor):
-                    key = private.storage_id(tensor.untyped_storage()), tensor.dtype
+                if tensor.is_floating_point() and tensor.is_leaf and _torch.is_dense(tensor):
+                    key = _torch.storage_id(tensor.untyped_storage()), tensor.dtype
                     change = edits.get((key, int(tensor.storage_offset())), tensor.dtype)
                     values = change.to(tensor.device) if isinstance(change, Tensor) else tensor.data.to(change)
                     tensor.grad, tensor.data = None, values.to(wide, copy=True)
-        with (
-            private.no_autocast(),
-            private.patched(torch.autocast, "__enter__", lambda context: context),
-            private.patched(torch.autocast, "__exit__", lambda context, *_: False),
-        ):
+        with _torch.no_autocast(), _torch.AUTOCAST_REGIONS.installed(_switch_off):
             yield
     finally:
         guard.reset()
+
+
+def _switch_off(device_type: str) -> None:
+    torch.set_autocast_enabled(device_type, False)

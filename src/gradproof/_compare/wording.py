@@ -7,12 +7,13 @@ from typing import Any
 
 from torch import nn
 
+from gradproof import _torch
 from gradproof._compare import backward, forward, weights
 from gradproof._compare.accuracy import Loss
 from gradproof._compare.flows import Graph
 from gradproof._compare.pairs import ROLES, Pair, Role
 from gradproof._compare.shadows import Setting, is_below
-from gradproof._engine import causes, frames, measures, private, sites
+from gradproof._engine import causes, frames, measures, sites
 from gradproof._engine.frames import Line
 from gradproof._engine.tape import Load, Op, Ref
 from gradproof._report import Finding, Kind
@@ -200,7 +201,7 @@ def _lowered(op: Op, setting: Setting) -> bool:
 
 
 def _definition(module: nn.Module | None) -> Line | None:
-    return None if module is None else frames.definition(private.unwrapped(module).forward)
+    return None if module is None else frames.definition(_torch.unwrapped(module).forward)
 
 
 def _gist(op: Op) -> tuple[Any, ...]:
@@ -214,9 +215,7 @@ def _gist(op: Op) -> tuple[Any, ...]:
 
 def _parting_line(pair: Pair, ops: dict[Role, list[Op]]) -> Line | None:
     """The candidate's first line that runs an operator which the reference does not run at that point."""
-    ours, theirs = (
-        [op for op in ops[role] if private.schema(op.func).name not in ("_to_copy", "clone")] for role in ROLES
-    )
+    ours, theirs = ([op for op in ops[role] if _torch.schema(op.func).name not in _torch.COPIES] for role in ROLES)
     for index, op in enumerate(theirs):
         if index >= len(ours) or _gist(op) != _gist(ours[index]):
             return op.place.line
@@ -238,7 +237,7 @@ def _differing(pair: Pair) -> dict[str, str]:
 def _modes(setting: Setting, pair: Pair) -> tuple[str, ...]:
     """Train and eval, where that is all that tells the modules apart, or only the one in train mode draws numbers."""
     modules = [module for role in ROLES if (module := pair.call(role).module) is not None]
-    training = [private.unwrapped(module).training for module in modules]
+    training = [_torch.unwrapped(module).training for module in modules]
     if len(set(training)) < 2:
         return ()
     entries = [[setting.sides[role].tape.entries[position] for position in pair.own(role)] for role in ROLES]

@@ -10,8 +10,9 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from gradproof import _torch
 from gradproof._conformance.cases import PLAIN
-from gradproof._engine import measures, private
+from gradproof._engine import measures
 from gradproof._engine.replay import overwrite
 
 GIVEN = "given"
@@ -33,7 +34,7 @@ _TAIL = 64
 
 def applies(tensor: Tensor, layout: str) -> bool:
     """Whether the layout differs from packed memory for this tensor."""
-    if not private.is_dense(tensor) or not tensor.numel():
+    if not _torch.is_dense(tensor) or not tensor.numel():
         return False
     strides, offset = _strides(tensor, layout)
     packed = _packed(tensor.shape, range(tensor.ndim))
@@ -51,7 +52,7 @@ def repeated(tensor: Tensor) -> Tensor:
 def arranged(tensor: Tensor, layout: str = PLAIN) -> Tensor:
     """A copy in a block of its own, outside any graph."""
     tensor = tensor.detach()
-    if not private.is_dense(tensor):
+    if not _torch.is_dense(tensor):
         return tensor.clone()
     strides, offset = _strides(tensor, layout)
     reach = 1 + sum(stride * (size - 1) for stride, size in zip(strides, tensor.shape, strict=True) if size)

@@ -8,16 +8,16 @@ from collections.abc import Mapping, Sequence
 import torch
 from torch import Tensor
 
-from gradproof._engine import measures, private
+from gradproof import _torch
+from gradproof._engine import measures
 from gradproof._engine.replay import Replay, Watch, overwrite
 from gradproof._engine.tape import Buffer, Op, Ref, Rounds, Tape
 
 _STEPS = frozenset(["round", "floor", "ceil", "trunc", "floor_divide", "fmod", "remainder", "frac"])
 _EXACT = _STEPS | frozenset(
     [
-        "clone",
+        *_torch.COPIES,
         "copy",
-        "_to_copy",
         "cat",
         "stack",
         "index",
@@ -58,7 +58,7 @@ _EXACT = _STEPS | frozenset(
         "max_pool2d_with_indices",
         "max_pool3d_with_indices",
         "nan_to_num",
-        "_unsafe_view",
+        _torch.UNSAFE_VIEW,
         "fill",
         "zero",
     ]
@@ -80,7 +80,7 @@ class Jitter:
 
     def __call__(self, value: Tensor, zeros: bool = False) -> Tensor:
         """The value with errors. With `zeros`, exact zeros move too, to either side of a kink."""
-        if not measures.is_float(value.dtype) or not private.is_dense(value):
+        if not measures.is_float(value.dtype) or not _torch.is_dense(value):
             return value
         pool, start = _pool(value.device), self._random.randrange(_POOL // 2)
         if start + value.numel() > _POOL:
@@ -131,7 +131,7 @@ class Noisy(Replay):
         return [r if ref is None else self._rounded(r, ref, role) for ref, r in zip(op.outs, results, strict=False)]
 
     def _rounded(self, value: Tensor, ref: Ref, role: str) -> Tensor:
-        if role == "inexact" and value.is_floating_point() and private.is_dense(value):
+        if role == "inexact" and value.is_floating_point() and _torch.is_dense(value):
             return torch.where(value.to(ref.dtype) == value, value, self._jitter(value))
         return self._jitter(value)
 
@@ -145,7 +145,7 @@ def roles(tape: Tape, sources: Sequence[Buffer], eps: float) -> dict[Op, str]:
     exact: it does so because their errors would pile up.
     """
     moving, found, rounds = set(sources), {}, Rounds()
-    ops = [(op, private.schema(op.func).name.removesuffix("_")) for op in tape.ops()]
+    ops = [(op, _torch.schema(op.func).name.removesuffix("_")) for op in tape.ops()]
     stepped = any(name in _STEPS for _, name in ops)  # an exact half must stay one, to show which way it is rounded
     for op, name in ops:
         floats = [ref for ref in op.results if measures.is_float(ref.dtype)]

@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 
+from gradproof import _torch
 from gradproof._conformance import findings, grid, jacobian
 from gradproof._conformance.bench import CRASH, Bench
 from gradproof._conformance.calling import evaluate, is_refusal, pull
@@ -140,7 +141,7 @@ def _adopt_gradients(bench: Bench, space: Sampled, truth: Truth, draft: Draft) -
         outputs = [t for _, t in evaluate(bench.kernel, truth.inputs.replaced(tensors), truth.written, "The kernel")]
     except call.SubjectError:
         return False
-    if not any(map(graph.is_custom, graph.reachable(outputs, 0))):
+    if not any(map(_torch.is_custom, graph.reachable(outputs, 0))):
         return False
     try:
         gradients = pull(outputs, truth.seeds, tensors)

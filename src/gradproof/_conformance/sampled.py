@@ -10,9 +10,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from gradproof import _torch
 from gradproof._conformance import resizing
 from gradproof._conformance.cases import Case, Inputs, Space
-from gradproof._engine import call, measures, private
+from gradproof._engine import call, measures
 
 _MOST_MEMBERS = 7
 
@@ -49,12 +50,12 @@ class Sampled(Space):
             self.sample.tensors(), self._along(case.sizes, None), self._along(starts, 0), strict=True
         ):
             tensor: Tensor | None = given.detach()
-            if private.is_dense(given) and (given.numel() or shape != list(given.shape)):
+            if _torch.is_dense(given) and (given.numel() or shape != list(given.shape)):
                 tensor = self._resized(given.detach().cpu(), shape, begins, case, generator)
             if (
                 tensor is not None
                 and case.draw
-                and private.is_dense(given)
+                and _torch.is_dense(given)
                 and given.ndim
                 and measures.is_float(given.dtype)
                 and not self.axes
@@ -102,7 +103,7 @@ def space_of(sample: Inputs, number: int, seed: int, reference: Callable[..., An
     space = Sampled(number=number, seed=seed, sizes={}, given=(lead,), sample=sample, fixed=_named(sample, reference))
     groups: dict[int, list[tuple[int, int]]] = {}
     for i, tensor in enumerate(tensors):
-        for dim, size in enumerate(tensor.shape if private.is_dense(tensor) else ()):
+        for dim, size in enumerate(tensor.shape if _torch.is_dense(tensor) else ()):
             if size > 1:
                 groups.setdefault(size, []).append((i, dim))
 

@@ -13,9 +13,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from gradproof import _torch
 from gradproof._conformance.cases import Inputs
 from gradproof._conformance.faults import Fault
-from gradproof._engine import frames, measures, private
+from gradproof._engine import frames, measures
 from gradproof._report import Kind
 
 MOST_ELEMENTS = 2**21
@@ -60,7 +61,7 @@ def write(
 ) -> str | None:
     """The script for inputs in their layouts. None if they are too large, or hold objects that have no literal."""
     tensors = [tensor for _, tensor in inputs.tensors()]
-    if sum(t.numel() for t in tensors + seeds) > MOST_ELEMENTS or not all(map(private.is_dense, tensors)):
+    if sum(t.numel() for t in tensors + seeds) > MOST_ELEMENTS or not all(map(_torch.is_dense, tensors)):
         return None
     names = {id(tensor): f"t{i}" for i, tensor in enumerate(tensors)}
     try:

@@ -8,17 +8,18 @@ from typing import Any
 
 from torch import Tensor
 
+from gradproof import _torch
 from gradproof._conformance import layouts
 from gradproof._conformance.calling import Results, evaluate, is_refusal, pull, same
 from gradproof._conformance.cases import PLAIN, SEEDS, Case, Inputs
 from gradproof._conformance.faults import Comparison, Fault, Outcome, Status
 from gradproof._conformance.truth import Truth
-from gradproof._engine import call, measures, memory, operators, private
+from gradproof._engine import call, measures, memory, operators
 from gradproof._engine.replay import overwrite
 from gradproof._report import Kind
 
 
-class _Poison(private.Mode):
+class _Poison(_torch.Mode):
     """Fills fresh memory, so that a kernel cannot find zeros or an earlier answer there."""
 
     def __init__(self, value: float) -> None:
@@ -27,7 +28,7 @@ class _Poison(private.Mode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs or {}))
-        if operators.is_uninitialised(private.schema(func)) and private.is_dense(result):
+        if operators.is_uninitialised(_torch.schema(func)) and _torch.is_dense(result):
             result.fill_(self._value if measures.is_float(result.dtype) else math.isnan(self._value))
         return result
 
@@ -132,11 +133,11 @@ class Trial:
     def _after(self, before: Inputs) -> Fault | None:
         tensors = laid_out(before.tensors(), self._case)
         first = self._call(tensors)
-        given = {private.storage_id(t.untyped_storage()) for t in tensors if private.is_dense(t)}
-        first = [t for t in first if private.is_dense(t) and private.storage_id(t.untyped_storage()) not in given]
+        given = {_torch.storage_id(t.untyped_storage()) for t in tensors if _torch.is_dense(t)}
+        first = [t for t in first if _torch.is_dense(t) and _torch.storage_id(t.untyped_storage()) not in given]
         kept = [output.detach().clone() for output in first]
         for tensor, (_, values) in zip(tensors, self._named, strict=True):
-            if private.is_dense(tensor):
+            if _torch.is_dense(tensor):
                 overwrite(tensor, values.detach())
         fault = self._forward(tensors)
         if fault is None and not all(map(same, first, kept)):
@@ -227,7 +228,7 @@ class Trial:
     def _memory(self) -> Iterator[None]:
         with ExitStack() as stack:
             if self._poison is not None:
-                stack.enter_context(private.eager())
+                stack.enter_context(_torch.eager_if_compiled())
                 stack.enter_context(_Poison(self._poison))
             yield
 
@@ -256,4 +257,4 @@ class Trial:
 
 
 def _prints(tensors: list[Tensor]) -> list[Any]:
-    return [(t.shape, memory.fingerprint(t.untyped_storage())) if private.is_dense(t) else None for t in tensors]
+    return [(t.shape, memory.fingerprint(t.untyped_storage())) if _torch.is_dense(t) else None for t in tensors]

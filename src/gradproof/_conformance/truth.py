@@ -9,10 +9,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from gradproof import _torch
 from gradproof._conformance import layouts, noise
 from gradproof._conformance.calling import Results, evaluate, pull, same
 from gradproof._conformance.cases import Inputs
-from gradproof._engine import call, exits, measures, private
+from gradproof._engine import call, measures
 from gradproof._engine.guard import Guard
 from gradproof._engine.options import Options
 from gradproof._engine.recording import Recording, record, wider_options
@@ -138,10 +139,10 @@ class Truth:
             left.append(measures.is_float(tensor.dtype))
             return tensor
 
-        with exits.watched(leaving):
+        with _torch.EXITS.installed(leaving):
             outputs = evaluate(self._reference, self._inputs.replaced(tensors), (), "The reference")
         self.written = [
-            i for i, tensor in enumerate(tensors) if private.version(tensor) or not same(tensor, before[i][1])
+            i for i, tensor in enumerate(tensors) if _torch.version(tensor) or not same(tensor, before[i][1])
         ]
         return outputs + [(before[i][0], tensors[i]) for i in self.written], any(left)
 

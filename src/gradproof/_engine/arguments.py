@@ -6,7 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from gradproof._engine import private, tree
+from gradproof import _torch
+from gradproof._engine import tree
 from gradproof._overrides import OVERRIDES
 from gradproof._report import GradproofError
 
@@ -99,5 +100,5 @@ def title(fn: Any) -> str:
     owner = getattr(fn, "__self__", None)
     if isinstance(owner, type):
         return owner.__name__
-    fn = private.unwrapped(fn) if isinstance(fn, nn.Module) else fn
+    fn = _torch.unwrapped(fn) if isinstance(fn, nn.Module) else fn
     return str(getattr(fn, "__name__", None) or type(fn).__name__)

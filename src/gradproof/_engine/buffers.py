@@ -3,7 +3,8 @@
 import torch
 from torch import Tensor
 
-from gradproof._engine import memory, private
+from gradproof import _torch
+from gradproof._engine import memory
 from gradproof._engine.guard import Guard
 from gradproof._engine.tape import Buffer, Ref
 
@@ -28,17 +29,17 @@ class Buffers:
 
     def __init__(self, guard: Guard) -> None:
         self._guard = guard
-        self._storages: dict[int, tuple[private.StorageWeakRef, dict[torch.dtype, Buffer]]] = {}
-        self._whole = private.WeakIdKeyDictionary()
+        self._storages: dict[int, tuple[_torch.StorageWeakRef, dict[torch.dtype, Buffer]]] = {}
+        self._whole = _torch.WeakIdKeyDictionary()
         self._prints: dict[Buffer, memory.Fingerprint | None] = {}
         self._credit: dict[Buffer, int] = {}
         self._exposed: set[Buffer] = set()
 
     def knows(self, tensor: Tensor) -> bool:
         """Whether the tensor's memory has been seen before."""
-        if not private.is_dense(tensor):
+        if not _torch.is_dense(tensor):
             return tensor in self._whole
-        return private.storage_id(tensor.untyped_storage()) in self._storages
+        return _torch.storage_id(tensor.untyped_storage()) in self._storages
 
     def ref(self, tensor: Tensor, *, made: bool = False, literal: bool = False) -> Ref:
         """Where a tensor is on the tape.
@@ -46,15 +47,15 @@ class Buffers:
         Memory that is new here counts as older than the run, and is guarded, unless an operator just `made` it or
         it is a `literal` that came from Python or NumPy.
         """
-        if not private.is_dense(tensor):
+        if not _torch.is_dense(tensor):
             if tensor not in self._whole:
                 initial = None if made else tensor.detach().clone()
                 self._whole[tensor] = Buffer(tensor.dtype, 0, tensor.device, initial=initial, whole=True)
             return Ref(self._whole[tensor], tensor.dtype, () if tensor.is_nested else tuple(tensor.shape))
         storage, dtype = tensor.untyped_storage(), tensor.dtype.to_real()
-        key = private.storage_id(storage)
+        key = _torch.storage_id(storage)
         if key not in self._storages:
-            self._storages[key] = private.StorageWeakRef(storage), {}
+            self._storages[key] = _torch.StorageWeakRef(storage), {}
         by_dtype, size = self._storages[key][1], storage.nbytes() // dtype.itemsize
         buffer = by_dtype.get(dtype)
         if buffer is None:

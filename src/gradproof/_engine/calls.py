@@ -6,7 +6,8 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from torch import Tensor, nn
 
-from gradproof._engine import private, tree
+from gradproof import _torch
+from gradproof._engine import tree
 from gradproof._engine.nested import Nested
 from gradproof._engine.tape import Edge, Mark
 
@@ -46,7 +47,7 @@ class Call(Nested):
     @property
     def type(self) -> str:
         """The name of the module's class."""
-        return "function" if self.module is None else type(private.unwrapped(self.module)).__name__
+        return "function" if self.module is None else type(_torch.unwrapped(self.module)).__name__
 
 
 class CallWatcher:
@@ -59,7 +60,7 @@ class CallWatcher:
 
     def around(self, site: str, module: nn.Module | None, run: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         """Make one call, and record it."""
-        if private.in_transform():
+        if _torch.in_transform():
             return run(*args, **kwargs)
         entries, parent = self._recorder.tape.entries, self._open
         call = Call(site, module, parent, self._ports(tree.tensors(args, "args") + tree.tensors(kwargs, "kwargs")))
@@ -81,7 +82,7 @@ class CallWatcher:
         with recorder.paused():
             recorder.flush()
             for name, tensor in tensors:
-                if private.is_dense(tensor) and tensor.numel():
+                if _torch.is_dense(tensor) and tensor.numel():
                     recorder.meet(tensor)
                     tracked = tensor.requires_grad and recorder.inside is None
                     if tracked:

@@ -3,24 +3,14 @@
 import linecache
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
-from gradproof._engine import frames, private
+from gradproof import _torch
+from gradproof._engine import frames
 from gradproof._engine.tape import Buffer, Cut, Node, Place, Tape
-
-_DOCUMENTED_FILES = {
-    "nn/utils/spectral_norm.py": "spectral_norm's power iteration",
-    "ao/quantization/observer.py": "a quantization observer",
-    "ao/quantization/fake_quantize.py": "fake quantization",
-}
-_DOCUMENTED_FUNCTIONS = {
-    "_power_method": "spectral_norm's power iteration",
-    "gumbel_softmax": "gumbel_softmax(hard=True)",
-    "_no_grad_embedding_renorm_": "an embedding's max_norm",
-}
 
 
 class _Alias(NamedTuple):
@@ -41,38 +31,30 @@ class CutWatcher:
         self._tape = tape
         self._place = place
         self._cuts: dict[tuple[str, Place], Cut] = {}
-        self._aliases = private.WeakIdKeyDictionary()
+        self._aliases = _torch.WeakIdKeyDictionary()
         self._no_grad: Place | None = None
         self._made_in: dict[Buffer, Node] = {}
         self._arguments: set[Buffer] = set()
 
-    def grad_mode(self, enabled: bool) -> None:
-        """Python code is about to switch gradients on or off."""
+    @contextmanager
+    def watching(self) -> Iterator[None]:
+        """Also see `no_grad`, `detach_()` and `nn.Parameter(tensor)`, which do not reach the dispatcher."""
+        with (
+            _torch.GRAD_MODE.installed(self._grad_mode_switched),
+            _torch.DETACH_IN_PLACE.installed(lambda tensor: self.viewed(tensor, [tensor], detach=True)),
+            _torch.NEW_PARAMETERS.installed(self._parameter_made),
+        ):
+            yield
+
+    def _grad_mode_switched(self, enabled: bool) -> None:
         if enabled:
             self._no_grad = None
         elif torch.is_grad_enabled():
             self._no_grad = self._place()
 
-    @contextmanager
-    def watching(self) -> Iterator[None]:
-        """Also see `detach_()` and `nn.Parameter(tensor)`, which do not reach the dispatcher."""
-        original, wrap = Tensor.detach_, nn.Parameter.__new__
-
-        def detach_(tensor: Tensor) -> Tensor:
-            self.viewed(tensor, [tensor], detach=True)
-            return original(tensor)
-
-        def parameter(cls: Any, data: Any = None, *args: Any, **kwargs: Any) -> Any:
-            result: Any = wrap(cls, data, *args, **kwargs)
-            if isinstance(data, Tensor) and data.requires_grad:
-                self._aliases[result] = _Alias(self._cut("nn.Parameter()", self._place(), keep=False), False)
-            return result
-
-        with (
-            private.patched(Tensor, "detach_", detach_),
-            private.patched(nn.Parameter, "__new__", staticmethod(parameter)),
-        ):
-            yield
+    def _parameter_made(self, data: Tensor, parameter: Tensor) -> None:
+        if data.requires_grad:
+            self._aliases[parameter] = _Alias(self._cut("nn.Parameter()", self._place(), keep=False), False)
 
     def enter(self, arguments: set[Buffer]) -> None:
         """A custom forward begins, whose backward answers for these buffers."""
@@ -83,7 +65,9 @@ class CutWatcher:
         alias = self._aliases.get(source)
         if source.requires_grad and (detach or self._switched_off()):
             cut = self._cut("detach" if detach else "no_grad", self._place(), keep=False)
-            alias = _Alias(cut, private.running_node() is not None)
+            alias = _Alias(cut, _torch.running_node() is not None)
+        elif alias is not None and detach and _torch.running_node() is not None:
+            alias = alias._replace(unpacked=True)  # autograd detaches an output to save it, and again to unpack it
         if alias is not None:
             for view in views:
                 self._aliases[view] = alias
@@ -99,10 +83,14 @@ class CutWatcher:
         elif torch.is_grad_enabled():
             self._aliases.pop(tensor, None)
 
+    def returned(self, tensor: Tensor) -> None:
+        """A custom forward returns this tensor, so it joins the graph even if it is a detached alias."""
+        self._aliases.pop(tensor, None)
+
     def read(self, tensor: Tensor, buffer: Buffer, inside: Node | None) -> Cut | None:
         """The cut that this read of a live tensor goes through, if any."""
-        running = private.running_node()
-        if running is not None and private.function_of(running) is None:
+        running = _torch.running_node()
+        if running is not None and _torch.function_of(running) is None:
             return None  # torch's own backward formulas account for the constants that they read
         alias: _Alias | None = self._aliases.get(tensor)
         if alias is not None and not (alias.unpacked and tensor.requires_grad):
@@ -146,7 +134,7 @@ class CutWatcher:
 
 def _documented() -> str | None:
     for file, function in frames.torch_callers():
-        feature = _DOCUMENTED_FILES.get(file) or _DOCUMENTED_FUNCTIONS.get(function)
+        feature = _torch.deliberate_cut(file, function)
         if feature:
             return feature
     return None

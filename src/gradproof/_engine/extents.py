@@ -7,7 +7,7 @@ from typing import NamedTuple, TypeVar
 import numpy as np
 from torch import Tensor, nn
 
-from gradproof._engine import private
+from gradproof import _torch
 
 T = TypeVar("T", bound=Hashable)
 
@@ -33,12 +33,12 @@ class Extent(NamedTuple):
 
 def extent(tensor: Tensor) -> Extent | None:
     """None for a tensor without plain memory. A DTensor has that of its own shard."""
-    tensor = private.local(tensor)
-    if nn.parameter.is_lazy(tensor) or not private.is_strided(tensor) or not tensor.numel():
+    tensor = _torch.local(tensor)
+    if nn.parameter.is_lazy(tensor) or not _torch.is_strided(tensor) or not tensor.numel():
         return None
     storage, size = tensor.untyped_storage(), tensor.element_size()
     address = 0 if tensor.is_meta else storage.data_ptr()  # also 0 for memory that a sharded model has freed
-    space = tensor.device if address else private.storage_id(storage)
+    space = tensor.device if address else _torch.storage_id(storage)
     strides = tuple(step * size if n > 1 else 0 for n, step in zip(tensor.shape, tensor.stride(), strict=True))
     return Extent(space, address + int(tensor.storage_offset()) * size, tuple(tensor.shape), strides, size)
 

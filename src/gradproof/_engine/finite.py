@@ -6,7 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from gradproof._engine import measures, operators, private
+from gradproof import _torch
+from gradproof._engine import measures, operators
 from gradproof._engine.recording import Recording
 from gradproof._engine.subject import Run, Subject
 from gradproof._engine.tape import Buffer, Load, Op, Tape, node_evidence
@@ -31,7 +32,7 @@ def output_finding(subject: Subject, traced: Recording, real: Run) -> Finding:
     origin, buffer = _origin(traced.tape, mark.ref.buffer, mark.position, 0)
     evidence = _element(name, real.outputs[index], lambda value: value.isnan() | value.isposinf())
     what = f"{'The ' + name if name.startswith('output') else 'T' + name[1:]} holds {_word(evidence)}"
-    given = [n for n, t in subject.named() if private.is_dense(t) and buffer.key == _key(t)] if origin is None else []
+    given = [n for n, t in subject.named() if _torch.is_dense(t) and buffer.key == _key(t)] if origin is None else []
     if given:
         message = f"{what}, which comes from {given[0]}."
         return Finding(kind=Kind.NON_FINITE_VALUE, message=message, names=(given[0],), phase="input", evidence=evidence)
@@ -64,7 +65,7 @@ def gradient_findings(traced: Recording, real: Run) -> list[Finding]:
         if origin is not None and origin.node is not None:
             evidence |= node_evidence([each.node for _, each in group if each and each.node])
             message += f" within {origin.node.name}"
-            selects = any(private.schema(op.func).name == "where" for op in tape.ops(range(origin.position)))
+            selects = any(_torch.schema(op.func).name == "where" for op in tape.ops(range(origin.position)))
             if selects and not origin.node.custom and _word(evidence) == "NaN":
                 message += ". torch.where does not keep NaN out of a gradient: make the input of that line safe instead"
         line = origin and (origin.place.line or (origin.node.defined_at if origin.node else None))
@@ -83,7 +84,7 @@ def gradient_findings(traced: Recording, real: Run) -> list[Finding]:
 
 
 def _key(tensor: Tensor) -> tuple[int, torch.dtype]:
-    return private.storage_id(tensor.untyped_storage()), tensor.dtype.to_real()
+    return _torch.storage_id(tensor.untyped_storage()), tensor.dtype.to_real()
 
 
 def _origin(tape: Tape, buffer: Buffer, before: int, earliest: int) -> tuple[Op | Load | None, Buffer]:
@@ -105,7 +106,7 @@ def _born(origin: Op | Load | None) -> str:
         return ", though not when the same code runs eagerly"
     if isinstance(origin, Load):
         return ", which an opaque kernel wrote or left unwritten"
-    info = private.schema(origin.func)
+    info = _torch.schema(origin.func)
     if operators.is_uninitialised(info):
         return f", which stands for memory from torch.{info.name} that was never written"
     return f", born in the operator {info.name}"

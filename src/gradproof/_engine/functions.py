@@ -1,15 +1,16 @@
 """Follows each `autograd.Function` through a recording: its span on the tape, its arguments and its results."""
 
-import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
-from torch.utils.checkpoint import CheckpointFunction
 
-from gradproof._engine import measures, private
+from gradproof import _torch
+from gradproof._engine import measures
 from gradproof._engine.tape import Node, Recall, flatten, substitute
+from gradproof._torch import FunctionCall
 
 if TYPE_CHECKING:
     from gradproof._engine.recorder import Recorder
@@ -30,12 +31,11 @@ def recall(function: Callable[..., Any], args: Any, kwargs: Any) -> Recall:
     return Recall(function, args, kwargs, (device, torch.get_autocast_dtype(device)) if cast else None)
 
 
-class FunctionWatcher:
-    """The part of the recorder that sits around `Function.apply`."""
+class FunctionWatcher(_torch.FunctionListener):
+    """The part of the recorder that sits around the forward of each Function."""
 
     def __init__(self, recorder: "Recorder") -> None:
         self._recorder = recorder
-        self._thread = threading.get_ident()
         self._operator: Recall | None = None
 
     def saw_operator(self, again: Recall | None) -> None:
@@ -44,66 +44,70 @@ class FunctionWatcher:
 
     def may_be_leaf(self, tensor: Tensor) -> bool:
         """False for the throwaway leaves of a graph that a kernel or a backward builds for itself."""
-        nested = self._recorder.inside is not None or private.running_node() is not None
+        nested = self._recorder.inside is not None or _torch.running_node() is not None
         return not nested or isinstance(tensor, torch.nn.Parameter)
 
-    def around(self, cls: Any, apply: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-        """Apply a Function, and record it if it makes a node."""
-        recorder = self._recorder
-        if threading.get_ident() != self._thread or private.in_transform() or recorder.inside is not None:
-            return apply(*args, **kwargs)
-        if cls is CheckpointFunction:
-            # Its inner graph exists only during the backward. The real run is held against this one later.
-            recorder.tape.reentrant = True
-            return args[0](*args[2:])
-        tracked = [arg for arg in args if isinstance(arg, Tensor) and arg.requires_grad]
-        if not recorder.in_forward:
-            dense = [tensor for tensor in tracked if private.is_dense(tensor) and recorder.knows(tensor)]
-            recorder.tape.recomputed += [recorder.mark(tensor, native=True) for tensor in dense]
-        if not (recorder.in_forward and tracked and torch.is_grad_enabled()):
-            return apply(*args, **kwargs)
+    def inline_checkpoint(self) -> bool:
+        """Its inner graph exists only during the backward. The real run is held against the inlined one later."""
+        if self._recorder.inside is not None:
+            return False
+        self._recorder.tape.reentrant = True
+        return True
 
-        node = self._enter(cls, args, kwargs, tracked)
+    def around_forward(self, call: FunctionCall) -> AbstractContextManager[None]:
+        """Record the call if it makes a node of the graph under check."""
+        recorder = self._recorder
+        if recorder.inside is not None:
+            return nullcontext()
+        if not recorder.in_forward:  # checkpointing runs it again
+            dense = [tensor for tensor in call.tracked if _torch.is_dense(tensor) and recorder.knows(tensor)]
+            recorder.tape.recomputed += [recorder.mark(tensor, native=True) for tensor in dense]
+            return nullcontext()
+        return self._recording(call) if call.makes_node else nullcontext()
+
+    @contextmanager
+    def _recording(self, call: FunctionCall) -> Iterator[None]:
+        recorder = self._recorder
+        node = self._enter(call)
         try:
-            result = apply(*args, **kwargs)
-            outputs = [output for output in flatten(result) if output.requires_grad]
+            yield
             with recorder.paused():
-                for tensor in flatten(result) + tracked:
+                for tensor in flatten(call.result) + call.tracked:  # the forward may have written through pointers
                     recorder.meet(tensor)
                     recorder.read(tensor, force=True)
         finally:
             recorder.inside = None
         with recorder.paused():
-            self._leave(cls, node, outputs)
-        return result
+            self._leave(call, node)
 
-    def _enter(self, cls: Any, args: Any, kwargs: Any, tracked: list[Tensor]) -> Node:
+    def _enter(self, call: FunctionCall) -> Node:
         recorder = self._recorder
         with recorder.paused():
             recorder.flush()
             place = recorder.place()
-            node = Node(f"{cls.__name__}Backward", place, custom=True, recall=recall(cls.apply, args, kwargs))
-            for tensor in tracked:
+            again = recall(call.function.apply, call.args, call.kwargs)
+            node = Node(f"{call.function.__name__}Backward", place, custom=True, recall=again)
+            for tensor in call.tracked:
                 recorder.meet(tensor)
                 recorder.note(tensor, place)
             start = len(recorder.tape.entries)
-            floats = [tensor for tensor in flatten(args) if measures.is_float(tensor.dtype)]
-            node.arguments = [recorder.mark(tensor, native=True) for tensor in floats if private.is_dense(tensor)]
-            recorder.cuts.enter({recorder.read(tensor).buffer for tensor in tracked})
+            floats = [tensor for tensor in flatten(call.args) if measures.is_float(tensor.dtype)]
+            node.arguments = [recorder.mark(tensor, native=True) for tensor in floats if _torch.is_dense(tensor)]
+            recorder.cuts.enter({recorder.read(tensor).buffer for tensor in call.tracked})
         node.forward = range(start, start)
         recorder.inside, self._operator = node, None
         return node
 
-    def _leave(self, cls: Any, node: Node, outputs: list[Tensor]) -> None:
+    def _leave(self, call: FunctionCall, node: Node) -> None:
         recorder = self._recorder
-        if cls.__name__.startswith("GeneratedBackwardFor_"):  # made by torch.library, and of no use without it
+        if call.wraps_library_operator:
             node.recall = self._operator
         fed = any(mark.ref.buffer.live for mark in node.arguments)
-        for output in outputs:
+        for output in call.outputs.values():
             buffer = recorder.read(output).buffer
             if fed and not buffer.live and buffer.initial is not None:
                 node.opaque = node.opaque or "a result that no torch operator made"
             buffer.live = buffer.live or fed
-            recorder.cuts.wrote(output, buffer, None)
-            recorder.graph.note(output, node.place, node=node)
+            recorder.cuts.returned(output)
+        recorder.graph.add_custom(call.node, node, call.outputs)
         node.forward = range(node.forward.start, len(recorder.tape.entries))

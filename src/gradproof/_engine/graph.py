@@ -7,16 +7,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from gradproof._engine import frames, private
+from gradproof import _torch
+from gradproof._engine import frames
 from gradproof._engine.options import Options
 from gradproof._engine.tape import Edge, Mark, Node, Op, Place, Tape
 
 TorchNode = torch.autograd.graph.Node
-
-
-def is_custom(node: TorchNode) -> bool:
-    """Whether the node's backward was written outside torch's own formulas, in Python or in C++."""
-    return private.function_of(node) is not None or "CppNode" in node.name()
 
 
 def reachable(outputs: Sequence[Tensor], first: int) -> list[TorchNode]:
@@ -25,11 +21,13 @@ def reachable(outputs: Sequence[Tensor], first: int) -> list[TorchNode]:
     todo = [output.grad_fn for output in outputs]
     while todo:
         node = todo.pop()
-        if node is None or node in found or hasattr(node, "variable") or private.node_number(node) < first:
+        if node is None or node in found or _torch.leaf_of(node) is not None:
+            continue
+        if _torch.node_number(node) < first:
             continue
         found[node] = None
         todo.extend(parent for parent, _ in node.next_functions)
-    return sorted(found, key=private.node_number)
+    return sorted(found, key=_torch.node_number)
 
 
 def leaves_behind(nodes: Sequence[TorchNode | None]) -> Iterator[Tensor]:
@@ -40,13 +38,8 @@ def leaves_behind(nodes: Sequence[TorchNode | None]) -> Iterator[Tensor]:
         if node is not None and node not in seen:
             seen.add(node)
             todo.extend(parent for parent, _ in node.next_functions)
-            if hasattr(node, "variable"):
-                yield node.variable
-
-
-def name_of(node: TorchNode) -> str:
-    """Such as "MulBackward0", without a C++ namespace."""
-    return node.name().replace("torch::autograd::", "")
+            if (leaf := _torch.leaf_of(node)) is not None:
+                yield leaf
 
 
 class Graph:
@@ -58,7 +51,7 @@ class Graph:
 
     def __init__(self, tape: Tape, mark: Callable[..., Mark]) -> None:
         self.leaves: dict[int, tuple[Tensor, Node]] = {}
-        self.first = private.last_node_number() + 1
+        self.first = _torch.last_node_number() + 1
         self._keep_all = False
         self._tape = tape
         self._mark = mark
@@ -67,7 +60,7 @@ class Graph:
 
     def running(self) -> Node | None:
         """The node whose backward, or one of whose hooks, is running."""
-        node = private.running_node()
+        node = _torch.running_node()
         return None if node is None else self._nodes.get(node)
 
     def add_leaf(self, tensor: Tensor) -> None:
@@ -78,13 +71,18 @@ class Graph:
             if tensor.grad_fn is not None:
                 self._old[tensor.grad_fn, tensor.output_nr] = node
 
-    def note(self, tensor: Tensor, place: Place, op: Op | None = None, node: Node | None = None) -> Node | None:
-        """Mark a tensor as the output of its node. `node` stands for that node, if it is new."""
+    def add_custom(self, source: TorchNode, node: Node, outputs: dict[int, Tensor]) -> None:
+        """Take in the node of a Function whose forward has just ended, before autograd attaches it to the outputs."""
+        self._nodes[source] = node
+        node.outputs = {number: self._mark(output) for number, output in outputs.items()}
+
+    def note(self, tensor: Tensor, place: Place, op: Op | None = None) -> Node | None:
+        """Mark a tensor as the output of its node."""
         source = tensor.grad_fn
-        if source is None or private.node_number(source) < self.first:
+        if source is None or _torch.node_number(source) < self.first:
             return None
         if source not in self._nodes:
-            self._nodes[source] = node or Node(name_of(source), place, custom=is_custom(source), op=op)
+            self._nodes[source] = Node(_torch.node_name(source), place, custom=_torch.is_custom(source), op=op)
         known = self._nodes[source]
         if tensor.output_nr not in known.outputs:
             known.outputs[tensor.output_nr] = self._mark(tensor)
@@ -99,24 +97,27 @@ class Graph:
     def close(self, outputs: Sequence[Tensor], hooks: ExitStack, options: Options) -> None:
         """Link the nodes behind `outputs`, and watch their gradients until `hooks` closes."""
         sources = reachable(outputs, self.first)
-        self._keep_all = options.gradients or (options.calls and any(map(is_custom, sources)))
+        self._keep_all = options.gradients or (options.calls and any(map(_torch.is_custom, sources)))
         for source in sources:
             if source not in self._nodes:
-                self._nodes[source] = Node(name_of(source), Place(("",), None), custom=is_custom(source))
+                self._nodes[source] = Node(
+                    _torch.node_name(source), Place(("",), None), custom=_torch.is_custom(source)
+                )
         for source in sources:
             node = self._nodes[source]
             node.inputs = [self._edge(parent, number) for parent, number in source.next_functions]
-            if (function := private.function_of(source)) is not None:
+            if (function := _torch.function_of(source)) is not None:
+                _torch.FUNCTIONS.require()  # only a graph with such a node depends on having seen its forward
                 node.defined_at = frames.definition(function.backward) or frames.definition(function.vjp)
-            hooks.callback(source.register_prehook(self._before(node, options.protect and node.custom)).remove)
-            hooks.callback(source.register_hook(self._after(node)).remove)
+            before = self._before(node, options.protect and node.custom)
+            hooks.enter_context(_torch.NODE_HOOKS.installed(_torch.NodeHooks(source, before, self._after(node))))
             self._tape.nodes.append(node)
 
     def _edge(self, source: Any, number: int) -> Edge | None:
         if source in self._nodes:
             return Edge(self._nodes[source], number)
-        if hasattr(source, "variable"):
-            return self.edge(source.variable)
+        if (leaf := _torch.leaf_of(source)) is not None:
+            return self.edge(leaf)
         return Edge(self._old[source, number], 0) if (source, number) in self._old else None
 
     def _marks(self, node: Node, grads: Sequence[Tensor | None]) -> dict[int, Mark]:
@@ -146,4 +147,4 @@ class Graph:
 
 def packed_copy(grad: Tensor | None) -> Tensor | None:
     """A contiguous copy that a backward may read and overwrite as it likes."""
-    return grad.clone(memory_format=torch.contiguous_format) if grad is not None and private.is_dense(grad) else grad
+    return grad.clone(memory_format=torch.contiguous_format) if grad is not None and _torch.is_dense(grad) else grad

@@ -12,14 +12,15 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from gradproof._engine import memory, private, tree
+from gradproof import _torch
+from gradproof._engine import memory, tree
 
 
 class Guard:
     """Remembers tensors, objects and random generators as they are first met, and puts them back.
 
     Use it as a context manager, and call `reset` before each run. `states` has the state that torch's generator
-    starts from on "cpu" or "cuda", in place of the seed. Without `weights` it is quick, for a model that
+    starts from on each type of device, in place of the seed. Without `weights` it is quick, for a model that
     only runs forward in eval mode: parameters and tables of hooks are not kept.
     """
 
@@ -27,15 +28,14 @@ class Guard:
         self._seed, self._states, self._weights = seed, states or {}, weights
         self._kept: dict[int, Any] = {}
         self._undo: list[Callable[[], None]] = []
-        self._storages: dict[int, tuple[private.StorageWeakRef, Tensor, memory.Fingerprint]] = {}
-        self._tensors = private.WeakIdKeyDictionary()
-        self._cuda: list[Tensor] | None = None
+        self._storages: dict[int, tuple[_torch.StorageWeakRef, Tensor, memory.Fingerprint]] = {}
+        self._tensors = _torch.WeakIdKeyDictionary()
+        self._accelerators: dict[torch.device, Tensor] = {}
 
     def __enter__(self) -> Self:
         for generator in (torch.default_generator, random, np.random):
             self.keep_generator(generator)
-        if torch.cuda.is_initialized():
-            self._cuda = torch.cuda.get_rng_state_all()
+        self._accelerators = _torch.accelerator_rng_states()
         return self
 
     def __exit__(self, kind: type | None, error: BaseException | None, trace: TracebackType | None) -> None:
@@ -53,13 +53,14 @@ class Guard:
     def reseed(self) -> None:
         """Make the global generators repeat their draws."""
         torch.default_generator.manual_seed(self._seed)
-        if self._cuda is not None:
-            torch.cuda.manual_seed_all(self._seed)
+        for kind in {device.type for device in self._accelerators}:
+            _torch.seed_accelerator(kind, self._seed)
         with contextlib.suppress(RuntimeError, TypeError):  # another release of torch may have another layout
             if "cpu" in self._states:
                 torch.set_rng_state(self._states["cpu"])
-            if "cuda" in self._states and self._cuda is not None:
-                torch.cuda.set_rng_state_all([self._states["cuda"]] * len(self._cuda))
+            for device in self._accelerators:
+                if device.type in self._states:
+                    _torch.set_rng_state(device, self._states[device.type])
         random.seed(self._seed)
         np.random.seed(self._seed % 2**32)
 
@@ -73,7 +74,8 @@ class Guard:
                 if id(part) not in self._kept:
                     self._kept[id(part)] = part
                     self._keep_contents(vars(part))
-                    self.keep([item for key, item in vars(part).items() if self._weights or "_hooks" not in key])
+                    kept = [item for key, item in vars(part).items() if self._weights or not _torch.is_hook_table(key)]
+                    self.keep(kept)
             elif not self.keep_generator(part):
                 self._keep_contents(part)
 
@@ -96,7 +98,7 @@ class Guard:
 
     def keep_tensor(self, tensor: Tensor) -> None:
         """Remember a tensor's bytes, which memory it points to, its flag and its gradient."""
-        if not private.is_dense(tensor) or nn.parameter.is_lazy(tensor):
+        if not _torch.is_dense(tensor) or nn.parameter.is_lazy(tensor):
             return
         self.keep_storage(tensor.untyped_storage())
         if tensor in self._tensors or not tensor.is_leaf:
@@ -108,7 +110,7 @@ class Guard:
             now = weak()
             if now is None:
                 return
-            if now.grad_fn is not None and private.view_base(now) is None:
+            if now.grad_fn is not None and _torch.view_base(now) is None:
                 now.detach_()  # an in-place operator drew it into a graph
             if now.dtype != data.dtype or now.shape != data.shape or not (now.is_set_to(data) or not now.numel()):
                 now.data = data
@@ -122,10 +124,10 @@ class Guard:
 
     def keep_storage(self, storage: torch.UntypedStorage) -> tuple[Tensor, memory.Fingerprint]:
         """Remember the bytes of a storage. Returns them, and their fingerprint."""
-        key = private.storage_id(storage)
+        key = _torch.storage_id(storage)
         if key not in self._storages:
             saved = memory.converted(memory.flat(storage, torch.uint8), torch.uint8)
-            self._storages[key] = private.StorageWeakRef(storage), saved, memory.fingerprint(storage)
+            self._storages[key] = _torch.StorageWeakRef(storage), saved, memory.fingerprint(storage)
         return self._storages[key][1:]
 
     def _keep_contents(self, value: Any) -> None:
@@ -154,17 +156,17 @@ class Guard:
 
     def _restore(self) -> None:
         # Newest first: where two entries cover the same state, the older one has the last word.
-        with private.unobserved():
+        with _torch.unobserved():
             for key, (weak, saved, print_) in reversed(list(self._storages.items())):
-                storage = private.revive(weak)
+                storage = _torch.revive(weak)
                 if storage is None:
                     del self._storages[key]
                 elif storage.nbytes() >= len(saved) and memory.fingerprint(storage) != print_:
                     memory.flat(storage, torch.uint8)[: len(saved)].copy_(saved)
             for undo in reversed(self._undo):
                 undo()
-        if self._cuda is not None:
-            torch.cuda.set_rng_state_all(self._cuda)
+        for device, state in self._accelerators.items():
+            _torch.set_rng_state(device, state)
         torch.clear_autocast_cache()
 
 

@@ -6,26 +6,20 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from gradproof import _torch
 from gradproof._engine import measures
-from gradproof._engine.private import Schema
 from gradproof._engine.tape import flatten
+from gradproof._torch import Schema
 
 MASK_LEVEL = -1e8
 """An added constant at or below this is a mask: no score survives beside it in float32."""
 
-_SAMPLERS = ("normal", "bernoulli", "binomial", "multinomial", "poisson", "_sample_dirichlet")
 _RUNNING_STATISTICS = ("running_mean", "running_var")
-_BOOLEAN_INDEXING = ("index", "index_put", "index_put_", "_index_put_impl_", "masked_scatter", "masked_scatter_")
 
 
 def is_uninitialised(info: Schema) -> bool:
     """Whether it returns memory that nothing has written."""
     return info.stock and info.name.removeprefix("new_").startswith("empty")
-
-
-def ignores_values(info: Schema) -> bool:
-    """Whether it takes only the shape, dtype and device from its tensors."""
-    return info.stock and (info.name.endswith("_like") or info.name.startswith(("new_", "_new_zeros")))
 
 
 def is_random(info: Schema, args: Any, kwargs: Any) -> bool:
@@ -39,9 +33,9 @@ def is_random(info: Schema, args: Any, kwargs: Any) -> bool:
 
 def drops_gradient(info: Schema, followed: bool) -> bool:
     """Whether this random operator sends no gradient to the parameters of its distribution."""
-    if info.name == "_standard_gamma":
+    if info.name == _torch.GAMMA_SAMPLER:
         return not followed
-    return info.name.removesuffix("_") in _SAMPLERS
+    return info.name.removesuffix("_") in _torch.SAMPLERS
 
 
 def running_statistics(info: Schema, args: Any, kwargs: Any) -> list[Tensor]:
@@ -53,7 +47,7 @@ def running_statistics(info: Schema, args: Any, kwargs: Any) -> list[Tensor]:
 
 def steering(info: Schema, tensors: list[Tensor]) -> list[int]:
     """Which of its tensors decide a shape. A replay must see these as the real run did."""
-    if info.name in _BOOLEAN_INDEXING:
+    if info.name in _torch.BOOLEAN_INDEXING:
         return [i for i, tensor in enumerate(tensors) if i and tensor.dtype == torch.bool]
     if "dynamic_output_shape" not in info.tags:
         return []
@@ -87,9 +81,9 @@ def softened_mask(info: Schema, tensors: list[Tensor], live: list[bool]) -> tupl
 
 def altered_gradient(info: Schema, args: Any, kwargs: Any) -> tuple[str, Callable[[Tensor], Tensor]] | None:
     """For an operator that alters the gradient of its first argument on purpose: the feature, and the alteration."""
-    if info.name in ("cholesky", "linalg_cholesky_ex", "_linalg_eigh"):
+    if info.name in _torch.ON_SYMMETRIC_MATRICES:
         return "a matrix that is taken to be symmetric", lambda change: (change + change.mH) / 2
-    if info.name not in ("embedding", "_embedding_bag"):
+    if info.name not in _torch.EMBEDDINGS:
         return None
     weight, indices = args[0], args[1].reshape(-1).long()
     padding = info.argument("padding_idx", args, kwargs) if info.name == "embedding" else None

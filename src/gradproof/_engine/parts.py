@@ -3,9 +3,9 @@
 from collections.abc import Iterator
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 
+from gradproof import _torch
 from gradproof._engine import measures, tree
 from gradproof._engine.subject import Subject
 from gradproof._report import GradproofError, closest
@@ -28,7 +28,7 @@ def split(subject: Subject, globs: tuple[str, ...]) -> Iterator[Subject]:
                 calls[site] = module, tree.snapshot((args, kwargs), copy)
 
     subject.guard.reset()
-    with torch.compiler.set_stance("force_eager"), sites.follow(on_call):
+    with _torch.eager(), sites.follow(on_call):
         subject.call()
     unmatched = [glob for glob in globs if not any(sites.matches(site, [glob]) for site in seen)]
     if unmatched:

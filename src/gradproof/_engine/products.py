@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from gradproof._engine import private
+from gradproof import _torch
 
 aten = torch.ops.aten
 
@@ -23,23 +23,23 @@ def is_slow(func: Any, args: Any) -> bool:
     """Whether this call is a large product that would take the fallback."""
     if func not in _PRODUCTS or args[-1].dtype not in _HALF or args[-1].ndim < 2:
         return False
-    plain = all(private.is_dense(t) and t.is_cpu and t.dtype == args[-1].dtype for t in args)
-    return plain and args[-2].numel() * args[-1].shape[-1] >= _LARGE and not private.cpu_multiplies(args[-1].dtype)
+    plain = all(_torch.is_dense(t) and t.is_cpu and t.dtype == args[-1].dtype for t in args)
+    return plain and args[-2].numel() * args[-1].shape[-1] >= _LARGE and not _torch.cpu_multiplies(args[-1].dtype)
 
 
 def widened(func: Any, args: Any, kwargs: Any) -> Tensor:
     """The result of a slow product."""
-    with private.no_autocast():
+    with _torch.no_autocast():
         result: Tensor = func(*(tensor.float() for tensor in args), **kwargs)
         return result.to(args[-1].dtype)
 
 
 def widening() -> AbstractContextManager[Any]:
     """A context in which slow products are widened. Compiled code must be switched off."""
-    return nullcontext() if all(map(private.cpu_multiplies, _HALF)) else _Widening()
+    return nullcontext() if all(map(_torch.cpu_multiplies, _HALF)) else _Widening()
 
 
-class _Widening(private.Mode):
+class _Widening(_torch.Mode):
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         return widened(func, args, kwargs) if is_slow(func, args) else func(*args, **kwargs)

@@ -9,7 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from gradproof._engine import buffers, exits, frames, measures, memory, operators, private, products
+from gradproof import _torch
+from gradproof._engine import buffers, frames, measures, memory, operators, products
 from gradproof._engine.cuts import CutWatcher
 from gradproof._engine.functions import FunctionWatcher, recall
 from gradproof._engine.graph import Graph
@@ -34,12 +35,24 @@ from gradproof._engine.tape import (
 
 aten = torch.ops.aten
 
+_NEEDED = (
+    _torch.OPERATORS,
+    _torch.NODE_HOOKS,
+    _torch.MODULE_CALLS,
+    _torch.GRAD_MODE,
+    _torch.DETACH_IN_PLACE,
+    _torch.NEW_PARAMETERS,
+    _torch.EXITS,
+)
 
-class Recorder(private.Mode):
+
+class Recorder(_torch.Mode):
     """Writes what runs under `recording()` to `tape`. Call `end_forward` between the forward and the backward."""
 
     def __init__(self, guard: Guard, sites: Sites, options: Options) -> None:
         super().__init__()
+        for interception in _NEEDED:  # now, so that no probe runs in the middle of a recording
+            interception.require()
         self.tape = Tape()
         self.graph = Graph(self.tape, self.mark)
         self.cuts = CutWatcher(self.tape, self.place)
@@ -51,7 +64,7 @@ class Recorder(private.Mode):
         self._pending: tuple[list[Tensor], Place, Op | None] | None = None
         self._unseen: dict[Any, tuple[str, Recall | None]] = {}
         self._natives: dict[Ref, Tensor] = {}
-        self._new_views = private.WeakIdKeyDictionary()
+        self._new_views = _torch.WeakIdKeyDictionary()
         self._made_at: dict[Any, Place] = {}
         self._hooks = ExitStack()
         self._busy = False
@@ -68,16 +81,15 @@ class Recorder(private.Mode):
             return tensor
 
         with ExitStack() as stack:
-            stack.enter_context(torch.compiler.set_stance("force_eager"))
+            stack.enter_context(_torch.eager())
             stack.enter_context(torch.autograd.set_multithreading_enabled(False))
             if self._options.plain:
-                stack.enter_context(private.plain_kernels())
-            stack.enter_context(private.around_functions(self.functions.around))
-            stack.enter_context(private.on_grad_mode(self.cuts.grad_mode))
-            stack.enter_context(exits.watched(escaped))
+                stack.enter_context(_torch.plain_kernels())
+            stack.enter_context(_torch.FUNCTIONS.installed_if_working(self.functions))
+            stack.enter_context(_torch.EXITS.installed(escaped))
             stack.enter_context(self.cuts.watching())
             stack.enter_context(self._hooks)
-            stack.enter_context(self)
+            stack.enter_context(_torch.OPERATORS.installed(self))
             yield
 
     @contextmanager
@@ -85,7 +97,7 @@ class Recorder(private.Mode):
         """Keep our own work off the tape."""
         before, self._busy = self._busy, True
         try:
-            with private.unobserved():
+            with _torch.unobserved():
                 yield
         finally:
             self._busy = before
@@ -135,9 +147,9 @@ class Recorder(private.Mode):
             self._opaque("memory that torch did not allocate")
         if buffer.key is None or not tensor.requires_grad or not self.in_forward or id(tensor) in self.graph.leaves:
             return
-        base = private.view_base(tensor)
+        base = _torch.view_base(tensor)
         root = base if base is not None and base.requires_grad else tensor
-        old = root.is_leaf or private.node_number(root.grad_fn) < self.graph.first
+        old = root.is_leaf or _torch.node_number(root.grad_fn) < self.graph.first
         if old and root not in self._new_views and not self.cuts.is_alias(root) and self.functions.may_be_leaf(root):
             buffer.live = True
             self.graph.add_leaf(root)
@@ -173,31 +185,35 @@ class Recorder(private.Mode):
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         tensors = flatten(args) + flatten(kwargs)
-        if any(map(private.is_wrapper, tensors)):
+        if any(map(_torch.is_wrapper, tensors)):
             return NotImplemented
         if self._busy:
             return func(*args, **kwargs)
         self._busy = True
         try:
             self.flush()
-            return self._dispatch(func, private.schema(func), args, kwargs, tensors)
+            return self._dispatch(func, _torch.schema(func), args, kwargs, tensors)
         finally:
             self._busy = False
 
-    def _dispatch(self, func: Any, info: private.Schema, args: Any, kwargs: Any, tensors: list[Tensor]) -> Any:
+    def _dispatch(self, func: Any, info: _torch.Schema, args: Any, kwargs: Any, tensors: list[Tensor]) -> Any:
+        if info.name in _torch.CONTROL_FLOW:  # it should have run as plain Python
+            _torch.HIGHER_ORDER_OPERATORS.require()
+        if self._options.widen and not self.tape.compiled:
+            self.tape.compiled = _torch.in_compiled_function()
         if info.name == "lift_fresh":
             self._literal(args[0])
         for tensor in tensors:
             self.meet(tensor)
-        if info.view and all(map(private.is_dense, tensors)):
+        if info.view and all(map(_torch.is_dense, tensors)):
             return self._view(func, info, args, kwargs)
-        if info.name == "_local_scalar_dense":
+        if info.reads_scalar:
             self._escape("item", args[0])
         if isinstance(kwargs.get("generator"), torch.Generator):
             self._guard.keep_generator(kwargs["generator"])
         return self._operator(func, info, args, kwargs, tensors)
 
-    def _view(self, func: Any, info: private.Schema, args: Any, kwargs: Any) -> Any:
+    def _view(self, func: Any, info: _torch.Schema, args: Any, kwargs: Any) -> Any:
         result = func(*args, **kwargs)
         views = flatten(result)
         self._new_views.update({view: True for view in views if view is not args[0]})
@@ -208,14 +224,14 @@ class Recorder(private.Mode):
             self._pending = views, self.place(), None
         return result
 
-    def _operator(self, func: Any, info: private.Schema, args: Any, kwargs: Any, tensors: list[Tensor]) -> Any:
+    def _operator(self, func: Any, info: _torch.Schema, args: Any, kwargs: Any, tensors: list[Tensor]) -> Any:
         place, foreign = self.place(), not info.stock or info.name in self._options.foreign
         if self.in_forward and self.inside is None:
             for tensor in tensors:
-                if private.view_base(tensor) is None and tensor.requires_grad:
+                if _torch.view_base(tensor) is None and tensor.requires_grad:
                     self.read(tensor)
                     self.note(tensor, place)
-        blind = operators.ignores_values(info)
+        blind = info.ignores_values
         reads = [self._buffers.ref(tensor) if blind else self.read(tensor) for tensor in tensors]
         statistics = operators.running_statistics(info, args, kwargs)
         written = flatten([info.argument(name, args, kwargs) for name in info.written])
@@ -239,7 +255,7 @@ class Recorder(private.Mode):
             return result
         made = [not self._buffers.knows(tensor) for tensor in returned]
         changed = [tensor for tensor, new in zip(returned, made, strict=True) if new] + written
-        if operators.is_uninitialised(info) and changed and private.is_dense(changed[0]):
+        if operators.is_uninitialised(info) and changed and _torch.is_dense(changed[0]):
             changed[0].fill_(math.nan if self._options.poison and measures.is_float(changed[0].dtype) else 0)
         random = operators.is_random(info, args, kwargs)
         if random and self._options.draws is not None:
@@ -278,7 +294,7 @@ class Recorder(private.Mode):
         if self.in_forward and self.inside is None:
             if not torch.is_grad_enabled():
                 self._made_at.update({ref.buffer: place for ref in outs if ref is not None})
-            bases = [base for tensor in written if (base := private.view_base(tensor)) is not None]
+            bases = [base for tensor in written if (base := _torch.view_base(tensor)) is not None]
             self._pending = (bases + returned + written if torch.is_grad_enabled() else []), place, op
         return result
 
@@ -292,10 +308,10 @@ class Recorder(private.Mode):
         }
         return {index: cut for index, cut in found.items() if cut is not None}
 
-    def _pin(self, info: private.Schema, tensors: list[Tensor], reads: list[Ref], live: list[bool]) -> None:
+    def _pin(self, info: _torch.Schema, tensors: list[Tensor], reads: list[Ref], live: list[bool]) -> None:
         """Replace the reads that a replay must not compute itself."""
         for index in operators.steering(info, tensors):
-            if private.is_dense(tensors[index]):
+            if _torch.is_dense(tensors[index]):
                 self._steer(tensors[index])
                 reads[index] = buffers.constant(tensors[index])
         softened = operators.softened_mask(info, tensors, live) if self._options.soften else None
@@ -308,7 +324,7 @@ class Recorder(private.Mode):
         return [ref for tensor, ref in pairs if measures.is_float(ref.dtype) and not measures.all_finite(tensor)]
 
     def _unrepeatable(
-        self, op: Op, info: private.Schema, args: Any, changed: list[Tensor], again: Recall | None, follows: bool
+        self, op: Op, info: _torch.Schema, args: Any, changed: list[Tensor], again: Recall | None, follows: bool
     ) -> None:
         """Keep the results of a random or foreign operator, since a replay cannot compute them."""
         loads = [self._load(ref, tensor) for ref, tensor in zip(op.results, changed, strict=False)]
@@ -344,7 +360,7 @@ class Recorder(private.Mode):
                 node.literal_eps = max(node.literal_eps, measures.eps(tensor.dtype))
 
     def _escape(self, how: str, tensor: Tensor) -> None:
-        if not private.is_dense(tensor) or private.in_transform():
+        if not _torch.is_dense(tensor) or _torch.in_transform():
             return
         self.meet(tensor)
         ref = self.read(tensor, force=how != "item")

@@ -7,7 +7,8 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from gradproof._engine import graph, measures, private
+from gradproof import _torch
+from gradproof._engine import graph, measures
 from gradproof._engine.calls import Call, CallWatcher
 from gradproof._engine.options import Options
 from gradproof._engine.recorder import Recorder
@@ -126,7 +127,7 @@ def record(subject: Subject, options: Options) -> Recording:
 def _independent(tensors: list[Tensor]) -> list[Tensor]:
     """Leave out leaves from which a captured result was computed before the run: the tape lacks that path."""
     behind = {id(leaf) for leaf in graph.leaves_behind([tensor.grad_fn for tensor in tensors])}
-    return [tensor for tensor in tensors if id(tensor) not in behind and private.is_dense(tensor)]
+    return [tensor for tensor in tensors if id(tensor) not in behind and _torch.is_dense(tensor)]
 
 
 def wider_options(options: Options, error: NoTwinError) -> Options:

@@ -8,7 +8,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from gradproof._engine import measures, memory, private, twin
+from gradproof import _torch
+from gradproof._engine import measures, memory, twin
 from gradproof._engine.tape import Buffer, Cut, Load, Mark, Op, Ref, Tape
 
 Watch = defaultdict[Mark, list[Callable[[Tensor], object]]]
@@ -48,7 +49,7 @@ class Holds:
 @contextmanager
 def plain_arithmetic() -> Iterator[None]:
     """Shield our own arithmetic from the caller's autocast and gradient mode."""
-    with torch.no_grad(), private.no_autocast():
+    with torch.no_grad(), _torch.no_autocast():
         yield
 
 
@@ -137,7 +138,7 @@ class Replay:
                 self.store(ref, result)
             # Some kernels give the indices that their backward needs only while autograd is watching.
             elif number == 0 or not (result.numel() or measures.is_float(ref.dtype)):
-                raise twin.NoTwinError(private.schema(op.func).name, "its result has another shape in float64")
+                raise twin.NoTwinError(_torch.schema(op.func).name, "its result has another shape in float64")
 
     def store(self, ref: Ref, value: Tensor) -> None:
         """Make `value` the contents of `ref`, without a copy where the layout allows."""
@@ -149,7 +150,7 @@ class Replay:
         if (
             buffer not in self._data
             and buffer.initial is None
-            and private.is_dense(value)
+            and _torch.is_dense(value)
             and value.dtype == measures.wide_dtype(ref.dtype)
             and (value.stride(), value.storage_offset()) == (ref.stride, ref.offset)
             and (value.is_conj(), value.is_neg()) == (ref.conj, ref.neg)

@@ -11,7 +11,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from gradproof._engine import private
+from gradproof import _torch
 
 Stack = tuple[str, ...]
 """The call sites that are open at some moment, the root first."""
@@ -22,7 +22,7 @@ def join(prefix: str, root: nn.Module, path: str) -> str:
     parts = [prefix] if prefix else []
     owner: Any = root
     for part in filter(None, path.split(".")):
-        if not (isinstance(owner, nn.Module) and private.wrapper_name(owner) == part):
+        if not (isinstance(owner, nn.Module) and _torch.wrapper_name(owner) == part):
             parts.append(part)
         owner = getattr(owner, part, None) if isinstance(owner, nn.Module) else None
     return ".".join(parts)
@@ -31,7 +31,7 @@ def join(prefix: str, root: nn.Module, path: str) -> str:
 def named_tensors(prefix: str, root: nn.Module) -> list[tuple[str, Tensor]]:
     """The parameters and buffers under all their plain names. Under FSDP2 those are the sharded ones."""
     named = [*root.named_parameters(remove_duplicate=False), *root.named_buffers(remove_duplicate=False)]
-    resting = private.resting(root)
+    resting = _torch.resting(root)
     return [(join(prefix, root, path), resting.get(id(tensor), tensor)) for path, tensor in named]
 
 
@@ -77,7 +77,7 @@ class Sites:
             paths.add(self.path(module))
             return call(*args, **kwargs)
 
-        with private.around_modules(around):
+        with _torch.MODULE_CALLS.installed(around):
             yield paths
 
     def path(self, module: nn.Module) -> str | None:
@@ -119,7 +119,7 @@ class Sites:
         thread = threading.get_ident()
 
         def around(module: nn.Module, call: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-            if threading.get_ident() != thread or private.running_node() is not None:
+            if threading.get_ident() != thread or _torch.running_node() is not None:
                 return call(*args, **kwargs)  # recomputation in a backward is no new call
             if on_call is not None and self.path(module) is None:
                 on_call(module, args, kwargs)
@@ -129,7 +129,7 @@ class Sites:
                 count = self._calls[path]
                 self._calls[path] += 1
                 self.stack = (*before, f"{path}#{count}" if count else path)
-                self.called.append(_entry(self.stack, private.unwrapped(module)))
+                self.called.append(_entry(self.stack, _torch.unwrapped(module)))
             try:
                 if on_call is not None and path is not None:
                     on_call(module, args, kwargs)
@@ -142,8 +142,8 @@ class Sites:
         self._calls.clear()
         self.stack = ("", *start)
         root = self.roots.get("")
-        self.called = [_entry(self.stack, None if start or root is None else private.unwrapped(root))]
-        with private.around_modules(around):
+        self.called = [_entry(self.stack, None if start or root is None else _torch.unwrapped(root))]
+        with _torch.MODULE_CALLS.installed(around):
             yield
 
 
@@ -152,7 +152,7 @@ def settings(module: nn.Module) -> dict[str, Any]:
     simple = (bool, int, float, str, type(None))
     return {
         key: value
-        for key, value in vars(private.unwrapped(module)).items()
+        for key, value in vars(_torch.unwrapped(module)).items()
         if not key.startswith("_")
         and (isinstance(value, simple) or (isinstance(value, tuple) and all(isinstance(v, simple) for v in value)))
     }
@@ -172,7 +172,7 @@ def with_settings(model: nn.Module, changes: Mapping[str, Mapping[str, Any]]) ->
     modules = Sites({"": twin}).modules()
     for path, changed in changes.items():
         for key, value in changed.items():
-            vars(private.unwrapped(modules[path]))[key] = tuple(value) if isinstance(value, list) else value
+            vars(_torch.unwrapped(modules[path]))[key] = tuple(value) if isinstance(value, list) else value
     return twin
 
 

@@ -9,7 +9,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from gradproof._engine import call, measures, private, tree
+from gradproof import _torch
+from gradproof._engine import call, measures, tree
 from gradproof._engine.guard import Guard
 from gradproof._engine.sites import Sites, join
 from gradproof._report import GradproofError
@@ -84,11 +85,11 @@ class Subject:
             guard.keep_generator(part)
         own = list(function.parameters()) if isinstance(function, nn.Module) else []
         known = {id(tensor): tensor for tensor in [t for _, t in self.arguments] + own}
-        self.leaves = [tensor for tensor in known.values() if tensor.requires_grad and private.is_dense(tensor)]
+        self.leaves = [tensor for tensor in known.values() if tensor.requires_grad and _torch.is_dense(tensor)]
 
     def adopt(self, prefix: str, module: nn.Module) -> None:
         """Name a module's call sites and tensors, and guard its state."""
-        if private.is_sharded(module):
+        if _torch.is_sharded(module):
             raise GradproofError(
                 "The model is sharded over several ranks, which this check cannot replay. Check it before sharding, "
                 "and hold the sharded run to a single process with gp.record and gp.diff."
@@ -129,7 +130,7 @@ class Subject:
 
         def on_call(module: nn.Module, args: Any, kwargs: Any) -> None:
             if self.sites.path(module) is None and next(module.parameters(), None) is not None:
-                with private.unobserved():
+                with _torch.unobserved():
                     taken = "" in self.sites.roots or len(self.sites.stack) > 1
                     self.adopt(type(module).__name__ if taken else "", module)
 
@@ -246,7 +247,7 @@ def _as_leaves(value: Any) -> Any:
     leaves: dict[int, Tensor] = {}
 
     def change(tensor: Tensor) -> Tensor:
-        if tensor.is_leaf and (private.view_base(tensor) is None or not tensor.requires_grad):
+        if tensor.is_leaf and (_torch.view_base(tensor) is None or not tensor.requires_grad):
             return tensor
         return leaves.setdefault(id(tensor), tensor.detach().requires_grad_())
 

@@ -13,7 +13,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from gradproof._engine import measures, private
+from gradproof import _torch
+from gradproof._engine import measures
 from gradproof._engine.frames import Line
 from gradproof._engine.sites import Stack
 
@@ -60,7 +61,7 @@ class Ref:
             data = torch.view_as_complex(data[: len(data) // 2 * 2].view(-1, 2))
         result = data.as_strided(self.shape, self.stride, self.offset)
         result = result.conj() if self.conj else result
-        return private.negated_view(result) if self.neg else result
+        return _torch.negated_view(result) if self.neg else result
 
     def add_into(self, data: Tensor, values: Tensor, amount: float = 1.0) -> None:
         """Add `amount` times `values` to this tensor within `data`; elements that share an address add up there."""
@@ -265,6 +266,7 @@ class Tape:
         softened: An additive mask is gentler on the tape than it was in the real run.
         widened: A half-precision product was computed in float32, so a real run may round it the other way.
         reentrant: A reentrant checkpoint ran as plain code.
+        compiled: A compiled function ran as plain code. Only looked for when products may be widened.
     """
 
     entries: list[Entry] = field(default_factory=list)
@@ -282,6 +284,7 @@ class Tape:
     softened: bool = False
     widened: bool = False
     reentrant: bool = False
+    compiled: bool = False
     _last_uses: dict[int, dict[int, list[Buffer]]] = field(default_factory=dict)
 
     def ops(self, span: Iterable[int] | None = None) -> list[Op]:

@@ -7,7 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from gradproof._engine import measures, memory, operators, private
+from gradproof import _torch
+from gradproof._engine import measures, memory, operators
 from gradproof._engine.tape import Op, Ref, flatten, substitute
 
 aten = torch.ops.aten
@@ -25,7 +26,7 @@ class NoTwinError(Exception):
 
 def run(op: Op, tensors: list[Tensor]) -> list[Tensor]:
     """Run `op` with `tensors` in place of its reads."""
-    info, supply = private.schema(op.func), iter(tensors)
+    info, supply = _torch.schema(op.func), iter(tensors)
     args, kwargs = substitute((list(op.args), op.kwargs), Ref, lambda _: next(supply))
     args, kwargs = substitute((args, kwargs), torch.dtype, measures.wide_dtype)
 
@@ -45,9 +46,9 @@ def run(op: Op, tensors: list[Tensor]) -> list[Tensor]:
             kwargs["dtype"] = measures.wide_dtype(op.outs[0].dtype)  # instead of the default dtype
     elif "pointwise" in info.tags and op.outs and op.outs[0] is not None and op.outs[0].dtype.is_floating_point:
         args = _promoted(args, tensors)
-    func = _grouped_mm if info.name == "_grouped_mm" else op.func
+    func = _grouped_mm if info.name == _torch.GROUPED_PRODUCT else op.func
     if (room := _room(op, tensors)) is not None:
-        func, kwargs = private.overloads(op.func), kwargs | {"out": room}
+        func, kwargs = _torch.overloads(op.func), kwargs | {"out": room}
     try:
         result = flatten(func(*args, **kwargs))
     except (RuntimeError, IndexError, TypeError) as error:
@@ -57,12 +58,12 @@ def run(op: Op, tensors: list[Tensor]) -> list[Tensor]:
 
 def without_out(op: Op) -> Op | None:
     """The same call without its `out=` arguments, if it has any."""
-    outs = private.schema(op.func).outs
+    outs = _torch.schema(op.func).outs
     if not outs:
         return None
     kwargs = {name: value for name, value in op.kwargs.items() if name not in outs}
     reads = op.reads[: len(op.reads) - len(op.writes)]
-    return dataclasses.replace(op, func=private.overloads(op.func), kwargs=kwargs, reads=reads, writes=[], outs=[])
+    return dataclasses.replace(op, func=_torch.overloads(op.func), kwargs=kwargs, reads=reads, writes=[], outs=[])
 
 
 def _room(op: Op, tensors: list[Tensor]) -> Tensor | None:
@@ -71,7 +72,7 @@ def _room(op: Op, tensors: list[Tensor]) -> Tensor | None:
         return None
     if 8 * ref.buffer.size < memory.HUGE_BYTES or ref.buffer.size != math.prod(ref.shape) or torch.is_grad_enabled():
         return None
-    if not all(tensor.dtype == torch.float64 and private.is_dense(tensor) for tensor in tensors):
+    if not all(tensor.dtype == torch.float64 and _torch.is_dense(tensor) for tensor in tensors):
         return None
     return memory.empty([ref.buffer.size], torch.float64, ref.buffer.device).as_strided(ref.shape, ref.stride)
 

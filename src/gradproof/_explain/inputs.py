@@ -9,8 +9,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from gradproof import _torch
 from gradproof._bridges import hf_facts
-from gradproof._engine import private, tree
+from gradproof._engine import tree
 from gradproof._explain.lookups import Lookup
 from gradproof._report import GradproofError
 
@@ -96,7 +97,7 @@ def default_baselines(inputs: Inputs, lookups: Mapping[str, Lookup], model: Any,
 
 def pretrained_around(model: nn.Module, site: str) -> Any:
     """The outermost Hugging Face model that holds a call site, or None."""
-    module: Any = private.unwrapped(model)
+    module: Any = _torch.unwrapped(model)
     for part in site.partition("#")[0].split("."):
         if not isinstance(module, nn.Module) or hf_facts.is_pretrained(module):
             break
@@ -107,7 +108,7 @@ def pretrained_around(model: nn.Module, site: str) -> Any:
 def _positional_names(model: Callable[..., Any]) -> dict[int, str]:
     try:
         parameters = inspect.signature(
-            private.unwrapped(model).forward if isinstance(model, nn.Module) else model
+            _torch.unwrapped(model).forward if isinstance(model, nn.Module) else model
         ).parameters
     except (TypeError, ValueError):
         return {}

@@ -7,7 +7,8 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from gradproof._engine import private, tree
+from gradproof import _torch
+from gradproof._engine import tree
 from gradproof._engine.sites import Sites
 
 
@@ -31,7 +32,7 @@ class Follower(TorchFunctionMode):
         super().__init__()
         self.lookups: dict[str, Lookup] = {}
         self._sites = sites
-        self._sources = private.WeakIdKeyDictionary({tensor: frozenset([name]) for name, tensor in inputs})
+        self._sources = _torch.WeakIdKeyDictionary({tensor: frozenset([name]) for name, tensor in inputs})
 
     def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}

@@ -5,7 +5,8 @@ from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
-from gradproof._engine import call, private, tree
+from gradproof import _torch
+from gradproof._engine import call, tree
 from gradproof._engine.sites import Sites
 from gradproof._explain.inputs import Inputs
 from gradproof._explain.lookups import Follower, Lookup
@@ -112,7 +113,7 @@ class Runner:
         given = list(layers) if several or isinstance(layers, nn.ModuleList) else [layers]
         found = []
         for layer in given:
-            name = self.sites.path(private.unwrapped(layer)) if isinstance(layer, nn.Module) else layer
+            name = self.sites.path(_torch.unwrapped(layer)) if isinstance(layer, nn.Module) else layer
             if not isinstance(name, str) or not name:
                 raise GradproofError(f"layers= takes the model's own submodules or their names, not {layer!r:.60}.")
             found.append([name])

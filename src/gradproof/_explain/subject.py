@@ -7,7 +7,8 @@ from typing import Any
 
 from torch import nn
 
-from gradproof._engine import private, subject
+from gradproof import _torch
+from gradproof._engine import subject
 from gradproof._engine.guard import Guard
 from gradproof._report import Draft, GradproofError
 
@@ -22,8 +23,7 @@ class Function(nn.Module):
         for name, part in subject.captured(function) if not held else ():
             if isinstance(part, nn.Module):
                 held.setdefault(re.sub(r"\W+", "_", name), part)
-        for name, part in held.items():
-            self._modules[name] = part
+        _torch.own_modules(self).update(held)  # `add_module` refuses a name such as "forward"
         vars(self).update(training=False, _function=function)
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
@@ -33,7 +33,7 @@ class Function(nn.Module):
 @contextmanager
 def undisturbed(model: nn.Module, draft: Draft) -> Iterator[None]:
     """Eval mode and plain modules, without a copy of the weights."""
-    with Guard(0, weights=False) as guard, private.eager():
+    with Guard(0, weights=False) as guard, _torch.eager_if_compiled():
         guard.keep(model)
         for part in model.modules():
             if any(tensor.is_meta or nn.parameter.is_lazy(tensor) for tensor in part.parameters(recurse=False)):
@@ -46,5 +46,5 @@ def undisturbed(model: nn.Module, draft: Draft) -> Iterator[None]:
         for part in model.modules():
             part.training = False
         guard.reseed()
-        with private.no_cudnn_rnn(model):
+        with _torch.no_cudnn_rnn(model):
             yield

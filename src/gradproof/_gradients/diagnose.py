@@ -8,7 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from gradproof._engine import causes, measures, private
+from gradproof import _torch
+from gradproof._engine import causes, measures
 from gradproof._engine.adjoint import Adjoint
 from gradproof._engine.frames import Line
 from gradproof._engine.recording import upstream
@@ -42,7 +43,7 @@ def source_of(tape: Tape, node: Node, edge: Edge | None = None) -> Line | None:
     cast = None
     for op in reversed(tape.ops(node.backward)):
         if op.place.line != node.place.line and any(ref.buffer in results for ref in op.results):
-            if private.schema(op.func).name not in ("_to_copy", "clone") or not op.reads[0].buffer.live:
+            if _torch.schema(op.func).name not in _torch.COPIES or not op.reads[0].buffer.live:
                 return op.place.line
             results, cast = [op.reads[0].buffer], cast or op.place.line  # a last cast is not where the formula is
     return cast or node.defined_at or node.place.line
@@ -218,7 +219,7 @@ def _shapes(suspect: Suspect | None) -> causes.Shapes:
 def _indices(suspect: Suspect | None) -> list[Tensor]:
     again = suspect.node.recall if suspect else None
     tensors = [arg for arg in again.args if isinstance(arg, Tensor)] if again else []
-    return [tensor for tensor in tensors if tensor.dtype in (torch.int32, torch.int64) and private.is_dense(tensor)]
+    return [tensor for tensor in tensors if tensor.dtype in (torch.int32, torch.int64) and _torch.is_dense(tensor)]
 
 
 def _missing_conjugate(shadow: Shadow, suspect: Suspect | None, parts: list[_Local], cause: str) -> str:

@@ -3,10 +3,10 @@
 from collections.abc import Collection
 from typing import Any
 
-import torch
 from torch import Tensor
 
-from gradproof._engine import call, exits, frames, measures, private
+from gradproof import _torch
+from gradproof._engine import call, frames, measures
 from gradproof._engine.frames import Line
 from gradproof._engine.recording import Recording
 from gradproof._engine.subject import Subject
@@ -18,7 +18,7 @@ _COPYING = ("item", "tolist", "numpy")
 _NUDGE = 1 / 32
 
 
-class _Nudger(private.Mode):
+class _Nudger(_torch.Mode):
     """Scales the values that leave torch on some lines."""
 
     def __init__(self, lines: Collection[Line | None], factor: float) -> None:
@@ -30,7 +30,7 @@ class _Nudger(private.Mode):
         return tensor.detach() * self._factor if hit else tensor
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if private.schema(func).name == "_local_scalar_dense":
+        if _torch.schema(func).reads_scalar:
             args = (self.leaving("item", args[0]),)
         return func(*args, **(kwargs or {}))
 
@@ -46,7 +46,7 @@ def check(subject: Subject, recording: Recording, waivers: Waivers, draft: Draft
         subject.guard.reset()
         nudger = _Nudger(nudged, factor)
         try:
-            with torch.compiler.set_stance("force_eager"), exits.watched(nudger.leaving), nudger:
+            with _torch.eager(), _torch.EXITS.installed(nudger.leaving), nudger:
                 return [output.detach().clone() for output in subject.forward()]
         except call.SubjectError:
             return None

@@ -9,13 +9,14 @@ import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
-from gradproof._engine import call, causes, frames, measures, private, tree
+from gradproof import _torch
+from gradproof._engine import call, causes, frames, measures, tree
 from gradproof._engine.frames import Line
 from gradproof._engine.recorder import Recorder
 from gradproof._engine.recording import Recording
 from gradproof._engine.replay import Replay, Shift, store
 from gradproof._engine.subject import Subject, float_outputs
-from gradproof._engine.tape import Mark, Place, Tape, flatten
+from gradproof._engine.tape import Mark, Place, Tape
 from gradproof._gradients import ladder
 from gradproof._gradients.accuracy import HARMLESS
 from gradproof._gradients.verdict import CONSTANTS
@@ -77,39 +78,56 @@ def _duals(subject: Subject, tangents: dict[int, Tensor]) -> Iterator[tuple[Any,
 
     with forward_ad.dual_level(), ExitStack() as stack:
         for module in {module for root in subject.sites.roots.values() for module in root.modules()}:
-            table = private.own_parameters(module)
+            table = _torch.own_parameters(module)
             stack.callback(table.update, dict(table))
             table.update({name: dual(tensor) for name, tensor in table.items() if tensor is not None})
         yield tree.replace((subject.args, subject.kwargs), dual)
 
 
+class _DualWatcher(_torch.FunctionListener):
+    """Marks each dual number on the tape: the results of custom forwards as they appear, and then the outputs."""
+
+    def __init__(self, recorder: Recorder) -> None:
+        self.duals: list[_Dual] = []
+        self._recorder = recorder
+        self._last: tuple[_torch.FunctionCall, Place] | None = None
+
+    def add(self, name: str, value: Tensor, tangent: Tensor | None, *where: Any) -> None:
+        dense = tangent is not None and _torch.is_dense(tangent)
+        mark = self._recorder.mark
+        self.duals.append(_Dual(name, mark(value), mark(tangent) if tangent is not None and dense else None, *where))
+
+    @contextmanager
+    def around_forward(self, call: _torch.FunctionCall) -> Iterator[None]:
+        place = self._recorder.place()
+        yield
+        self._last = call, place
+
+    def after_jvp(self, node: Any, tangents: Any) -> None:
+        if self._last is None or self._last[0].node is not node or self._recorder.inside is not None:
+            return
+        call, place = self._last
+        tangents = tangents if isinstance(tangents, tuple) else (tangents,)
+        for number, output in call.outputs.items():
+            if number < len(tangents):  # torch refuses too few in a moment
+                self.add(call.function.__name__, output, tangents[number], place, frames.definition(call.function.jvp))
+
+
 def _record(subject: Subject, recording: Recording, tangents: dict[int, Tensor]) -> tuple[Tape, list[_Dual], Any]:
     subject.guard.reset()
     recorder = Recorder(subject.guard, subject.sites, recording.options)
-    found: list[_Dual] = []
-
-    def note(name: str, tensor: Tensor, *where: Any) -> None:
-        value, tangent = forward_ad.unpack_dual(tensor)
-        if tensor.requires_grad or tangent is not None:
-            dense = tangent is not None and private.is_dense(tangent)
-            found.append(_Dual(name, recorder.mark(value), recorder.mark(tangent) if dense else None, *where))
-
-    def around(cls: Any, apply: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-        place, outermost = recorder.place(), recorder.inside is None
-        result = recorder.functions.around(cls, apply, args, kwargs)
-        for output in flatten(result) if outermost and not private.in_transform() else ():
-            note(cls.__name__, output, place, frames.definition(cls.jvp))
-        return result
-
-    with recorder.recording(), private.around_functions(around):
+    watcher = _DualWatcher(recorder)
+    with recorder.recording(), _torch.FUNCTIONS.installed_if_working(watcher):
         with recorder.paused():
             for leaf in recording.leaves:
                 recorder.meet(leaf.tensor)
         with _duals(subject, tangents) as (args, kwargs), subject.followed():
             for name, output in float_outputs(subject.call(args, kwargs)):
-                note(name, output)
+                value, tangent = forward_ad.unpack_dual(output)
+                if output.requires_grad or tangent is not None:
+                    watcher.add(name, value, tangent)
     refs = {key: node.outputs[0].ref for key, (_, node) in recorder.graph.leaves.items()}
-    return recorder.tape, found, refs
+    return recorder.tape, watcher.duals, refs
 
 
 def _in_shadow(subject: Subject, recording: Recording, tangents: dict[int, Tensor], draft: Draft) -> Fault | None:

@@ -6,16 +6,16 @@ leave alone what it was given.
 
 import math
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils.checkpoint import CheckpointFunction
 
-from gradproof._engine import call, graph, measures, memory, private
+from gradproof import _torch
+from gradproof._engine import call, graph, measures, memory
 from gradproof._engine.recording import Recording
 from gradproof._engine.subject import Subject
 from gradproof._engine.tape import Node, flatten, node_evidence
@@ -39,17 +39,43 @@ class _Pass:
     gradients: Grads = ()
 
 
+class _GivenMemory(_torch.FunctionListener):
+    """The memory of each Function's inputs and outputs, which its backward must leave alone."""
+
+    def __init__(self) -> None:
+        self._storages: dict[Any, list[tuple[str, _torch.StorageWeakRef]]] = {}
+
+    def inline_checkpoint(self) -> bool:
+        return True  # as in the recording, so that both graphs have the same nodes
+
+    @contextmanager
+    def around_forward(self, call: _torch.FunctionCall) -> Iterator[None]:
+        yield
+        if call.makes_node:
+            tensors = [("its input", tensor) for tensor in flatten(call.args) if tensor.requires_grad]
+            tensors += [("its output", tensor) for tensor in call.outputs.values()]
+            self._storages[call.node] = [
+                (what, _torch.StorageWeakRef(tensor.untyped_storage()))
+                for what, tensor in tensors
+                if _torch.is_dense(tensor)
+            ]
+
+    def of(self, node: Any) -> list[tuple[str, torch.UntypedStorage]]:
+        """The storages that still live, each with words for it."""
+        return [(what, storage) for what, weak in self._storages.get(node, ()) if (storage := _torch.revive(weak))]
+
+
 class _Graph:
     """A fresh real forward, whose backward can be run with chosen gradients at the custom nodes."""
 
     def __init__(self, subject: Subject) -> None:
         self._subject = subject
-        self._given: dict[Any, list[tuple[str, private.StorageWeakRef]]] = {}
         subject.guard.reset()
-        first = private.last_node_number() + 1
-        with torch.compiler.set_stance("force_eager"), private.around_functions(self._around):
+        first = _torch.last_node_number() + 1
+        self._given = _GivenMemory()
+        with _torch.eager(), _torch.FUNCTIONS.installed_if_working(self._given):
             self._outputs = subject.forward()
-        self.nodes = [node for node in graph.reachable(self._outputs, first) if graph.is_custom(node)]
+        self.nodes = [node for node in graph.reachable(self._outputs, first) if _torch.is_custom(node)]
 
     def backward(self, like: _Pass | None = None, layout: Layout = torch.clone, values: Values = list) -> _Pass:
         """One backward. With `like`, every node gets the values that it got there, so none inherits a fault."""
@@ -58,14 +84,12 @@ class _Graph:
         def before(number: int, grads: Grads) -> Grads:
             result.incoming[number] = like.incoming[number] if like else [graph.packed_copy(grad) for grad in grads]
             fed = tuple(
-                layout(g) if g is not None and private.is_dense(g) else g for g in values(result.incoming[number])
+                layout(g) if g is not None and _torch.is_dense(g) else g for g in values(result.incoming[number])
             )
             watched = [
-                ("its incoming gradient", g.untyped_storage()) for g in fed if g is not None and private.is_dense(g)
+                ("its incoming gradient", g.untyped_storage()) for g in fed if g is not None and _torch.is_dense(g)
             ]
-            watched += [
-                (what, s) for what, weak in self._given.get(self.nodes[number], ()) if (s := private.revive(weak))
-            ]
+            watched += self._given.of(self.nodes[number])
             prints[number] = [(what, storage, memory.fingerprint(storage)) for what, storage in watched]
             return fed
 
@@ -76,25 +100,12 @@ class _Graph:
                     result.overwrote[number] = what
 
         with ExitStack() as stack:
-            stack.enter_context(torch.compiler.set_stance("force_eager"))
+            stack.enter_context(_torch.eager())
             for number, node in enumerate(self.nodes):
-                stack.callback(node.register_prehook(partial(before, number)).remove)
-                stack.callback(node.register_hook(partial(after, number)).remove)
+                hooks = _torch.NodeHooks(node, partial(before, number), partial(after, number))
+                stack.enter_context(_torch.NODE_HOOKS.installed(hooks))
             self._subject.guard.reseed()
             result.gradients = self._subject.backward(self._outputs, self._subject.seeds_for(self._outputs), True)
-        return result
-
-    def _around(self, cls: Any, apply: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-        if cls is CheckpointFunction:
-            return args[0](*args[2:])
-        result = apply(*args, **kwargs)
-        outputs = [output for output in flatten(result) if output.grad_fn is not None]
-        if outputs and not private.in_transform():
-            tensors = [("its input", t) for t in flatten(args) if t.requires_grad] + [
-                ("its output", t) for t in outputs
-            ]
-            dense = [(what, tensor) for what, tensor in tensors if private.is_dense(tensor)]
-            self._given[outputs[0].grad_fn] = [(what, private.StorageWeakRef(t.untyped_storage())) for what, t in dense]
         return result
 
 
@@ -104,7 +115,7 @@ def check(subject: Subject, recording: Recording, draft: Draft) -> dict[tuple[An
     if not nodes:
         return {}
     first = _Graph(subject)
-    if [graph.name_of(node) for node in first.nodes] != [node.name for node in nodes]:
+    if [_torch.node_name(node) for node in first.nodes] != [node.name for node in nodes]:
         draft.note("Strided gradients and a second backward were not tried: the graph differs from run to run.")
         return {}
     share = max(HARMLESS, 4 * measures.eps(recording.lowest_dtype))
@@ -171,7 +182,7 @@ def check_shortcuts(subject: Subject, recording: Recording, sound: list[Node], d
         words = f"is missing for output {index}, as it is when that output is not used"
         trials.append((partial(_without, index, False), partial(_without, index, True), 1.0, words))
     first = _Graph(subject) if trials else None
-    if first is None or [graph.name_of(node) for node in first.nodes] != [node.name for node in nodes]:
+    if first is None or [_torch.node_name(node) for node in first.nodes] != [node.name for node in nodes]:
         return
     plain, share, seen = first.backward(), max(HARMLESS, 4 * measures.eps(recording.lowest_dtype)), set()
     for special, ordinary, factor, words in trials:

@@ -6,7 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from gradproof._engine import call, causes, measures, private
+from gradproof import _torch
+from gradproof._engine import call, causes, measures
 from gradproof._engine.recording import Recording
 from gradproof._engine.replay import overwrite
 from gradproof._engine.subject import Run, Subject
@@ -103,7 +104,7 @@ def whole(subject: Subject, recording: Recording) -> Kernel:
 def _kernel(subject: Subject, node: Node, again: Recall) -> tuple[Kernel, list[Edge | None]]:
     given = [tensor for tensor in flatten((again.args, again.kwargs)) if tensor.requires_grad]
     edges = dict(zip(map(id, given), [edge for edge in node.inputs if edge is not None], strict=False))
-    inputs = list({id(tensor): tensor for tensor in given if private.is_dense(tensor)}.values())
+    inputs = list({id(tensor): tensor for tensor in given if _torch.is_dense(tensor)}.values())
 
     def forward(values: dict[int, Tensor]) -> tuple[list[Tensor], list[Tensor]]:
         leaves = {

@@ -2,7 +2,7 @@
 
 from fnmatch import fnmatchcase
 
-from gradproof._engine import private
+from gradproof import _torch
 from gradproof._engine.sites import Sites
 from gradproof._engine.tape import Node, Place, Tape
 from gradproof._report import Draft
@@ -67,5 +67,5 @@ def at(place: Place) -> str:
 def _deliberate(node: Node) -> bool:
     if node.opaque:
         return node.opaque.startswith("the random") and node.defined_at is None
-    name = private.schema(node.op.func).name if node.op else ""
+    name = _torch.schema(node.op.func).name if node.op else ""
     return "fake_quant" in name or "obs_fq" in name

@@ -7,7 +7,8 @@ from typing import Any
 from torch import nn
 from torch.optim import Optimizer
 
-from gradproof._engine import arguments, private
+from gradproof import _torch
+from gradproof._engine import arguments
 from gradproof._report import Draft, GradproofError, Report
 from gradproof._ties import checkpoints, expectation, optimizers, saved, shares
 from gradproof._ties.owners import Ties
@@ -66,7 +67,7 @@ def check_ties(
         against.append("the rules")
     if draft.ties:
         draft.notes.insert(0, f"Tied: {listing([' = '.join(row['names'][:6]) for row in draft.ties])}.")
-    if inputs is not None and draft.ties and private.is_sharded(model):
+    if inputs is not None and draft.ties and _torch.is_sharded(model):
         draft.note(
             "The shares of the gradient were not measured, since the model is sharded. Measure them before that."
         )

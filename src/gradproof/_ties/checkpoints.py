@@ -5,7 +5,8 @@ from collections import Counter
 import torch
 from torch import Tensor
 
-from gradproof._engine import extents, private, replay
+from gradproof import _torch
+from gradproof._engine import extents, replay
 from gradproof._report import Draft, Finding, GradproofError, Kind
 from gradproof._ties import values
 from gradproof._ties.registry import Registry, Slot, how, names
@@ -20,7 +21,7 @@ def judge(registry: Registry, table: Table, draft: Draft) -> None:
     for group in registry.groups:
         saved = [slot for slot in group if slot in keys]
         tensors = [table[keys[slot]]() for slot in saved] if len(saved) > 1 else []
-        if any(private.local(tensor).is_meta for tensor in tensors):
+        if any(_torch.local(tensor).is_meta for tensor in tensors):
             draft.doubt(
                 "The checkpoint's tied weights are on the meta device, so their values cannot be compared. Give "
                 "the saved file."
@@ -47,7 +48,7 @@ def judge(registry: Registry, table: Table, draft: Draft) -> None:
         gaps += [
             slot
             for slot in group
-            if private.is_saved(slot.module, slot.key) and not any(_covers(other, slot) for other in saved)
+            if _torch.is_saved(slot.module, slot.key) and not any(_covers(other, slot) for other in saved)
         ]
     # An adapter's checkpoint holds what trains, and nothing else.
     adapter = any(s.is_parameter for s in keys) and all(s.tensor.requires_grad for s in keys if s.is_parameter)
@@ -70,7 +71,7 @@ def judge(registry: Registry, table: Table, draft: Draft) -> None:
 
 def _keys(registry: Registry, table: Table, draft: Draft) -> dict[Slot, str]:
     """The checkpoint's name for each slot. Either side may have a prefix, from a wrapper or a head."""
-    plain = {".".join(p for p in key.split(".") if p not in private.WRAPPER_NAMES): key for key in table}
+    plain = {".".join(p for p in key.split(".") if p not in _torch.WRAPPER_NAMES): key for key in table}
 
     def tails(name: str) -> list[tuple[str, str]]:
         parts = name.split(".")

@@ -5,7 +5,8 @@ from dataclasses import dataclass
 
 from torch import Tensor, nn
 
-from gradproof._engine import arguments, extents, private
+from gradproof import _torch
+from gradproof._engine import arguments, extents
 from gradproof._report import GradproofError, closest
 from gradproof._ties import values
 from gradproof._ties.registry import Registry, Slot, how, names, objects
@@ -72,7 +73,7 @@ class Ties:
         for slot, tensor, view in (change for plan in plans for change in plan):
             if view is not None:
                 tensor.data = view
-            private.rebind(slot.module, slot.key, tensor)
+            _torch.rebind(slot.module, slot.key, tensor)
 
 
 def _parts(group: list[Slot]) -> list[_Part]:
@@ -128,7 +129,7 @@ def _require_equal(source: Slot, slot: Slot, value: Tensor) -> None:
     choice = f"Choose with keep={source.name!r} or keep={slot.name!r}."
     if words := values.difference(value, slot.tensor):
         raise GradproofError(f"{source.name} and {slot.name} {words}, so tying them loses one. {choice}")
-    parts = [private.local(tensor) for tensor in (value, slot.tensor)]
+    parts = [_torch.local(tensor) for tensor in (value, slot.tensor)]
     at_stake = any(part.numel() for part in parts) and not any(part.is_meta for part in parts)
     if at_stake and not values.comparable(value, slot.tensor):
         raise GradproofError(

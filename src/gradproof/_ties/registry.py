@@ -5,7 +5,8 @@ from dataclasses import dataclass
 from torch import Tensor, nn
 from torch.nn.utils import parametrize
 
-from gradproof._engine import extents, private
+from gradproof import _torch
+from gradproof._engine import extents
 from gradproof._engine.sites import join
 from gradproof._report import GradproofError, closest
 
@@ -23,7 +24,7 @@ class Slot:
     @property
     def is_parameter(self) -> bool:
         """False for a buffer."""
-        return self.key in private.own_parameters(self.module)
+        return self.key in _torch.own_parameters(self.module)
 
     @property
     def site(self) -> str:
@@ -43,7 +44,7 @@ class Registry:
         self.model = model
         self.slots: dict[str, Slot] = {}
         self.modules: dict[str, nn.Module] = {}
-        resting = private.resting(model)
+        resting = _torch.resting(model)
         for path, module in model.named_modules(remove_duplicate=False):
             site = join("", model, path)
             self.modules[site] = module
@@ -89,7 +90,7 @@ class Registry:
         kept = [slot for suffix in ("_orig", "_g", "_v") if (slot := self.find(name + suffix))]
         value = None if kept else getattr(module, key, None)
         if isinstance(value, Tensor):
-            base = private.view_base(value) if value.grad_fn is not None else None
+            base = _torch.view_base(value) if value.grad_fn is not None else None
             found = self.slots_of(value if base is None else base)
             kept = [slot for slot in found if slot.name.startswith(f"{path}.")][:1] or found[:1]
         elif value is None and not kept and path:  # an adapter keeps the layer that it wraps

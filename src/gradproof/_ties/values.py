@@ -3,7 +3,8 @@
 import torch
 from torch import Tensor
 
-from gradproof._engine import causes, measures, private
+from gradproof import _torch
+from gradproof._engine import causes, measures
 
 
 def difference(a: Tensor, b: Tensor) -> str | None:
@@ -36,12 +37,12 @@ def comparable(a: Tensor, b: Tensor) -> bool:
     if not a.numel() or not (is_distributed(a) or is_distributed(b)):
         return True
     common = _common(a, b)
-    return bool(common) and 0 < common[0].numel() == min(private.local(tensor).numel() for tensor in (a, b))
+    return bool(common) and 0 < common[0].numel() == min(_torch.local(tensor).numel() for tensor in (a, b))
 
 
 def is_distributed(tensor: Tensor) -> bool:
     """Whether other ranks may hold some of its values."""
-    return private.local(tensor) is not tensor
+    return _torch.local(tensor) is not tensor
 
 
 def _common(a: Tensor, b: Tensor) -> list[Tensor]:
@@ -49,13 +50,13 @@ def _common(a: Tensor, b: Tensor) -> list[Tensor]:
 
     The list is empty on a rank outside a tensor's mesh, and where the ranks hold unlike terms of a sum.
     """
-    terms = {(found.term, found.divisor) if (found := private.sharding(tensor)) else (0, 1) for tensor in (a, b)}
-    outside = any(private.sharding(t) is None and private.local(t).shape != t.shape for t in (a, b))
+    terms = {(found.term, found.divisor) if (found := _torch.sharding(tensor)) else (0, 1) for tensor in (a, b)}
+    outside = any(_torch.sharding(t) is None and _torch.local(t).shape != t.shape for t in (a, b))
     if outside or len(terms) > 1:
         return []
-    parts = [measures.dense(private.local(tensor).detach()) for tensor in (a, b)]
-    starts = [found.start if (found := private.sharding(tensor)) else (0,) * a.ndim for tensor in (a, b)]
-    for dim in range(a.ndim) if any(map(private.sharding, (a, b))) else ():
+    parts = [measures.dense(_torch.local(tensor).detach()) for tensor in (a, b)]
+    starts = [found.start if (found := _torch.sharding(tensor)) else (0,) * a.ndim for tensor in (a, b)]
+    for dim in range(a.ndim) if any(map(_torch.sharding, (a, b))) else ():
         low = max(start[dim] for start in starts)
         length = max(0, min(start[dim] + part.shape[dim] for start, part in zip(starts, parts, strict=True)) - low)
         parts = [

@@ -32,7 +32,8 @@ def overview(path: str, number: int | None) -> Report:
         announce(f"reading step {each}")
         step = source.read(each)
         step.verify()
-        draft.compared(0.0)
+        if not summary.is_blind(step, draft):
+            draft.compared(0.0)
         seen = [*(audit.findings(step) if audit else ()), _non_finite(step)]
         found = [new for new in seen if new and not any(_same_sort(new, old) for old in draft.findings)]
         draft.findings += found

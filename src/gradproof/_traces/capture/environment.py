@@ -9,6 +9,8 @@ from typing import Any
 
 import torch
 
+from gradproof import _torch
+
 _PACKAGES = ("numpy", "transformers", "accelerate", "peft", "triton", "flash_attn", "deepspeed", "lightning")
 _VARIABLES = ("CUBLAS_WORKSPACE_CONFIG", "NVIDIA_TF32_OVERRIDE", "PYTHONHASHSEED")
 
@@ -27,9 +29,7 @@ def describe(device: torch.device) -> dict[str, Any]:
         "seed": torch.initial_seed(),
         "default dtype": str(torch.get_default_dtype()).removeprefix("torch."),
         "deterministic algorithms": torch.are_deterministic_algorithms_enabled(),
-        "cpu float32 matmul": _precision(backends.mkldnn.matmul),
-        "cuda float32 matmul": _precision(backends.cuda.matmul),
-        "cuda float32 convolution": _precision(backends.cudnn.conv),
+        **_torch.float32_precisions(),
         "cudnn benchmark": backends.cudnn.benchmark,
         "cudnn deterministic": backends.cudnn.deterministic,
         "flash attention": backends.cuda.flash_sdp_enabled(),
@@ -42,10 +42,6 @@ def describe(device: torch.device) -> dict[str, Any]:
             "cudnn": backends.cudnn.version(),
         }
     return found
-
-
-def _precision(backend: Any) -> str:
-    return "ieee" if backend.fp32_precision == "none" else str(backend.fp32_precision)
 
 
 @functools.cache

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from gradproof._engine import private
+from gradproof import _torch
 from gradproof._traces.store import sketch
 from gradproof._traces.store.steps import Call, Port, Value
 
@@ -40,13 +40,13 @@ class Gradient(NamedTuple):
     """This rank's values, and where they lie if they are part of a DTensor."""
 
     values: Tensor
-    sharding: private.Sharding | None
+    sharding: _torch.Sharding | None
 
     @classmethod
     def of(cls, tensor: Tensor, port: Port) -> "Gradient":
         """In the shape of its port, which that of a view's base is not."""
-        values, sharding = private.local(tensor), private.sharding(tensor)
-        return cls(values.reshape(port.value.shape) if private.is_dense(values) and not sharding else values, sharding)
+        values, sharding = _torch.local(tensor), _torch.sharding(tensor)
+        return cls(values.reshape(port.value.shape) if _torch.is_dense(values) and not sharding else values, sharding)
 
 
 @dataclass(eq=False)
@@ -57,7 +57,7 @@ class _Share:
     parts: int = 0
     arrived: int = 0
     total: Tensor | None = None
-    sharding: private.Sharding | None = None
+    sharding: _torch.Sharding | None = None
 
 
 class GradientWatcher:
@@ -74,7 +74,7 @@ class GradientWatcher:
     def enter(self, call: Call, tensors: dict[str, Tensor]) -> Span:
         """A call begins."""
         span = Span(call, inputs=[(port, _edges(tensors[name])) for name, port in call.inputs.items() if port.tracked])
-        span.start = private.last_node_number()
+        span.start = _torch.last_node_number()
         self._owners.append((span.start, call))
         return span
 
@@ -85,7 +85,7 @@ class GradientWatcher:
                 edges, port.mixed = _edges(tensors[name]), tensors[name].is_leaf
                 span.outputs.append((port, edges))
                 self._watch_output(port, tensors[name], edges)
-        span.stop = private.last_node_number()
+        span.stop = _torch.last_node_number()
         self._owners.append((span.stop, parent))
         self._spans.append(span)
         for port, edges in span.outputs:
@@ -116,14 +116,15 @@ class GradientWatcher:
         seen = set(todo)
         while todo:
             node = todo.pop()
-            number = private.node_number(node)
+            number = _torch.node_number(node)
             if not starts[0] < number <= starts[-1]:
                 continue
             if (owner := owners[bisect.bisect_left(starts, number) - 1][1]) is not None:
                 self._describe(node, owner)
             sends = []
             for index, (target, output) in enumerate(node.next_functions):
-                edge = (id(target.variable), -1) if hasattr(target, "variable") else (target, output)
+                leaf = _torch.leaf_of(target)
+                edge = (target, output) if leaf is None else (id(leaf), -1)
                 sends += [(index, share) for span, share in given.get(edge, ()) if span.start < number <= span.stop]
                 for span, port in returned.get(edge, ()):
                     port.mixed |= span.start < number <= span.stop
@@ -167,7 +168,7 @@ class GradientWatcher:
 
         if tensor.is_leaf:
             return
-        handle = private.hook_first(tensor, self._hook(keep))  # a hook that the call set is part of its backward
+        handle = _torch.hook_first(tensor, self._hook(keep))  # a hook that the call set is part of its backward
         if handle is not None:
             self._handles.append(handle)
             return
@@ -185,7 +186,7 @@ class GradientWatcher:
                         share.sharding = sharding
                     elif sharding != share.sharding:  # only a collective could add them
                         share.port.mixed = True
-                    elif private.is_dense(share.total):
+                    elif _torch.is_dense(share.total):
                         share.total += gradient
                     else:
                         share.total = gradient + share.total
@@ -210,9 +211,9 @@ class GradientWatcher:
 
     def _describe(self, node: Any, call: Call) -> None:
         name = node.name()
-        if getattr(private.function_of(node), "__module__", "").startswith("torch.distributed."):
+        if getattr(_torch.function_of(node), "__module__", "").startswith("torch.distributed."):
             return  # FSDP2 and DTensor add such nodes, which only move values
-        if private.function_of(node) is None and "CppNode" not in name:
+        if _torch.function_of(node) is None and "CppNode" not in name:
             call.kinks |= bool(_KINKS.search(name))
             call.jumps |= bool(_JUMPS.search(name))
             return
@@ -220,7 +221,7 @@ class GradientWatcher:
         before: list[str] = []
 
         def digests(gradients: Sequence[Tensor | None]) -> list[str]:
-            return [sketch.digest(sketch.packed(g)) for g in gradients if g is not None and private.is_dense(g)]
+            return [sketch.digest(sketch.packed(g)) for g in gradients if g is not None and _torch.is_dense(g)]
 
         def begins(gradients: Sequence[Tensor | None]) -> None:
             before[:] = digests(gradients)
@@ -235,7 +236,7 @@ def _edges(tensor: Tensor) -> list[Edge]:
     """Where a tensor's gradient goes. After an in-place operator on a view it goes to the view's base instead."""
     if tensor.grad_fn is None:
         return [(id(tensor), -1)]
-    base = private.view_base(tensor)
+    base = _torch.view_base(tensor)
     edges = [(tensor.grad_fn, tensor.output_nr)]
     alike = base is not None and base.numel() == tensor.numel() and base.dtype == tensor.dtype
     if base is not None and alike and base.grad_fn is not None and base.is_contiguous() and tensor.is_contiguous():

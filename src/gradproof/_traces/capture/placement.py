@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor, nn
 
-from gradproof._engine import private
+from gradproof import _torch
 from gradproof._traces.store.folder import Seat
 from gradproof._traces.store.shards import Split
 from gradproof._traces.store.steps import Place, Rank, Step, Value
@@ -31,8 +31,8 @@ class Placer:
 
     def __init__(self, seat: Seat, step: Step) -> None:
         self._seat, self._step = seat, step
-        self._known = private.WeakIdKeyDictionary()
-        self._guessed = private.WeakIdKeyDictionary()
+        self._known = _torch.WeakIdKeyDictionary()
+        self._guessed = _torch.WeakIdKeyDictionary()
         self._open: dict[tuple[int, ...], int] = {}
         self._rows = self._columns = 0
         self._length_first = False
@@ -42,8 +42,8 @@ class Placer:
         """Find this rank on the grid, from the model's wrappers and meshes."""
         if self._seat.size == 1 or self._step.rank is not None:
             return
-        data = next(filter(None, map(private.data_parallel_ranks, roots)), None)
-        meshes = [found.ranks for root in roots for p in root.parameters() if (found := private.sharding(p))]
+        data = next(filter(None, map(_torch.data_parallel_ranks, roots)), None)
+        meshes = [found.ranks for root in roots for p in root.parameters() if (found := _torch.sharding(p))]
         group = sorted(data or max(meshes, key=len, default=range(self._seat.size)))
         rank, stride = self._seat.rank, group[1] - group[0] if len(group) > 1 else 1
         within = group.index(rank), len(group)
@@ -53,7 +53,7 @@ class Placer:
         axes = (*across, *within) if meshes and not data else (*within, *across)
         self._step.rank = Rank(*axes, job, guessed=not (data or meshes))
         for parameter in (p for root in roots for p in root.parameters() if self._step.rank.model_size > 1):
-            for size in parameter.shape if private.sharding(parameter) else ():
+            for size in parameter.shape if _torch.sharding(parameter) else ():
                 if not size % self._step.rank.model_size:
                     self._shard_sizes.add((-1, size // self._step.rank.model_size))
 
@@ -65,7 +65,7 @@ class Placer:
 
     def came_from(self, tensor: Tensor, source: Tensor) -> None:
         """A plain tensor has been taken out of a DTensor. Terms of a sum then have nobody to add them up."""
-        sharding = private.sharding(source)
+        sharding = _torch.sharding(source)
         if sharding is None or isinstance(source, nn.Parameter):
             return
         self._known[tensor] = (
@@ -80,12 +80,12 @@ class Placer:
 
     def weight(self, tensor: Tensor) -> Split | None:
         """For a parameter, a buffer or a parameter's gradient."""
-        sharding = private.sharding(tensor)
+        sharding = _torch.sharding(tensor)
         return None if sharding is None or self._step.rank is None else Split(_place(sharding), [], self._step.rank)
 
     def activation(self, tensor: Tensor) -> Split | None:
         """For a tensor at the boundary of a call."""
-        rank, sharding = self._step.rank, private.sharding(tensor)
+        rank, sharding = self._step.rank, _torch.sharding(tensor)
         if rank is None:
             return None
         place = _place(sharding) if sharding else self._known.get(tensor)
@@ -95,7 +95,7 @@ class Placer:
         cuts = [[a, b] for a in by_model for b in by_data][:_MOST_CUTS]
         return Split(place, [] if cuts == [[0, 0]] else cuts, rank)
 
-    def gradient(self, sharding: private.Sharding | None, of: Value) -> Split | None:
+    def gradient(self, sharding: _torch.Sharding | None, of: Value) -> Split | None:
         """A gradient is split as its tensor is, unless it is a DTensor and knows better."""
         rank = self._step.rank
         return None if rank is None else Split(_place(sharding) if sharding else of.place, of.cuts, rank)
@@ -120,5 +120,5 @@ class Placer:
         return [2] * second + [1] * (not shape[0] % self._rows) + [0]
 
 
-def _place(sharding: private.Sharding) -> Place:
+def _place(sharding: _torch.Sharding) -> Place:
     return Place(list(sharding.shape), list(sharding.start), sharding.term, sharding.divisor)

@@ -10,9 +10,9 @@ from typing import Any, Literal, Self
 import torch
 from torch import nn
 from torch.optim import Optimizer
-from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
-from gradproof._engine import arguments, private
+from gradproof import _torch
+from gradproof._engine import arguments
 from gradproof._engine.arguments import Globs
 from gradproof._report import GradproofError, closest
 from gradproof._traces.capture import taps
@@ -84,6 +84,14 @@ def require_matches(scope: Scope) -> None:
 class Recorder:
     """The context that `record` returns."""
 
+    _NEEDED: tuple[_torch.Interception[Any], ...] = (
+        _torch.MODULE_CALLS,
+        _torch.BACKWARDS,
+        _torch.NODE_HOOKS,
+        _torch.OPTIMIZER_STEPS,
+        _torch.SCALER_STEPS,
+    )
+
     def __init__(self, scope: Scope, optimizers: list[Optimizer], first_step: int = 0) -> None:
         self._scope, self._optimizers, self._number = scope, optimizers, first_step
         self._state: Literal["new", "open", "closed"] = "new"
@@ -95,15 +103,18 @@ class Recorder:
         self._reached = self._advanced = False
         self._updates = 0
         self._written: list[int] = []
+        self._blind_spots = [each.why_blind() for each in self._NEEDED if not each.works()]
 
     def __enter__(self) -> Self:
         if self._state != "new":
             raise GradproofError("A recorder works once. Call gp.record again, with another folder.")
         folder.create(self._scope.path, self._scope.detail, self._scope.overwrite, self._scope.seat)
+        for reason in self._blind_spots:  # the training must go on, so this is no error
+            warn(f"records too little, and a diff of this trace will be inconclusive: {reason}.")
         try:
             self._state = "open"
-            self._whole_run.enter_context(register_optimizer_step_pre_hook(private.uncompiled(self._before_update)))
-            self._whole_run.enter_context(register_optimizer_step_post_hook(private.uncompiled(self._after_update)))
+            hooks = _torch.StepHooks(_torch.uncompiled(self._before_update), _torch.uncompiled(self._after_update))
+            self._whole_run.enter_context(_torch.OPTIMIZER_STEPS.installed_if_working(hooks))
             self._whole_run.enter_context(taps.SCALER_STEPS.listening(self._around_scaler))
             self._begin()
         except BaseException:
@@ -146,13 +157,13 @@ class Recorder:
         if self._scope.steps is None or self._number in self._scope.steps:
             self._watcher = StepWatcher(self._scope, self._number, self._expects_optimizer)
             self._this_step.enter_context(taps.MODULES.listening(self._around_module))
-            self._this_step.enter_context(taps.BACKWARDS.listening(private.uncompiled(self._around_backward)))
+            self._this_step.enter_context(taps.BACKWARDS.listening(_torch.uncompiled(self._around_backward)))
 
     def _around_module(self, module: nn.Module, run: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         watcher = self._watcher
         return run(*args, **kwargs) if watcher is None else watcher.around_module(module, run, args, kwargs)
 
-    def _around_backward(self, kind: tuple[bool, bool], run: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+    def _around_backward(self, kind: _torch.BackwardKind, run: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         watcher = self._watcher
         return run(*args, **kwargs) if watcher is None else watcher.around_backward(kind, run, args, kwargs)
 
@@ -160,6 +171,7 @@ class Recorder:
         self._this_step.close()
         if self._watcher is not None:
             self._watcher.step.skips = self._skips[-1000:]
+            self._watcher.step.blind_spots += self._blind_spots
             self._written += [self._number] * self._watcher.finish(even_if_idle)
         self._watcher = None
 

@@ -11,7 +11,7 @@ from typing import Any, Self
 from torch import nn
 from torch.optim import Optimizer
 
-from gradproof._engine import private
+from gradproof import _torch
 from gradproof._engine.sites import Sites
 from gradproof._traces.capture import taps
 from gradproof._traces.capture.recorder import Recorder, require_matches
@@ -24,6 +24,8 @@ class ScriptRecorder(Recorder):
 
     Other such modules join it under their class names, up to the end of the first step.
     """
+
+    _NEEDED = (*Recorder._NEEDED, _torch.NEW_OPTIMIZERS)
 
     def __init__(self, scope: Scope, wanted: str | None) -> None:
         super().__init__(scope, [])
@@ -40,7 +42,7 @@ class ScriptRecorder(Recorder):
     @property
     def models(self) -> list[str]:
         """The classes of the modules that were found."""
-        return [private.class_name(private.unwrapped(root)) for root in self._scope.sites.roots.values()]
+        return [_torch.class_name(_torch.unwrapped(root)) for root in self._scope.sites.roots.values()]
 
     def __enter__(self) -> Self:
         self._this_step.enter_context(taps.MODULES.listening(self._search))
@@ -53,6 +55,8 @@ class ScriptRecorder(Recorder):
 
     def why_nothing(self, script: str) -> str:
         """Words for a script that ran through and left no step."""
+        if self._blind_spots:
+            return f"Nothing was recorded: {self._blind_spots[0]}. Upgrade gradproof, or use another torch release."
         if self.models:
             return f"{script} ended in step {self._number}, and no step was written. Check --steps."
         if self._wanted is not None:
@@ -90,11 +94,11 @@ class ScriptRecorder(Recorder):
         return bool(self._made)
 
     def _search(self, module: nn.Module, run: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-        if self._scope.sites.path(private.unwrapped(module)) is None and (self._wanted or not self._depth):
+        if self._scope.sites.path(_torch.unwrapped(module)) is None and (self._wanted or not self._depth):
             self._consider(module if self._wanted else _outermost(module))
         self._depth += 1
         try:
-            if private.is_compiled(module) and self._watcher is None:
+            if _torch.is_compiled(module) and self._watcher is None:
                 with taps.MODULES.lifted():
                     return run(*args, **kwargs)
             return run(*args, **kwargs)
@@ -102,9 +106,9 @@ class ScriptRecorder(Recorder):
             self._depth -= 1
 
     def _consider(self, module: nn.Module) -> None:
-        sites, name = self._scope.sites, private.class_name(private.unwrapped(module))
+        sites, name = self._scope.sites, _torch.class_name(_torch.unwrapped(module))
         held = {id(p) for each in self._alive() for group in each.param_groups for p in group["params"]}
-        trained = any(id(p) in held for p in [*module.parameters(), *private.resting(module).values()])
+        trained = any(id(p) in held for p in [*module.parameters(), *_torch.resting(module).values()])
         if self._wanted is not None:
             if name != self._wanted or sites.roots:
                 return

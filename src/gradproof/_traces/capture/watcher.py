@@ -9,10 +9,12 @@ from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
+import safetensors
 import torch
 from torch import Tensor, nn
 
-from gradproof._engine import frames, measures, private, sites, tree
+from gradproof import _torch
+from gradproof._engine import frames, measures, sites, tree
 from gradproof._traces.capture import environment, taps
 from gradproof._traces.capture.gradients import Gradient, GradientWatcher, Span
 from gradproof._traces.capture.placement import Placer
@@ -52,7 +54,7 @@ class StepWatcher:
             if self._over:
                 return None
             try:
-                with private.invisible():
+                with _torch.invisible():
                     return work(*args)
             except Exception as error:
                 self.abandon()
@@ -61,13 +63,13 @@ class StepWatcher:
 
     def around_module(self, module: nn.Module, run: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         """Make one call of any module, and record it if it is the model's."""
-        inner = private.unwrapped(module)
+        inner = _torch.unwrapped(module)
         path = self._scope.sites.path(inner)
-        with taps.MODULES.lifted() if private.is_compiled(module) else nullcontext():
+        with taps.MODULES.lifted() if _torch.is_compiled(module) else nullcontext():
             wrapped = bool(self._modules) and self._modules[-1] is inner
             if path is None or wrapped or self._over or not self._in_plain_forward():
                 return run(*args, **kwargs)
-            mode = "grad" if torch.is_grad_enabled() else "hidden" if private.in_function_forward() else "no_grad"
+            mode = "grad" if torch.is_grad_enabled() else "hidden" if _torch.in_function_forward() else "no_grad"
             autocast = _autocast()
             self._modules.append(inner)
             self._thread, depth = threading.get_ident(), len(self._calls)
@@ -86,10 +88,10 @@ class StepWatcher:
                 del self._calls[depth:]
             return result
 
-    def around_backward(self, kind: tuple[bool, bool], run: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+    def around_backward(self, kind: _torch.BackwardKind, run: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         """Run a backward, and store the gradients that it leaves."""
         accumulates, creates_graph = kind
-        if self._in_backward or self._modules or private.running_node() is not None or os.getpid() != self._process:
+        if self._in_backward or self._modules or _torch.running_node() is not None or os.getpid() != self._process:
             return run(*args, **kwargs)
         if accumulates and not self._backward_ran:
             self.safely(self.weights.before_backward)
@@ -124,10 +126,14 @@ class StepWatcher:
 
     def _following_shards(self, module: nn.Module) -> AbstractContextManager[None]:
         """Tensor parallelism hands on plain tensors, whose place is known only as they leave their DTensor."""
-        if self._scope.seat.size > 1 and private.is_compiled(module):
+        if self._scope.seat.size > 1 and _torch.is_compiled(module):
             return taps.TO_LOCAL.lifted()
         outermost = len(self._modules) == 1 and self.step.rank is not None and self.step.rank.model_size > 1
-        return taps.TO_LOCAL.listening(self._around_to_local) if outermost else nullcontext()
+        if not (outermost and _torch.uses_dtensors()):
+            return nullcontext()
+        if not _torch.TO_LOCAL.works():
+            self.step.blind_spots = [_torch.TO_LOCAL.why_blind()]
+        return taps.TO_LOCAL.listening(self._around_to_local)
 
     def _around_to_local(self, tensor: Tensor, run: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         result = run(*args, **kwargs)
@@ -150,7 +156,7 @@ class StepWatcher:
         """Recomputation in a backward is no new call, and traced or captured code has no values to read."""
         elsewhere = os.getpid() != self._process or (bool(self._modules) and self._thread != threading.get_ident())
         capturing = torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
-        return not (elsewhere or capturing or private.running_node() or private.in_transform() or private.is_tracing())
+        return not (elsewhere or capturing or _torch.running_node() or _torch.in_transform() or _torch.is_tracing())
 
     def _enter(
         self, path: str, module: nn.Module, mode: Any, autocast: str | None, args: Any, kwargs: Any
@@ -169,14 +175,14 @@ class StepWatcher:
         if not self._scope.covers(site) or len(self._calls) > tree.MAX_DEPTH:
             return None
         call = Call(site, self._ports(tensors), given=given, mode=mode, autocast=autocast)
-        call.compiled = private.is_compiled(module)
+        call.compiled = _torch.is_compiled(module)
         if call.compiled:
             self.note("Of a compiled module only the boundary and the weights are seen, not the call sites inside.")
         if path not in self.step.modules:
-            inner = private.unwrapped(module)
+            inner = _torch.unwrapped(module)
             line = frames.definition(getattr(inner, "forward", None))
             self.step.modules[path] = Described(
-                private.class_name(inner), plain(sites.settings(inner)), line and str(line)
+                _torch.class_name(inner), plain(sites.settings(inner)), line and str(line)
             )
         (self._calls[-1].children if self._calls else self.step.micro_batches[-1].calls).append(call)
         self._calls.append(call)
@@ -209,7 +215,9 @@ class StepWatcher:
 
     def _generators(self) -> dict[str, Tensor]:
         states = {"cpu": torch.get_rng_state()}
-        return states | {"cuda": torch.cuda.get_rng_state(self._device)} if self._device.type == "cuda" else states
+        if (own := _torch.rng_state(self._device)) is not None:
+            states[self._device.type] = own
+        return states
 
     def _ports(self, tensors: dict[str, Tensor]) -> dict[str, Port]:
         values = {name: self._store(tensor, self._placer.activation(tensor)) for name, tensor in tensors.items()}
@@ -223,13 +231,19 @@ class StepWatcher:
         return self._store(tensor, self._placer.weight(tensor), full)
 
     def _store(self, given: Tensor, split: Split | None, full: bool | None = None) -> Value | None:
-        tensor = private.local(given)
+        tensor = _torch.local(given)
         sparse = tensor.layout in (torch.sparse_coo, torch.sparse_csr) and tensor.numel() < 2**31
-        if not (private.is_dense(tensor) or sparse):
+        if not (_torch.is_dense(tensor) or sparse):
             self.note(f"Tensors without plain memory were left out, such as a {type(tensor).__name__}.")
             return None
         if split is not None and split.place is not None and not split.place.divisor:
             self.note("DTensors were left out that await another reduction than a sum or a mean.")
+            return None
+        if not self._opened().can_add(tensor, full):
+            self.note(
+                f"Tensors of the dtype {measures.dtype_name(tensor.dtype)} were left out, since they cannot be "
+                f"stored with safetensors {safetensors.__version__}."
+            )
             return None
         return self._opened().add(tensor, full, split)
 
@@ -253,9 +267,5 @@ def warn(text: str) -> None:
 
 
 def _autocast() -> str | None:
-    dtypes = [
-        torch.get_autocast_dtype(device)
-        for device in ("cpu", "cuda", "mps", "xpu")
-        if torch.is_autocast_enabled(device)
-    ]
+    dtypes = _torch.autocast_dtypes().values()
     return measures.dtype_name(max(dtypes, key=measures.eps)) if dtypes else None

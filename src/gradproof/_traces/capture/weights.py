@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from gradproof._engine import private
+from gradproof import _torch
 from gradproof._engine.sites import names_by_tensor
 from gradproof._traces.capture.scope import Scope
 from gradproof._traces.store import codec
@@ -42,7 +42,7 @@ class WeightWatcher:
     def before_backward(self) -> None:
         """The step's first backward begins."""
         for tensor, weight in self._with_gradients():
-            weight.stale = tensor.grad is not None and bool(private.local(tensor.grad).any())
+            weight.stale = tensor.grad is not None and bool(_torch.local(tensor.grad).any())
 
     def after_backward(self, final: bool) -> None:
         """Another backward may follow, so a sketch will do, unless no optimizer is to come."""
@@ -90,7 +90,7 @@ class WeightWatcher:
             self._scope.include is None
             and not self._scope.exclude
             and text not in self._step.notes
-            and private.is_dense(tensor)
+            and _torch.is_dense(tensor)
         ):
             self._step.notes.append(text)
 

@@ -39,6 +39,8 @@ def run(model: nn.Module, source: Source, names: NameMap, draft: Draft) -> str:
         guard.keep(model)
         modes = {part: part.training for part in model.modules()}
         for step in map(source.read, source.steps):
+            if summary.is_blind(step, draft):
+                break
             batches = [batch for batch in step.micro_batches if not batch.failed]
             for index, batch in enumerate(batches):
                 for part, own in modes.items():  # a validation pass has another mode than the training around it

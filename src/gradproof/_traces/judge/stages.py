@@ -31,6 +31,8 @@ def run(sources: tuple[Source, Source], names: NameMap, exact: bool, draft: Draf
     for number in numbers:
         announce(f"comparing step {number}")
         scene = Scene(parallel.read(sources, number), history, Meter(), Draft())
+        if any(summary.is_blind(step, draft) for step in scene.steps):
+            break
         found = parallel.with_ranks(scene, _judge(scene, names, neighbour))
         for step in scene.steps:
             step.verify()

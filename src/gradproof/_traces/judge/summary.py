@@ -32,6 +32,13 @@ def unfinished(source: Source, draft: Draft) -> None:
         draft.doubt(text)
 
 
+def is_blind(step: Step, draft: Draft) -> bool:
+    """Whether the recorder missed a part of the step. That leaves the verdict open: a gap is no evidence."""
+    for reason in step.blind_spots:
+        draft.doubt(f"The trace is incomplete, because {reason}. Record it with a newer gradproof or another torch.")
+    return bool(step.blind_spots)
+
+
 def steps_text(numbers: list[int]) -> str:
     """Such as "steps 0 to 19"."""
     if len(numbers) > 2 and numbers[-1] - numbers[0] == len(numbers) - 1:

@@ -13,7 +13,8 @@ import safetensors
 import torch
 from torch import Tensor
 
-from gradproof._engine import memory, pickles, private
+from gradproof import _torch
+from gradproof._engine import memory, pickles
 from gradproof._report import GradproofError
 from gradproof._traces.store import folder, layout
 from gradproof._traces.store.steps import Call, MicroBatch, Port, Step, Value
@@ -57,7 +58,7 @@ class Olmo:
             raise GradproofError(f"{place} must hold 1 to {MAX_CALLS:,} files named like model.norm_0_output.pt.")
         calls: dict[str, dict[Any, Call]] = {}
         for match in sorted(matches, key=lambda match: int(match[2])):
-            path = ".".join(part for part in (match[1] or "").split(".") if part not in private.WRAPPER_NAMES)
+            path = ".".join(part for part in (match[1] or "").split(".") if part not in _torch.WRAPPER_NAMES)
             call = Call(path)
             call.returned = self._ports(place / match[0], "output", call.outputs)
             first = self._ports(place / f"{match[0].removesuffix('output.pt')}input.pt", "args[0]", call.inputs)
@@ -82,7 +83,7 @@ class Olmo:
             layout.flatten(_load(path), name, tensors)
             return tensors[key]
 
-        for key in [key for key, tensor in found.items() if tensor.numel() and private.is_dense(tensor)]:
+        for key in [key for key, tensor in found.items() if tensor.numel() and _torch.is_dense(tensor)]:
             ports[key] = Port(_described(path, functools.partial(again, key)))
         return shape
 

@@ -80,6 +80,7 @@ class Joiner:
             rank=self._parts[0].rank,
             seen=[part.number for part in self._parts],
             notes=list(dict.fromkeys(self._notes)),
+            blind_spots=[reason for step in steps for reason in step.blind_spots],
             verify=verify,
         )
 

@@ -12,7 +12,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from gradproof._engine import measures, private
+from gradproof import _torch
+from gradproof._engine import measures
 
 SMALL = 1024
 """A tensor with up to this many elements is no larger than its sketch, and is kept whole."""
@@ -167,7 +168,7 @@ def _folded(part: Tensor, start: int) -> list[np.ndarray]:
     if count:
         blocks = part.as_strided((count, _FOLD, _WIDTH), (_BLOCK, _WIDTH, 1))
         weights = torch.from_numpy(signs[:count]).to(part)
-        exact = part.is_cpu and private.cpu_matmul_is_exact()  # and not TF32 or bfloat16
+        exact = part.is_cpu and _torch.cpu_matmul_is_exact()  # and not TF32 or bfloat16
         found.append((torch.bmm(weights, blocks) if exact else (weights.mT * blocks).sum(1)).numpy(force=True).ravel())
     if rest:
         last = _padded([part[-rest:].numpy(force=True)], _WIDTH).reshape(-1, _WIDTH)

@@ -268,6 +268,7 @@ class Step:
         scale: The gradient scaler's factor.
         skips: The steps up to this one that the scaler skipped.
         interrupted: An exception ended it.
+        blind_spots: What the recorder could not see in its torch release. Such a step cannot be judged.
         rank: For one rank's part of a step, and for a step joined from them that of the first.
         seen: The ranks that a joined step was made from.
         settings: For a joined step, each distinct list of `groups` with the ranks that have it.
@@ -288,6 +289,7 @@ class Step:
     interrupted: bool = False
     notes: list[str] = field(default_factory=list)
     rank: Rank | None = None
+    blind_spots: list[str] = field(default_factory=list)
     seen: list[int] = field(default_factory=list, metadata=PRIVATE)
     settings: list[tuple[list[Described], list[int]]] = field(default_factory=list, metadata=PRIVATE)
     ordered: bool = field(default=True, metadata=PRIVATE)

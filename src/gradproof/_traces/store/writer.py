@@ -1,13 +1,16 @@
 """Streams one step to disk. The step appears, by a rename, only when it is complete."""
 
+import functools
 import shutil
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import safetensors.torch
+import torch
 from torch import Tensor
 
-from gradproof._engine import measures, private
+from gradproof import _torch
+from gradproof._engine import measures
 from gradproof._traces.store import codec, folder, shards, sketch
 from gradproof._traces.store.steps import Step, Value
 
@@ -20,7 +23,7 @@ class Known(NamedTuple):
 
     summary: sketch.Summary
     value: Value | None
-    storage: private.StorageWeakRef
+    storage: _torch.StorageWeakRef
     data: Tensor | None
 
 
@@ -37,16 +40,20 @@ class StepWriter:
         self._waiting_bytes = self._shards = 0
         self._partial.mkdir(exist_ok=True)
 
+    def can_add(self, tensor: Tensor, full: bool | None = None) -> bool:
+        """Whether the tensor's dtype can be measured, and written in the form in which it would be kept."""
+        return _can_store(tensor.dtype, self._keeps_whole(tensor.numel() * (1 + tensor.is_complex()), full))
+
     def add(self, tensor: Tensor, full: bool | None = None, split: shards.Split | None = None) -> Value:
         """Store a tensor, unless the same memory was stored with the same contents."""
         values = sketch.packed(tensor)
-        whole = (self._full if full is None else full) or values.numel() <= sketch.SMALL
-        dense = private.is_dense(tensor)
+        whole = self._keeps_whole(values.numel(), full)
+        dense = _torch.is_dense(tensor)
         storage = (tensor if dense else values).untyped_storage()
         place = (tensor.storage_offset(), tensor.stride(), tensor.is_conj(), tensor.is_neg()) if dense else None
         key = (
-            private.storage_id(storage),
-            private.version(tensor),
+            _torch.storage_id(storage),
+            _torch.version(tensor),
             place,
             tensor.dtype,
             tensor.shape,
@@ -60,7 +67,7 @@ class StepWriter:
             partial = any(frame.shape != list(tensor.shape) for frame in frames)
             summary = sketch.summarise(values, sketched=not (whole or partial))
             data = shards.sketch_of(values, frames) if partial and not whole else summary.sketch
-            known = Known(summary, None, private.StorageWeakRef(storage), data)
+            known = Known(summary, None, _torch.StorageWeakRef(storage), data)
         if known.value is None or known.value not in self._numbers:
             digest, norm, bad, _ = known.summary
             value = Value(measures.dtype_name(tensor.dtype), list(tensor.shape), digest, norm, bad)
@@ -85,6 +92,9 @@ class StepWriter:
         self._waiting.clear()
         shutil.rmtree(self._partial, ignore_errors=True)
 
+    def _keeps_whole(self, count: int, full: bool | None) -> bool:
+        return (self._full if full is None else full) or count <= sketch.SMALL
+
     def _store(self, value: Value, data: Tensor) -> None:
         if data.nbytes >= _ALONE_BYTES:  # written at once, so that it needs no copy
             self._write({value: data.cpu()})
@@ -105,3 +115,16 @@ class StepWriter:
         for value in tensors:
             value.shard = self._shards
         self._shards += 1
+
+
+@functools.cache
+def _can_store(dtype: torch.dtype, whole: bool) -> bool:
+    """Try it on a few zeros, since each release of torch and of safetensors knows other dtypes."""
+    try:
+        values = sketch.packed(torch.zeros(16, dtype=torch.uint8, device="cpu").view(dtype))
+        sketch.summarise(values, sketched=False)
+        if whole:
+            safetensors.torch.save({"values": values})
+    except (KeyError, TypeError, ValueError, RuntimeError, safetensors.SafetensorError):
+        return False
+    return True

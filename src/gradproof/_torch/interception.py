@@ -1,0 +1,106 @@
+"""Ways of listening to torch, each with a probe that shows that it works in the installed release.
+
+A patch can install without an error and never be reached, as when a method moves from Python to C++. A check would
+then see nothing wrong, and pass. So no interception is used before a tiny run has shown that its listener is called.
+"""
+
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from dataclasses import dataclass
+from typing import Any, Generic, TypeVar
+
+import torch
+from torch.utils._python_dispatch import _disable_current_modes
+
+from gradproof._report import GradproofError
+
+Listener = TypeVar("Listener")
+
+Around = Callable[[Any, Callable[..., Any], Any, Any], Any]
+"""A listener that is called as `around(subject, call, args, kwargs)`, and makes the call itself."""
+
+
+class NotInterceptedError(GradproofError):
+    """The installed torch hides something that a check must see. Checks turn this into an inconclusive verdict."""
+
+
+@dataclass(eq=False)
+class Interception(Generic[Listener]):
+    """One thing that gradproof listens to.
+
+    Attributes:
+        subject: What it sees, in words for the user.
+        install: Gives a context in which the listener is called.
+        probe: Installs a listener with `install`, does what a user would do, and tells whether it was called.
+    """
+
+    subject: str
+    install: Callable[[Listener], AbstractContextManager[Any]]
+    probe: Callable[[Callable[[Listener], AbstractContextManager[Any]]], bool]
+    proven: bool = False
+
+    def works(self) -> bool:
+        """Whether the listener is really reached. The probe runs on first use."""
+        if not self.proven:
+            try:
+                with _plain_torch():
+                    self.proven = self.probe(self.install)
+            except Exception:  # whatever a release has changed, the answer is the same
+                return False
+        return self.proven
+
+    def require(self) -> None:
+        """Raise `NotInterceptedError` unless it works."""
+        if not self.works():
+            raise NotInterceptedError(
+                f"{self.why_blind()}, so this check cannot tell. Upgrade gradproof, or use a torch release that its "
+                "docs list as tested."
+            )
+
+    def why_blind(self) -> str:
+        """The start of a sentence that names the release, and what it hides."""
+        return f"gradproof cannot see {self.subject} in torch {torch.__version__}"
+
+    def installed(self, listener: Listener) -> AbstractContextManager[Any]:
+        """A context in which the listener is called. Raises `NotInterceptedError` if it would not be."""
+        self.require()
+        return self.install(listener)
+
+    def installed_if_working(self, listener: Listener) -> AbstractContextManager[Any]:
+        """For a caller that learns later whether it needed the listener, and calls `require` then."""
+        return self.install(listener) if self.works() else nullcontext()
+
+
+@contextmanager
+def patched(owner: Any, name: str, replacement: Any) -> Iterator[None]:
+    """Set an attribute of a class or module, and put back exactly what was there."""
+    missing = object()
+    before = vars(owner).get(name, missing)
+    try:
+        setattr(owner, name, replacement)
+        yield
+    finally:
+        if before is not missing:
+            setattr(owner, name, before)
+        elif name in vars(owner):
+            delattr(owner, name)
+
+
+def intercepts(install: Callable[[Around], AbstractContextManager[Any]], action: Callable[[], object]) -> bool:
+    """A probe for an `Around` listener. The call is not passed on, so none of the user's hooks fires."""
+    seen = []
+    with install(lambda *call: seen.append(call)):
+        action()
+    return len(seen) == 1
+
+
+def probe_tensor() -> torch.Tensor:
+    """A leaf for a probe to work on."""
+    return torch.ones(1, dtype=torch.float32, device="cpu", requires_grad=True)
+
+
+@contextmanager
+def _plain_torch() -> Iterator[None]:
+    """Keep a probe apart from the modes of whoever happens to use an interception first."""
+    with _disable_current_modes(), torch._C.DisableTorchFunction(), torch.inference_mode(False), torch.enable_grad():
+        yield

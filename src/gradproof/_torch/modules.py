@@ -1,0 +1,80 @@
+"""Modules: each of their calls, the wrappers that torch puts around them, and their own tables."""
+
+import functools
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from gradproof._torch.interception import Around, Interception, intercepts, patched
+
+WRAPPER_NAMES = ("_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module")
+"""The attributes under which torch's wrappers keep the user's module."""
+
+
+def wrapper_name(module: nn.Module) -> str | None:
+    """The attribute that holds the user's module, if this is one of torch's wrappers."""
+    if isinstance(module, nn.DataParallel | nn.parallel.DistributedDataParallel):
+        return "module"
+    return next((name for name in WRAPPER_NAMES if name in module._modules), None)
+
+
+def unwrapped(module: nn.Module) -> nn.Module:
+    """The user's module inside any of torch's wrappers."""
+    while (name := wrapper_name(module)) is not None:
+        module = getattr(module, name)
+    return module
+
+
+def own_parameters(module: nn.Module) -> dict[str, Any]:
+    """The table in which a module keeps its own parameters."""
+    return module._parameters
+
+
+def own_modules(module: nn.Module) -> dict[str, Any]:
+    """The table in which a module keeps its children."""
+    return module._modules
+
+
+def is_hook_table(attribute: str) -> bool:
+    """Whether a module keeps hooks under this attribute."""
+    return "_hooks" in attribute
+
+
+def rebind(module: nn.Module, key: str, tensor: Tensor) -> None:
+    """Put a tensor in the place of a parameter or a buffer, which stays what it was."""
+    if key in module._parameters:
+        setattr(module, key, tensor)
+    else:
+        module._buffers[key] = tensor
+
+
+def is_saved(module: nn.Module, key: str) -> bool:
+    """Whether a parameter or buffer is part of the module's state dict."""
+    return key not in module._non_persistent_buffers_set
+
+
+def _install(around: Around) -> AbstractContextManager[None]:
+    """Wrap each call of a module, with its hooks, but never within compiled code.
+
+    A global pre-hook gets no keyword arguments. A hook on the module switches off the fused path of torch's
+    transformer layers, and so changes the bits.
+    """
+    original = nn.Module.__call__
+
+    def call(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+        if torch.compiler.is_compiling():
+            return original(module, *args, **kwargs)
+        return around(module, functools.partial(original, module), args, kwargs)
+
+    return patched(nn.Module, "__call__", call)
+
+
+def _probe(install: Callable[[Around], AbstractContextManager[Any]]) -> bool:
+    module = nn.Identity()
+    return intercepts(install, lambda: module(None))
+
+
+MODULE_CALLS: Interception[Around] = Interception("calls of modules", _install, _probe)
