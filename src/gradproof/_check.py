@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from gradproof._engine import arguments
+from gradproof._engine import arguments, placement
 from gradproof._gradients import examine
 from gradproof._report import Draft, Report
 from gradproof._ties import audit
@@ -22,6 +22,7 @@ def check(
     allow: str | Iterable[str] = (),
     include: str | Iterable[str] | None = None,
     seed: int = 0,
+    shadow_device: str | torch.device | None = None,
 ) -> Report:
     """Check that a model's outputs and gradients are finite, that its gradients are right, and that its ties hold.
 
@@ -36,6 +37,8 @@ def check(
         allow: Globs of call sites whose surrogate gradients are deliberate.
         include: Globs of call sites to check one by one, instead of the whole.
         seed: Seeds the probes, and the model's random draws.
+        shadow_device: "cpu" runs the float64 shadow there while the model stays on its own device. That is the default
+            where the device has no float64.
 
     Returns:
         A report that is true only on a pass.
@@ -47,7 +50,8 @@ def check(
     arguments.loss(loss)
     optimizers = arguments.optimizers(optimizer)
     draft = Draft()
-    claim = examine(draft, model, args, kwargs, loss=loss, allow=allow, include=include, seed=seed)
+    with placement.chosen(shadow_device, draft):
+        claim = examine(draft, model, args, kwargs, loss=loss, allow=allow, include=include, seed=seed)
     if isinstance(model, nn.Module):
         ties = audit(model, optimizers)
         ties.resolutions.clear()  # sound ties say nothing about gradients

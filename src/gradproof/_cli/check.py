@@ -14,6 +14,7 @@ def command(
     model: Annotated[str, typer.Argument(metavar="MODEL", help=options.MODEL)],
     dtype: Annotated[options.Dtype | None, typer.Option(help="Cast the model and its inputs.")] = None,
     device: options.Device = None,
+    shadow_device: options.ShadowDevice = None,
     train: options.Train = False,
     allow: options.Allow = None,
     include: options.Include = None,
@@ -29,5 +30,13 @@ def command(
             from gradproof._cli import models
 
             subject, args, kwargs = models.load(model, dtype and dtype.value, device, train, seed)
-            report = gradproof.check(subject, args, kwargs, allow=allow or (), include=include or None, seed=seed)
+            report = gradproof.check(
+                subject,
+                args,
+                kwargs,
+                allow=allow or (),
+                include=include or None,
+                seed=seed,
+                shadow_device=shadow_device,
+            )
         output.finish(replace(report, title=model), json, html)

@@ -18,6 +18,7 @@ def command(
     ] = None,
     dtype: Annotated[options.Dtype | None, typer.Option(help="Cast the candidate.")] = None,
     device: options.Device = None,
+    shadow_device: options.ShadowDevice = None,
     train: options.Train = False,
     names: options.Names = None,
     backward: Annotated[bool, typer.Option(help="Compare the gradients too.")] = True,
@@ -50,6 +51,7 @@ def command(
                 allow=allow or (),
                 include=include or None,
                 seed=seed,
+                shadow_device=shadow_device,
             )
         title = f"{candidate or reference}{f' in {dtype.value}' if dtype else ''} against {reference}"
         output.finish(replace(report, title=title), json, html)

@@ -19,6 +19,7 @@ def command(
     names: options.Names = None,
     exact: Annotated[bool, typer.Option("--exact", help="Demand equal bits.")] = False,
     device: options.Device = None,
+    shadow_device: options.ShadowDevice = None,
     train: options.Train = False,
     seed: options.Seed = 0,
     json: options.Json = None,
@@ -35,5 +36,5 @@ def command(
                 from gradproof._cli import models
 
                 first = models.load(reference, None, device, train, seed, inputs=False)[0]
-            report = gradproof.diff(first, candidate, names=mapping, exact=exact)
+            report = gradproof.diff(first, candidate, names=mapping, exact=exact, shadow_device=shadow_device)
         output.finish(replace(report, title=f"{candidate} against {reference}"), json, html)

@@ -24,6 +24,7 @@ def command(
     kernel: Annotated[str, typer.Argument(metavar="KERNEL", help="file.py:function or package.module:function.")],
     dtype: Annotated[list[options.Dtype] | None, typer.Option(help="Try only this dtype. Repeat for several.")] = None,
     device: Annotated[list[str] | None, typer.Option(help="Try only this device. Repeat for several.")] = None,
+    shadow_device: options.ShadowDevice = None,
     seed: options.Seed = 0,
     script: Annotated[
         str | None, typer.Option(metavar="FILE", help="Write a script that reproduces the first finding.")
@@ -37,6 +38,7 @@ def command(
         _require_spare(script, [json, html, *(part.rpartition(":")[0] for part in (name, kernel))])
         dtypes = [each.value for each in dtype] if dtype else None
         job = {"name": name, "kernel": kernel, "dtypes": dtypes, "devices": device or None, "seed": seed, "crash": None}
+        job["shadow_device"] = shadow_device
         previous = signal.signal(signal.SIGTERM, lambda *_: sys.exit(143))  # so that the worker ends too
         try:
             report = _supervised(job)

@@ -20,7 +20,14 @@ def main(job: dict[str, Any], result: Path, journal: Path) -> None:
             reference = _reference(job["name"])
             kernel = imports.attribute(job["kernel"], "Name a kernel as file.py:function or package.module:function.")
             data = for_command(
-                reference, kernel, job["kernel"], job["dtypes"], job["devices"], job["seed"], job["crash"]
+                reference,
+                kernel,
+                job["kernel"],
+                job["dtypes"],
+                job["devices"],
+                job["seed"],
+                job["shadow_device"],
+                job["crash"],
             ).to_dict()
         except Exception as error:
             data = {"error": output.words_for(error)}

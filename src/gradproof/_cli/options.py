@@ -21,6 +21,9 @@ MODEL = (
 )
 
 Device = Annotated[str | None, typer.Option(help="Move the model and its inputs, for example to cuda.")]
+ShadowDevice = Annotated[
+    str | None, typer.Option(metavar="cpu", help="Run the float64 shadow on the CPU, to spare the device.")
+]
 Train = Annotated[bool, typer.Option("--train", help="Use train mode.")]
 Allow = Annotated[list[str] | None, typer.Option(metavar="GLOB", help="Accept what is deliberate at these sites.")]
 Include = Annotated[list[str] | None, typer.Option(metavar="GLOB", help="Work only on these call sites.")]

@@ -5,11 +5,12 @@ from typing import Any
 
 import torch
 
+from gradproof import _torch
 from gradproof._compare import sides, stages, totals, widening
 from gradproof._compare.correspondence import plain
 from gradproof._compare.names import NameMap
 from gradproof._compare.pairs import ROLES
-from gradproof._engine import arguments, call, parts
+from gradproof._engine import arguments, call, parts, placement
 from gradproof._engine.arguments import Globs
 from gradproof._engine.guard import Guard
 from gradproof._engine.subject import Subject, UnsteadyError
@@ -29,6 +30,7 @@ def compare(
     allow: Globs = (),
     include: Globs | None = None,
     seed: int = 0,
+    shadow_device: str | torch.device | None = None,
 ) -> Report:
     """Check that two models compute the same, forward and backward, and name the module in which they part.
 
@@ -46,6 +48,8 @@ def compare(
         allow: Globs of the candidate's call sites that are known to differ.
         include: Globs of the candidate's call sites to compare one by one, instead of the whole.
         seed: Seeds the incoming gradient, and both models' random draws.
+        shadow_device: "cpu" runs the float64 shadow there while each model stays on its own device. That is the default
+            where the device has no float64.
 
     Returns:
         A report that is true only on a pass.
@@ -64,6 +68,8 @@ def compare(
     seed, draft = arguments.seed(seed), Draft()
 
     with (
+        placement.chosen(shadow_device, draft),
+        _torch.inconclusive_if_blind(draft),
         Guard(seed) as guard,
         torch.inference_mode(False),
         torch.set_grad_enabled(bool(backward)),

@@ -1,6 +1,7 @@
 """`check_op` and `OpSpec`: validate the call, guard the user's state, and run the sweep."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -92,6 +93,7 @@ def check_op(
     dtypes: Iterable[torch.dtype | str] | None = None,
     devices: Iterable[str | torch.device] | None = None,
     seed: int = 0,
+    shadow_device: str | torch.device | None = None,
 ) -> Report:
     """Hold a kernel's values and gradients to a reference, over dtypes, layouts, sizes, options and devices.
 
@@ -106,6 +108,8 @@ def check_op(
         dtypes: The dtypes to try. By default all four floating-point ones.
         devices: The devices to try. By default the samples' own, or else the CPU and a GPU if there is one.
         seed: Seeds the inputs.
+        shadow_device: "cpu" runs the float64 shadow there while the kernel stays on its own device. That is the default
+            where the device has no float64.
 
     Returns:
         A report that is true only on a pass, with a `grid` of the cases.
@@ -115,7 +119,8 @@ def check_op(
     """
     __tracebackhide__ = True
     kernel = arguments.function(candidate, "The candidate")
-    return run.check(_plan_of(reference, samples, dtypes, devices), kernel, arguments.seed(seed), script.origin(kernel))
+    plan = replace(_plan_of(reference, samples, dtypes, devices), shadow_device=shadow_device)
+    return run.check(plan, kernel, arguments.seed(seed), script.origin(kernel))
 
 
 def for_command(
@@ -125,10 +130,12 @@ def for_command(
     dtypes: Any,
     devices: Any,
     seed: int,
+    shadow_device: str | None,
     crash: tuple[dict[str, Any], str] | None,
 ) -> Report:
     """`check_op` for a candidate that scripts import as `name`. Given a crash, it only reports that."""
     kernel, plan = arguments.function(candidate, name), _plan_of(reference, None, dtypes, devices)
+    plan = replace(plan, shadow_device=shadow_device)
     where, _, attribute = name.rpartition(":")
     origin = script.importing(where, attribute + ".apply" * (kernel is not candidate))
     if crash is None:

@@ -39,7 +39,7 @@ def pull(
     outputs: Sequence[Tensor], seeds: Sequence[Tensor], tensors: Sequence[Tensor], retain: bool = False
 ) -> Results:
     """The gradient of each tensor that requires one."""
-    seeds = [seed.to(output.dtype) for seed, output in zip(seeds, outputs, strict=True)]
+    seeds = [seed.to(output.device).to(output.dtype) for seed, output in zip(seeds, outputs, strict=True)]
     leaves = [tensor for tensor in tensors if tensor.requires_grad]
     found = iter(call.backward([measures.dense(output) for output in outputs], seeds, leaves, retain=retain))
     return [next(found) if tensor.requires_grad else None for tensor in tensors]

@@ -45,7 +45,7 @@ class Make:
         values *= scale
         if special and self._special is not None and values.numel():
             _scatter(values, self._special)
-        return values.to(self.device, self.dtype).requires_grad_(grad)
+        return values.to(self.dtype).to(self.device).requires_grad_(grad)
 
     def indices(self, high: int, *shape: int | Sequence[int], dtype: torch.dtype = torch.int64) -> Tensor:
         """Whole numbers from 0 to `high - 1`."""

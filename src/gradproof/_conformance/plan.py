@@ -42,6 +42,7 @@ class Plan:
     known: dict[str, Known] = field(default_factory=dict)
     lenient: bool = False
     only: torch.dtype | None = None
+    shadow_device: str | torch.device | None = None
 
     @staticmethod
     def of(

@@ -19,7 +19,7 @@ from gradproof._conformance.plan import Plan
 from gradproof._conformance.sampled import Sampled
 from gradproof._conformance.sweep import Sweep
 from gradproof._conformance.truth import RandomError, Truth
-from gradproof._engine import arguments, call, graph, measures
+from gradproof._engine import arguments, call, graph, measures, placement
 from gradproof._engine.guard import Guard
 from gradproof._engine.subject import Subject
 from gradproof._report import Draft, GradproofError, Report
@@ -36,28 +36,40 @@ def check_with_known(
     plan: Plan, kernel: Callable[..., Any], seed: int, origin: list[str]
 ) -> tuple[Report, Counter[str]]:
     """The report, and how many cases each known failure excused."""
-    draft = Draft()
-    tried: dict[Case, str] = {}
-    with _bench(plan, kernel, seed) as bench:
+    draft, claim, known = Draft(), "", Counter[str]()
+    with placement.chosen(plan.shadow_device, draft), _torch.inconclusive_if_blind(draft):
         try:
-            for space in bench.spaces:
-                for device, dtypes in _settings(plan, space):
-                    _start(bench, space, space.home(dtypes[0], device), draft)
-                    sweep = Sweep(bench, space, device, math.ceil(len(bench.spaces) / _FULL_SAMPLES))
-                    sweep.run(dtypes)
-                    tried |= sweep.tried
+            with _bench(plan, kernel, seed) as bench:
+                tried = _sweep(plan, bench, origin, draft)
+            claim, known = _conclude(plan, bench, tried, draft)
         except RandomError:
             draft.doubt(
                 "The reference draws random numbers, so no kernel can be held to its values. Pass the mask or "
                 "the noise as an argument, or use gp.check_gradients."
             )
-            return draft.finish(_title(plan, kernel), ""), Counter()
-        chosen = jacobian.choose(bench, tried, plan.exhaustive)
-        grid.describe(bench, tried, draft)
-        findings.explain(bench, list(tried), origin, draft)
-        if not draft.findings:
-            _doubt_gradients(bench, tried, draft)
-            jacobian.check(bench, chosen, plan.exhaustive, draft)
+    return draft.finish(_title(plan, kernel), claim), known
+
+
+def _sweep(plan: Plan, bench: Bench, origin: list[str], draft: Draft) -> dict[Case, str]:
+    """Run all cases and explain those that fail. Returns each case with what was varied in it."""
+    tried: dict[Case, str] = {}
+    for space in bench.spaces:
+        for device, dtypes in _settings(plan, space):
+            _start(bench, space, space.home(dtypes[0], device), draft)
+            sweep = Sweep(bench, space, device, math.ceil(len(bench.spaces) / _FULL_SAMPLES))
+            sweep.run(dtypes)
+            tried |= sweep.tried
+    chosen = jacobian.choose(bench, tried, plan.exhaustive)
+    grid.describe(bench, tried, draft)
+    findings.explain(bench, list(tried), origin, draft)
+    if not draft.findings:
+        _doubt_gradients(bench, tried, draft)
+        jacobian.check(bench, chosen, plan.exhaustive, draft)
+    return tried
+
+
+def _conclude(plan: Plan, bench: Bench, tried: dict[Case, str], draft: Draft) -> tuple[str, Counter[str]]:
+    """What a pass would claim, and how many cases each known failure excused."""
     outcomes, known = [bench.outcomes[case] for case in tried], grid.known_among(bench, tried)
     passed = [outcome for outcome in outcomes if outcome.status == "passed"]
     if passed:
@@ -68,7 +80,7 @@ def check_with_known(
         if reason not in known:
             draft.note(f"No case failed that this known failure names: {reason}")
     what = "Values and gradients" if any(outcome.gradients == "passed" for outcome in passed) else "Values"
-    return draft.finish(_title(plan, kernel), f"{what} agree with the reference in {len(passed):,} cases"), known
+    return f"{what} agree with the reference in {len(passed):,} cases", known
 
 
 def crashed(plan: Plan, kernel: Callable[..., Any], seed: int, origin: list[str], case: Case, how: str) -> Report:
@@ -106,7 +118,12 @@ def _bench(plan: Plan, kernel: Callable[..., Any], seed: int) -> Iterator[Bench]
 def _settings(plan: Plan, space: Space) -> list[tuple[str, list[torch.dtype]]]:
     sample = space.sample if isinstance(space, Sampled) else None
     dtypes = plan.dtypes_for(None if sample is None else space.given[0])
-    return [(device, dtypes) for device in plan.devices_for(sample) if dtypes]
+    settings = [(device, [d for d in dtypes if _has_dtype(device, d)]) for device in plan.devices_for(sample)]
+    return [(device, possible) for device, possible in settings if possible]
+
+
+def _has_dtype(device: str, dtype: torch.dtype) -> bool:
+    return dtype.to_real() != torch.float64 or _torch.has_float64(torch.device(device))
 
 
 def _start(bench: Bench, space: Space, home: Case, draft: Draft) -> None:

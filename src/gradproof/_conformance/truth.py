@@ -13,7 +13,7 @@ from gradproof import _torch
 from gradproof._conformance import layouts, noise
 from gradproof._conformance.calling import Results, evaluate, pull, same
 from gradproof._conformance.cases import Inputs
-from gradproof._engine import call, measures
+from gradproof._engine import call, measures, placement
 from gradproof._engine.guard import Guard
 from gradproof._engine.options import Options
 from gradproof._engine.recording import Recording, record, wider_options
@@ -219,8 +219,10 @@ class Truth:
 
     def _direct(self, tensors: list[Tensor], once: bool = False) -> Results:
         """Call the reference itself, in float64 unless it is `coarse`. Unless `once`, it may refuse a graph."""
-        dtypes = [t.dtype if self.coarse else measures.wide_dtype(t.dtype) for _, t in self._inputs.tensors()]
-        plain = [tensor.detach().to(dtype, copy=True) for tensor, dtype in zip(tensors, dtypes, strict=True)]
+        plain = [
+            tensor.detach().to(given.dtype).to(given.device, copy=True) if self.coarse else _wide_copy(tensor)
+            for tensor, (_, given) in zip(tensors, self._inputs.tensors(), strict=True)
+        ]
         leaves = [copy.clone().requires_grad_(t.requires_grad) for copy, t in zip(plain, tensors, strict=True)]
 
         def ends_of(given: list[Tensor]) -> list[Tensor]:
@@ -261,6 +263,9 @@ def _roughly(a: Tensor, b: Tensor) -> bool:
 
 
 def _widened(inputs: Inputs) -> Inputs:
-    return inputs.replaced(
-        [t.detach().to(measures.wide_dtype(t.dtype)).requires_grad_(t.requires_grad) for _, t in inputs.tensors()]
-    )
+    return inputs.replaced([_wide_copy(t).requires_grad_(t.requires_grad) for _, t in inputs.tensors()])
+
+
+def _wide_copy(tensor: Tensor) -> Tensor:
+    """Unlike `measures.wide`, it keeps a sparse layout."""
+    return placement.moved(tensor.detach()).to(measures.wide_dtype(tensor.dtype), copy=True)

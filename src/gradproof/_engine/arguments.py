@@ -77,14 +77,14 @@ def module(value: Any, job: str) -> nn.Module:
 
 
 def device(value: Any, what: str) -> torch.device:
-    """A device that exists, and can run the shadow."""
+    """A device that exists, and holds values."""
     try:
         found = torch.device(value)
-        torch.zeros(1, dtype=torch.float64, device=found).item()
+        torch.zeros(1, dtype=torch.float32, device=found).item()
     except Exception as error:
         reason = str(error).partition("\n")[0][:200]
         other = "" if str(value).startswith("cuda") else " or cuda"
-        raise GradproofError(f"Cannot compute in float64 on {what} {value}: {reason}. Try cpu{other}.") from error
+        raise GradproofError(f"Cannot compute on {what} {value}: {reason}. Try cpu{other}.") from error
     return found
 
 

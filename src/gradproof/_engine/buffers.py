@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from gradproof import _torch
-from gradproof._engine import memory
+from gradproof._engine import memory, placement
 from gradproof._engine.guard import Guard
 from gradproof._engine.tape import Buffer, Ref
 
@@ -13,7 +13,7 @@ _FREE_CREDIT = 4096
 
 def constant(tensor: Tensor) -> Ref:
     """A buffer of its own that holds a copy of the tensor's present values."""
-    copy = tensor.detach().resolve_conj().resolve_neg().clone(memory_format=torch.contiguous_format)
+    copy = placement.moved(tensor.detach()).resolve_conj().resolve_neg().clone(memory_format=torch.contiguous_format)
     data = memory.flat(copy.untyped_storage(), copy.dtype.to_real())
     buffer = Buffer(data.dtype, len(data), copy.device, initial=data)
     return Ref(buffer, copy.dtype, tuple(copy.shape), copy.stride())
@@ -49,8 +49,8 @@ class Buffers:
         """
         if not _torch.is_dense(tensor):
             if tensor not in self._whole:
-                initial = None if made else tensor.detach().clone()
-                self._whole[tensor] = Buffer(tensor.dtype, 0, tensor.device, initial=initial, whole=True)
+                initial, device = None if made else placement.copied(tensor), placement.device_for(tensor.device)
+                self._whole[tensor] = Buffer(tensor.dtype, 0, device, initial=initial, whole=True)
             return Ref(self._whole[tensor], tensor.dtype, () if tensor.is_nested else tuple(tensor.shape))
         storage, dtype = tensor.untyped_storage(), tensor.dtype.to_real()
         key = _torch.storage_id(storage)
@@ -59,9 +59,9 @@ class Buffers:
         by_dtype, size = self._storages[key][1], storage.nbytes() // dtype.itemsize
         buffer = by_dtype.get(dtype)
         if buffer is None:
-            buffer = Buffer(dtype, size, tensor.device)
+            buffer = Buffer(dtype, size, placement.device_for(tensor.device))
             if by_dtype or literal:
-                buffer.initial = memory.flat(storage, dtype).clone()
+                buffer.initial = placement.copied(memory.flat(storage, dtype))
                 self._prints[buffer] = memory.fingerprint(storage)
             elif not made:
                 self._guard.keep_tensor(tensor)

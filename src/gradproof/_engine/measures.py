@@ -7,6 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from gradproof._engine import placement
+
 _PIECE = 2**18
 
 
@@ -26,8 +28,8 @@ def dense(tensor: Tensor) -> Tensor:
 
 
 def wide(tensor: Tensor) -> Tensor:
-    """The values in float64 or complex128, outside any graph."""
-    return dense(tensor.detach()).to(wide_dtype(tensor.dtype))
+    """The values in float64 or complex128, on the shadow's device and outside any graph."""
+    return dense(placement.moved(tensor.detach())).to(wide_dtype(tensor.dtype))
 
 
 def cast(tensor: Tensor, dtype: torch.dtype) -> Tensor:
@@ -35,7 +37,8 @@ def cast(tensor: Tensor, dtype: torch.dtype) -> Tensor:
     if tensor.dtype == dtype:
         return tensor
     limits = torch.finfo(dtype)
-    return torch.where(tensor.isfinite(), tensor.double().clamp(limits.min, limits.max), tensor).to(dtype)
+    exact = placement.moved(tensor).double()
+    return torch.where(exact.isfinite(), exact.clamp(limits.min, limits.max), exact).to(dtype).to(tensor.device)
 
 
 def real(tensor: Tensor) -> Tensor:
@@ -113,7 +116,7 @@ def distance(a: Tensor, b: Tensor) -> float:
 
 
 def _distance(a: Tensor, b: Tensor) -> float:
-    if a.dtype != b.dtype or a.dtype.itemsize < 4:
+    if a.dtype != b.dtype or a.device != b.device or a.dtype.itemsize < 4:
         a, b = wide(a), wide(b)
     result = norm(a - b)
     if math.isfinite(result):

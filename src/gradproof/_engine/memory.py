@@ -11,6 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from gradproof._engine import placement
 from gradproof._report import GradproofError
 
 _CRC_BYTES = 16_384
@@ -39,10 +40,11 @@ def empty(shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> Ten
 
 
 def converted(vector: Tensor, dtype: torch.dtype) -> Tensor:
-    """A copy of a vector in `dtype`."""
+    """A copy of a vector in `dtype`, on the shadow's device."""
+    device = placement.device_for(vector.device)
     if len(vector) * dtype.itemsize < HUGE_BYTES:
-        return vector.to(dtype, copy=True)
-    return empty(vector.shape, dtype, vector.device).copy_(vector)
+        return vector.to(device, dtype, copy=True)
+    return empty(vector.shape, dtype, device).copy_(vector)
 
 
 def fingerprint(storage: torch.UntypedStorage) -> Fingerprint:
@@ -78,9 +80,11 @@ def available(device: torch.device) -> int | None:
 
 def require(needed: int, device: torch.device) -> None:
     """Refuse work that would not fit, before the machine runs out."""
+    device = placement.device_for(device)
     room = available(device) if needed > 2**24 else None
     if room is not None and needed > room:
+        elsewhere = "" if device.type == "cpu" else " shadow_device='cpu' moves it to the CPU."
         raise GradproofError(
             f"The float64 shadow needs about {needed / 2**30:.1f} GiB on {device}, and {room / 2**30:.1f} GiB "
-            "are free. Use a smaller batch, or check a part at a time with include=['name.of.a.module']."
+            f"are free. Use a smaller batch, or check a part at a time with include=['name.of.a.module'].{elsewhere}"
         )

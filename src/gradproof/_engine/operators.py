@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from gradproof import _torch
-from gradproof._engine import measures
+from gradproof._engine import measures, placement
 from gradproof._engine.tape import flatten
 from gradproof._torch import Schema
 
@@ -71,7 +71,7 @@ def softened_mask(info: Schema, tensors: list[Tensor], live: list[bool]) -> tupl
     low, high = (float(end) for end in mask.aminmax())
     if not low <= MASK_LEVEL < high:
         return None
-    mask = mask.double()
+    mask = measures.wide(mask)
     hidden = (mask <= MASK_LEVEL) & mask.isfinite()
     if not hidden.any():
         return None
@@ -85,13 +85,13 @@ def altered_gradient(info: Schema, args: Any, kwargs: Any) -> tuple[str, Callabl
         return "a matrix that is taken to be symmetric", lambda change: (change + change.mH) / 2
     if info.name not in _torch.EMBEDDINGS:
         return None
-    weight, indices = args[0], args[1].reshape(-1).long()
+    weight, indices = args[0], placement.moved(args[1]).reshape(-1).long()
     padding = info.argument("padding_idx", args, kwargs) if info.name == "embedding" else None
     padded = padding is not None and padding >= 0 and bool((indices == padding).any())
     by_frequency = bool(info.argument("scale_grad_by_freq", args, kwargs))
     if not (padded or by_frequency):
         return None
-    factor = torch.ones(len(weight), dtype=torch.float64, device=weight.device)
+    factor = torch.ones(len(weight), dtype=torch.float64, device=indices.device)
     if by_frequency:
         factor /= indices.bincount(minlength=len(weight)).clamp(min=1)
     if padded:

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from gradproof import _torch
-from gradproof._engine import buffers, frames, measures, memory, operators, products
+from gradproof._engine import buffers, frames, measures, memory, operators, placement, products
 from gradproof._engine.cuts import CutWatcher
 from gradproof._engine.functions import FunctionWatcher, recall
 from gradproof._engine.graph import Graph
@@ -130,7 +130,7 @@ class Recorder(_torch.Mode):
         with self.paused():
             ref = self.read(tensor, force=True) if native else self._buffers.ref(tensor)
             if native and (ref.buffer.written or ref not in self._natives):
-                self._natives[ref] = tensor.detach().clone()
+                self._natives[ref] = placement.copied(tensor)
             mark = Mark(ref, self._natives[ref] if native else None)
         self._add(mark)
         return mark
@@ -270,6 +270,7 @@ class Recorder(_torch.Mode):
                 reads[max(i for i, other in enumerate(tensors) if other is tensor)] = ref
         supply = iter(reads)
         tape_args, tape_kwargs = substitute((tuple(args), kwargs), Tensor, lambda _: next(supply))
+        tape_args, tape_kwargs = substitute((tape_args, tape_kwargs), torch.device, placement.device_for)
         op = Op(func, tape_args, tape_kwargs, reads, writes, outs, tuple(live), place, self._node())
         for ref in writes:
             ref.buffer.written = True
@@ -395,7 +396,7 @@ class Recorder(_torch.Mode):
             node.opaque = node.opaque or why
 
     def _load(self, ref: Ref, tensor: Tensor) -> Load:
-        load = Load(ref, tensor.detach().clone(), self.place(), self._node())
+        load = Load(ref, placement.copied(tensor), self.place(), self._node())
         self._add(load)
         if self._options.trace and measures.is_float(ref.dtype) and not measures.all_finite(tensor):
             self.tape.spoiled[load.position] = []

@@ -136,4 +136,5 @@ def wider_options(options: Options, error: NoTwinError) -> Options:
         raise GradproofError(f"The shadow cannot run this function in float64: {error}") from error
     if not options.plain and any(word in error.name for word in ("dnn", "attention", "miopen")):
         return replace(options, plain=True)
-    return replace(options, foreign=options.foreign | {error.name})
+    # A node whose backward the shadow cannot follow must be cut out whole, and checked in its own dtype.
+    return replace(options, foreign=options.foreign | {error.name, error.forward or error.name})

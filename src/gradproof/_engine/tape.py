@@ -24,6 +24,7 @@ class Buffer:
     """One storage, read as one real dtype.
 
     Attributes:
+        device: Where the shadow holds it, which need not be where the model does.
         key: Names the storage across recordings, when it is older than the run.
         initial: Its contents before the run, if it had any.
         whole: It holds a tensor that has no plain storage, such as a sparse one.

@@ -17,11 +17,11 @@ _COMMON = {aten.mm.default, aten.addmm.default, aten.bmm.default, aten.add.Tenso
 
 
 class NoTwinError(Exception):
-    """An operator cannot run in float64."""
+    """An operator cannot run in float64. In a stock backward, `forward` names the operator that made the node."""
 
-    def __init__(self, name: str, reason: str) -> None:
+    def __init__(self, name: str, reason: str, forward: str | None = None) -> None:
         super().__init__(f"{name}: {reason}")
-        self.name = name
+        self.name, self.forward = name, forward
 
 
 def run(op: Op, tensors: list[Tensor]) -> list[Tensor]:
@@ -46,13 +46,13 @@ def run(op: Op, tensors: list[Tensor]) -> list[Tensor]:
             kwargs["dtype"] = measures.wide_dtype(op.outs[0].dtype)  # instead of the default dtype
     elif "pointwise" in info.tags and op.outs and op.outs[0] is not None and op.outs[0].dtype.is_floating_point:
         args = _promoted(args, tensors)
-    func = _grouped_mm if info.name == _torch.GROUPED_PRODUCT else op.func
+    func = _torch.PORTABLE.get(info.name, op.func)
     if (room := _room(op, tensors)) is not None:
         func, kwargs = _torch.overloads(op.func), kwargs | {"out": room}
     try:
         result = flatten(func(*args, **kwargs))
     except (RuntimeError, IndexError, TypeError) as error:
-        raise NoTwinError(info.name, str(error).partition("\n")[0]) from error
+        raise NoTwinError(info.name, str(error).partition("\n")[0], _forward_of(op)) from error
     return [tensor.zero_() for tensor in result] if operators.is_uninitialised(info) else result
 
 
@@ -64,6 +64,11 @@ def without_out(op: Op) -> Op | None:
     kwargs = {name: value for name, value in op.kwargs.items() if name not in outs}
     reads = op.reads[: len(op.reads) - len(op.writes)]
     return dataclasses.replace(op, func=_torch.overloads(op.func), kwargs=kwargs, reads=reads, writes=[], outs=[])
+
+
+def _forward_of(op: Op) -> str | None:
+    origin = op.node.op if op.node is not None else None
+    return None if origin is None else _torch.schema(origin.func).name
 
 
 def _room(op: Op, tensors: list[Tensor]) -> Tensor | None:
@@ -89,19 +94,3 @@ def _saturated(mask: Tensor | None) -> Tensor | None:
     if mask is None or not mask.is_floating_point() or not mask.numel() or mask.min() > operators.MASK_LEVEL:
         return mask
     return torch.where(mask <= operators.MASK_LEVEL, mask * 1e25, mask)
-
-
-def _grouped_mm(a: Tensor, b: Tensor, offs: Tensor | None = None, bias: Tensor | None = None, *_: Any) -> Tensor:
-    if offs is None:
-        result = a @ b
-    else:
-        ends = offs.tolist()
-        parts = list(enumerate(map(slice, [0, *ends], ends)))
-        if a.ndim == b.ndim:
-            result = torch.stack([a[:, part] @ b[part] for _, part in parts])
-        elif a.ndim == 2:
-            result = torch.cat([a[part] @ b[i] for i, part in parts] + [a.new_zeros(len(a) - ends[-1], b.shape[2])])
-        else:
-            rest = a.new_zeros(a.shape[1], b.shape[1] - ends[-1])
-            result = torch.cat([a[i] @ b[:, part] for i, part in parts] + [rest], 1)
-    return result if bias is None else result + bias

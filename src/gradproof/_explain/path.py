@@ -111,7 +111,7 @@ class Path:
             wide = torch.promote_types(real.dtype, torch.float32)
             start, stop = (end[rows.to(real.device)].to(wide) for end in (ends.base[name], real))
             steps[name] = torch.where(start == stop, 0, stop - start)
-            moved = torch.addcmul(start, steps[name], alphas.to(start).view(-1, *[1] * (real.ndim - 1)))
+            moved = torch.addcmul(start, steps[name], alphas.to(wide).to(start.device).view(-1, *[1] * (real.ndim - 1)))
             leaves[name] = moved.to(real.dtype).requires_grad_()
 
         def change(name: str, natural: Tensor) -> Tensor:

@@ -6,7 +6,8 @@ from typing import Any
 
 import torch
 
-from gradproof._engine import arguments, parts
+from gradproof import _torch
+from gradproof._engine import arguments, parts, placement
 from gradproof._engine.arguments import Globs
 from gradproof._engine.guard import Guard
 from gradproof._engine.subject import Subject
@@ -28,6 +29,7 @@ def check_gradients(
     allow: Globs = (),
     include: Globs | None = None,
     seed: int = 0,
+    shadow_device: str | torch.device | None = None,
 ) -> Report:
     """Check that the backward of `fn(*args, **kwargs)` is the derivative of its forward, and is accurate.
 
@@ -44,6 +46,8 @@ def check_gradients(
         allow: Globs of call sites whose surrogate gradients are deliberate.
         include: Globs of call sites to check one by one, instead of the whole.
         seed: Seeds the probes, and the random draws of `fn`.
+        shadow_device: "cpu" runs the float64 shadow there while `fn` stays on its own device. That is the default
+            where the device has no float64.
 
     Returns:
         A report that is true only on a pass.
@@ -56,7 +60,8 @@ def check_gradients(
         raise GradproofError(f"order must be 1 or 2, not {order!r}.")
     draft = Draft()
     options = {"order": order, "forward_mode": forward_mode, "exhaustive": exhaustive}
-    claim = examine(draft, fn, args, kwargs, allow=allow, include=include, seed=seed, **options)  # type: ignore[arg-type]
+    with placement.chosen(shadow_device, draft):
+        claim = examine(draft, fn, args, kwargs, allow=allow, include=include, seed=seed, **options)  # type: ignore[arg-type]
     return draft.finish(f"gradients of {arguments.title(fn)}", claim)
 
 
@@ -83,7 +88,7 @@ def examine(
     seed = arguments.seed(seed)
 
     count = 0
-    with Guard(seed) as guard, torch.inference_mode(False), torch.enable_grad():
+    with _torch.inconclusive_if_blind(draft), Guard(seed) as guard, torch.inference_mode(False), torch.enable_grad():
         whole = Subject(function, args, keywords, guard, seed, loss=loss)
         for subject in [whole] if included is None else parts.split(whole, included):
             try:

@@ -131,7 +131,11 @@ def _kernel(subject: Subject, node: Node, again: Recall) -> tuple[Kernel, list[E
         if got is None:  # an output that the run never used may have no backward at all
             seeds.append(torch.zeros_like(output))
         else:
-            seed = measures.dense(got) if subject.one_row else measures.random_signs(output, subject.generator)
+            seed = (
+                measures.dense(got).to(output.device)
+                if subject.one_row
+                else measures.random_signs(output, subject.generator)
+            )
             seeds.append(torch.where(output.isfinite(), seed, 0).contiguous())
     dtypes = [tensor.dtype for tensor in inputs + outputs] + ([again.autocast[1]] if again.autocast else [])
     return Kernel(inputs, seeds, run, max(map(measures.eps, dtypes))), [edges.get(id(tensor)) for tensor in inputs]

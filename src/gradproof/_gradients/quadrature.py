@@ -153,8 +153,8 @@ def measure(kernel: Kernel, moves: dict[int, Tensor], seeds: list[Tensor], align
             return None
         if [output.shape for output in run.outputs] != [seed.shape for seed in seeds]:
             return None
-        for i, (output, seed) in enumerate(zip(run.outputs, seeds, strict=True)):
-            weighted = torch.where(seed != 0, (measures.wide(output) * measures.wide(seed).conj()).real, 0)
+        for i, (output, seed) in enumerate(zip(run.outputs, map(measures.wide, seeds), strict=True)):
+            weighted = torch.where(seed != 0, (measures.wide(output) * seed.conj()).real, 0)
             bends[i] = bends[i] + fourth * weighted
             seen += measures.real(measures.wide(output)[seed != 0]).reshape(-1).tolist() if few else []
             change += k / 2 * float(weighted.sum()) if abs(k) == 2 else 0.0
@@ -212,7 +212,7 @@ def _grid(like: Tensor, move: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def _like(values: Tensor, like: Tensor) -> Tensor:
-    return (torch.view_as_complex(values.contiguous()) if like.is_complex() else values).to(like.dtype)
+    return (torch.view_as_complex(values.contiguous()) if like.is_complex() else values).to(like.dtype).to(like.device)
 
 
 def _real(gradient: Tensor | None, like: Tensor) -> Tensor:
@@ -223,7 +223,11 @@ def _without_kinks(seeds: list[Tensor], bends: list[Tensor]) -> list[Tensor] | N
     """The seeds without the few outputs that cross a kink, if such outputs make most of the noise."""
     masks = [bend.abs() <= 0.1 * measures.rms(bend) for bend in bends]
     kept, total = sum(int(mask.sum()) for mask in masks), sum(mask.numel() for mask in masks)
-    return [seed * mask for seed, mask in zip(seeds, masks, strict=True)] if 0.7 * total < kept < total else None
+    return (
+        [seed * mask.to(seed.device) for seed, mask in zip(seeds, masks, strict=True)]
+        if 0.7 * total < kept < total
+        else None
+    )
 
 
 def _worst_element(kernel: Kernel, moves: dict[int, Tensor], seeds: list[Tensor], gap: float) -> dict[str, Any]:

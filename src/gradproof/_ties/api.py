@@ -72,7 +72,8 @@ def check_ties(
             "The shares of the gradient were not measured, since the model is sharded. Measure them before that."
         )
     elif inputs is not None and draft.ties:
-        shares.measure(registry, inputs, loss, arguments.seed(seed), draft)
+        with _torch.inconclusive_if_blind(draft):
+            shares.measure(registry, inputs, loss, arguments.seed(seed), draft)
     count = len(draft.ties)
     claim = f"The model has {count or 'no'} tied weight{'s' * (count != 1)} and no half tie"
     claim += (

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from gradproof import _torch
-from gradproof._engine import causes, measures
+from gradproof._engine import causes, measures, placement
 
 
 def difference(a: Tensor, b: Tensor) -> str | None:
@@ -24,7 +24,9 @@ def difference(a: Tensor, b: Tensor) -> str | None:
         dtype = max(a.dtype, b.dtype, key=measures.eps)
         a, b = a.to(dtype), b.to(dtype)
     a, b = (
-        tensor.double() if tensor.dtype.itemsize == 1 or not measures.is_float(tensor.dtype) else tensor
+        placement.moved(tensor).double()
+        if tensor.dtype.itemsize == 1 or not measures.is_float(tensor.dtype)
+        else tensor
         for tensor in (a, b)
     )
     error = 0.0 if a.dtype == b.dtype and torch.equal(a, b) else measures.distance(a, b)

@@ -46,7 +46,7 @@ from gradproof._torch.distributed import (
     uses_dtensors,
 )
 from gradproof._torch.functions import FUNCTIONS, FunctionCall, FunctionListener, function_of, in_function_forward
-from gradproof._torch.interception import Around, Interception, NotInterceptedError
+from gradproof._torch.interception import Around, Interception, NotInterceptedError, inconclusive_if_blind
 from gradproof._torch.kernels import (
     cpu_matmul_is_exact,
     cpu_multiplies,
@@ -70,7 +70,6 @@ from gradproof._torch.operators import (
     COPIES,
     EMBEDDINGS,
     GAMMA_SAMPLER,
-    GROUPED_PRODUCT,
     ON_SYMMETRIC_MATRICES,
     SAMPLERS,
     UNSAFE_VIEW,
@@ -79,6 +78,7 @@ from gradproof._torch.operators import (
     schema,
 )
 from gradproof._torch.optimizers import NEW_OPTIMIZERS, OPTIMIZER_STEPS, SCALER_STEPS, StepHooks
+from gradproof._torch.portable import PORTABLE
 from gradproof._torch.tensors import (
     is_dense,
     is_strided,
@@ -102,7 +102,6 @@ __all__ = [
     "FUNCTIONS",
     "GAMMA_SAMPLER",
     "GRAD_MODE",
-    "GROUPED_PRODUCT",
     "HIGHER_ORDER_OPERATORS",
     "MODULE_CALLS",
     "NEW_OPTIMIZERS",
@@ -111,6 +110,7 @@ __all__ = [
     "ON_SYMMETRIC_MATRICES",
     "OPERATORS",
     "OPTIMIZER_STEPS",
+    "PORTABLE",
     "SAMPLERS",
     "SCALER_STEPS",
     "TO_LOCAL",
@@ -145,6 +145,7 @@ __all__ = [
     "in_compiled_function",
     "in_function_forward",
     "in_transform",
+    "inconclusive_if_blind",
     "invisible",
     "is_compiled",
     "is_custom",

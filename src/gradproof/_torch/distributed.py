@@ -116,7 +116,7 @@ def _install(around: Around) -> AbstractContextManager[None]:
 
 def _probe(install: Callable[[Around], AbstractContextManager[Any]]) -> bool:
     # It has no mesh, since making one is a collective.
-    hollow: Any = Tensor._make_wrapper_subclass(_dtensor_class(), (1,), device="cpu")
+    hollow: Any = Tensor._make_wrapper_subclass(_dtensor_class(), (1,), device=torch.device("cpu"))
     return intercepts(install, lambda: hollow.to_local())
 
 

@@ -194,7 +194,8 @@ class _ProbeListener(FunctionListener):
 
 def _probe(install: Callable[[FunctionListener], AbstractContextManager[Any]]) -> bool:
     """Both styles of Function must be heard, through aliases that were bound before the patch."""
-    aliases, leaf, listener = [_WithCtx.apply, _WithSetup.apply], probe_tensor(), _ProbeListener()
+    aliases: list[Callable[[Tensor], Tensor]] = [_WithCtx.apply, _WithSetup.apply]
+    leaf, listener = probe_tensor(), _ProbeListener()
     with install(listener):
         outputs = [apply(leaf) for apply in aliases]
         inlined = checkpoint(torch.neg, leaf, use_reentrant=True, preserve_rng_state=False)

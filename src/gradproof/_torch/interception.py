@@ -12,7 +12,7 @@ from typing import Any, Generic, TypeVar
 import torch
 from torch.utils._python_dispatch import _disable_current_modes
 
-from gradproof._report import GradproofError
+from gradproof._report import Draft, GradproofError
 
 Listener = TypeVar("Listener")
 
@@ -22,6 +22,15 @@ Around = Callable[[Any, Callable[..., Any], Any, Any], Any]
 
 class NotInterceptedError(GradproofError):
     """The installed torch hides something that a check must see. Checks turn this into an inconclusive verdict."""
+
+
+@contextmanager
+def inconclusive_if_blind(draft: Draft) -> Iterator[None]:
+    """End a check that needs an interception which does not work, and make that its verdict."""
+    try:
+        yield
+    except NotInterceptedError as error:
+        draft.doubt(str(error))
 
 
 @dataclass(eq=False)

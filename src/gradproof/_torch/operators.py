@@ -15,7 +15,6 @@ SAMPLERS = ("normal", "bernoulli", "binomial", "multinomial", "poisson", "_sampl
 BOOLEAN_INDEXING = ("index", "index_put", "index_put_", "_index_put_impl_", "masked_scatter", "masked_scatter_")
 ON_SYMMETRIC_MATRICES = ("cholesky", "linalg_cholesky_ex", "_linalg_eigh")
 EMBEDDINGS = ("embedding", "_embedding_bag")
-GROUPED_PRODUCT = "_grouped_mm"
 
 
 @dataclass(frozen=True)

@@ -107,10 +107,11 @@ def rope(make: Make, batch: int, heads: int, positions: int, width: int, interle
     if width % 2:
         return None
     start = make.indices(1000, (batch, 1, 1, 1) if tables == "for each row" else (1, 1))
-    steps = 10_000.0 ** -torch.arange(0, 1, 2 / max(width, 1), device=make.device, dtype=torch.float64)[: width // 2]
-    angles = (start + torch.arange(positions, device=make.device)[:, None]) * steps
+    steps = 10_000.0 ** -torch.arange(0, 1, 2 / max(width, 1), device="cpu", dtype=torch.float64)[: width // 2]
+    angles = (start.cpu() + torch.arange(positions, device="cpu")[:, None]) * steps
     angles = angles.repeat_interleave(2, -1) if interleaved else torch.cat([angles, angles], -1)
-    args = make(batch, heads, positions, width), angles.cos().to(make.dtype), angles.sin().to(make.dtype)
+    cos, sin = (table.to(make.dtype).to(make.device) for table in (angles.cos(), angles.sin()))
+    args = make(batch, heads, positions, width), cos, sin
     return args, _unusual(interleaved=(interleaved, False))
 
 

@@ -3,10 +3,12 @@
 import os
 from collections.abc import Mapping
 
+import torch
 from torch import nn
 
+from gradproof import _torch
 from gradproof._compare.names import NameMap
-from gradproof._engine import arguments
+from gradproof._engine import arguments, placement
 from gradproof._engine.replay import plain_arithmetic
 from gradproof._report import Draft, GradproofError, Report
 from gradproof._traces.judge import live, stages
@@ -20,6 +22,7 @@ def diff(
     *,
     names: Mapping[str, str] | None = None,
     exact: bool = False,
+    shadow_device: str | torch.device | None = None,
 ) -> Report:
     """Find the step, the phase and the call site at which two recorded runs part.
 
@@ -30,6 +33,8 @@ def diff(
         candidate: A trace: a folder from `record`, OLMo's dumps, or a flat `.safetensors` or `.npz` of outputs.
         names: Patterns from the reference's module paths to the candidate's, such as `{"layers.*": "blocks.*"}`.
         exact: Demand equal bits, to find where a run is not deterministic.
+        shadow_device: "cpu" runs the float64 shadow there while a live reference stays on its own device. That is the
+            default where the device has no float64.
 
     Returns:
         A report that is true only on a pass. It has one finding at most: the first cause.
@@ -41,16 +46,17 @@ def diff(
     name_map, draft = NameMap(names), Draft()
     if isinstance(candidate, nn.Module):
         raise GradproofError("Only the reference can be a live module. For two modules, use gp.compare.")
-    if isinstance(reference, nn.Module):
-        if exact:
-            raise GradproofError("exact=True needs two traces. Record the reference too.")
-        title = arguments.title(reference)
-        claim = live.run(reference, open_source(candidate, "The candidate"), name_map, draft)
-    else:
-        sources = open_source(reference, "The reference"), open_source(candidate, "The candidate")
-        title = os.fspath(reference)
-        with plain_arithmetic():
-            claim = stages.run(sources, name_map, bool(exact), draft)
+    if isinstance(reference, nn.Module) and exact:
+        raise GradproofError("exact=True needs two traces. Record the reference too.")
+    claim = ""
+    with placement.chosen(shadow_device, draft), _torch.inconclusive_if_blind(draft):
+        if isinstance(reference, nn.Module):
+            claim = live.run(reference, open_source(candidate, "The candidate"), name_map, draft)
+        else:
+            sources = open_source(reference, "The reference"), open_source(candidate, "The candidate")
+            with plain_arithmetic():
+                claim = stages.run(sources, name_map, bool(exact), draft)
     if name_map.unused:
         draft.note(f"These patterns of names= led to no call site of the candidate: {listing(name_map.unused)}.")
+    title = arguments.title(reference) if isinstance(reference, nn.Module) else os.fspath(reference)
     return draft.finish(f"{os.fspath(candidate)} against {title}", claim)

@@ -147,7 +147,7 @@ class _Trial:
                 scaled = [
                     (measures.wide(seeds[link.name].tensor()), DTYPES[link.reference.value.dtype]) for link in chosen
                 ]
-                subject.seeds = [(seed / self._step.scale).to(self._device, dtype) for seed, dtype in scaled]
+                subject.seeds = [(seed / self._step.scale).to(dtype).to(self._device) for seed, dtype in scaled]
             side = sides.recorded(subject, draws, options)
             scene = self._scene(side, guard)
             pairs = self._usable(scene, scene.tops[0].children[0])
