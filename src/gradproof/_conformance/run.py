@@ -52,6 +52,7 @@ def check_with_known(
 
 def _sweep(plan: Plan, bench: Bench, origin: list[str], draft: Draft) -> dict[Case, str]:
     """Run all cases and explain those that fail. Returns each case with what was varied in it."""
+    _torch.OPERATORS.require()  # to poison a kernel's fresh memory, whatever the reference needs
     tried: dict[Case, str] = {}
     for space in bench.spaces:
         for device, dtypes in _settings(plan, space):

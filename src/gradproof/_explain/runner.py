@@ -1,6 +1,7 @@
 """Runs the model, and reads or replaces the outputs of the chosen call sites."""
 
 from collections.abc import Callable, Iterable, Mapping
+from contextlib import nullcontext
 from typing import Any, NamedTuple
 
 from torch import Tensor, nn
@@ -37,6 +38,7 @@ class Runner:
         self.sites = Sites({"": model})
         self.globs = None if layers is None else self._globs(layers)
         self.lookups: dict[str, Lookup] = {}
+        self._needs_sites = layers is not None
 
     def discover(self, tensors: Mapping[str, Tensor], rows: int) -> Seen:
         """The first forward."""
@@ -44,6 +46,7 @@ class Runner:
         follower = Follower(self.sites, integers)
         self.lookups = follower.lookups
         if integers:
+            self._needs_sites = True
             with follower:
                 seen = self.look(tensors, rows)
         else:
@@ -89,7 +92,7 @@ class Runner:
             return tree.replace(result, lambda tensor: changed.get(id(tensor), tensor))
 
         args, kwargs = self.inputs.arguments(tensors)
-        with self.sites.follow(around_site=around):
+        with self.sites.follow(around_site=around) if self._needs_sites else nullcontext():
             output = call.forward(self.model, args, kwargs, "The model")
         return self.target.scores(output, tensors, rows)
 
