@@ -6,19 +6,24 @@ exist on no other device. Importing it changes torch for good, so only a process
 """
 
 import contextlib
+import functools
 
 import torch
 from torch.utils import _pytree, backend_registration
+
+from gradproof import _torch
 
 NAME = "standin"
 aten = torch.ops.aten
 
 _CPU_KERNEL = torch._C.DispatchKeySet(torch._C.DispatchKey.CPU)
 _generator = torch.Generator().manual_seed(0)
-_has_float64 = False
+_widened = None
 
 
 class _Backend(backend_registration._DummyBackendModule):
+    _initialized = True  # or else `checkpoint` does not keep this generator
+
     def manual_seed_all(self, seed):
         _generator.manual_seed(seed)
 
@@ -41,13 +46,17 @@ DEVICE = torch.device(NAME, 0)
 
 @contextlib.contextmanager
 def with_float64():
-    """Let it compute in float64, as a CUDA device does."""
-    global _has_float64
-    _has_float64 = True
+    """Let it compute in float64, as a CUDA device does. Gives a list of the shapes of the float64 tensors it makes."""
+    global _widened
+    _widened = []
+    _torch.has_float64.cache_clear()
+    assert _torch.has_float64(DEVICE)
+    _widened.clear()
     try:
-        yield
+        yield _widened
     finally:
-        _has_float64 = False
+        _widened = None
+        _torch.has_float64.cache_clear()
 
 
 def _alias(tensor, storage, empty):
@@ -58,20 +67,28 @@ def _alias(tensor, storage, empty):
     return empty
 
 
+def _storage_on_host(storage):
+    return torch._C._construct_storage_from_data_pointer(storage.data_ptr(), torch.device("cpu"), storage.nbytes())
+
+
+def _storage_on_device(host):
+    storage = torch._C._construct_storage_from_data_pointer(host.data_ptr(), DEVICE, host.nbytes())
+    storage.owner = host
+    return storage
+
+
 def _on_host(tensor):
     """The same memory, as a CPU tensor."""
-    storage = tensor.untyped_storage()
-    host = torch._C._construct_storage_from_data_pointer(storage.data_ptr(), torch.device("cpu"), storage.nbytes())
-    return _alias(tensor, host, torch.empty(0, dtype=tensor.dtype, device="cpu"))
+    return _alias(tensor, _storage_on_host(tensor.untyped_storage()), torch.empty(0, dtype=tensor.dtype, device="cpu"))
 
 
 def _on_device(tensor):
     """The same memory, as a tensor of this device."""
-    if tensor.dtype in (torch.float64, torch.complex128) and not _has_float64:
-        raise TypeError(f"Cannot convert a {NAME} tensor to float64, as this device does not support float64.")
-    host = tensor.untyped_storage()
-    storage = torch._C._construct_storage_from_data_pointer(host.data_ptr(), DEVICE, host.nbytes())
-    storage.owner = host
+    if tensor.dtype in (torch.float64, torch.complex128):
+        if _widened is None:
+            raise TypeError(f"Cannot convert a {NAME} tensor to float64, as this device does not support float64.")
+        _widened.append(tensor.shape)
+    storage = _storage_on_device(tensor.untyped_storage())
     return _alias(tensor, storage, torch._C._acc.create_empty_tensor((0,), tensor.dtype))
 
 
@@ -137,10 +154,27 @@ def _max_pool2d_backward(grad, x, *options):
     return x.new_zeros(x.shape).flatten(-2).scatter_add(-1, places.flatten(-2), grad.flatten(-2)).view(x.shape)
 
 
-_fallback, _kernels = torch.library.Library("_", "IMPL"), torch.library.Library("aten", "IMPL")
-_fallback.fallback(_run, "PrivateUse1")
-# Torch's generic forms of these would ask for kernels that the CPU does not have.
-for _operator in (aten.copy_.default, aten.convolution.default, aten.convolution_backward.default):
-    _kernels.impl(_operator, lambda *args, operator=_operator, **kwargs: _run(operator, *args, **kwargs), "PrivateUse1")
+def _operators():
+    """Each gets a kernel of its own: under a dispatch mode, torch does not find a fallback that is written in Python."""
+    has_kernel = torch._C._dispatch_has_kernel_for_dispatch_key
+    for name in torch._C._dispatch_get_all_op_names():
+        if name.startswith("aten::") and has_kernel(name, "CPU") and not has_kernel(name, "CompositeImplicitAutograd"):
+            packet, _, overload = name.removeprefix("aten::").partition(".")
+            yield getattr(getattr(aten, packet), overload or "default")
+    # Torch's generic forms of these would ask for kernels that the CPU does not have.
+    yield from (aten.copy_.default, aten.convolution.default, aten.convolution_backward.default)
+
+
+_kernels = torch.library.Library("aten", "IMPL")
+for _operator in _operators():
+    _kernels.impl(_operator, functools.partial(_run, _operator), "PrivateUse1")
 for _kernel in (_linear, _linear_backward, _max_pool2d, _max_pool2d_backward):
     _kernels.impl(_kernel.__name__.lstrip("_"), _kernel, "PrivateUse1")
+
+
+def _clone_storage(storage, original=torch.UntypedStorage.clone):
+    """A backend written in Python has no allocator, which `copy.deepcopy` would ask for."""
+    return _storage_on_device(original(_storage_on_host(storage))) if storage.device == DEVICE else original(storage)
+
+
+torch.UntypedStorage.clone = _clone_storage

@@ -4,12 +4,14 @@ import copy
 
 import pytest
 import torch
+import torch.nn.functional as F
 from torch import nn
 from torch._higher_order_ops.map import map as map_rows
 from torch._higher_order_ops.scan import scan
 from torch.nn.attention.flex_attention import flex_attention
 
 import gradproof as gp
+from gradproof import _torch
 from tests.cases.tools import Apply, only_finding, passes, randn, scaled
 
 
@@ -35,9 +37,10 @@ def positive(seed=0):
 
 @pytest.mark.parametrize("kind", [Branching, Looping])
 def test_a_wrong_backward_in_a_branch_is_told_from_its_twin(kind):
+    wrong = scaled(1.01)
     for seed in range(3):
         passes(gp.check(kind(), positive(seed), seed=seed))
-        report = gp.check(kind(lambda x: scaled(1.01)(x.tanh())), positive(seed), seed=seed)
+        report = gp.check(kind(lambda x: wrong(x.tanh())), positive(seed), seed=seed)
         assert report.findings and {finding.site.partition("#")[0] for finding in report.findings} == {"inner"}
 
 
@@ -53,26 +56,32 @@ def test_compare_names_the_module_in_a_branch():
     assert only_finding(gp.compare(reference, candidate, positive()), "different-code").site == "inner"
 
 
-OTHERS = {
-    "map": lambda x: map_rows(torch.sin, x),
-    "scan": lambda x: scan(lambda carry, row: (carry * row.sin(), carry + row), x[0].cos(), x)[1],
-    "flex_attention": lambda x: flex_attention(*[x.view(1, 1, 4, 8)] * 3),
+LOOPS = {
+    "map": lambda op, x: map_rows(lambda row: op(row.sin()), x),
+    "scan": lambda op, x: scan(lambda carry, row: (op(carry * row.sin()), carry + row), x[0].cos(), x)[1],
 }
 
 
-@pytest.mark.filterwarnings("ignore:flex_attention called without")
-@pytest.mark.parametrize("name", OTHERS)
-def test_other_operators_that_trace_their_arguments_never_blame_the_user(name):
-    def outcome(function):
-        try:
-            return gp.check_gradients(function, positive())
-        except gp.GradproofError as error:
-            return error
+@pytest.mark.parametrize("name", LOOPS)
+def test_a_wrong_backward_in_a_loop_over_rows_is_told_from_its_twin(name):
+    right, wrong = scaled(1.0), scaled(1.01)
+    passes(gp.check_gradients(lambda x: LOOPS[name](right, x), positive()))
+    assert gp.check_gradients(lambda x: LOOPS[name](wrong, x), positive()).verdict == "fail"
 
-    print(outcome(OTHERS[name]))
-    print(outcome(lambda x: OTHERS[name](scaled(1.01)(x))))
-    try:
-        OTHERS[name](positive()).sum().backward()
-    except Exception as e:
-        print("PLAIN", repr(e)[:200])
-    assert 0
+
+@pytest.mark.parametrize("name", LOOPS)
+def test_a_loop_gives_what_torch_gives(name):
+    x = positive().detach()
+    expected = LOOPS[name](torch.tanh, x)
+    with _torch.eager():
+        assert torch.equal(LOOPS[name](torch.tanh, x), expected)
+
+
+@pytest.mark.filterwarnings("ignore:flex_attention called without")
+def test_flex_attention_is_compared_as_one_operator():
+    def attention(scale):
+        return Apply(lambda x: F.scaled_dot_product_attention(x, x, x, scale=scale))
+
+    x, flex = randn(1, 2, 8, 16).detach(), Apply(lambda x: flex_attention(x, x, x))
+    passes(gp.compare(attention(0.25), flex, x, backward=False))
+    only_finding(gp.compare(attention(0.26), flex, x, backward=False), "different-code")

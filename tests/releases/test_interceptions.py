@@ -51,8 +51,8 @@ def under_a_reentrant_checkpoint(faulty, _):
 
 
 def in_a_branch(faulty, _):
-    layer = nn.Linear(8, 8)
-    branches = (lambda x: scaled(1 + faulty)(layer(x))), torch.cos
+    layer, op = nn.Linear(8, 8), scaled(1 + faulty)
+    branches = (lambda x: op(layer(x))), torch.cos
     return gp.check_gradients(lambda x: torch.cond(x.abs().sum() > 0, *branches, (x,)), randn(4, 8))
 
 
@@ -65,8 +65,9 @@ def port(damage, faulty, _):
 
 
 def under_autocast(x):
+    """The fault lies far below the rounding of the region."""
     with torch.autocast("cpu", torch.bfloat16):
-        return (x @ torch.eye(16)).float().tanh()
+        return (1.0001 * x @ torch.eye(16)).to(x).tanh()
 
 
 PORTS = {
@@ -76,14 +77,9 @@ PORTS = {
 }
 
 
-def kernel(wrong, faulty, _):
-    return gp.check_op(torch.exp, wrong if faulty else lambda x: x.exp(), samples=[randn(3, 4)], dtypes=["float32"])
-
-
-KERNELS = {
-    "backward": lambda x: scaled(1.01)(x.exp()),
-    "fresh memory": lambda x: x.exp() + 0 * torch.empty_like(x),
-}
+def kernel(faulty, _):
+    wrong = scaled(1 + faulty)
+    return gp.check_op(torch.exp, lambda x: wrong(x.exp()), samples=[randn(1)], dtypes=["float32"])
 
 
 def run(change, faulty, folder, live=False):
@@ -106,12 +102,12 @@ RUNS = {
 
 
 def skipped_step(faulty, folder):
-    for name, scale in (("a", 1.0), ("b", torch.inf if faulty else 1.0)):
+    for name, scale in (("a", 1.0), ("b", 2.0**127 if faulty else 1.0)):
         torch.manual_seed(0)
         model, scaler = nn.Linear(4, 4), torch.amp.GradScaler("cpu", init_scale=scale)
         optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
         with gp.record(model, folder / name, optimizer=optimizer, overwrite=True):
-            scaler.scale(model(randn(2, 4).detach()).sum()).backward()
+            scaler.scale(model(randn(2, 4).detach()).sum() * 4).backward()
             scaler.step(optimizer)
     return gp.diff(folder / "a", folder / "b")
 
@@ -130,10 +126,10 @@ CASES = {
     **family(public_bug, {name: case for name, case in gradient_cases.BUGS.items() if "bfloat16" not in name}),
     **family(cut_gradient, {cut.__name__: cut for cut in CUTS}),
     **family(port, PORTS),
-    **family(kernel, KERNELS),
     **family(run, RUNS),
     "live reference": functools.partial(run, RUNS["forward"], live=True),
-    **{case.__name__: case for case in (in_numpy, under_a_reentrant_checkpoint, in_a_branch, skipped_step, lost_tie)},
+    **{case.__name__: case for case in (in_numpy, under_a_reentrant_checkpoint, in_a_branch)},
+    **{case.__name__: case for case in (kernel, skipped_step, lost_tie)},
 }
 
 
@@ -172,11 +168,13 @@ def test_without_one_a_verdict_is_right_or_names_the_release(name, faulty, verdi
     assert {case: str(r) for case, r in reports.items() if r.verdict != verdict and not names_the_release(r)} == {}
 
 
-def test_without_the_probes_faulty_cases_would_pass(monkeypatch, tmp_path):
-    disable(monkeypatch, "OPTIMIZER_STEPS", probed=False)
-    with pytest.warns(match="recorded"):
-        warnings.warn("recorded", stacklevel=1)
-        assert CASES["run: update"](True, tmp_path).ok
+@pytest.mark.parametrize(
+    ("name", "case"),
+    [("EXITS", "cut_gradient: by_numpy"), ("MODULE_CALLS", "run: forward"), ("OPTIMIZER_STEPS", "skipped_step")],
+)
+def test_without_the_probe_a_faulty_case_would_pass(name, case, monkeypatch, tmp_path):
+    disable(monkeypatch, name, probed=False)
+    passes(CASES[case](True, tmp_path))
 
 
 def test_checks_that_do_not_need_the_missing_one_still_work(monkeypatch, tmp_path):

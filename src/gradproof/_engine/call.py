@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from gradproof import _torch
 from gradproof._engine import frames
 from gradproof._report import GradproofError
 
@@ -20,6 +21,13 @@ class SubjectError(GradproofError):
         return f"{type(cause).__name__}: {str(cause).strip().partition(chr(10))[0]:.160}".removesuffix(": ")
 
 
+def _blamed(what: str, error: BaseException) -> SubjectError:
+    """The error as the user's own. Raises `NotInterceptedError` where a missing interception may have caused it."""
+    if _torch.raised_in_control_flow(error):
+        _torch.HIGHER_ORDER_OPERATORS.require()
+    return SubjectError(f"{what} raised {frames.describe(error)}")
+
+
 def forward(function: Callable[..., Any], args: Any, kwargs: Any, what: str = "The function") -> Any:
     """Call the user's function."""
     try:
@@ -27,7 +35,7 @@ def forward(function: Callable[..., Any], args: Any, kwargs: Any, what: str = "T
     except GradproofError:
         raise
     except (Exception, SystemExit) as error:
-        raise SubjectError(f"{what} raised {frames.describe(error)}") from error
+        raise _blamed(what, error) from error
 
 
 def backward(
@@ -61,7 +69,7 @@ def backward(
         aside = [leaf.grad if leaf.is_leaf else None for leaf in leaves]
         return [a if b is None else b if a is None else a + b for a, b in zip(found, aside, strict=True)]
     except Exception as error:
-        raise SubjectError(f"The backward raised {frames.describe(error)}") from error
+        raise _blamed("The backward", error) from error
     finally:
         for leaf, grad in kept:
             leaf.grad = grad

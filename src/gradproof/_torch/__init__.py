@@ -22,8 +22,6 @@ from gradproof._torch.autograd import (
     running_node,
 )
 from gradproof._torch.compiler import (
-    CONTROL_FLOW,
-    HIGHER_ORDER_OPERATORS,
     eager,
     eager_if_compiled,
     in_compiled_function,
@@ -31,6 +29,7 @@ from gradproof._torch.compiler import (
     is_tracing,
     uncompiled,
 )
+from gradproof._torch.control_flow import CONTROL_FLOW, HIGHER_ORDER_OPERATORS, raised_in_control_flow
 from gradproof._torch.cuts import DETACH_IN_PLACE, EXITS, GRAD_MODE, NEW_PARAMETERS, deliberate_cut
 from gradproof._torch.devices import accelerator_rng_states, has_float64, rng_state, seed_accelerator, set_rng_state
 from gradproof._torch.dispatch import OPERATORS, Mode, in_transform, invisible, unobserved
@@ -168,6 +167,7 @@ __all__ = [
     "own_modules",
     "own_parameters",
     "plain_kernels",
+    "raised_in_control_flow",
     "rebind",
     "resting",
     "revive",

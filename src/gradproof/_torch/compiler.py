@@ -1,4 +1,4 @@
-"""`torch.compile`, and the operators for control flow that are built on it."""
+"""`torch.compile`: how to tell compiled code, and how to run it as it was written."""
 
 import functools
 import os
@@ -12,8 +12,7 @@ import torch
 from torch import nn
 from torch._compile import _disable_dynamo
 
-from gradproof._torch.dispatch import show_to_modes
-from gradproof._torch.interception import Around, Interception, intercepts, patched
+from gradproof._torch.control_flow import HIGHER_ORDER_OPERATORS, as_plain_python
 
 _DYNAMO = os.path.join(os.path.dirname(torch.__file__), "_dynamo", "")
 
@@ -21,7 +20,7 @@ _DYNAMO = os.path.join(os.path.dirname(torch.__file__), "_dynamo", "")
 @contextmanager
 def eager() -> Iterator[None]:
     """A context in which compiled code runs its own Python, and `torch.cond` is a plain `if`."""
-    with torch.compiler.set_stance("force_eager"), HIGHER_ORDER_OPERATORS.installed_if_working(_as_plain_python):
+    with torch.compiler.set_stance("force_eager"), HIGHER_ORDER_OPERATORS.installed_if_working(as_plain_python):
         yield
 
 
@@ -57,44 +56,3 @@ def in_compiled_function() -> bool:
 def is_tracing() -> bool:
     """Whether `torch.jit.trace` is running."""
     return torch._C._is_tracing()
-
-
-def _cond(predicate: Any, true_fn: Callable[..., Any], false_fn: Callable[..., Any], operands: Any) -> Any:
-    return true_fn(*operands) if predicate else false_fn(*operands)
-
-
-def _while_loop(cond_fn: Callable[..., Any], body_fn: Callable[..., Any], carried: Any, constants: Any) -> Any:
-    while cond_fn(*carried, *constants):
-        carried = body_fn(*carried, *constants)
-    return tuple(carried)
-
-
-CONTROL_FLOW: dict[str, Callable[..., Any]] = {"cond": _cond, "while_loop": _while_loop}
-"""What these operators mean in plain Python, by their names."""
-
-
-def _as_plain_python(operator: Any, call: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-    """Without the compiler, torch's own form of these operators loses the tensors that a branch captures."""
-    if operator.name() in CONTROL_FLOW:
-        return CONTROL_FLOW[operator.name()](*args, **kwargs)
-    show_to_modes(operator)
-    return call(*args, **kwargs)
-
-
-def _install(around: Around) -> AbstractContextManager[None]:
-    """A dispatch mode would not do: it meets the operator below autograd, which has traced the branches by then."""
-    original = torch._ops.HigherOrderOperator.__call__
-
-    def call(operator: Any, /, *args: Any, **kwargs: Any) -> Any:
-        return around(operator, functools.partial(original, operator), args, kwargs)
-
-    return patched(torch._ops.HigherOrderOperator, "__call__", call)
-
-
-def _probe(install: Callable[[Around], AbstractContextManager[Any]]) -> bool:
-    return intercepts(install, lambda: torch.ops.higher_order.cond(True, tuple, tuple, ()))
-
-
-HIGHER_ORDER_OPERATORS: Interception[Around] = Interception(
-    "the branches of torch.cond and torch.while_loop", _install, _probe
-)
