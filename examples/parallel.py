@@ -18,6 +18,7 @@ model = nn.Sequential(nn.Linear(64, 256), nn.GELU(), nn.Linear(256, 8))
 if size > 1:
     dist.init_process_group("gloo")
     fully_shard(model, mesh=init_device_mesh("cpu", (size,)))
+    model.set_force_sum_reduction_for_comms(True)  # in torch 2.8, gloo sums when it is asked to average
 optimizer = torch.optim.AdamW(model.parameters())
 data = torch.Generator().manual_seed(1)
 

@@ -21,6 +21,7 @@ from tests.cases.awkward_cases import custom
 
 VOCABULARY, WIDTH, HEAD, LENGTH, BATCH = 97, 64, 16, 24, 8
 LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo", "OMP_NUM_THREADS": "1"}
+GLOO_SUMS_FOR_AN_AVERAGE = torch.__version__ < "2.9"
 
 
 class Attention(nn.Module):
@@ -165,6 +166,8 @@ def wrapped(model, run, device):
     if "sdp" in run.layout:
         for part in [*model.layers, model]:
             fully_shard(part, mesh=mesh)
+            if GLOO_SUMS_FOR_AN_AVERAGE and run.variant != "gloo's average":
+                part.set_force_sum_reduction_for_comms(True)
     return model, rank, size
 
 

@@ -16,7 +16,8 @@ def rope(x, cos, sin, interleaved=False):
 
     wide = torch.promote_types(x.dtype, torch.float32)
     (a, b), angle = pairs(x.to(wide)).unbind(-1), torch.complex(*(pairs(t.to(wide))[..., 0] for t in (cos, sin)))
-    turned = torch.view_as_real(torch.complex(a, b) * angle)
+    product = torch.complex(a, b) * angle
+    turned = torch.stack([product.real, product.imag], -1)  # in torch 2.8, `view_as_real` refuses some gradients
     return (turned if interleaved else turned.mT).flatten(-2).to(x.dtype)
 
 

@@ -34,7 +34,8 @@ def model(tmp_path_factory):
     torch.manual_seed(0)
     config = transformers.DistilBertConfig(vocab_size=len(words), id2label={0: "NO", 1: "YES"}, **sizes)
     transformers.DistilBertForSequenceClassification(config).save_pretrained(folder)
-    transformers.BertTokenizer(vocab={word: index for index, word in enumerate(words)}).save_pretrained(folder)
+    (folder / "vocab.txt").write_text("\n".join(words))
+    transformers.BertTokenizer.from_pretrained(folder).save_pretrained(folder)
     return f"hf:{folder}"
 
 

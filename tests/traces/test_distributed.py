@@ -72,12 +72,15 @@ OTHERS = {
     "hand": Run("by hand", "full", fault="all-reduce", variant="unclipped", steps=1),
     "hand sketch": Run("by hand", "sketch", fault="all-reduce", variant="unclipped", steps=1),
     "crash": Run("ddp", fault="crash"),
+    "average": Run("fsdp", "sketch", variant="gloo's average", steps=1),
 }
 FOUR = [
     Run(layout, detail, steps=2)
     for layout, detail in [("fsdp+tp", "full"), ("fsdp+tp", "sketch"), ("hsdp", "sketch"), ("ddp", "sketch")]
 ]
 FOUR_FAULTY = Run("fsdp+tp", "sketch", fault="all-reduce", steps=1)
+TOGETHER = {2: [[*HEALTHY, *FAULTY, *OTHERS.values()], VARIANTS], 4: [[*FOUR, FOUR_FAULTY]]}
+"""For each number of ranks, the runs that share one launch."""
 
 
 def named(run):
@@ -86,7 +89,7 @@ def named(run):
 
 @pytest.fixture(scope="module")
 def traces(tmp_path_factory):
-    """Gives the folder of a run. All runs of one size are recorded together, once for all of pytest's processes."""
+    """Gives the folder of a run. Each is recorded once for all of pytest's processes."""
     from filelock import FileLock
 
     base = tmp_path_factory.getbasetemp()
@@ -100,7 +103,7 @@ def traces(tmp_path_factory):
                 if size == 1:
                     parallel.train(run, home / "1")
                 else:
-                    runs = [*HEALTHY, *VARIANTS, *FAULTY, *OTHERS.values()] if size == 2 else [*FOUR, FOUR_FAULTY]
+                    runs = next(runs for runs in TOGETHER[size] if run in runs)
                     parallel.record_all(size, runs, home / str(size))
         return home / str(size) / run.name
 
@@ -130,6 +133,14 @@ def test_faults_are_named(traces, run):
         [1] if run.fault in ("init", "batch", "lr") else [0, 1]
     )
     assert run.fault != "sync" or finding.names == (where,)
+
+
+def test_the_fault_of_gloo_in_torch_2_8_is_found_there_alone(traces):
+    report = gp.diff(traces(single(OTHERS["average"])), traces(OTHERS["average"]))
+    if parallel.GLOO_SUMS_FOR_AN_AVERAGE:
+        assert "summed over 2 ranks" in only_finding(report, "different-gradient").message
+    else:
+        passes(report)
 
 
 @pytest.mark.heavy

@@ -198,4 +198,4 @@ def test_a_header_past_the_limit_is_refused(tmp_path):
         file.truncate(size + 8)
     with pytest.raises(gp.GradproofError) as caught:
         gp.diff(path, path)
-    assert "header too large" in str(caught.value.__cause__)
+    assert "headertoolarge" in str(caught.value.__cause__).lower().replace(" ", "")

@@ -66,7 +66,7 @@ def _install(around: Around) -> AbstractContextManager[None]:
 
     def call(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
         if torch.compiler.is_compiling():
-            return original(module, *args, **kwargs)
+            return module._call_impl(*args, **kwargs)  # as the compiler does; torch 2.8 cannot trace `original`
         return around(module, functools.partial(original, module), args, kwargs)
 
     return patched(nn.Module, "__call__", call)
