@@ -1,21 +1,43 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
-TORCH := torch==2.13.0
+TORCH ?= torch==2.13.0
+UV ?= $(BIN)/uv
 # The models are small, so a process for each core beats a thread for each.
-PYTEST := OMP_NUM_THREADS=1 $(BIN)/python -m pytest -n auto --maxprocesses 8 --dist worksteal
+PARALLEL := -m pytest -n auto --maxprocesses 8 --dist worksteal
+PYTEST := OMP_NUM_THREADS=1 $(BIN)/python $(PARALLEL)
+DEFAULT := -m "not heavy and not cuda"
+# What another release is most likely to break.
+QUICK := tests/releases tests/gradients/test_cases.py tests/gradients/test_cuts.py tests/traces/test_record.py \
+	tests/bridges/test_hf.py tests/cli/test_check.py tests/test_pytest_plugin.py::test_a_failed_assert_shows_the_whole_report
 
-.PHONY: demo test test-all test-cuda test-wheel lint bench
+.PHONY: demo test test-all test-matrix test-upgrade test-cuda test-wheel lint bench
 
 demo: $(VENV)/.installed
 	$(BIN)/gradproof demo
 
 test: $(VENV)/.installed-dev
-	$(PYTEST) -m "not heavy and not cuda"
+	$(PYTEST) $(DEFAULT)
 
 test-all: $(VENV)/.installed-all
 	$(PYTEST) -m "not cuda"
 	PYTHON=$(PYTHON) TORCH=$(TORCH) .ci/wheel git
+
+# `.ci/stack` says what each stack holds.
+test-matrix: test-on-oldest test-on-between test test-on-newest test-upgrade
+
+test-on-%: stack-%
+	OMP_NUM_THREADS=1 .stacks/$*/bin/python $(PARALLEL) $(DEFAULT)
+
+quick-on-%: stack-%
+	.stacks/$*/bin/gradproof demo
+	OMP_NUM_THREADS=1 .stacks/$*/bin/python $(PARALLEL) $(DEFAULT) $(QUICK)
+
+stack-%: $(VENV)/.installed-dev
+	UV=$(UV) .ci/stack $*
+
+test-upgrade: stack-oldest stack-newest
+	.ci/upgrade .stacks/oldest .stacks/newest
 
 # The wheel, in an environment of its own with no extras, from outside the checkout.
 test-wheel:

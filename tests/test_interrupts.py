@@ -19,6 +19,7 @@ import gradproof as gp
 from tests.cases.tools import Apply, scaled
 
 OURS = os.path.dirname(gp.__file__)
+PATCHED = ("__call__", "__dlpack__", "__enter__", "__getattribute__", "__init__", "__new__")
 
 
 def make_model():
@@ -53,7 +54,11 @@ def world(*models):
         nn.Module,
         torch.Tensor,
         torch.autograd,
-        torch.autograd.function._SingleLevelFunction,
+        type(torch.autograd.Function),
+        torch._ops.HigherOrderOperator,
+        torch.autocast,
+        nn.Parameter,
+        torch.optim.Optimizer,
         torch.amp.GradScaler,
     ]
     parts = [part for model in models for part in model.modules()]
@@ -70,7 +75,7 @@ def world(*models):
         "optimizer hooks": (len(optimizers._global_optimizer_pre_hooks), len(optimizers._global_optimizer_post_hooks)),
         "generators": (torch.get_rng_state().tolist(), random.getstate(), np.random.get_state()[1].tolist()),
         "patches": [
-            {key: id(value) for key, value in vars(table).items() if not key.startswith("__") or key == "__call__"}
+            {key: id(value) for key, value in vars(table).items() if not key.startswith("__") or key in PATCHED}
             for table in tables
         ],
         "modes": (
@@ -119,6 +124,9 @@ def interrupted(work, at):
         work()
     except KeyboardInterrupt:
         pass
+    except gp.GradproofError as error:
+        # Where torch's C++ code reads an attribute of a Function, it puts an error of its own in place of any other.
+        assert count >= at and "autograd.Function is missing" in str(error)
     finally:
         sys.settrace(before)
     return count

@@ -64,6 +64,19 @@ def test_exhaustive():
     run(pytester, body, "--gradproof-seed", "7", "--gradproof-exhaustive").assert_outcomes(passed=2)
 
 
+def test_a_run_that_does_not_use_it_is_left_alone(pytester):
+    pytester.makepyfile("""
+import sys
+
+def test_nothing_heavy_is_imported():
+    assert "gradproof.pytest_plugin" in sys.modules and not {"torch", "numpy", "rich"} & set(sys.modules)
+
+def test_fails():
+    assert 1 == 2
+""")
+    pytester.runpytest_subprocess("-W", "error::pytest.PytestWarning").assert_outcomes(passed=1, failed=1)
+
+
 def test_bad_seed(pytester):
     assert pytester.runpytest_subprocess("--gradproof-seed", "x").ret == pytest.ExitCode.USAGE_ERROR
 

@@ -52,6 +52,13 @@ def test_default_input(name, tmp_path):
     assert command(f"hf:{tmp_path}", "--train", "--dtype", "bfloat16")["verdict"] == "pass"
 
 
+def test_a_model_with_no_limit_on_its_length(tmp_path):
+    config = hf.XLNetConfig(vocab_size=50, d_model=16, n_layer=1, n_head=2, d_inner=32)
+    assert config.max_position_embeddings == -1
+    hf.XLNetLMHeadModel(config).save_pretrained(tmp_path)
+    assert command(f"hf:{tmp_path}")["verdict"] == "pass"
+
+
 @pytest.mark.parametrize("attention", ["eager", "sdpa"])
 def test_left_padding_cache_and_checkpointing(attention):
     model = hf.LlamaForCausalLM(hf.LlamaConfig(**TEXT, attn_implementation=attention))

@@ -5,6 +5,7 @@ import subprocess
 import sys
 
 import pytest
+import typer
 from typer.testing import CliRunner
 
 from gradproof import _demo
@@ -120,3 +121,9 @@ def test_help_and_the_plugin_need_no_torch():
     assert (
         "check" in subprocess.run([sys.executable, "-m", "gradproof", "--help"], capture_output=True, text=True).stdout
     )
+
+
+@pytest.mark.parametrize("command", typer.main.get_command(app).commands)
+def test_each_command_has_its_help(command):
+    result = CliRunner().invoke(app, [command, "--help"])
+    assert result.exit_code == 0 and "Usage:" in result.stdout, result.output

@@ -3,7 +3,7 @@
 import pytest
 
 import gradproof as gp
-from tests.cases import decoder
+from tests.cases import decoder, sweeps
 from tests.cases.divergence_cases import BENIGN, BUGS
 from tests.cases.tools import passes
 
@@ -14,9 +14,9 @@ def test_bug_is_one_finding_at_its_site(name):
     assert [(f.site, f.phase) for f in report.findings] == [(BUGS[name]["culprit"], BUGS[name]["phase"])], str(report)
 
 
+@sweeps.seeds(1, 3)
 @pytest.mark.parametrize("name", BENIGN)
-def test_benign_pair_passes(name):
+def test_benign_pair_passes(name, seeds):
     reference, candidate, args = BENIGN[name]()
-    passes(gp.compare(reference, candidate, args))
-    for seed in range(1, 3):
-        passes(gp.compare(reference, candidate, decoder.tokens(2, 8 * seed, seed), seed=seed))
+    for seed in seeds:
+        passes(gp.compare(reference, candidate, decoder.tokens(2, 8 * seed, seed) if seed else args, seed=seed))

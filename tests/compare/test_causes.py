@@ -9,7 +9,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import gradproof as gp
-from tests.cases import decoder
+from tests.cases import decoder, sweeps
 from tests.cases.awkward_cases import custom
 from tests.cases.tools import Apply, mlp, only_finding, passes, randn, scaled, text_at
 
@@ -35,7 +35,7 @@ def places(report):
     return [(finding.site, finding.phase) for finding in report.findings]
 
 
-@DTYPES
+@pytest.mark.parametrize("dtype", sweeps.one_in(2, [torch.float32, torch.bfloat16]), ids=str)
 @pytest.mark.parametrize(
     ("damage", "words"),
     [

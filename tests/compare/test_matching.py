@@ -9,7 +9,7 @@ from torch import nn
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 
 import gradproof as gp
-from tests.cases import decoder
+from tests.cases import decoder, sweeps
 from tests.cases.divergence_cases import fused_qkv
 from tests.cases.tools import mlp, only_finding, passes, randn
 
@@ -105,7 +105,7 @@ def test_renamed_port_passes_with_no_map(dtype):
     assert [row["site"] for row in report.sites if row["status"] == "unmatched"] == ["trunk"]
 
 
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+@pytest.mark.parametrize("dtype", sweeps.one_in(2, [torch.float32, torch.bfloat16]), ids=str)
 @pytest.mark.parametrize("site", DAMAGE)
 def test_bug_in_a_renamed_port_is_named(site, dtype):
     reference, port = ported(dtype)

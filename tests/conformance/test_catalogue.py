@@ -6,6 +6,7 @@ import torch.nn.functional as F
 
 import gradproof as gp
 from gradproof._conformance.catalogue import ENTRIES
+from tests.cases import sweeps
 from tests.cases.tools import passes, scaled
 from tests.cases.torch_operators import KNOWN, OPERATORS
 
@@ -117,15 +118,18 @@ def eps_outside(x, shape, weight, eps):
 
 @pytest.mark.parametrize(
     ("name", "kernel", "words"),
-    [
-        ("softmax", naive_softmax, "magnitude=50"),
-        ("attention", causal_from_the_end, "is_causal=True"),
-        ("attention", heads_tiled, "groups=2"),
-        ("cross_entropy", mean_counts_ignored, "ignored=-100 or 0"),
-        ("embedding_bag", mean_counts_padding, "mode='mean'"),
-        ("rms_norm", eps_outside, ""),
-        ("gelu", lambda x, approximate="none": F.gelu(x), "approximate='tanh'"),
-    ],
+    sweeps.one_in(
+        3,
+        [
+            ("softmax", naive_softmax, "magnitude=50"),
+            ("attention", causal_from_the_end, "is_causal=True"),
+            ("attention", heads_tiled, "groups=2"),
+            ("cross_entropy", mean_counts_ignored, "ignored=-100 or 0"),
+            ("embedding_bag", mean_counts_padding, "mode='mean'"),
+            ("rms_norm", eps_outside, ""),
+            ("gelu", lambda x, approximate="none": F.gelu(x), "approximate='tanh'"),
+        ],
+    ),
 )
 def test_common_mistakes_are_found_without_a_sample(name, kernel, words):
     report = gp.check_op(name, kernel, dtypes=["float32"], devices=["cpu"])

@@ -155,7 +155,7 @@ def _max_pool2d_backward(grad, x, *options):
 
 
 def _operators():
-    """Each gets a kernel of its own: under a dispatch mode, torch does not find a fallback that is written in Python."""
+    """Each gets a kernel of its own, since torch does not find a fallback in Python under a dispatch mode."""
     has_kernel = torch._C._dispatch_has_kernel_for_dispatch_key
     for name in torch._C._dispatch_get_all_op_names():
         if name.startswith("aten::") and has_kernel(name, "CPU") and not has_kernel(name, "CompositeImplicitAutograd"):

@@ -4,12 +4,10 @@ import pytest
 import torch
 
 import gradproof as gp
-from tests.cases import awkward_cases, gradient_cases
+from tests.cases import awkward_cases, gradient_cases, sweeps
 from tests.cases.tools import only_finding, passes
 
-SEEDS = pytest.mark.parametrize(
-    "seeds", [range(4), pytest.param(range(4, 20), marks=pytest.mark.heavy)], ids=["few", "many"]
-)
+SEEDS = sweeps.seeds(1, 20)
 
 
 def wrong_tensors(case):

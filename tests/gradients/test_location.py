@@ -5,12 +5,12 @@ import torch
 from torch import nn
 
 import gradproof as gp
-from tests.cases import decoder
+from tests.cases import decoder, sweeps
 from tests.cases.awkward_cases import custom
 from tests.cases.tools import Apply, mlp, only_finding, passes, randn, scaled, text_at
 
 
-@pytest.mark.parametrize("seed", range(10))
+@pytest.mark.parametrize("seed", sweeps.one_in(5, range(10)))
 def test_one_element_among_a_million(seed):
     index = torch.randint(1000, (2,), generator=torch.Generator().manual_seed(seed)).tolist()
 
@@ -29,7 +29,7 @@ class NormWithWrongBias(nn.LayerNorm):
         return nn.functional.layer_norm(x, self.normalized_shape, self.weight, scaled(1.01)(self.bias))
 
 
-@pytest.mark.parametrize("layer", range(6))
+@pytest.mark.parametrize("layer", sweeps.one_in(5, range(6)))
 @pytest.mark.parametrize("hook", [False, True])
 def test_one_layer_norm_bias_in_a_transformer(layer, hook):
     model = nn.Sequential(*(nn.TransformerEncoderLayer(64, 4, 128, batch_first=True) for _ in range(6)))

@@ -10,6 +10,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import gradproof as gp
+from tests.cases import sweeps
 from tests.cases.awkward_cases import custom
 from tests.cases.tools import mlp, only_finding, passes, randn, scaled
 
@@ -132,9 +133,10 @@ FUNCTIONS = {
 
 @pytest.mark.parametrize("dtype", [torch.float64, torch.float32, torch.bfloat16], ids=str)
 @pytest.mark.parametrize("name", FUNCTIONS)
-def test_function(name, dtype):
+@sweeps.seeds(1, 4)
+def test_function(name, dtype, seeds):
     fn = FUNCTIONS[name]
-    for seed in range(4):
+    for seed in seeds:
         x = randn(16, 16, seed=seed, dtype=dtype)
         passes(gp.check_gradients(fn, x, seed=seed))
         finding = only_finding(gp.check_gradients(lambda x: fn(scaled(1.01)(x)), x, seed=seed))
@@ -159,8 +161,9 @@ MODULES = {
 
 
 @pytest.mark.parametrize("name", MODULES)
-def test_module(name):
-    for seed in range(4):
+@sweeps.seeds(1, 4)
+def test_module(name, seeds):
+    for seed in seeds:
         model, x = MODULES[name](), randn(4, 6, 16, seed=seed)
         passes(gp.check_gradients(model, x, seed=seed))
         finding = only_finding(gp.check_gradients(lambda x, model=model: model(scaled(1.01)(x)), x, seed=seed))

@@ -6,6 +6,7 @@ import torch
 import torch.nn.functional as F
 
 import gradproof as gp
+from tests.cases import sweeps
 from tests.cases.awkward_cases import custom
 from tests.cases.tools import mlp, only_finding, passes, randn, scaled, text_at
 
@@ -42,8 +43,9 @@ KERNELS = {
 
 @pytest.mark.parametrize("dtype", [torch.float64, torch.float32, torch.float16, torch.bfloat16], ids=str)
 @pytest.mark.parametrize("name", KERNELS)
-def test_healthy_kernel_never_fails_and_errors_above_its_stated_resolution_are_found(name, dtype):
-    for seed in range(8):
+@sweeps.seeds(1, 8)
+def test_healthy_kernel_never_fails_and_errors_above_its_stated_resolution_are_found(name, dtype, seeds):
+    for seed in seeds:
         x = randn(64, 64, seed=seed, dtype=dtype)
         report = gp.check_gradients(kernel(KERNELS[name]), x, seed=seed)
         assert report.verdict == "pass" or (dtype.itemsize == 2 and report.verdict == "inconclusive"), str(report)

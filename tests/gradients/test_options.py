@@ -6,7 +6,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import gradproof as gp
-from tests.cases import decoder
+from tests.cases import decoder, sweeps
 from tests.cases.awkward_cases import custom
 from tests.cases.tools import Apply, mlp, only_finding, passes, randn, scaled
 
@@ -112,13 +112,14 @@ def test_include_that_matches_nothing_suggests_names():
         gp.check_gradients(decoder.build(), decoder.tokens(1, 4), include=["layer.0.mlp"])
 
 
-def test_check_with_a_loss():
+@sweeps.seeds(1, 5)
+def test_check_with_a_loss(seeds):
     model, ids = decoder.build(), decoder.tokens(2, 16)
 
     def loss(logits):
         return F.cross_entropy(logits.flatten(0, 1), ids.flatten())
 
-    for seed in range(5):
+    for seed in seeds:
         passes(gp.check(model, ids, loss=loss, seed=seed))
         assert only_finding(gp.check(model, ids, loss=lambda out: loss(scaled(1.01)(out)), seed=seed)).site == ""
 

@@ -5,6 +5,7 @@ import torch
 import torch.nn.functional as F
 
 import gradproof as gp
+from tests.cases import sweeps
 from tests.cases.awkward_cases import custom
 from tests.cases.tools import mlp, only_finding, passes, randn, text_at
 
@@ -58,7 +59,8 @@ def test_backward_that_drops_to_half_precision():
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16], ids=str)
 @pytest.mark.parametrize("shape", [(1, 3), (4, 16), (64, 128)], ids=str)
-def test_honest_backward_in_its_own_dtype_is_not_blamed(dtype, shape):
+@sweeps.seeds(2, 10)
+def test_honest_backward_in_its_own_dtype_is_not_blamed(dtype, shape, seeds):
     def norm_backward(x, g):
         r = (x.var(1, correction=0, keepdim=True) + 1e-5).rsqrt()
         z = (x - x.mean(1, keepdim=True)) * r
@@ -71,7 +73,7 @@ def test_honest_backward_in_its_own_dtype_is_not_blamed(dtype, shape):
         custom(torch.sigmoid, lambda x, g: g * x.sigmoid() * (1 - x.sigmoid())),
         custom(lambda x: (x @ w).relu(), lambda x, g: (g * (x @ w > 0)) @ w.T),
     ]
-    for seed in range(10):
+    for seed in seeds:
         for operator in operators:
             passes(gp.check_gradients(operator, randn(*shape, seed=seed, dtype=dtype, scale=1 + seed), seed=seed))
 

@@ -26,16 +26,25 @@ class Branching(nn.Module):
 
 class Looping(Branching):
     def forward(self, x):
-        return torch.while_loop(
-            lambda i, x: i < 3, lambda i, x: (i + 1, self.inner(self.up(x))), (torch.tensor(0), x)
-        )[1]
+        return torch.while_loop(lambda i, x: i < 3, lambda i, x: (i + 1, self.inner(self.up(x))), (torch.tensor(0), x))[
+            1
+        ]
 
 
 def positive(seed=0):
     return randn(4, 8, seed=seed).abs().detach().requires_grad_()
 
 
-@pytest.mark.parametrize("kind", [Branching, Looping])
+@pytest.fixture(autouse=True)
+def fresh_compiler():
+    """Torch compiles these operators. If it met a branch again with another constant, it would make that dynamic."""
+    torch.compiler.reset()
+
+
+NO_BACKWARD = pytest.mark.skipif(torch.__version__ < "2.9", reason="while_loop has a backward only from torch 2.9 on")
+
+
+@pytest.mark.parametrize("kind", [Branching, pytest.param(Looping, marks=NO_BACKWARD)])
 def test_a_wrong_backward_in_a_branch_is_told_from_its_twin(kind):
     wrong = scaled(1.01)
     for seed in range(3):
@@ -45,7 +54,8 @@ def test_a_wrong_backward_in_a_branch_is_told_from_its_twin(kind):
 
 
 def test_only_the_branch_that_is_taken_counts():
-    passes(gp.check_gradients(Branching(scaled(2.0)), -positive()))
+    wrong = scaled(2.0)
+    passes(gp.check_gradients(Branching(lambda x: wrong(x)), -positive()))
 
 
 def test_compare_names_the_module_in_a_branch():
@@ -66,6 +76,7 @@ LOOPS = {
 def test_a_wrong_backward_in_a_loop_over_rows_is_told_from_its_twin(name):
     right, wrong = scaled(1.0), scaled(1.01)
     passes(gp.check_gradients(lambda x: LOOPS[name](right, x), positive()))
+    torch.compiler.reset()
     assert gp.check_gradients(lambda x: LOOPS[name](wrong, x), positive()).verdict == "fail"
 
 

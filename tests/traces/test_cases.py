@@ -3,6 +3,7 @@
 import pytest
 
 import gradproof as gp
+from tests.cases import sweeps
 from tests.cases.divergence_cases import BENIGN, BUGS
 from tests.cases.tools import passes
 from tests.cases.training import record_once
@@ -20,7 +21,7 @@ def reports(make, tmp_path):
     return found | {"live": gp.diff(reference, b["full"])}
 
 
-@pytest.mark.parametrize("name", BUGS)
+@pytest.mark.parametrize("name", sweeps.one_in(4, BUGS, start=1))
 def test_bug_is_named(name, tmp_path):
     for way, report in reports(BUGS[name]["make"], tmp_path).items():
         if name == BELOW_ROUNDING and way != "live":
@@ -30,7 +31,7 @@ def test_bug_is_named(name, tmp_path):
             assert [(f.step, f.site, f.phase) for f in report.findings] == expected, f"{way}: {report}"
 
 
-@pytest.mark.parametrize("name", BENIGN)
+@pytest.mark.parametrize("name", sweeps.one_in(3, BENIGN))
 def test_benign_pair_passes(name, tmp_path):
     for report in reports(BENIGN[name], tmp_path).values():
         passes(report)

@@ -13,6 +13,7 @@ import torch
 
 import gradproof as gp
 from tests.cases import divergence_cases as cases
+from tests.cases import sweeps
 from tests.cases.tools import only_finding, passes
 from tests.cases.training import record_once
 
@@ -54,7 +55,7 @@ FORWARD = [
 ]
 
 
-@pytest.mark.parametrize("name", [*FORWARD, "bf16_copy", "fused_attention", "fused_qkv"])
+@pytest.mark.parametrize("name", sweeps.one_in(5, [*FORWARD, "bf16_copy", "fused_attention", "fused_qkv"]))
 def test_olmo_layout(name, tmp_path, monkeypatch):
     reference, candidate, (ids,) = getattr(cases, name)()
     trace = record_once(reference, (ids,), tmp_path / "ours", first_step=1)
@@ -149,10 +150,11 @@ def flat(model, args, path):
     return path
 
 
+FLAT = ["gelu_exact_for_tanh", "norm_eps", "residual_after_norm", "fused_attention", "float64_reference"]
+
+
 @pytest.mark.parametrize("suffix", [".npz", ".safetensors"])
-@pytest.mark.parametrize(
-    "name", ["gelu_exact_for_tanh", "norm_eps", "residual_after_norm", "fused_attention", "float64_reference"]
-)
+@pytest.mark.parametrize("name", sweeps.one_in(3, FLAT))
 def test_flat_files(name, suffix, tmp_path):
     reference, candidate, args = getattr(cases, name)()
     other = flat(candidate, args, tmp_path / f"b{suffix}")

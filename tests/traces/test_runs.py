@@ -8,6 +8,7 @@ from torch import nn
 
 import gradproof as gp
 from gradproof._traces.overview import overview
+from tests.cases import sweeps
 from tests.cases.tools import Apply, mlp, only_finding, passes, randn, scaled
 from tests.cases.training import TASKS, Classifier, Encoder, Language, Regression, adamw, reordered, train
 
@@ -34,7 +35,7 @@ def language(tmp_path_factory):
     return model, train(Language, model, tmp_path_factory.mktemp("language") / "a")
 
 
-@pytest.mark.parametrize(("detail", "twin"), [("full", copy.deepcopy), ("sketch", reordered)])
+@pytest.mark.parametrize(("detail", "twin"), sweeps.one_in(2, [("sketch", reordered), ("full", copy.deepcopy)]))
 class TestTwentySteps:
     def test_healthy(self, language, tmp_path, detail, twin):
         report = passes(gp.diff(language[1], train(Language, twin(language[0]), tmp_path, detail=detail)))
@@ -66,7 +67,7 @@ class TestTwentySteps:
         assert "1.01 times too large" in report.findings[0].message
 
 
-@pytest.mark.parametrize("seed", range(2))
+@pytest.mark.parametrize("seed", sweeps.one_in(2, range(2)))
 @pytest.mark.parametrize("task", TASKS[1:], ids=lambda task: task.__name__)
 def test_rounding_alone_passes(task, seed, tmp_path):
     torch.manual_seed(seed)
