@@ -58,6 +58,19 @@ def test_other_rounding_and_other_ties_pass(name, seed):
     passes(gp.check_op(reference, kernel, samples=samples, dtypes=dtypes, seed=seed))
 
 
+def test_attention_never_gets_fewer_keys_than_values():
+    """Torch's fused kernel takes them, and writes out of bounds."""
+    lengths = set()
+
+    def kernel(q, k, v):
+        lengths.add((k.shape[-2], v.shape[-2]))
+        return (q @ k.mT / max(q.shape[-1], 1) ** 0.5).softmax(-1) @ v
+
+    samples = [tuple(draw(1, 2, 6, 4, seed=seed) for seed in range(3))]
+    passes(gp.check_op(nn.functional.scaled_dot_product_attention, kernel, samples=samples, dtypes=["float32"]))
+    assert len(lengths) > 3 and all(keys == values for keys, values in lengths)
+
+
 def test_shrinks_to_the_vector_width():
     kernel, reference, args = FORWARD["blend_arguments_swapped"](True)
     finding = only_finding(gp.check_op(reference, kernel, samples=[args], dtypes=["float32"]), "wrong-value")

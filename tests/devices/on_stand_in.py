@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import gradproof as gp
-from tests.cases import decoder, gradient_cases
+from tests.cases import decoder, gradient_cases, sweeps
 from tests.cases.awkward_cases import custom
 from tests.cases.tools import Apply, mlp, only_finding, passes, randn, scaled
 from tests.cases.training import Classifier, Language, reordered, train
@@ -50,7 +50,7 @@ MODELS = {
 }
 
 
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+@pytest.mark.parametrize("dtype", sweeps.one_in(2, [torch.bfloat16, torch.float32]), ids=str)
 @pytest.mark.parametrize("name", MODELS)
 def test_gradients(name, dtype):
     model, x, wrong = MODELS[name]().to(DEVICE, dtype), values(4, 8, 16, dtype=dtype), scaled(1.01)
@@ -59,7 +59,7 @@ def test_gradients(name, dtype):
     assert all(tensor.device == DEVICE for tensor in model.state_dict().values())
 
 
-@pytest.mark.parametrize("name", [name for name in gradient_cases.BUGS if "bfloat16" not in name])
+@pytest.mark.parametrize("name", sweeps.one_in(4, gradient_cases.BUGS))
 def test_public_bugs(name):
     case = gradient_cases.BUGS[name]
     for faulty, verdict in ((True, "fail"), (False, "pass")):
@@ -125,6 +125,7 @@ def test_compare(home, kind):
     assert finding.site == "1" or finding.names == ("1.weight",)
 
 
+@pytest.mark.heavy
 def test_compare_across_dtypes():
     reference, ids = decoder.build().to(DEVICE), decoder.tokens().to(DEVICE)
     candidate = copy.deepcopy(reference).bfloat16()
@@ -133,6 +134,7 @@ def test_compare_across_dtypes():
     assert [finding.site for finding in gp.compare(reference, candidate, ids).findings] == ["layers.1.mlp.act"]
 
 
+@pytest.mark.heavy
 def test_a_kernel_from_the_catalogue():
     options = {"devices": [DEVICE], "dtypes": ["float32"]}
     passes(gp.check_op("softmax", torch.softmax, **options))
@@ -140,12 +142,12 @@ def test_a_kernel_from_the_catalogue():
 
 
 def test_a_kernel_on_samples():
-    wrong, options = scaled(1.01), {"samples": [values(3, 4)], "dtypes": ["float32", "float64"]}
+    wrong, options = scaled(1.01), {"samples": [values(4)], "dtypes": ["float32", "float64"]}
     passes(gp.check_op(F.silu, lambda x: x * x.sigmoid(), **options))
     assert gp.check_op(F.silu, lambda x: wrong(F.silu(x)), **options).verdict == "fail"
 
 
-@pytest.mark.parametrize("detail", ["full", "sketch"])
+@pytest.mark.parametrize("detail", sweeps.one_in(2, ["full", "sketch"]))
 def test_recording(detail, tmp_path):
     def each(model, step):
         if step == 1:

@@ -253,7 +253,8 @@ def test_importing_patches_nothing_and_an_older_alias_is_seen():
 
 def test_a_check_leaves_compiled_code_in_one_graph_and_does_not_recompile_it():
     graphs = []
-    model, x = mlp(scaled(1.0), nn.LayerNorm(16)), randn(4, 16)
+    op = scaled(1.0)
+    model, x = mlp(lambda x: op(x), nn.LayerNorm(16)), randn(4, 16)
     compiled = torch.compile(model, backend=lambda graph, _: graphs.append(graph) or graph, fullgraph=True)
     compiled(x)
     passes(gp.check(compiled, x))

@@ -139,7 +139,8 @@ class Truth:
             left.append(measures.is_float(tensor.dtype))
             return tensor
 
-        with _torch.EXITS.installed(leaving):
+        # The sweep learns which sizes belong together from what this run refuses.
+        with _torch.EXITS.installed(leaving), _torch.eager_if_compiled(), _torch.CheckedSizes():
             outputs = evaluate(self._reference, self._inputs.replaced(tensors), (), "The reference")
         self.written = [
             i for i, tensor in enumerate(tensors) if _torch.version(tensor) or not same(tensor, before[i][1])

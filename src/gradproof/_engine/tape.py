@@ -66,7 +66,7 @@ class Ref:
 
     def add_into(self, data: Tensor, values: Tensor, amount: float = 1.0) -> None:
         """Add `amount` times `values` to this tensor within `data`; elements that share an address add up there."""
-        values = measures.dense(values)
+        values = measures.dense(values).to(data.device)
         if not self.overlaps():
             for target, part in measures.pieces(self.view(data), values):
                 target.add_(part, alpha=amount)

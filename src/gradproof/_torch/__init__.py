@@ -47,6 +47,7 @@ from gradproof._torch.distributed import (
 from gradproof._torch.functions import FUNCTIONS, FunctionCall, FunctionListener, function_of, in_function_forward
 from gradproof._torch.interception import Around, Interception, NotInterceptedError, inconclusive_if_blind
 from gradproof._torch.kernels import (
+    CheckedSizes,
     cpu_matmul_is_exact,
     cpu_multiplies,
     float32_precisions,
@@ -117,6 +118,7 @@ __all__ = [
     "WRAPPER_NAMES",
     "Around",
     "BackwardKind",
+    "CheckedSizes",
     "FunctionCall",
     "FunctionListener",
     "Interception",

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.overrides import TorchFunctionMode
 
 
 @contextmanager
@@ -32,6 +33,18 @@ def no_cudnn_rnn(model: nn.Module) -> Iterator[None]:
         yield
     finally:
         torch._C._set_cudnn_enabled(before)
+
+
+class CheckedSizes(TorchFunctionMode):
+    """Refuses sizes that torch's own kernels take without a word, and then read or write out of bounds for."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if func is nn.functional.scaled_dot_product_attention:
+            given = dict(zip(("query", "key", "value"), args, strict=False)) | kwargs
+            if given["key"].size(-2) != given["value"].size(-2):
+                raise RuntimeError("scaled_dot_product_attention needs as many values as keys")
+        return func(*args, **kwargs)
 
 
 def float32_precisions() -> dict[str, str]:
