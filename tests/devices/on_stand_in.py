@@ -11,7 +11,7 @@ import gradproof as gp
 from tests.cases import decoder, gradient_cases, sweeps
 from tests.cases.awkward_cases import custom
 from tests.cases.tools import Apply, mlp, only_finding, passes, randn, scaled
-from tests.cases.training import Classifier, Language, reordered, train
+from tests.cases.training import Classifier, Language, Mixture, record_once, reordered, train
 from tests.devices import stand_in
 from tests.devices.stand_in import DEVICE
 from tests.gradients.test_cuts import CUTS
@@ -45,7 +45,7 @@ MODELS = {
     "convolution": lambda: nn.Sequential(nn.Conv2d(4, 4, 3), nn.ReLU(), nn.MaxPool2d(2)),
     "batch norm": lambda: nn.BatchNorm1d(8),
     "new tensors": lambda: Apply(lambda x: x * torch.arange(16, device=x.device) + torch.randn_like(x).tril()),
-    "round trip": lambda: Apply(lambda x: x.cpu().double().sin().to(x)),
+    "round trip": lambda: Apply(lambda x: x.cpu().double().sin().to(x.dtype).to(x.device)),
     "indexing": lambda: Apply(lambda x: x[torch.tensor([0, 0, 2])][..., x[0, 0] > 0]),
 }
 
@@ -59,7 +59,7 @@ def test_gradients(name, dtype):
     assert all(tensor.device == DEVICE for tensor in model.state_dict().values())
 
 
-@pytest.mark.parametrize("name", sweeps.one_in(4, gradient_cases.BUGS))
+@pytest.mark.parametrize("name", sweeps.one_in(5, gradient_cases.BUGS, start=1))
 def test_public_bugs(name):
     case = gradient_cases.BUGS[name]
     for faulty, verdict in ((True, "fail"), (False, "pass")):
@@ -83,10 +83,14 @@ def test_cuts(cut):
     assert only_finding(gp.check(mlp(cut).to(DEVICE), values(4, 16)), "cut-gradient").site == "1"
 
 
-def test_an_opaque_kernel():
-    def square(slope):
-        return custom(lambda x: torch.from_numpy(x.detach().cpu().numpy() ** 2).to(DEVICE), lambda x, g: slope * x * g)
+def square(slope, offset=0.0):
+    """A kernel that runs outside torch."""
+    return custom(
+        lambda x: torch.from_numpy(x.detach().cpu().numpy() ** 2 + offset).to(x.device), lambda x, g: slope * x * g
+    )
 
+
+def test_an_opaque_kernel():
     passes(gp.check(mlp(square(2)).to(DEVICE), values(4, 16)))
     assert only_finding(gp.check(mlp(square(2.2)).to(DEVICE), values(4, 16))).site == "1"
 
@@ -123,6 +127,35 @@ def test_compare(home, kind):
     DAMAGE[kind](candidate)
     finding = only_finding(gp.compare(reference, candidate, x), kind)
     assert finding.site == "1" or finding.names == ("1.weight",)
+
+
+@pytest.mark.parametrize("order", [1, -1])
+def test_compare_with_float64_on_the_cpu(order):
+    model = mlp(nn.LayerNorm(16), torch.tanh)
+    pair = (copy.deepcopy(model).double(), model.to(DEVICE))[::order]
+    x = randn(4, 16).detach().to(pair[0][0].weight)
+    passes(gp.compare(*pair, x))
+    model[1].eps = 1e-4
+    assert only_finding(gp.compare(*pair, x), "different-code").site == "1"
+
+
+@pytest.mark.parametrize("opaque", [False, True])
+def test_compare_with_an_opaque_kernel(opaque):
+    reference, x = mlp(square(2) if opaque else torch.square).to(DEVICE), values(4, 16)
+    candidate = copy.deepcopy(reference)
+    candidate[1].function = square(2)
+    passes(gp.compare(reference, candidate, x))
+    for faulty in (square(2, offset=0.01), square(2.2)):
+        candidate[1].function = faulty
+        assert [finding.site for finding in gp.compare(reference, candidate, x).findings] == ["1"]
+
+
+@pytest.mark.parametrize(("home", "dtype"), [(DEVICE, torch.float32), ("cpu", torch.float64)], ids=str)
+def test_compare_where_rounding_picks_other_experts(home, dtype):
+    model, x = Mixture.model(), randn(512, 32).detach()
+    candidate = copy.deepcopy(model).to(DEVICE, torch.bfloat16)
+    report = passes(gp.compare(model.to(home, dtype), candidate, x.to(home, dtype)))
+    assert "formulas were compared in float32" in " ".join(report.notes), report
 
 
 @pytest.mark.heavy
@@ -164,6 +197,16 @@ def test_recording(detail, tmp_path):
 def test_a_recorded_dropout_is_drawn_again(tmp_path):
     model = Classifier.model().to(DEVICE)
     passes(gp.diff(model, train(Classifier, reordered(model), tmp_path / "a", length=2)))
+
+
+@pytest.mark.parametrize("order", [1, -1])
+def test_a_live_reference_on_the_other_device(order, tmp_path):
+    model = mlp(nn.LayerNorm(16), torch.tanh)
+    reference, recorded = (copy.deepcopy(model).double(), model.to(DEVICE))[::order]
+    trace = record_once(recorded, [randn(4, 16).detach().to(recorded[0].weight)], tmp_path)
+    passes(gp.diff(reference, trace))
+    reference[1].eps = 1e-3
+    assert only_finding(gp.diff(reference, trace), "different-code").site == "1"
 
 
 def test_ties():

@@ -105,6 +105,8 @@ def _run(operator, *args, **kwargs):
     name = operator.overloadpacket.__name__
     if operator.is_view or name == "set_":
         return operator.redispatch(_CPU_KERNEL, *args, **kwargs)
+    if name == "copy_" and args[0].dtype == torch.float64 and not args[1].is_cpu and _widened is None:
+        raise TypeError(f"A {NAME} tensor must move to the CPU before it can become float64.")
     given = {}
 
     def to_host(value):
@@ -177,4 +179,9 @@ def _clone_storage(storage, original=torch.UntypedStorage.clone):
     return _storage_on_device(original(_storage_on_host(storage))) if storage.device == DEVICE else original(storage)
 
 
-torch.UntypedStorage.clone = _clone_storage
+def _is_resizable(storage, original=torch.UntypedStorage.resizable):
+    """It is how gradproof tells memory that torch allocated, as it does on a real device."""
+    return storage.device == DEVICE or original(storage)
+
+
+torch.UntypedStorage.clone, torch.UntypedStorage.resizable = _clone_storage, _is_resizable

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from gradproof import _torch
 from gradproof._compare.draws import Draws
-from gradproof._engine import call, measures, products, tree
+from gradproof._engine import call, measures, placement, products, tree
 from gradproof._engine.calls import Call
 from gradproof._engine.options import Options
 from gradproof._engine.recording import Recording, record
@@ -84,9 +84,9 @@ def adapted(inputs: Any, model: Any, other: Any, track: bool) -> Any:
     def change(tensor: Tensor) -> Tensor:
         result = tensor.detach().clone()
         if mine is not None and theirs is not None:
-            result = result.to(mine.device) if tensor.device == theirs.device else result
             if tensor.dtype == theirs.dtype != mine.dtype:
-                result = measures.cast(result, mine.dtype)
+                result = measures.cast(placement.moved(result), mine.dtype)  # either device may lack float64
+            result = result.to(mine.device if tensor.device == theirs.device else tensor.device)
         values = track and measures.is_float(tensor.dtype) and _torch.is_dense(tensor) and measures.peak(tensor) < 1e4
         return result.requires_grad_(tensor.requires_grad or values)
 
@@ -132,7 +132,7 @@ def share_seeds(reference: Subject, candidate: Subject) -> None:
         for subject, key, like in ((reference, twin, found[0][twin]), (candidate, name, output)):
             assert subject.selection is not None and subject.seeds is not None
             subject.selection.append(key)
-            subject.seeds.append(seed.to(like))
+            subject.seeds.append(seed.to(like.device).to(like.dtype))  # its own device may lack float64
 
 
 def recorded(subject: Subject, draws: Draws, options: Options = OPTIONS) -> Side:

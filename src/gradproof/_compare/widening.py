@@ -13,7 +13,7 @@ from torch import Tensor
 from gradproof import _torch
 from gradproof._compare.pairs import ROLES
 from gradproof._compare.shadows import Setting
-from gradproof._engine import measures
+from gradproof._engine import measures, placement
 
 
 @contextmanager
@@ -30,8 +30,9 @@ def widened(setting: Setting) -> Iterator[None]:
                 if tensor.is_floating_point() and tensor.is_leaf and _torch.is_dense(tensor):
                     key = _torch.storage_id(tensor.untyped_storage()), tensor.dtype
                     change = edits.get((key, int(tensor.storage_offset())), tensor.dtype)
-                    values = change.to(tensor.device) if isinstance(change, Tensor) else tensor.data.to(change)
-                    tensor.grad, tensor.data = None, values.to(wide, copy=True)
+                    values = change if isinstance(change, Tensor) else placement.moved(tensor.data).to(change)
+                    dtype = wide if _torch.has_float64(tensor.device) else torch.float32
+                    tensor.grad, tensor.data = None, values.to(dtype, copy=True).to(tensor.device)
         with _torch.no_autocast(), _torch.AUTOCAST_REGIONS.installed(_switch_off):
             yield
     finally:
