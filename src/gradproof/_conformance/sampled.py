@@ -136,7 +136,8 @@ def _on_cpu(reference: Callable[..., Any], sample: Inputs) -> bool:
 
 def _accepts(reference: Callable[..., Any], inputs: Inputs) -> bool:
     try:
-        inputs.copied().given_to(reference, "The reference")
+        with _torch.eager_if_compiled(), _torch.CheckedSizes():
+            inputs.copied().given_to(reference, "The reference")
     except call.SubjectError:
         return False
     return True

@@ -139,7 +139,6 @@ class Truth:
             left.append(measures.is_float(tensor.dtype))
             return tensor
 
-        # The sweep learns which sizes belong together from what this run refuses.
         with _torch.EXITS.installed(leaving), _torch.eager_if_compiled(), _torch.CheckedSizes():
             outputs = evaluate(self._reference, self._inputs.replaced(tensors), (), "The reference")
         self.written = [
