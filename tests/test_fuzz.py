@@ -172,8 +172,9 @@ def text_case(home, draw):
 def fuzz(home, count):
     """Runs in a process of its own, since the cap cannot be lifted."""
     read_trace(STORED / "v1-full", STORED / "v1-full")
-    used = int(Path("/proc/self/statm").read_text().split()[0]) * resource.getpagesize()
-    resource.setrlimit(resource.RLIMIT_AS, (used + HEADROOM, used + HEADROOM))
+    if sys.platform == "linux":  # macOS does not enforce such a cap
+        used = int(Path("/proc/self/statm").read_text().split()[0]) * resource.getpagesize()
+        resource.setrlimit(resource.RLIMIT_AS, (used + HEADROOM, used + HEADROOM))
     escaped, refused = {}, 0
     for make, cases in ((trace_case, count), (dump_case, count), (text_case, 4 * count)):
         for seed in range(cases):
