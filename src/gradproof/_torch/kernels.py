@@ -36,7 +36,7 @@ def no_cudnn_rnn(model: nn.Module) -> Iterator[None]:
 
 
 class CheckedSizes(TorchFunctionMode):
-    """Refuses sizes that torch's own kernels take without a word, and then read or write out of bounds for."""
+    """Refuses sizes that torch's own kernels take without a word, and then crash or write out of bounds for."""
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
@@ -44,6 +44,8 @@ class CheckedSizes(TorchFunctionMode):
             given = dict(zip(("query", "key", "value"), args, strict=False)) | kwargs
             if given["key"].size(-2) != given["value"].size(-2):
                 raise RuntimeError("scaled_dot_product_attention needs as many values as keys")
+            if 0 in given["query"].shape[1:-2]:  # torch 2.10 divides by their number
+                raise RuntimeError("scaled_dot_product_attention needs at least one head")
         return func(*args, **kwargs)
 
 

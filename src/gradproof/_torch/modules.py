@@ -56,6 +56,11 @@ def is_saved(module: nn.Module, key: str) -> bool:
     return key not in module._non_persistent_buffers_set
 
 
+_OLD_COMPILER = torch.__version__ < "2.13"
+"""It fails to compile our wrapper when that calls a backend's result, so it must skip the wrapper as it does torch's."""
+_FRAMES: Any = torch._C._dynamo.eval_frame if _OLD_COMPILER else None
+
+
 def _install(around: Around) -> AbstractContextManager[None]:
     """Wrap each call of a module, with its hooks, but never within compiled code.
 
@@ -67,8 +72,13 @@ def _install(around: Around) -> AbstractContextManager[None]:
     def call(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
         if torch.compiler.is_compiling():
             return module._call_impl(*args, **kwargs)  # as the compiler does; torch 2.8 cannot trace `original`
+        if _OLD_COMPILER and _FRAMES.get_eval_frame_callback() is not None:  # a compiled function is running
+            return original(module, *args, **kwargs)
         return around(module, functools.partial(original, module), args, kwargs)
 
+    if _OLD_COMPILER:
+        skip_this_frame = _FRAMES._FrameExecStrategy(_FRAMES._FrameAction.SKIP, _FRAMES._FrameAction.DEFAULT)
+        _FRAMES.set_code_exec_strategy(call.__code__, skip_this_frame)
     return patched(nn.Module, "__call__", call)
 
 
