@@ -57,7 +57,7 @@ def is_saved(module: nn.Module, key: str) -> bool:
 
 
 _OLD_COMPILER = torch.__version__ < "2.13"
-"""It fails to compile our wrapper when that calls a backend's result, so it must skip the wrapper as it does torch's."""
+"""It cannot compile our wrapper around a backend's result, so it must skip the wrapper as it skips torch's own."""
 _FRAMES: Any = torch._C._dynamo.eval_frame if _OLD_COMPILER else None
 
 
