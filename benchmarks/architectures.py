@@ -19,7 +19,7 @@ import transformers
 
 import gradproof as gp
 from benchmarks import aims
-from gradproof._engine.tree import replace, tensors
+from gradproof._run.tree import replace, tensors
 from tests.cases.architectures import ARCHITECTURES, batch, build
 from tests.cases.tools import scaled
 

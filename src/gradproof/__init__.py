@@ -8,13 +8,13 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from gradproof import ops
-    from gradproof._bridges.frameworks import from_jax, from_numpy, from_tensorflow
     from gradproof._check import check
     from gradproof._compare import compare
     from gradproof._conformance import OpSpec, check_op
     from gradproof._explain import Explanation, explain
     from gradproof._gradients import check_gradients
     from gradproof._report import Finding, GradproofError, Report
+    from gradproof._sources.frameworks import from_jax, from_numpy, from_tensorflow
     from gradproof._ties import Ties, check_ties, find_ties, param_groups
     from gradproof._traces import diff, open_trace, record
 
@@ -57,9 +57,9 @@ _HOMES = {
     "diff": "_traces",
     "explain": "_explain",
     "find_ties": "_ties",
-    "from_jax": "_bridges.frameworks",
-    "from_numpy": "_bridges.frameworks",
-    "from_tensorflow": "_bridges.frameworks",
+    "from_jax": "_sources.frameworks",
+    "from_numpy": "_sources.frameworks",
+    "from_tensorflow": "_sources.frameworks",
     "open_trace": "_traces",
     "param_groups": "_ties",
     "record": "_traces",

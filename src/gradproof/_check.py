@@ -6,9 +6,10 @@ from typing import Any
 import torch
 from torch import nn
 
-from gradproof._engine import arguments, placement
 from gradproof._gradients import examine
-from gradproof._report import Draft, Report
+from gradproof._numerics import placement
+from gradproof._report import Report, ReportBuilder
+from gradproof._run import arguments
 from gradproof._ties import audit
 
 
@@ -49,12 +50,12 @@ def check(
     __tracebackhide__ = True
     arguments.loss(loss)
     optimizers = arguments.optimizers(optimizer)
-    draft = Draft()
-    with placement.chosen(shadow_device, draft):
-        claim = examine(draft, model, args, kwargs, loss=loss, allow=allow, include=include, seed=seed)
+    builder = ReportBuilder()
+    with placement.chosen(shadow_device, builder):
+        claim = examine(builder, model, args, kwargs, loss=loss, allow=allow, include=include, seed=seed)
     if isinstance(model, nn.Module):
         ties = audit(model, optimizers)
         ties.resolutions.clear()  # sound ties say nothing about gradients
-        draft.findings[:0], ties.findings = ties.findings, []
-        draft.absorb(ties)
-    return draft.finish(arguments.title(model), claim)
+        builder.findings[:0], ties.findings = ties.findings, []
+        builder.absorb(ties)
+    return builder.finish(arguments.title(model), claim)

@@ -8,8 +8,8 @@ import transformers as hf
 from typer.testing import CliRunner
 
 import gradproof as gp
-from gradproof._bridges.hf import load
 from gradproof._cli import app
+from gradproof._sources.hf import load
 from tests.cases.tools import Apply, only_finding, passes, text_at
 
 SIZES = {"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2, "intermediate_size": 32}

@@ -8,7 +8,7 @@ import transformers as hf
 from torch import nn
 
 import gradproof as gp
-from gradproof._bridges.hf import load
+from gradproof._sources.hf import load
 from tests.bridges.test_hf import TEXT, TINY
 from tests.cases.tools import only_finding, passes
 

@@ -8,7 +8,7 @@ from torch import nn
 
 import gradproof as gp
 from gradproof import _torch
-from gradproof._engine import products
+from gradproof._shadow import products
 from tests.cases.tools import Apply, mlp, only_finding, passes, randn, scaled
 
 

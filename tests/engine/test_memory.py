@@ -6,7 +6,8 @@ import pytest
 import torch
 
 import gradproof as gp
-from gradproof._engine import measures, memory
+from gradproof._numerics import measures
+from gradproof._run import memory
 from tests.cases import decoder
 from tests.cases.tools import Apply, only_finding, passes, scaled
 

@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 import gradproof as gp
-from gradproof._engine import memory
+from gradproof._run import memory
 from tests.cases.awkward_cases import custom
 from tests.cases.tools import passes, randn
 
@@ -45,7 +45,7 @@ def test_a_function_that_raises_shows_the_users_own_frame():
     with pytest.raises(gp.GradproofError, match="RuntimeError") as caught:
         gp.check_gradients(project, randn(2, 3))
     assert "in project" in str(caught.value) and "x @ torch.ones(7, 7)" in str(caught.value)
-    assert "_engine" not in str(caught.value)
+    assert "user_code.py" not in str(caught.value)
 
 
 def test_a_backward_that_raises():

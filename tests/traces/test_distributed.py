@@ -18,10 +18,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import gradproof as gp
+from gradproof._run import shards, sketch
+from gradproof._run.model import Value
 from gradproof._traces.overview import overview
 from gradproof._traces.store import folder as files
-from gradproof._traces.store import shards, sketch
-from gradproof._traces.store.steps import Value
 from tests.cases import parallel
 from tests.cases.parallel import LOOPBACK, Run
 from tests.cases.tools import ROOT, only_finding, passes

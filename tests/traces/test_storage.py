@@ -20,7 +20,8 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 
 import gradproof as gp
-from gradproof._traces.store import folder, sketch
+from gradproof._run import sketch
+from gradproof._traces.store import folder
 from tests.cases.tools import ROOT, passes
 from tests.cases.training import Regression, train
 

@@ -8,8 +8,8 @@ import typer
 import gradproof
 from gradproof._cli import options, output, tables
 from gradproof._overrides import announce
-from gradproof._report import Draft, GradproofError, Report, closest
-from gradproof._views.terminal import listing
+from gradproof._report import GradproofError, Report, ReportBuilder, closest
+from gradproof._report.words import listing
 
 
 def command(
@@ -97,16 +97,16 @@ def _explain_texts(
     """Texts of one length go together, so that no work is spent on padding."""
     import torch
 
-    from gradproof._bridges import hf
     from gradproof._explain.result import conclude
+    from gradproof._sources import hf
 
-    tokenizer, draft = hf.load_tokenizer(name), Draft(notes=notes)
+    tokenizer, builder = hf.load_tokenizer(name), ReportBuilder(notes=notes)
     chosen, encoded = _target(target, model, tokenizer), hf.text_inputs(model, tokenizer, [text for _, text in texts])
     groups: dict[int, list[int]] = {}
     for number, (inputs, _) in enumerate(encoded):
         groups.setdefault(len(inputs["input_ids"]), []).append(number)
     if cut := [str(number) for number, (_, too_long) in enumerate(encoded) if too_long]:
-        draft.note(f"Cut to the model's length: row {listing(cut)}.")
+        builder.note(f"Cut to the model's length: row {listing(cut)}.")
     rows: list[dict[str, Any]] = []
     for numbers in [group[start : start + 64] for group in groups.values() for start in range(0, len(group), 64)]:
         kwargs = {
@@ -117,8 +117,8 @@ def _explain_texts(
             line, text = texts[numbers[row["row"]]]
             rows.append(row | {"row": numbers[row["row"]], "text": text} | ({} if line is None else {"line": line}))
         for note in result.report.notes:
-            draft.note(note)
+            builder.note(note)
     rows.sort(key=lambda row: row["row"])
     return conclude(
-        [(row["row"], row["delta"], row["reason"]) for row in rows], settings["tolerance"], draft, name
+        [(row["row"], row["delta"], row["reason"]) for row in rows], settings["tolerance"], builder, name
     ), rows

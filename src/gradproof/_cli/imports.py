@@ -8,8 +8,8 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from gradproof._engine import frames
 from gradproof._report import GradproofError, closest
+from gradproof._run import frames
 
 
 def attribute(name: str, forms: str) -> Any:

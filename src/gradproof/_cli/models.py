@@ -7,10 +7,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from gradproof._bridges import hf
 from gradproof._cli import seeding
-from gradproof._engine import arguments, call, tree
 from gradproof._report import GradproofError
+from gradproof._run import arguments, tree, user_code
+from gradproof._sources import hf
 
 _FORMS = "Name a model as file.py:function, package.module:function, hf:ID or hf:FOLDER."
 _RETURNS = "(model, args) or (model, args, kwargs)"
@@ -66,7 +66,7 @@ def _build(name: str, seed: int, inputs: bool) -> tuple[Any, Any, dict[str, Any]
     found = seeding.ready_to_call(name, _FORMS, seed)
     if isinstance(found, nn.Module) or not callable(found):
         raise GradproofError(f"{name} is a {type(found).__name__}. Name a function that returns {_RETURNS}.")
-    result = call.forward(found, (), {}, name)
+    result = user_code.forward(found, (), {}, name)
     if callable(result):
         if inputs:
             raise GradproofError(f"{name} must return {_RETURNS}, not a model alone: its inputs are needed here.")

@@ -12,7 +12,7 @@ from typing import Annotated, Any
 import typer
 
 from gradproof._cli import options, output
-from gradproof._report import Draft, Finding, GradproofError, Kind, Report
+from gradproof._report import Finding, GradproofError, Kind, Report, ReportBuilder
 from gradproof._report.report import from_dict, write
 from gradproof._views.terminal import printable
 
@@ -70,7 +70,7 @@ def _supervised(job: dict[str, Any]) -> Report:
         raise GradproofError(f"The process ended ({how}) while it loaded {job['kernel']}, before the first call.")
     report = _attempt(job | {"crash": (last["case"], how)})[0]
     finding = Finding(kind=Kind.CRASH, message=f"The process crashes ({how}).", evidence={"input": last["words"]})
-    return Draft([finding]).finish("", "") if report is None else report
+    return ReportBuilder([finding]).finish("", "") if report is None else report
 
 
 def _attempt(job: dict[str, Any]) -> tuple[Report | None, dict[str, Any] | None, str]:

@@ -88,7 +88,7 @@ def _failed(script: str, error: BaseException) -> int:
             return error.code
         print(error.code, file=sys.stderr)
         return 1
-    from gradproof._engine import frames
+    from gradproof._run import frames
 
     print(f"error: {script} raised {frames.describe(error, most=20)}", file=sys.stderr)
     return output.BAD_INPUT

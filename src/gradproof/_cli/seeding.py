@@ -10,7 +10,7 @@ import numpy as np
 import torch
 
 from gradproof._cli import imports
-from gradproof._engine.guard import Guard
+from gradproof._run.guard import Guard
 
 _left_by_import: weakref.WeakKeyDictionary[ModuleType, tuple[Any, Any, Any]] = weakref.WeakKeyDictionary()
 

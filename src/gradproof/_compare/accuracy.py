@@ -18,9 +18,9 @@ from gradproof._compare import backward
 from gradproof._compare.flows import Flow
 from gradproof._compare.pairs import Link, Pair
 from gradproof._compare.shadows import Setting, gap
-from gradproof._engine import measures
-from gradproof._engine.replay import Watch, overwrite, store_copy
-from gradproof._engine.tape import Mark
+from gradproof._numerics import measures
+from gradproof._shadow.replay import Watch, overwrite, store_copy
+from gradproof._shadow.tape import Mark
 
 MARGIN = 3.5
 _FEW = 64

@@ -10,12 +10,13 @@ from gradproof._compare import sides, stages, totals, widening
 from gradproof._compare.correspondence import plain
 from gradproof._compare.names import NameMap
 from gradproof._compare.pairs import ROLES
-from gradproof._engine import arguments, call, parts, placement
-from gradproof._engine.arguments import Globs
-from gradproof._engine.guard import Guard
-from gradproof._engine.subject import Subject, UnsteadyError
-from gradproof._report import Draft, GradproofError, Kind, Report
-from gradproof._views.terminal import listing
+from gradproof._numerics import placement
+from gradproof._report import GradproofError, Kind, Report, ReportBuilder
+from gradproof._report.words import listing
+from gradproof._run import arguments, parts, user_code
+from gradproof._run.arguments import Globs
+from gradproof._run.guard import Guard
+from gradproof._run.subject import Subject, UnsteadyError
 
 
 def compare(
@@ -65,11 +66,11 @@ def compare(
         None if include is None else arguments.globs("include", include),
     )
     arguments.loss(loss)
-    seed, draft = arguments.seed(seed), Draft()
+    seed, builder = arguments.seed(seed), ReportBuilder()
 
     with (
-        placement.chosen(shadow_device, draft),
-        _torch.inconclusive_if_blind(draft),
+        placement.chosen(shadow_device, builder),
+        _torch.inconclusive_if_blind(builder),
         Guard(seed) as guard,
         torch.inference_mode(False),
         torch.set_grad_enabled(bool(backward)),
@@ -78,29 +79,33 @@ def compare(
         try:
             whole = _subjects(models, inputs, guard, seed, loss)
             if included is None:
-                _run(whole, name_map, allowed, draft)
+                _run(whole, name_map, allowed, builder)
             else:
                 for ours, site, theirs in _parts(*whole, included, name_map):
                     within = (whole[0], site), (whole[1], theirs.root[0] if theirs.root else "")
                     pair = _subjects((ours, theirs.function), (theirs.args, theirs.kwargs), guard, seed, None, within)
-                    _run(pair, name_map, allowed, draft, within)
-                draft.note(f"Only the call sites {list(included)} were compared, each on the candidate's inputs.")
+                    _run(pair, name_map, allowed, builder, within)
+                builder.note(f"Only the call sites {list(included)} were compared, each on the candidate's inputs.")
         except UnsteadyError as error:
-            draft.doubt(f"A model does not repeat itself under a fixed seed: {error}.")
+            builder.doubt(f"A model does not repeat itself under a fixed seed: {error}.")
     if name_map.unused and included is None:
-        draft.note(f"These patterns of names= led to no call site of the candidate: {listing(name_map.unused)}.")
-    draft.note_idle(allowed, "difference")
-    count = sum(row["status"] != "unmatched" for row in draft.sites)
-    phases = "forward and backward" if backward and totals.NO_GRADIENT not in draft.notes else "forward"
+        builder.note(f"These patterns of names= led to no call site of the candidate: {listing(name_map.unused)}.")
+    builder.note_idle(allowed, "difference")
+    count = sum(row["status"] != "unmatched" for row in builder.sites)
+    phases = "forward and backward" if backward and totals.NO_GRADIENT not in builder.notes else "forward"
     claim = f"The models agree, {phases}, in {count} call site{'s' * (count != 1)}"
-    return draft.finish(f"{arguments.title(candidate)} against {arguments.title(reference)}", claim)
+    return builder.finish(f"{arguments.title(candidate)} against {arguments.title(reference)}", claim)
 
 
 def _run(
-    pair: tuple[Subject, Subject], names: NameMap, allow: tuple[str, ...], draft: Draft, within: Any = (None, None)
+    pair: tuple[Subject, Subject],
+    names: NameMap,
+    allow: tuple[str, ...],
+    builder: ReportBuilder,
+    within: Any = (None, None),
 ) -> None:
     """Compare two subjects, and once more in float32 if rounding changes their routing."""
-    first, second = Draft(), Draft()
+    first, second = ReportBuilder(), ReportBuilder()
     setting = stages.run(*pair, names, allow, first)
     if setting is not None:
         reference, candidate = pair
@@ -109,7 +114,7 @@ def _run(
                 models, inputs = (reference.function, candidate.function), (candidate.args, candidate.kwargs)
                 again = _subjects(models, inputs, guard, reference.seed, reference.loss, within)
                 settled = stages.run(*again, names, allow, second) is None
-        except call.SubjectError:
+        except user_code.SubjectError:
             settled = False
         if settled:
             known = {finding.site for finding in second.findings}
@@ -122,7 +127,7 @@ def _run(
             first.note("Rounding changes which experts or branches run, so the formulas were compared in float32.")
         else:
             first.doubt("Rounding changes which experts or branches run, even in float32. Try fewer or other inputs.")
-    draft.absorb(first)
+    builder.absorb(first)
 
 
 def _subjects(
@@ -136,12 +141,12 @@ def _subjects(
             args, kwargs = sides.adapted(inputs, model, other, track)
             made.append(Subject(model, args, kwargs, guard, seed, loss=loss, within=part))
             made[-1].role = f"The {role}"
-        sides.share_seeds(*made)
+        sides.share_cotangents(*made)
         return made[0], made[1]
 
     try:
         return attempt(track=torch.is_grad_enabled())
-    except call.SubjectError:
+    except user_code.SubjectError:
         return attempt(track=False)  # some models refuse inputs that require a gradient
 
 

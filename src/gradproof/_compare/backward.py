@@ -14,9 +14,9 @@ from gradproof._compare.flows import Departure, Flow, Graph
 from gradproof._compare.forward import Search
 from gradproof._compare.pairs import ROLES, Pair, Role
 from gradproof._compare.shadows import gap, keeping
-from gradproof._engine import measures
-from gradproof._engine.replay import overwrite, store_copy
-from gradproof._engine.tape import Mark, Node, Op
+from gradproof._numerics import measures
+from gradproof._shadow.replay import overwrite, store_copy
+from gradproof._shadow.tape import Mark, Node, Op
 
 _SAME = 1e-9
 

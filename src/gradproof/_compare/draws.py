@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from gradproof._engine import measures
+from gradproof._numerics import measures
 from gradproof._torch import Schema
 
 

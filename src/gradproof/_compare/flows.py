@@ -6,9 +6,9 @@ from typing import Any, NamedTuple
 from gradproof._compare.pairs import Link, Pair
 from gradproof._compare.sides import Side
 from gradproof._compare.weights import Couple
-from gradproof._engine.calls import Call
-from gradproof._engine.recording import Leaf
-from gradproof._engine.tape import Edge, Mark, Node
+from gradproof._shadow.calls import Call
+from gradproof._shadow.recording import Leaf
+from gradproof._shadow.tape import Edge, Mark, Node
 
 
 class Arrival(NamedTuple):

@@ -18,9 +18,9 @@ from torch import Tensor
 from gradproof._compare import slack
 from gradproof._compare.pairs import Link, Pair
 from gradproof._compare.shadows import Setting, gap
-from gradproof._engine import measures
-from gradproof._engine.replay import Watch, overwrite
-from gradproof._engine.tape import Buffer, Mark, Op
+from gradproof._numerics import measures
+from gradproof._shadow.replay import Watch, overwrite
+from gradproof._shadow.tape import Buffer, Mark, Op
 
 _VISIBLE = 1e-12
 """A fault of 1e-10 may have faded to this by the time it leaves a site further out."""

@@ -9,7 +9,7 @@ from torch import Tensor
 from gradproof._compare.correspondence import calls_by_name
 from gradproof._compare.names import NameMap
 from gradproof._compare.pairs import Pair, distance, form, links
-from gradproof._engine.calls import Call
+from gradproof._shadow.calls import Call
 
 _MOST_ALIGNED = 250_000
 

@@ -4,9 +4,9 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from gradproof._compare import correspondence
-from gradproof._engine import measures
-from gradproof._engine.calls import Call, Port
-from gradproof._engine.nested import Nested
+from gradproof._numerics import measures
+from gradproof._run.nested import Nested
+from gradproof._shadow.calls import Call, Port
 
 Role = Literal["reference", "candidate"]
 ROLES: tuple[Role, Role] = ("reference", "candidate")

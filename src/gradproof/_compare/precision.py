@@ -9,8 +9,8 @@ from gradproof._compare.draws import Draws
 from gradproof._compare.forward import Search
 from gradproof._compare.pairs import Pair, Role
 from gradproof._compare.shadows import Setting
-from gradproof._engine import measures
-from gradproof._report import Draft
+from gradproof._numerics import measures
+from gradproof._report import ReportBuilder
 
 
 def measure(
@@ -20,7 +20,7 @@ def measure(
     flow: dict[Pair, flows.Flow],
     unseen: set[Pair],
     draws: Draws,
-    draft: Draft,
+    builder: ReportBuilder,
 ) -> list[Loss]:
     """The error that each site adds, with the honest one. The gradients of `unseen` pairs are measured too."""
     reference, candidate = setting.sides["reference"], setting.sides["candidate"]
@@ -35,7 +35,7 @@ def measure(
         id(c.reference.tensor): max(c.reference.ref.dtype, c.candidate.ref.dtype, key=measures.eps) for c in floats
     }
     side = sides.honest(reference, candidate.main_dtype, candidate.autocast, dtypes, draws, gradients=bool(judged))
-    return beside_honest(setting, graphs["reference"], side, usable, flow, judged, draft)
+    return beside_honest(setting, graphs["reference"], side, usable, flow, judged, builder)
 
 
 def beside_honest(
@@ -45,13 +45,13 @@ def beside_honest(
     usable: set[Any],
     flow: dict[Pair, flows.Flow],
     judged: set[Pair],
-    draft: Draft,
+    builder: ReportBuilder,
     thorough: bool = False,
 ) -> list[Loss]:
     """The candidate's errors, each with that of `side`: the reference, whose graph is given, in the same precision."""
     honest: dict[Any, Loss] = {}
     if side is None:
-        draft.note("The reference does not run in the candidate's precision, so honest rounding was estimated.")
+        builder.note("The reference does not run in the candidate's precision, so honest rounding was estimated.")
     else:
         root = setting.root.mirrored(side.root)
         marks = {link.reference.mark for link in usable}

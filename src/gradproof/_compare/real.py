@@ -9,18 +9,20 @@ from gradproof import _torch
 from gradproof._compare import accuracy
 from gradproof._compare.shadows import gap
 from gradproof._compare.sides import Side
-from gradproof._engine import causes, measures, parts
-from gradproof._engine.subject import Run, Subject
-from gradproof._engine.tape import Load, Mark
-from gradproof._report import Draft, Finding, Kind
+from gradproof._numerics import measures
+from gradproof._report import Finding, Kind, ReportBuilder
+from gradproof._report.words import percent
+from gradproof._run import parts
+from gradproof._run.subject import Results, Subject
+from gradproof._shadow.tape import Load, Mark
 
 
-def check(side: Side, exact: dict[Mark, Tensor], draft: Draft) -> list[Finding]:
+def check(side: Side, exact: dict[Mark, Tensor], builder: ReportBuilder) -> list[Finding]:
     """Hold the real run to the eager run's own error. `exact` has the shadow's outputs and gradients."""
     subject, recording = side.subject, side.recording
     if side.tape.widened:
         dtype = measures.dtype_name(side.precision)
-        draft.note(f"This CPU is slow at {dtype}, so large matrix products were summed in float32 and rounded once.")
+        builder.note(f"This CPU is slow at {dtype}, so large matrix products were summed in float32 and rounded once.")
         if _all_recorded(side):
             return []
     real, eager = subject.run(), recording.native
@@ -43,19 +45,19 @@ def check(side: Side, exact: dict[Mark, Tensor], draft: Draft) -> list[Finding]:
             continue
         if any(getattr(entry, "random", False) for entry in side.tape.entries) and (compiled or side.redrawn):
             if compiled:
-                draft.doubt(
+                builder.doubt(
                     "Compiled code draws its own random numbers, so only its eager form was compared. Use eval()."
                 )
             return []
         if phase == "forward" and _unsteady(subject, real, side.precision):
-            draft.doubt("The candidate gives other outputs on each run under the same seed. Make it repeatable.")
+            builder.doubt("The candidate gives other outputs on each run under the same seed. Make it repeatable.")
             return []
         site = _culprit(subject, [call.site for call in compiled]) if compiled else None
         how = "Compiled" if not side.tape.reentrant or compiled else "With reentrant checkpointing"
         what = f"the {name}" if phase == "forward" else f"the gradient of {name}"
         finding = Finding(
             kind=Kind.DIFFERENT_CODE if phase == "forward" else Kind.DIFFERENT_GRADIENT,
-            message=f"{how}, {what} is off by {causes.percent(min(error, 1e9))}; as plain eager code it is right.",
+            message=f"{how}, {what} is off by {percent(min(error, 1e9))}; as plain eager code it is right.",
             site=site or side.root.site,
             phase="forward",
             evidence={"tensor": what, "error": error, "honest": honest, **measures.worst_element(got, exact[mark])},
@@ -70,7 +72,7 @@ def _all_recorded(side: Side) -> bool:
     return not (side.tape.compiled or side.tape.reentrant or opaque or any(node.opaque for node in side.tape.nodes))
 
 
-def _unsteady(subject: Subject, first: Run, precision: torch.dtype) -> bool:
+def _unsteady(subject: Subject, first: Results, precision: torch.dtype) -> bool:
     pairs = zip(subject.run().outputs, first.outputs, strict=True)
     return any(gap(a, b) > accuracy.MARGIN * accuracy.floor(precision) for a, b in pairs)
 

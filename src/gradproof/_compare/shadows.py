@@ -11,9 +11,9 @@ from torch import Tensor
 from gradproof._compare.pairs import Pair, Role
 from gradproof._compare.sides import Side
 from gradproof._compare.weights import Edit, Weights
-from gradproof._engine import measures
-from gradproof._engine.replay import Replay, Watch, overwrite, store
-from gradproof._engine.tape import Buffer, Mark, Op, Tape
+from gradproof._numerics import measures
+from gradproof._shadow.replay import Replay, Watch, overwrite, store
+from gradproof._shadow.tape import Buffer, Mark, Op, Tape
 
 _MASKED = -1e4
 

@@ -13,12 +13,14 @@ from torch import Tensor, nn
 
 from gradproof import _torch
 from gradproof._compare.draws import Draws
-from gradproof._engine import call, measures, placement, products, tree
-from gradproof._engine.calls import Call
-from gradproof._engine.options import Options
-from gradproof._engine.recording import Recording, record
-from gradproof._engine.subject import Subject, float_outputs
-from gradproof._engine.tape import Tape
+from gradproof._numerics import measures, placement
+from gradproof._run import tree, user_code
+from gradproof._run.subject import Subject, float_outputs
+from gradproof._shadow import products
+from gradproof._shadow.calls import Call
+from gradproof._shadow.options import Options
+from gradproof._shadow.recording import Recording, record
+from gradproof._shadow.tape import Tape
 
 OPTIONS = Options(poison=False, soften=False, calls=True, widen=True)
 
@@ -93,7 +95,7 @@ def adapted(inputs: Any, model: Any, other: Any, track: bool) -> Any:
     return tree.snapshot(inputs, change)
 
 
-def share_seeds(reference: Subject, candidate: Subject) -> None:
+def share_cotangents(reference: Subject, candidate: Subject) -> None:
     """Choose the outputs that both have, and one incoming gradient for each that every dtype holds exactly."""
     found = []
     for subject in (reference, candidate):
@@ -101,14 +103,14 @@ def share_seeds(reference: Subject, candidate: Subject) -> None:
             subject.reset()
             try:
                 result = subject.call()
-            except call.SubjectError as error:
+            except user_code.SubjectError as error:
                 if "leaf Variable that requires grad" not in str(error):
                     raise
                 subject.copy_arguments = True
                 subject.reset()
                 result = subject.call()
         found.append({name: output.detach() for name, output in float_outputs(result)})
-        subject.selection, subject.seeds = [], []
+        subject.selection, subject.cotangents = [], []
     spare = {name: output for name, output in found[0].items() if name not in found[1]}
     for name, output in found[1].items():
         options = [name] if name in found[0] else spare
@@ -130,9 +132,9 @@ def share_seeds(reference: Subject, candidate: Subject) -> None:
             seed = seed / 64  # a gradient of size 1 at every output may overflow by itself
         seed = torch.where(output.isfinite() & found[0][twin].isfinite().to(output.device), seed, 0)
         for subject, key, like in ((reference, twin, found[0][twin]), (candidate, name, output)):
-            assert subject.selection is not None and subject.seeds is not None
+            assert subject.selection is not None and subject.cotangents is not None
             subject.selection.append(key)
-            subject.seeds.append(seed.to(like.device).to(like.dtype))  # its own device may lack float64
+            subject.cotangents.append(seed.to(like.device).to(like.dtype))  # its own device may lack float64
 
 
 def recorded(subject: Subject, draws: Draws, options: Options = OPTIONS) -> Side:
@@ -180,7 +182,7 @@ def honest(
         subject.function, subject.prepare = function, prepare
         try:
             return recorded(subject, draws, replace(reference.recording.options, gradients=gradients))
-        except call.SubjectError:
+        except user_code.SubjectError:
             return None
         finally:
             subject.guard.reset()

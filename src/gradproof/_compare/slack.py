@@ -11,8 +11,8 @@ from torch import Tensor
 
 from gradproof._compare.pairs import ROLES, Pair, Role
 from gradproof._compare.shadows import Setting
-from gradproof._engine import measures
-from gradproof._engine.tape import Load, Mark, Op, Tape
+from gradproof._numerics import measures
+from gradproof._shadow.tape import Load, Mark, Op, Tape
 
 EXACT = 1e-10
 """The relative difference above which two formulas differ."""

@@ -15,16 +15,20 @@ from gradproof._compare.pairs import ROLES, Pair, Role
 from gradproof._compare.shadows import Setting, keeping
 from gradproof._compare.sides import Side
 from gradproof._compare.weights import Weights
-from gradproof._engine import finite, measures, memory
-from gradproof._engine.recording import wider_options
-from gradproof._engine.subject import Subject
-from gradproof._engine.tape import Mark
-from gradproof._engine.twin import NoTwinError
+from gradproof._numerics import measures
 from gradproof._overrides import announce
-from gradproof._report import Draft, Finding, GradproofError, Kind
+from gradproof._report import Finding, GradproofError, Kind, ReportBuilder
+from gradproof._run import memory
+from gradproof._run.subject import Subject
+from gradproof._shadow import finite
+from gradproof._shadow.float64_ops import NoFloat64Error
+from gradproof._shadow.recording import wider_options
+from gradproof._shadow.tape import Mark
 
 
-def run(reference: Subject, candidate: Subject, names: NameMap, allow: tuple[str, ...], draft: Draft) -> Setting | None:
+def run(
+    reference: Subject, candidate: Subject, names: NameMap, allow: tuple[str, ...], builder: ReportBuilder
+) -> Setting | None:
     """Compare two subjects, whose seeds are shared. Returns the setting if rounding changed the routing."""
     options, draws = sides.OPTIONS, Draws()
     while True:
@@ -33,23 +37,23 @@ def run(reference: Subject, candidate: Subject, names: NameMap, allow: tuple[str
             "reference": sides.recorded(reference, draws, options),
             "candidate": sides.recorded(candidate, draws, options),
         }
-        trial = Draft()
+        trial = ReportBuilder()
         try:
             rerouted = _compare(both, names, allow, draws, trial)
-        except NoTwinError as error:
+        except NoFloat64Error as error:
             options = wider_options(options, error)
             continue
-        draft.absorb(trial)
+        builder.absorb(trial)
         return rerouted
 
 
 def _compare(
-    both: dict[Role, Side], names: NameMap, allow: tuple[str, ...], draws: Draws, draft: Draft
+    both: dict[Role, Side], names: NameMap, allow: tuple[str, ...], draws: Draws, builder: ReportBuilder
 ) -> Setting | None:
     matcher = Matcher(both["reference"].root, both["candidate"].root, names)
     root = matcher.root
-    draft.sites += summary.sites(root)
-    if not _comparable(matcher, draft) or not _all_finite(both, draws, draft):
+    builder.sites += summary.sites(root)
+    if not _comparable(matcher, builder) or not _all_finite(both, draws, builder):
         return None
     _require_room(both, root)
     both["reference"].subject.guard.reset()  # a forward may have pointed a weight at other memory
@@ -67,10 +71,10 @@ def _compare(
     exact: dict[Mark, Tensor] = {}
     setting.run("candidate", keeping(_ends(both["candidate"]), exact, search.listeners()), backward=True)
     differing = totals.differing(setting, graphs, search.expected, exact)
-    totals.require_some(both["reference"], draft)
+    totals.require_some(both["reference"], builder)
     announce("running the candidate as it is")
-    really = real.check(both["candidate"], exact, draft)
-    summary.note_totals(setting, search.expected, draft)
+    really = real.check(both["candidate"], exact, builder)
+    summary.note_totals(setting, search.expected, builder)
     exact.clear()
 
     announce("looking for the cause")
@@ -91,12 +95,12 @@ def _compare(
         )
         unseen = backward.recomputed_after(explained)
         if unseen:
-            draft.note(
+            builder.note(
                 f"Checkpointing repeats a differing site, so the backward of {len(unseen)} sites was not judged."
             )
         located = backward.locate(search, graphs, flow, explained | unseen)
         for pair in located.unjudged:
-            draft.note(
+            builder.note(
                 f"The output of {pair.site} is changed in place before a difference, so its backward was not judged."
             )
         flow = {pair: each for pair, each in flow.items() if pair not in unseen and pair not in located.unjudged}
@@ -112,7 +116,7 @@ def _compare(
     unseen = {pair for pair, slack_ in search.excused.items() if slack_ == math.inf} - rerouted
     losses = [
         loss
-        for loss in precision.measure(setting, graphs, usable, flow, unseen, draws, draft)
+        for loss in precision.measure(setting, graphs, usable, flow, unseen, draws, builder)
         if loss.pair not in rerouted
     ]
     found += precision.faults(setting, graphs, search, losses, {pair for pair, _ in found})
@@ -124,13 +128,13 @@ def _compare(
         return any(sites.matches(p.site, allow) for p in pair.lineage() if p is pair or p not in faulty)
 
     found.sort(key=lambda item: _order(item, search))
-    draft.findings += wording.merged(keyed for pair, keyed in found if not allowed(pair))
-    draft.findings += [finding for finding in really if not sites.matches(finding.site or "", allow)]
-    draft.compared(max([slack.EXACT, *(t for t in search.excused.values() if math.isfinite(t))]))
+    builder.findings += wording.merged(keyed for pair, keyed in found if not allowed(pair))
+    builder.findings += [finding for finding in really if not sites.matches(finding.site or "", allow)]
+    builder.compared(max([slack.EXACT, *(t for t in search.excused.values() if math.isfinite(t))]))
     for loss in losses:
         if loss.pair in unseen:
-            draft.compared(loss.limit)
-    summary.describe(setting, matcher, search, losses, {pair: allowed(pair) for pair in faulty}, draft)
+            builder.compared(loss.limit)
+    summary.describe(setting, matcher, search, losses, {pair: allowed(pair) for pair in faulty}, builder)
     return setting if rerouted else None
 
 
@@ -147,7 +151,7 @@ def _ends(side: Side) -> list[Mark]:
     return [output.value for output in side.recording.outputs] + gradients
 
 
-def _comparable(matcher: Matcher, draft: Draft) -> bool:
+def _comparable(matcher: Matcher, builder: ReportBuilder) -> bool:
     root = matcher.root
     if not (root.reference.outputs and root.candidate.outputs):
         raise GradproofError(
@@ -163,13 +167,13 @@ def _comparable(matcher: Matcher, draft: Draft) -> bool:
     got, expected = (f"{measures.dtype_name(ref.dtype)} of shape {list(ref.shape)}" for ref in refs)
     message = f"This site returns {got}, and the reference {expected}."
     evidence = {"reference_site": ours.site}
-    draft.findings.append(
+    builder.findings.append(
         Finding(kind=Kind.DIFFERENT_CODE, message=message, site=theirs.site, phase="forward", evidence=evidence)
     )
     return False
 
 
-def _all_finite(both: dict[Role, Side], draws: Draws, draft: Draft) -> bool:
+def _all_finite(both: dict[Role, Side], draws: Draws, builder: ReportBuilder) -> bool:
     for role in ROLES:
         side = both[role]
         run = side.recording.native
@@ -177,7 +181,7 @@ def _all_finite(both: dict[Role, Side], draws: Draws, draft: Draft) -> bool:
             traced = sides.recorded(side.subject, draws, replace(side.recording.options, trace=True)).recording
             bad = finite.bad_outputs(run)
             found = [finite.output_finding(side.subject, traced, run)] if bad else finite.gradient_findings(traced, run)
-            draft.findings += [replace(f, message=f"In the {role}: {f.message}") for f in found]
+            builder.findings += [replace(f, message=f"In the {role}: {f.message}") for f in found]
             return False
     return True
 

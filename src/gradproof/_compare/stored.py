@@ -17,10 +17,11 @@ from gradproof._compare.pairs import ROLES, Pair
 from gradproof._compare.shadows import Setting
 from gradproof._compare.sides import Autocast, Side
 from gradproof._compare.weights import Weights
-from gradproof._engine import measures, memory
-from gradproof._engine.calls import Call, Port
-from gradproof._engine.tape import Mark
-from gradproof._report import Draft
+from gradproof._numerics import measures
+from gradproof._report import ReportBuilder
+from gradproof._run import memory
+from gradproof._shadow.calls import Call, Port
+from gradproof._shadow.tape import Mark
 
 
 class Seen(NamedTuple):
@@ -47,7 +48,7 @@ class Stored:
     autocast: Autocast | None = None
 
 
-def measure(reference: Side, stored: Stored, draws: Draws, draft: Draft) -> list[Loss]:
+def measure(reference: Side, stored: Stored, draws: Draws, builder: ReportBuilder) -> list[Loss]:
     """The error that each site added in the stored run, beside the honest one."""
     root = _tree(reference.root, None, stored.calls)
     both = dict.fromkeys(ROLES, reference)
@@ -69,7 +70,7 @@ def measure(reference: Side, stored: Stored, draws: Draws, draft: Draft) -> list
         for link in links.intersection(pair.inputs + pair.outputs):
             link.candidate = Port(Mark(link.reference.mark.ref, seen[link.name].value), link.reference.edge)
     honest = sides.honest(reference, stored.dtype, stored.autocast, stored.dtypes, draws, gradients=bool(flow))
-    return precision.beside_honest(setting, graph, honest, links, flow, set(flow), draft, thorough=True)
+    return precision.beside_honest(setting, graph, honest, links, flow, set(flow), builder, thorough=True)
 
 
 def _tree(call: Call, parent: Pair | None, stored: Mapping[str, object]) -> Pair:

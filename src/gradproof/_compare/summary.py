@@ -11,11 +11,11 @@ from gradproof._compare.forward import Search
 from gradproof._compare.matching import Matcher
 from gradproof._compare.pairs import ROLES, Pair
 from gradproof._compare.shadows import Setting, gap
-from gradproof._engine import causes, measures
-from gradproof._engine.calls import Call
-from gradproof._engine.tape import Mark
-from gradproof._report import Draft
-from gradproof._views.terminal import listing
+from gradproof._numerics import measures
+from gradproof._report import ReportBuilder
+from gradproof._report.words import amount, listing
+from gradproof._shadow.calls import Call
+from gradproof._shadow.tape import Mark
 
 _RANKED = 5
 
@@ -32,23 +32,27 @@ def sites(root: Pair) -> list[dict[str, Any]]:
     return rows
 
 
-def note_totals(setting: Setting, expected: dict[Mark, Tensor], draft: Draft) -> None:
+def note_totals(setting: Setting, expected: dict[Mark, Tensor], builder: ReportBuilder) -> None:
     """For a cast model, say how far its real output is from the exact one."""
     reference, candidate = (setting.sides[role].precision for role in ROLES)
     links = [link for link in setting.root.outputs if measures.is_float(link.candidate.mark.ref.dtype)]
     if measures.eps(candidate) > measures.eps(reference) and links and links[0].candidate.mark.native is not None:
         size = gap(links[0].candidate.mark.native, expected[links[0].reference.mark])
-        draft.note(
-            f"In {measures.dtype_name(candidate)} the candidate's {links[0].name} is {causes.amount(size)} "
-            "from the exact one."
+        builder.note(
+            f"In {measures.dtype_name(candidate)} the candidate's {links[0].name} is {amount(size)} from the exact one."
         )
 
 
 def describe(
-    setting: Setting, matcher: Matcher, search: Search, losses: list[Loss], faulty: dict[Pair, bool], draft: Draft
+    setting: Setting,
+    matcher: Matcher,
+    search: Search,
+    losses: list[Loss],
+    faulty: dict[Pair, bool],
+    builder: ReportBuilder,
 ) -> None:
     """Fill in the table, and add the notes. `faulty` tells for each differing pair whether it is allowed."""
-    rows = {row["site"]: row for row in draft.sites}
+    rows = {row["site"]: row for row in builder.sites}
     for loss in sorted((loss for loss in losses if not loss.backward), key=lambda loss: loss.error):
         rows[loss.pair.site] |= {"error": min(loss.error, 1e30), "honest": min(loss.honest, 1e30)}
     for fault in search.faults:
@@ -61,14 +65,14 @@ def describe(
         (row for row in rows.values() if row.get("error") and row["status"] == "same"), key=lambda r: -r["error"]
     )
     if measures.eps(candidate) > measures.eps(reference) and ranked:
-        worst = ", ".join(f"{row['site'] or '(root)'} {causes.amount(row['error'])}" for row in ranked[:_RANKED])
-        draft.note(f"The sites that lose most precision, each on its own inputs: {worst}.")
+        worst = ", ".join(f"{row['site'] or '(root)'} {amount(row['error'])}" for row in ranked[:_RANKED])
+        builder.note(f"The sites that lose most precision, each on its own inputs: {worst}.")
     accepted = [pair.site or "(root)" for pair, allowed in faulty.items() if allowed]
     if accepted:
-        draft.accept(listing(sorted(accepted)))
+        builder.accept(listing(sorted(accepted)))
     if matcher.by_structure:
         first, count = min(matcher.by_structure, key=lambda match: match[1].span.start), len(matcher.by_structure)
-        draft.note(
+        builder.note(
             f"Matched {count} call site{'s' * (count > 1)} by weights and structure, such as {first[0].site} to "
             f"{first[1].site}."
         )
@@ -78,14 +82,14 @@ def describe(
         matched |= {call for pair in rerouted for call in pair.call(role).walk()}
         alone = [call.site for call in setting.root.call(role).walk() if call not in matched]
         if alone:
-            draft.note(f"Only in the {role}, so judged through their parents: {listing(alone)}.")
+            builder.note(f"Only in the {role}, so judged through their parents: {listing(alone)}.")
     coarse = [
         pair.site or "(root)"
         for pair, allowed in search.excused.items()
         if allowed == math.inf and pair not in rerouted
     ]
     if coarse:
-        draft.note(f"Judged only to the precision of the real run, because of code outside torch: {listing(coarse)}.")
+        builder.note(f"Judged only to the precision of the real run, because of code outside torch: {listing(coarse)}.")
     idle = [(pair, wording.settings(pair)) for pair in setting.root.walk() if pair not in faulty and not pair.children]
     changes = {
         words: pair.site
@@ -95,13 +99,13 @@ def describe(
     }
     if changes:
         shown = [f"{site or 'the root'} has {words}" for words, site in reversed(changes.items())]
-        draft.note(f"Settings that differ but change nothing in this run: {listing(shown, 2)}.")
+        builder.note(f"Settings that differ but change nothing in this run: {listing(shown, 2)}.")
     couples = [c for c in setting.weights.couples() if isinstance(c.candidate.tensor, nn.Parameter)]
     frozen = [c.candidate.name for c in couples if c.candidate.tensor.requires_grad != c.reference.tensor.requires_grad]
     if frozen:
-        draft.note(f"Frozen in only one of the models, so their gradients were not compared: {listing(frozen)}.")
+        builder.note(f"Frozen in only one of the models, so their gradients were not compared: {listing(frozen)}.")
     for role in ROLES:
         linked = [link.port(role) for link in setting.root.outputs]
         extra = [name for name, port in setting.root.call(role).outputs.items() if port not in linked]
         if extra:
-            draft.note(f"Only the {role} returns {listing(extra)}.")
+            builder.note(f"Only the {role} returns {listing(extra)}.")

@@ -9,22 +9,24 @@ from gradproof._compare import backward, flows, slack
 from gradproof._compare.pairs import ROLES, Pair, Role
 from gradproof._compare.shadows import Setting, gap
 from gradproof._compare.sides import Side
-from gradproof._engine import measures
-from gradproof._engine.tape import Mark
-from gradproof._report import Draft, Finding, Kind
+from gradproof._numerics import measures
+from gradproof._report import Finding, Kind, ReportBuilder
+from gradproof._shadow.tape import Mark
 
 NO_GRADIENT = "No gradient reaches a weight or an input of the reference, so only the forward says anything."
 
 
-def require_some(reference: Side, draft: Draft) -> None:
+def require_some(reference: Side, builder: ReportBuilder) -> None:
     """A backward that delivers nothing has compared nothing."""
     if torch.is_grad_enabled() and not any(
         g is not None and measures.norm(g) for g in reference.recording.native.gradients
     ):
         if reference.subject.loss is not None:
-            draft.doubt("loss= gives the reference no gradient, so there is no backward to compare. Use another loss.")
+            builder.doubt(
+                "loss= gives the reference no gradient, so there is no backward to compare. Use another loss."
+            )
         else:
-            draft.note(NO_GRADIENT)
+            builder.note(NO_GRADIENT)
 
 
 def differing(

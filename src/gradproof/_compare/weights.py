@@ -10,8 +10,9 @@ from torch import Tensor, nn
 from gradproof import _torch
 from gradproof._compare.pairs import ROLES, Pair, Role
 from gradproof._compare.sides import Side
-from gradproof._engine import causes, measures
-from gradproof._engine.tape import Buffer, Op, Ref, refs
+from gradproof._numerics import measures
+from gradproof._report.words import percent
+from gradproof._shadow.tape import Buffer, Op, Ref, refs
 
 
 @dataclass(eq=False)
@@ -193,7 +194,7 @@ def describe(raw: Tensor, theirs: Tensor, others: Iterable[tuple[str, Tensor]]) 
     spread = measures.norm(centred[0]) * measures.norm(centred[1])
     if abs(measures.dot(*centred)) <= spread * min(0.7, 0.02 + 4 / a.numel() ** 0.5):
         return "never loaded", "was probably never loaded: its values are unrelated to the reference's"
-    return "different", f"differs by {causes.percent(error / (measures.norm(a) or error))}"
+    return "different", f"differs by {percent(error / (measures.norm(a) or error))}"
 
 
 def _as_is(tensor: Tensor) -> Tensor:

@@ -13,7 +13,7 @@ from torch import Tensor
 from gradproof import _torch
 from gradproof._compare.pairs import ROLES
 from gradproof._compare.shadows import Setting
-from gradproof._engine import measures, placement
+from gradproof._numerics import measures, placement
 
 
 @contextmanager

@@ -13,11 +13,12 @@ from gradproof._compare.accuracy import Loss
 from gradproof._compare.flows import Graph
 from gradproof._compare.pairs import ROLES, Pair, Role
 from gradproof._compare.shadows import Setting, is_below
-from gradproof._engine import causes, frames, measures, sites
-from gradproof._engine.frames import Line
-from gradproof._engine.tape import Load, Op, Ref
+from gradproof._numerics import measures, patterns
 from gradproof._report import Finding, Kind
-from gradproof._views.terminal import listing
+from gradproof._report.words import amount, listing
+from gradproof._run import frames, sites
+from gradproof._run.frames import Line
+from gradproof._shadow.tape import Load, Op, Ref
 
 Keyed = tuple[Any, Finding]
 """A finding, and what the findings of the same cause at other sites share."""
@@ -71,11 +72,11 @@ def of_forward(setting: Setting, fault: forward.Fault, expected: Any) -> Keyed:
     ops = {role: setting.sides[role].tape.ops(pair.own(role)) for role in ROLES}
     tensor = fault.link.name if fault.at is pair else f"{fault.link.name} of {fault.at.site}"
     what = f"its {tensor}" if fault.at is pair else f"what it passes to {fault.at.site}"
-    effect = f"differs by {causes.amount(fault.gap)}"
+    effect = f"differs by {amount(fault.gap)}"
     if fault.got is not None and fault.got.is_floating_point():
         ratio = measures.dot(fault.got, expected) / (measures.norm(expected) ** 2 or 1.0)
         if ratio and measures.distance(fault.got, ratio * expected) < 1e-6 * measures.distance(fault.got, expected):
-            effect = causes.factor(ratio, [("it", tuple(expected.shape))])
+            effect = patterns.scaled(ratio, [("it", tuple(expected.shape))]).describe()
     evidence = {"tensor": tensor, "gap": fault.gap, **fault.evidence}
 
     casts = {role: [op for op in ops[role] if _lowered(op, setting)] for role in ROLES}
@@ -121,7 +122,9 @@ def of_backward(setting: Setting, graphs: dict[Role, Graph], fault: backward.Fau
         role: [c for c in setting.sides[role].tape.cuts if c.reads and c.place.site in _own_sites(pair, role)]
         for role in ROLES
     }
-    cause = causes.explain(fault.got, fault.expected, [("it", tuple(fault.got.shape))]).partition("; for a")[0]
+    cause = (
+        patterns.find(fault.got, fault.expected, [("it", tuple(fault.got.shape))]).describe().partition("; for a")[0]
+    )
     cause = "is not zero, and the reference's is" if not measures.norm(fault.expected) else cause
     kind, message = Kind.DIFFERENT_GRADIENT, f"The forward agrees, but the gradient of {fault.name} {cause}."
     line = nodes[-1].defined_at if nodes else _definition(pair.candidate.module)
@@ -151,8 +154,7 @@ def of_loss(setting: Setting, loss: Loss, opaque: bool) -> Keyed:
     dtype = measures.dtype_name(setting.precision)
     what = loss.what
     size = (
-        f"{what} is off by {causes.amount(loss.error)}, {loss.error / loss.honest:.0f} times what "
-        f"{dtype} costs the reference"
+        f"{what} is off by {amount(loss.error)}, {loss.error / loss.honest:.0f} times what {dtype} costs the reference"
     )
     ops = {role: setting.sides[role].tape.ops(pair.own(role)) for role in ROLES}
     kind, line = Kind.LOST_PRECISION, _parting_line(pair, ops)

@@ -9,8 +9,9 @@ import torch
 from gradproof._conformance import grid, run, script
 from gradproof._conformance.cases import Case
 from gradproof._conformance.plan import Known, Plan
-from gradproof._engine import arguments, measures
+from gradproof._numerics import measures
 from gradproof._report import GradproofError, Report
+from gradproof._run import arguments
 
 
 class OpSpec:

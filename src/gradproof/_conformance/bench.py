@@ -12,10 +12,11 @@ from gradproof._conformance.cases import PLAIN, SEEDS, Case, Inputs, Space
 from gradproof._conformance.faults import Comparison, Fault, Outcome
 from gradproof._conformance.tolerance import Tolerance, typical
 from gradproof._conformance.trial import Trial
-from gradproof._conformance.truth import Truth
-from gradproof._engine import call, measures
+from gradproof._conformance.truth import ReferenceResult
+from gradproof._numerics import measures
 from gradproof._overrides import OVERRIDES, announce
 from gradproof._report import Kind
+from gradproof._run import user_code
 
 CRASH = Fault(Kind.CRASH, "the kernel crashes the process")
 
@@ -74,7 +75,7 @@ class Bench:
             [layouts.repeated(t) if case.target in (None, name) else t for name, t in inputs.tensors()]
         )
 
-    def truth(self, case: Case) -> Truth | call.SubjectError | None:
+    def truth(self, case: Case) -> ReferenceResult | user_code.SubjectError | None:
         """What the reference gives or raises. Most layouts share it."""
         plain = case if case.layout == layouts.EXPANDED else replace(case, layout=PLAIN, target=None)
         return self._truths(replace(plain, again=False))
@@ -104,22 +105,22 @@ class Bench:
         reasons = [self._known({"at_fault": name} | facts) for name in (fault and fault.names) or (None,)]
         return reasons[0] if all(reasons) else None
 
-    def _truth(self, case: Case) -> Truth | call.SubjectError | None:
+    def _truth(self, case: Case) -> ReferenceResult | user_code.SubjectError | None:
         inputs, space = self.inputs(case), self.spaces[case.space]
         if inputs is None:
             return None
         try:
             expand = case.layout == layouts.EXPANDED and case.target in (None, SEEDS)
-            return Truth(self.reference, inputs, space.seed, expand, space.plain)
-        except call.SubjectError as error:
+            return ReferenceResult(self.reference, inputs, space.seed, expand, space.plain)
+        except user_code.SubjectError as error:
             return error
 
     def _run(self, case: Case) -> Outcome:
         space, truth = self.spaces[case.space], self.truth(case)
-        if not isinstance(truth, Truth):
+        if not isinstance(truth, ReferenceResult):
             return Outcome("skipped", reason=str(truth or ""))
         self.elements[case] = truth.elements
-        named = truth.inputs.tensors() + [(SEEDS, seed) for seed in truth.seeds if case.target == SEEDS]
+        named = truth.inputs.tensors() + [(SEEDS, seed) for seed in truth.cotangents if case.target == SEEDS]
         chosen = [
             i
             for i, (name, tensor) in enumerate(named)
@@ -152,7 +153,7 @@ class Bench:
         home = replace(home, choices=case.choices)
         if home not in self._levels:
             truth = self._truth(home)
-            results = truth.exact if isinstance(truth, Truth) else []
+            results = truth.exact if isinstance(truth, ReferenceResult) else []
             self._levels[home] = [0.0 if r is None else typical(measures.finite(r.abs().double())) for r in results]
         return self._levels[home][index] if len(self._levels[home]) == len(names) else 0.0
 

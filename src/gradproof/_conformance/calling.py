@@ -8,7 +8,8 @@ import torch
 from torch import Tensor
 
 from gradproof._conformance.cases import Inputs
-from gradproof._engine import call, measures, tree
+from gradproof._numerics import measures
+from gradproof._run import tree, user_code
 
 Results = list[Tensor | None]
 """The outputs, then the arguments that the reference changes in place, then the gradient of each argument."""
@@ -36,16 +37,16 @@ def evaluate(
 
 
 def pull(
-    outputs: Sequence[Tensor], seeds: Sequence[Tensor], tensors: Sequence[Tensor], retain: bool = False
+    outputs: Sequence[Tensor], cotangents: Sequence[Tensor], tensors: Sequence[Tensor], retain: bool = False
 ) -> Results:
     """The gradient of each tensor that requires one."""
-    seeds = [seed.to(output.device).to(output.dtype) for seed, output in zip(seeds, outputs, strict=True)]
+    cotangents = [seed.to(output.device).to(output.dtype) for seed, output in zip(cotangents, outputs, strict=True)]
     leaves = [tensor for tensor in tensors if tensor.requires_grad]
-    found = iter(call.backward([measures.dense(output) for output in outputs], seeds, leaves, retain=retain))
+    found = iter(user_code.backward([measures.dense(output) for output in outputs], cotangents, leaves, retain=retain))
     return [next(found) if tensor.requires_grad else None for tensor in tensors]
 
 
-def is_refusal(error: call.SubjectError) -> bool:
+def is_refusal(error: user_code.SubjectError) -> bool:
     """Whether a backward's error says that it was never written. For a `custom_op`, torch has no type for that."""
     cause = error.__cause__
     return isinstance(cause, NotImplementedError) or "no autograd formula was registered" in str(cause)

@@ -9,8 +9,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from gradproof._bridges.arrays import device_of
-from gradproof._engine import call, measures, tree
+from gradproof._numerics import measures
+from gradproof._run import tree, user_code
+from gradproof._sources.arrays import device_of
 
 FLOATS = (torch.float32, torch.float64, torch.bfloat16, torch.float16)
 PLAIN = "contiguous"
@@ -26,7 +27,7 @@ class Inputs:
 
     def given_to(self, function: Callable[..., Any], what: str) -> Any:
         """Call a function. Its errors become a `SubjectError` that starts with `what`."""
-        return call.forward(function, self.args, self.kwargs, what)
+        return user_code.forward(function, self.args, self.kwargs, what)
 
     def copied(self) -> "Inputs":
         """The same call on copies that require no gradient."""

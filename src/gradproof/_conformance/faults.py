@@ -9,8 +9,8 @@ from torch import Tensor
 
 from gradproof._conformance.calling import Results
 from gradproof._conformance.tolerance import Judgement, Tolerance
-from gradproof._conformance.truth import Truth
-from gradproof._engine import causes, measures
+from gradproof._conformance.truth import ReferenceResult
+from gradproof._numerics import measures, patterns
 from gradproof._report import Kind
 
 Status = Literal["passed", "failed", "unsupported", "known", "skipped"]
@@ -74,7 +74,7 @@ class Comparison:
         fallback: Used where `tolerance` fails, for a float64 kernel that is allowed to work in float32.
     """
 
-    def __init__(self, truth: Truth, tolerance: Tolerance, fallback: Tolerance | None) -> None:
+    def __init__(self, truth: ReferenceResult, tolerance: Tolerance, fallback: Tolerance | None) -> None:
         self.truth, self._tolerance, self._fallback = truth, tolerance, fallback
         self.judged = {False: 0, True: 0}
         self.resolution, self.strain, self.narrow = 0.0, 0.0, False
@@ -150,9 +150,9 @@ class Comparison:
             shapes = [(given, tuple(tensor.shape)) for given, tensor in self.truth.inputs.tensors()]
             # Where most elements are wrong, the rest are likely off too, only by less than their limit.
             shown = wrong | (judgement.limit.isfinite() & (2 * wrong.sum() > wrong.numel()))
-            cause = causes.explain(
+            cause = patterns.find(
                 measures.finite(torch.where(shown, got, expected)), measures.finite(expected), shapes
-            )
+            ).describe()
         evidence = measures.worst_element(torch.where(wrong, got, 0), torch.where(wrong, expected, 0))
         evidence |= {
             "tensor": name,

@@ -10,26 +10,26 @@ from gradproof._conformance.faults import Fault
 from gradproof._conformance.probe import CLEAR, Probe
 from gradproof._conformance.sampled import Sampled
 from gradproof._conformance.shrink import shrink
-from gradproof._conformance.truth import Truth
-from gradproof._engine import frames
-from gradproof._report import Draft, Finding, Kind
+from gradproof._conformance.truth import ReferenceResult
+from gradproof._report import Finding, Kind, ReportBuilder
+from gradproof._run import frames
 
 _MOST = 4
 _INCIDENTAL = ("size", "elements", "values", "dtype")
 """Failures whose patterns differ only along these axes are taken for one bug."""
 
 
-def explain(bench: Bench, tried: Sequence[Case], origin: list[str], draft: Draft) -> None:
+def explain(bench: Bench, tried: Sequence[Case], origin: list[str], builder: ReportBuilder) -> None:
     """Add a finding for each distinct failure among the cases that were tried."""
     # If the sweep itself broke off, what failed before may have had the same cause.
     if not bench.broken:
-        _distinct(bench, tried, origin, draft)
+        _distinct(bench, tried, origin, builder)
     if bench.broken:
-        draft.findings.insert(0, finding(bench, *bench.broken, None, origin))
-        draft.note("The sweep stopped at the first finding, since later calls would only inherit it.")
+        builder.findings.insert(0, finding(bench, *bench.broken, None, origin))
+        builder.note("The sweep stopped at the first finding, since later calls would only inherit it.")
 
 
-def _distinct(bench: Bench, tried: Sequence[Case], origin: list[str], draft: Draft) -> None:
+def _distinct(bench: Bench, tried: Sequence[Case], origin: list[str], builder: ReportBuilder) -> None:
     """Shrink and describe the failures, for as long as further calls can be trusted."""
     left = [(case, fault) for case in tried if (fault := bench.outcomes[case].fault) is not None]
     # The plainest case first, but one that fails clearly before one that only just does.
@@ -68,17 +68,17 @@ def _distinct(bench: Bench, tried: Sequence[Case], origin: list[str], draft: Dra
         if small.dtype == earlier[0].dtype == found.dtype and not all(c.holds(found) for c in earlier[2] if c.sharp):
             exceptions.setdefault(key, str(bench.inputs(found)))
     for each, (small, shrunk, conditions) in described.items():
-        draft.findings.append(
+        builder.findings.append(
             finding(bench, small, shrunk, patterns.sentence(conditions, exceptions.get(each)), origin)
         )
         usual = list(bench.spaces[small.space].sizes.values())
         if isinstance(bench.spaces[small.space], Sampled) and _parts_equals(usual, small.sizes, conditions):
-            draft.note(
+            builder.note(
                 "Sizes that are equal in the sample were varied apart, since the reference accepts that. If they "
                 "must be equal, make the kernel or the reference raise."
             )
     if left:
-        draft.note(f"{len(left)} more failing cases were not looked into. Mend these first.")
+        builder.note(f"{len(left)} more failing cases were not looked into. Mend these first.")
 
 
 def _parts_equals(usual: list[int], sizes: Sequence[int], conditions: list[patterns.Condition]) -> bool:
@@ -89,7 +89,7 @@ def _parts_equals(usual: list[int], sizes: Sequence[int], conditions: list[patte
 def finding(bench: Bench, case: Case, fault: Fault, pattern: str | None, origin: list[str]) -> Finding:
     """The finding for one case. It does not call the kernel."""
     truth = bench.truth(case)
-    assert isinstance(truth, Truth)
+    assert isinstance(truth, ReferenceResult)
     named = truth.inputs.tensors()
     words = bench.describe(case, truth.inputs)
     message = f"{fault.text[0].upper()}{fault.text[1:]}." + (f" This happens {pattern}." if pattern else "")

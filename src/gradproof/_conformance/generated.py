@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 
 from gradproof._conformance.cases import Case, Inputs, Space
-from gradproof._engine import call
 from gradproof._report import GradproofError
+from gradproof._run import user_code
 
 
 class Make:
@@ -66,7 +66,7 @@ class Generated(Space):
         torch.manual_seed(hash((self.seed, case.draw, case.sizes)) % 2**63)
         named = dict(zip(self.sizes, case.sizes, strict=True)) | self.chosen(case)
         what = f"The spec's function, given {', '.join(f'{key}={value!r}' for key, value in named.items())},"
-        made = call.forward(self.function, (Make(dtype, case.device, special),), named, what)
+        made = user_code.forward(self.function, (Make(dtype, case.device, special),), named, what)
         return None if made is None else as_inputs(made, "What the spec's function returns")
 
     def cost(self, sizes: Sequence[int]) -> float:

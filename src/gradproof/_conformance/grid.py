@@ -6,8 +6,8 @@ from collections.abc import Iterable, Mapping
 from gradproof._conformance import layouts
 from gradproof._conformance.bench import Bench
 from gradproof._conformance.cases import PLAIN, Case
-from gradproof._report import Draft
-from gradproof._views.terminal import listing
+from gradproof._report import ReportBuilder
+from gradproof._report.words import listing
 
 _COUNTED = ("passed", "failed", "unsupported", "known")
 _ROWS = (
@@ -23,7 +23,7 @@ _ROWS = (
 )
 
 
-def describe(bench: Bench, tried: Mapping[Case, str], draft: Draft) -> None:
+def describe(bench: Bench, tried: Mapping[Case, str], builder: ReportBuilder) -> None:
     """Add the grid and the notes."""
     cells: dict[tuple[str, str, str], Counter[str]] = {}
     for case, varied in tried.items():
@@ -31,21 +31,23 @@ def describe(bench: Bench, tried: Mapping[Case, str], draft: Draft) -> None:
         for row, status in ((varied, outcome.status), ("gradients", outcome.gradients)):
             if status in _COUNTED:
                 cells.setdefault((case.dtype, case.device, row), Counter())[status] += 1
-    draft.grid = [
+    builder.grid = [
         {"dtype": dtype, "device": device, "varied": row, **{status: counts[status] for status in _COUNTED}}
         for (dtype, device, row), counts in sorted(cells.items(), key=lambda cell: _ROWS.index(cell[0][2]))
     ]
-    _refusals(bench, tried, draft)
-    draft.notes += known_notes(known_among(bench, tried))
+    _refusals(bench, tried, builder)
+    builder.notes += known_notes(known_among(bench, tried))
     if bench.narrow:
-        draft.note("In float64 it is only as accurate as in float32. To make that a finding, name float64 in dtypes=.")
+        builder.note(
+            "In float64 it is only as accurate as in float32. To make that a finding, name float64 in dtypes=."
+        )
     finest: dict[str, float] = {}
     for case, varied in tried.items():
         if varied == PLAIN and bench.outcomes[case].resolution:
             finest[case.dtype] = max(finest.get(case.dtype, 0.0), bench.outcomes[case].resolution)
     if finest:
         limits = ", ".join(f"{share:.0e} in {dtype}" for dtype, share in finest.items())
-        draft.note(f"At the usual sizes, outputs may be off by {limits}.")
+        builder.note(f"At the usual sizes, outputs may be off by {limits}.")
 
 
 def known_among(bench: Bench, tried: Iterable[Case]) -> Counter[str]:
@@ -58,7 +60,7 @@ def known_notes(known: Counter[str]) -> list[str]:
     return [f"Known to fail, in {count} case{'s' * (count > 1)}: {reason}" for reason, count in known.items()]
 
 
-def _refusals(bench: Bench, tried: Mapping[Case, str], draft: Draft) -> None:
+def _refusals(bench: Bench, tried: Mapping[Case, str], builder: ReportBuilder) -> None:
     """One note for each sort of thing that the kernel refuses, with its first error."""
     taken = {
         (case.dtype, case.device) for case in tried if bench.outcomes[case].status in ("passed", "failed", "known")
@@ -91,4 +93,4 @@ def _refusals(bench: Bench, tried: Mapping[Case, str], draft: Draft) -> None:
             )
         sorts.setdefault(sort, ({}, outcome.reason))[0].update(dict.fromkeys(names))
     for sort, (found, reason) in sorts.items():
-        draft.note(f"Unsupported {sort}: {listing(list(found), 8)} ({reason}).")
+        builder.note(f"Unsupported {sort}: {listing(list(found), 8)} ({reason}).")

@@ -5,10 +5,10 @@ from dataclasses import replace
 
 from gradproof._conformance.bench import Bench
 from gradproof._conformance.cases import PLAIN, Case, eps_of
-from gradproof._conformance.truth import Truth
+from gradproof._conformance.truth import ReferenceResult
 from gradproof._gradients import examine
 from gradproof._overrides import OVERRIDES
-from gradproof._report import Draft, GradproofError
+from gradproof._report import GradproofError, ReportBuilder
 
 _SMALL = 256
 
@@ -30,14 +30,16 @@ def choose(bench: Bench, tried: dict[Case, str], exhaustive: bool) -> list[Case]
     return [case for case in widest.values() if bench.outcomes[case].gradients is None]
 
 
-def check(bench: Bench, cases: Sequence[Case], exhaustive: bool, draft: Draft) -> None:
+def check(bench: Bench, cases: Sequence[Case], exhaustive: bool, builder: ReportBuilder) -> None:
     """Hold the kernel's backward to finite differences on the chosen cases."""
     whole, done = exhaustive or OVERRIDES.exhaustive, 0
     for case in cases:
         truth = bench.truth(case)
-        if not isinstance(truth, Truth) or not any(tensor.requires_grad for _, tensor in truth.inputs.tensors()):
+        if not isinstance(truth, ReferenceResult) or not any(
+            tensor.requires_grad for _, tensor in truth.inputs.tensors()
+        ):
             continue
-        alone, words = Draft(), bench.describe(case, truth.inputs)
+        alone, words = ReportBuilder(), bench.describe(case, truth.inputs)
         try:
             examine(
                 alone,
@@ -52,19 +54,19 @@ def check(bench: Bench, cases: Sequence[Case], exhaustive: bool, draft: Draft) -
         except GradproofError as error:
             alone.doubt(str(error).partition("\n")[0])
         if alone.findings:
-            draft.findings += [
+            builder.findings += [
                 replace(finding, evidence=finding.evidence | {"input": words}) for finding in alone.findings
             ]
             return
         if alone.doubts:
-            draft.doubt(f"The gradient check cannot tell for {words}: {alone.doubts[0]}")
+            builder.doubt(f"The gradient check cannot tell for {words}: {alone.doubts[0]}")
             return
         done += 1
     if done:
         how = "Every entry of the Jacobian was" if whole else "The reference has no backward, so the kernel's was"
-        draft.note(f"{how} held to finite differences, on {done} input{'s' * (done > 1)}.")
+        builder.note(f"{how} held to finite differences, on {done} input{'s' * (done > 1)}.")
     elif exhaustive:
-        draft.doubt(
+        builder.doubt(
             "exhaustive=True found no gradient to check. Let the samples require one, and give the kernel a backward."
         )
 

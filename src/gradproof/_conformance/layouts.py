@@ -12,8 +12,8 @@ from torch import Tensor
 
 from gradproof import _torch
 from gradproof._conformance.cases import PLAIN
-from gradproof._engine import measures
-from gradproof._engine.replay import overwrite
+from gradproof._numerics import measures
+from gradproof._shadow.replay import overwrite
 
 GIVEN = "given"
 EXPANDED = "expanded"

@@ -9,9 +9,9 @@ import torch
 from torch import Tensor
 
 from gradproof import _torch
-from gradproof._engine import measures
-from gradproof._engine.replay import Replay, Watch, overwrite
-from gradproof._engine.tape import Buffer, Op, Ref, Rounds, Tape
+from gradproof._numerics import measures
+from gradproof._shadow.replay import Replay, Watch, overwrite
+from gradproof._shadow.tape import Buffer, Op, Ref, Rounds, Tape
 
 _STEPS = frozenset(["round", "floor", "ceil", "trunc", "floor_divide", "fmod", "remainder", "frac"])
 _EXACT = _STEPS | frozenset(

@@ -11,8 +11,9 @@ from torch import Tensor
 from gradproof._conformance import catalogue, sampled
 from gradproof._conformance.cases import FLOATS, Inputs, Space
 from gradproof._conformance.generated import Generated, as_inputs
-from gradproof._engine import arguments, call, measures
+from gradproof._numerics import measures
 from gradproof._report import GradproofError
+from gradproof._run import arguments, user_code
 
 Known = Mapping[str, Any] | Callable[[dict[str, Any]], Any]
 
@@ -168,7 +169,7 @@ class Plan:
             if isinstance(rule, Mapping):
                 if all(_matches(facts.get(key), wanted) for key, wanted in rule.items()):
                     return reason
-            elif call.forward(rule, (facts,), {}, f"known_failures[{reason!r}]"):
+            elif user_code.forward(rule, (facts,), {}, f"known_failures[{reason!r}]"):
                 return reason
         return None
 

@@ -18,11 +18,13 @@ from gradproof._conformance.cases import PLAIN, Case, Space
 from gradproof._conformance.plan import Plan
 from gradproof._conformance.sampled import Sampled
 from gradproof._conformance.sweep import Sweep
-from gradproof._conformance.truth import RandomError, Truth
-from gradproof._engine import arguments, call, graph, measures, placement
-from gradproof._engine.guard import Guard
-from gradproof._engine.subject import Subject
-from gradproof._report import Draft, GradproofError, Report
+from gradproof._conformance.truth import RandomError, ReferenceResult
+from gradproof._numerics import measures, placement
+from gradproof._report import GradproofError, Report, ReportBuilder
+from gradproof._run import arguments, user_code
+from gradproof._run.guard import Guard
+from gradproof._run.subject import Subject
+from gradproof._shadow import graph
 
 _FULL_SAMPLES = 3
 
@@ -36,50 +38,50 @@ def check_with_known(
     plan: Plan, kernel: Callable[..., Any], seed: int, origin: list[str]
 ) -> tuple[Report, Counter[str]]:
     """The report, and how many cases each known failure excused."""
-    draft, claim, known = Draft(), "", Counter[str]()
-    with placement.chosen(plan.shadow_device, draft), _torch.inconclusive_if_blind(draft):
+    builder, claim, known = ReportBuilder(), "", Counter[str]()
+    with placement.chosen(plan.shadow_device, builder), _torch.inconclusive_if_blind(builder):
         try:
             with _bench(plan, kernel, seed) as bench:
-                tried = _sweep(plan, bench, origin, draft)
-            claim, known = _conclude(plan, bench, tried, draft)
+                tried = _sweep(plan, bench, origin, builder)
+            claim, known = _conclude(plan, bench, tried, builder)
         except RandomError:
-            draft.doubt(
+            builder.doubt(
                 "The reference draws random numbers, so no kernel can be held to its values. Pass the mask or "
                 "the noise as an argument, or use gp.check_gradients."
             )
-    return draft.finish(_title(plan, kernel), claim), known
+    return builder.finish(_title(plan, kernel), claim), known
 
 
-def _sweep(plan: Plan, bench: Bench, origin: list[str], draft: Draft) -> dict[Case, str]:
+def _sweep(plan: Plan, bench: Bench, origin: list[str], builder: ReportBuilder) -> dict[Case, str]:
     """Run all cases and explain those that fail. Returns each case with what was varied in it."""
     _torch.OPERATORS.require()  # to poison a kernel's fresh memory, whatever the reference needs
     tried: dict[Case, str] = {}
     for space in bench.spaces:
         for device, dtypes in _settings(plan, space):
-            _start(bench, space, space.home(dtypes[0], device), draft)
+            _start(bench, space, space.home(dtypes[0], device), builder)
             sweep = Sweep(bench, space, device, math.ceil(len(bench.spaces) / _FULL_SAMPLES))
             sweep.run(dtypes)
             tried |= sweep.tried
     chosen = jacobian.choose(bench, tried, plan.exhaustive)
-    grid.describe(bench, tried, draft)
-    findings.explain(bench, list(tried), origin, draft)
-    if not draft.findings:
-        _doubt_gradients(bench, tried, draft)
-        jacobian.check(bench, chosen, plan.exhaustive, draft)
+    grid.describe(bench, tried, builder)
+    findings.explain(bench, list(tried), origin, builder)
+    if not builder.findings:
+        _doubt_gradients(bench, tried, builder)
+        jacobian.check(bench, chosen, plan.exhaustive, builder)
     return tried
 
 
-def _conclude(plan: Plan, bench: Bench, tried: dict[Case, str], draft: Draft) -> tuple[str, Counter[str]]:
+def _conclude(plan: Plan, bench: Bench, tried: dict[Case, str], builder: ReportBuilder) -> tuple[str, Counter[str]]:
     """What a pass would claim, and how many cases each known failure excused."""
     outcomes, known = [bench.outcomes[case] for case in tried], grid.known_among(bench, tried)
     passed = [outcome for outcome in outcomes if outcome.status == "passed"]
     if passed:
-        draft.compared(max(bench.outcomes[case].resolution for case, varied in tried.items() if varied == PLAIN))
-    elif not draft.findings:
-        draft.doubt(_why_nothing(bench, tried))
-    for reason in plan.known if plan.only is None and not draft.findings else ():
+        builder.compared(max(bench.outcomes[case].resolution for case, varied in tried.items() if varied == PLAIN))
+    elif not builder.findings:
+        builder.doubt(_why_nothing(bench, tried))
+    for reason in plan.known if plan.only is None and not builder.findings else ():
         if reason not in known:
-            draft.note(f"No case failed that this known failure names: {reason}")
+            builder.note(f"No case failed that this known failure names: {reason}")
     what = "Values and gradients" if any(outcome.gradients == "passed" for outcome in passed) else "Values"
     return f"{what} agree with the reference in {len(passed):,} cases", known
 
@@ -88,7 +90,7 @@ def crashed(plan: Plan, kernel: Callable[..., Any], seed: int, origin: list[str]
     """The report for a case that ended another process. The kernel is not called."""
     with _bench(plan, kernel, seed) as bench:
         fault = replace(CRASH, text=f"{CRASH.text} ({how})")
-        return Draft([findings.finding(bench, case, fault, None, origin)]).finish(_title(plan, kernel), "")
+        return ReportBuilder([findings.finding(bench, case, fault, None, origin)]).finish(_title(plan, kernel), "")
 
 
 def takes_any(plan: Plan, kernel: Callable[..., Any]) -> bool:
@@ -127,45 +129,45 @@ def _has_dtype(device: str, dtype: torch.dtype) -> bool:
     return dtype.to_real() != torch.float64 or _torch.has_float64(torch.device(device))
 
 
-def _start(bench: Bench, space: Space, home: Case, draft: Draft) -> None:
+def _start(bench: Bench, space: Space, home: Case, builder: ReportBuilder) -> None:
     """Look at the first case of a space."""
     truth = bench.truth(home)
-    if isinstance(truth, call.SubjectError) and not isinstance(space, Sampled):
+    if isinstance(truth, user_code.SubjectError) and not isinstance(space, Sampled):
         raise GradproofError(f"On the usual sizes and options, {bench.inputs(home)}: {truth}") from truth.__cause__
-    if not isinstance(truth, Truth):
+    if not isinstance(truth, ReferenceResult):
         return
     if not truth.count:
         raise GradproofError("The reference returns no tensor and changes none, so there is nothing to compare.")
     if truth.coarse:
-        draft.note("The reference is opaque and does not run in float64, so its own rounding widens the limits.")
+        builder.note("The reference is opaque and does not run in float64, so its own rounding widens the limits.")
     outputs = [measures.dense(output) for output in truth.exact[: truth.count] if output is not None]
     if count := sum(int(output.isnan().sum()) for output in outputs):
-        draft.note(
+        builder.note(
             f"The reference gives NaN in {count:,} elements for {truth.inputs}. Matching NaN does not count as a pass."
         )
     if isinstance(space, Sampled) and not any(tensor.requires_grad for _, tensor in space.sample.tensors()):
-        if bench.run(home).status == "passed" and _adopt_gradients(bench, space, truth, draft):
+        if bench.run(home).status == "passed" and _adopt_gradients(bench, space, truth, builder):
             bench.forget(space)
         elif bench.run(home).status == "passed" and any(
             measures.is_float(tensor.dtype) for _, tensor in space.sample.tensors()
         ):
-            draft.note("Gradients were not checked where no tensor of a sample requires one.")
+            builder.note("Gradients were not checked where no tensor of a sample requires one.")
 
 
-def _adopt_gradients(bench: Bench, space: Sampled, truth: Truth, draft: Draft) -> bool:
+def _adopt_gradients(bench: Bench, space: Sampled, truth: ReferenceResult, builder: ReportBuilder) -> bool:
     """Check a backward that the user wrote, even though the sample does not ask for it."""
     tensors = [t.detach().clone().requires_grad_(measures.is_float(t.dtype)) for _, t in truth.inputs.tensors()]
     try:
         outputs = [t for _, t in evaluate(bench.kernel, truth.inputs.replaced(tensors), truth.written, "The kernel")]
-    except call.SubjectError:
+    except user_code.SubjectError:
         return False
     if not any(map(_torch.is_custom, graph.reachable(outputs, 0))):
         return False
     try:
-        gradients = pull(outputs, truth.seeds, tensors)
-    except call.SubjectError as error:
+        gradients = pull(outputs, truth.cotangents, tensors)
+    except user_code.SubjectError as error:
         if not is_refusal(error):
-            draft.doubt(_crash(f"for {truth.inputs}", error.brief))
+            builder.doubt(_crash(f"for {truth.inputs}", error.brief))
         return False
     given = [
         t.detach().requires_grad_(g is not None) for (_, t), g in zip(space.sample.tensors(), gradients, strict=True)
@@ -174,20 +176,20 @@ def _adopt_gradients(bench: Bench, space: Sampled, truth: Truth, draft: Draft) -
     return True
 
 
-def _doubt_gradients(bench: Bench, tried: dict[Case, str], draft: Draft) -> None:
+def _doubt_gradients(bench: Bench, tried: dict[Case, str], builder: ReportBuilder) -> None:
     """Right values make no pass if the backward crashes, or if it refuses all that a sample or a spec asks of it."""
     refused = [case for case in tried if bench.outcomes[case].gradients == "unsupported"]
     if crashes := [case for case in refused if bench.outcomes[case].crashed]:
         inputs = bench.inputs(crashes[0])
         assert inputs is not None
         count = f"in {len(crashes):,} cases, first " * (len(crashes) > 1)
-        draft.doubt(_crash(f"{count}for {bench.describe(crashes[0], inputs)}", bench.outcomes[crashes[0]].reason))
+        builder.doubt(_crash(f"{count}for {bench.describe(crashes[0], inputs)}", bench.outcomes[crashes[0]].reason))
         return
     judged = {case.space for case in tried if bench.outcomes[case].gradients == "passed"}
     for case in refused:
         if case.space not in judged and not (space := bench.spaces[case.space]).lenient:
             what = f"samples[{case.space}]" if isinstance(space, Sampled) else "the spec"
-            draft.doubt(
+            builder.doubt(
                 f"No gradient was checked for {what}, which asks for one ({bench.outcomes[case].reason}). Give the "
                 "kernel a backward, or inputs that require no gradient."
             )

@@ -13,7 +13,8 @@ from torch import Tensor
 from gradproof import _torch
 from gradproof._conformance import resizing
 from gradproof._conformance.cases import Case, Inputs, Space
-from gradproof._engine import call, measures
+from gradproof._numerics import measures
+from gradproof._run import user_code
 
 _MOST_MEMBERS = 7
 
@@ -138,7 +139,7 @@ def _accepts(reference: Callable[..., Any], inputs: Inputs) -> bool:
     try:
         with _torch.eager_if_compiled(), _torch.CheckedSizes():
             inputs.copied().given_to(reference, "The reference")
-    except call.SubjectError:
+    except user_code.SubjectError:
         return False
     return True
 

@@ -16,8 +16,9 @@ from torch import Tensor
 from gradproof import _torch
 from gradproof._conformance.cases import Inputs
 from gradproof._conformance.faults import Fault
-from gradproof._engine import frames, measures
+from gradproof._numerics import measures
 from gradproof._report import Kind
+from gradproof._run import frames
 
 MOST_ELEMENTS = 2**21
 _SPELLED = 256
@@ -53,7 +54,7 @@ class _UnwritableError(Exception):
 def write(
     fault: Fault,
     inputs: Inputs,
-    seeds: list[Tensor],
+    cotangents: list[Tensor],
     written: list[int],
     before: Inputs | None,
     origin: list[str],
@@ -61,7 +62,7 @@ def write(
 ) -> str | None:
     """The script for inputs in their layouts. None if they are too large, or hold objects that have no literal."""
     tensors = [tensor for _, tensor in inputs.tensors()]
-    if sum(t.numel() for t in tensors + seeds) > MOST_ELEMENTS or not all(map(_torch.is_dense, tensors)):
+    if sum(t.numel() for t in tensors + cotangents) > MOST_ELEMENTS or not all(map(_torch.is_dense, tensors)):
         return None
     names = {id(tensor): f"t{i}" for i, tensor in enumerate(tensors)}
     try:
@@ -77,7 +78,7 @@ def write(
         for i, t in enumerate(tensors)
     ]
     if fault.backward:
-        body.append(f"seeds = [{', '.join(_tensor(seed, True) for seed in seeds)}]")
+        body.append(f"seeds = [{', '.join(_tensor(seed, True) for seed in cotangents)}]")
     watched = fault.kind in (Kind.CHANGES_INPUT, Kind.BACKWARD_OVERWRITES)
     target = f"t{fault.index}" if fault.index < len(tensors) else f"seeds[{fault.index - len(tensors)}]"
     body += [f"memory = {target}.untyped_storage().tolist()"] * watched
@@ -109,7 +110,7 @@ def write(
     body += (
         [f'assert {target}.untyped_storage().tolist() == memory, "{target} has changed"']
         if watched
-        else _asserts(fault, tensors, len(seeds))
+        else _asserts(fault, tensors, len(cotangents))
     )
     poison = ["torch.use_deterministic_algorithms(True, warn_only=True)  # fills torch.empty with NaN"] * fault.poisoned
     head = [f"# {line}" for line in textwrap.wrap(about, 110)]

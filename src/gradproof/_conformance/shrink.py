@@ -6,7 +6,7 @@ from dataclasses import replace
 from gradproof._conformance.bench import Bench
 from gradproof._conformance.cases import PLAIN, SEEDS, Case
 from gradproof._conformance.sweep import SIZES
-from gradproof._conformance.truth import Truth
+from gradproof._conformance.truth import ReferenceResult
 
 Fails = Callable[[Case], bool]
 
@@ -38,7 +38,7 @@ def _simpler(bench: Bench, case: Case, first: Case) -> Iterator[Case]:
         if choice != first.choices[option]:
             yield case.choosing(option, first.choices[option])
     truth = bench.truth(case)
-    if case.layout != PLAIN and case.target is None and isinstance(truth, Truth):
+    if case.layout != PLAIN and case.target is None and isinstance(truth, ReferenceResult):
         for name in [*(name for name, _ in truth.inputs.tensors()), SEEDS]:
             yield replace(case, target=name)
 

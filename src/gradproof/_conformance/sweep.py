@@ -12,8 +12,8 @@ import torch
 from gradproof._conformance import layouts
 from gradproof._conformance.bench import Bench
 from gradproof._conformance.cases import PLAIN, SEEDS, Case, Space
-from gradproof._conformance.truth import Truth
-from gradproof._engine import measures
+from gradproof._conformance.truth import ReferenceResult
+from gradproof._numerics import measures
 
 SIZES = (
     1,
@@ -126,7 +126,9 @@ class Sweep:
 
     def _is_plain(self, case: Case) -> bool:
         truth = self._bench.truth(case)
-        return not isinstance(truth, Truth) or all(layouts.is_plain(tensor) for _, tensor in truth.inputs.tensors())
+        return not isinstance(truth, ReferenceResult) or all(
+            layouts.is_plain(tensor) for _, tensor in truth.inputs.tensors()
+        )
 
     def _smaller(self, home: Case) -> Case:
         """A large sample is varied at a part of its size."""
@@ -146,7 +148,9 @@ class Sweep:
     def _layouts(self, home: Case, every_target: bool) -> list[tuple[str, str | None]]:
         """Try each layout on all tensors, and on each alone. Returns those that the kernel takes."""
         truth = self._bench.truth(home)
-        names = [name for name, _ in truth.inputs.tensors()][:_MOST_TARGETS] if isinstance(truth, Truth) else []
+        names = (
+            [name for name, _ in truth.inputs.tensors()][:_MOST_TARGETS] if isinstance(truth, ReferenceResult) else []
+        )
         graph = self._bench.run(home).gradients in ("passed", "failed")
         targets = [None, *(names + [SEEDS] * graph if every_target and len(names) + graph > 1 else [])]
         # An expanded tensor has other values, so it comes last and the others share one truth.

@@ -12,8 +12,8 @@ import torch
 from torch import Tensor
 
 from gradproof._conformance.calling import Results
-from gradproof._conformance.truth import TIE, Truth
-from gradproof._engine import measures
+from gradproof._conformance.truth import TIE, ReferenceResult
+from gradproof._numerics import measures
 
 _FEW = 64
 _DRAWS = (0, 1, 4, 12)
@@ -50,7 +50,7 @@ class Tolerance:
         tight: Allow no more than rounding to float32, for a kernel that may do so inside.
     """
 
-    def __init__(self, truth: Truth, usual: Callable[[int], float], nan: bool, tight: bool = False) -> None:
+    def __init__(self, truth: ReferenceResult, usual: Callable[[int], float], nan: bool, tight: bool = False) -> None:
         self._truth, self._usual, self._nan, self._tight = truth, usual, nan, tight
         self._eps = max(truth.eps, measures.eps(torch.float32)) if tight else truth.eps
         self._draws: dict[tuple[float, int, bool], Results] = {}

@@ -13,10 +13,12 @@ from gradproof._conformance import layouts
 from gradproof._conformance.calling import Results, evaluate, is_refusal, pull, same
 from gradproof._conformance.cases import PLAIN, SEEDS, Case, Inputs
 from gradproof._conformance.faults import Comparison, Fault, Outcome, Status
-from gradproof._conformance.truth import Truth
-from gradproof._engine import call, measures, memory, operators
-from gradproof._engine.replay import overwrite
+from gradproof._conformance.truth import ReferenceResult
+from gradproof._numerics import measures
 from gradproof._report import Kind
+from gradproof._run import memory, user_code
+from gradproof._shadow import operators
+from gradproof._shadow.replay import overwrite
 
 
 class _Poison(_torch.Mode):
@@ -38,15 +40,15 @@ def laid_out(named: list[tuple[str, Tensor]], case: Case) -> list[Tensor]:
     return [layouts.arranged(t, case.layout if case.target in (None, name) else PLAIN) for name, t in named]
 
 
-def leaves_of(truth: Truth, case: Case) -> list[Tensor]:
+def leaves_of(truth: ReferenceResult, case: Case) -> list[Tensor]:
     """Fresh copies of the arguments, which require a gradient where the case's do."""
     named = truth.inputs.tensors()
     return [t.requires_grad_(given.requires_grad) for t, (_, given) in zip(laid_out(named, case), named, strict=True)]
 
 
-def seeds_of(truth: Truth, case: Case) -> list[Tensor]:
+def seeds_of(truth: ReferenceResult, case: Case) -> list[Tensor]:
     """Fresh copies of the gradients to start from."""
-    return laid_out([(SEEDS, seed) for seed in truth.seeds], case)
+    return laid_out([(SEEDS, seed) for seed in truth.cotangents], case)
 
 
 class Trial:
@@ -69,7 +71,7 @@ class Trial:
         """Judge the kernel. With `before`, it first gets those values in the same memory."""
         try:
             fault = self._after(before) if before is not None else self._calls()
-        except call.SubjectError as error:
+        except user_code.SubjectError as error:
             return Outcome("unsupported", reason=error.brief)
         if fault is not None:
             strain = self._comparison.strain if fault.limit is not None else math.inf
@@ -101,8 +103,8 @@ class Trial:
 
     def _both(self, twice: bool = False, between: Inputs | None = None) -> Fault | None:
         """A forward with a graph, and its backward. Another forward may come `between` them."""
-        tensors, seeds = leaves_of(self._truth, self._case), seeds_of(self._truth, self._case)
-        prints, taken = _prints(tensors + seeds), False
+        tensors, cotangents = leaves_of(self._truth, self._case), seeds_of(self._truth, self._case)
+        prints, taken = _prints(tensors + cotangents), False
         try:
             outputs = self._call(tensors)
             fault = self._changed(tensors, prints) or self._judged([*outputs], backward=False)
@@ -115,16 +117,16 @@ class Trial:
                 self._call([t.detach().clone().requires_grad_(t.requires_grad) for _, t in between.tensors()])
             taken = True
             with self._memory():
-                gradients = pull(outputs, seeds, tensors, retain=twice)
-        except call.SubjectError as error:
+                gradients = pull(outputs, cotangents, tensors, retain=twice)
+        except user_code.SubjectError as error:
             self._gradients, self._refusal = "unsupported", error.brief
             # A backward may insist on aligned memory, as that of torch's own view_as_real does.
             self._crashed = taken and not is_refusal(error) and self._case.layout != layouts.OFFSET
             return None
-        fault = self._changed(tensors + seeds, prints, backward=True) or self._judged(gradients, backward=True)
+        fault = self._changed(tensors + cotangents, prints, backward=True) or self._judged(gradients, backward=True)
         self._gradients = "passed" if self._comparison.judged[True] else None
         if fault is None and twice:
-            fault = self._quietly(lambda: self._judged(pull(outputs, seeds, tensors), backward=True))
+            fault = self._quietly(lambda: self._judged(pull(outputs, cotangents, tensors), backward=True))
             if fault is not None:
                 text = f"a second backward on a retained graph differs from the first: {fault.text}"
                 return replace(fault, kind=Kind.BACKWARD_NOT_REPEATABLE, text=text)
@@ -151,7 +153,7 @@ class Trial:
             return stale
         try:
             fresh = self._call(laid_out(self._named, self._case))
-        except call.SubjectError:
+        except user_code.SubjectError:
             return fault
         if (kept and all(map(same, fresh, kept))) or self._judged([*fresh], backward=False) is None:
             return replace(fault, kind=Kind.NOT_REPEATABLE, text=f"after a call on other values, {fault.text}")
@@ -214,7 +216,7 @@ class Trial:
         state, self._poison = (self._gradients, self._refusal, self._crashed, self._poison), poison
         try:
             return step()
-        except call.SubjectError:
+        except user_code.SubjectError:
             return None
         finally:
             self._gradients, self._refusal, self._crashed, self._poison = state
@@ -242,8 +244,8 @@ class Trial:
         return fault
 
     def _changed(self, tensors: list[Tensor], prints: list[Any], backward: bool = False) -> Fault | None:
-        names = [name for name, _ in self._named] + [SEEDS] * len(self._truth.seeds)
-        values = [tensor for _, tensor in self._named] + self._truth.seeds
+        names = [name for name, _ in self._named] + [SEEDS] * len(self._truth.cotangents)
+        values = [tensor for _, tensor in self._named] + self._truth.cotangents
         for index, (now, then) in enumerate(zip(_prints(tensors), prints, strict=False)):
             if now != then and index not in self._truth.written:
                 where = "outside the elements of" if same(tensors[index], values[index]) else "into"

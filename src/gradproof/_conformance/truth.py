@@ -13,14 +13,15 @@ from gradproof import _torch
 from gradproof._conformance import layouts, noise
 from gradproof._conformance.calling import Results, evaluate, pull, same
 from gradproof._conformance.cases import Inputs
-from gradproof._engine import call, measures, placement
-from gradproof._engine.guard import Guard
-from gradproof._engine.options import Options
-from gradproof._engine.recording import Recording, record, wider_options
-from gradproof._engine.replay import Replay, Watch, store
-from gradproof._engine.subject import Subject
-from gradproof._engine.tape import Load, Mark
-from gradproof._engine.twin import NoTwinError
+from gradproof._numerics import measures, placement
+from gradproof._run import user_code
+from gradproof._run.guard import Guard
+from gradproof._run.subject import Subject
+from gradproof._shadow.float64_ops import NoFloat64Error
+from gradproof._shadow.options import Options
+from gradproof._shadow.recording import Recording, record, wider_options
+from gradproof._shadow.replay import Replay, Watch, store
+from gradproof._shadow.tape import Load, Mark
 
 _PER_STEP = 1000
 
@@ -32,7 +33,7 @@ class RandomError(Exception):
     """The reference draws random numbers, so no kernel can be held to its values."""
 
 
-class Truth:
+class ReferenceResult:
     """The reference on one set of values.
 
     Attributes:
@@ -62,11 +63,11 @@ class Truth:
         try:
             outputs, leaves_torch = self._first_run()
             self.dtypes = [output.dtype for _, output in outputs]
-        except call.SubjectError as error:
+        except user_code.SubjectError as error:
             self._inputs = _widened(inputs)
             try:
                 outputs, leaves_torch = self._first_run()
-            except call.SubjectError:
+            except user_code.SubjectError:
                 raise error from error.__cause__
         given = inputs.tensors()
         self.names, self.count = [name for name, _ in outputs + given], len(outputs)
@@ -78,7 +79,7 @@ class Truth:
         self.eps = max(map(measures.eps, dtypes), default=0.0)
         self.longest = max((size for _, tensor in given for size in (*tensor.shape, 1)), default=1)
         self.elements = sum(tensor.numel() for _, tensor in given + outputs)
-        self.seeds = self._seeds_for([output for _, output in outputs], expand_seeds)
+        self.cotangents = self._seeds_for([output for _, output in outputs], expand_seeds)
         self.coarse = False
         self._recording: Recording | None = None
         self._marks: list[Mark | None] = []
@@ -111,7 +112,7 @@ class Truth:
         """The results with random rounding errors of size `eps`. With `nudge`, the inputs leave their kinks."""
         self.own()
         jitter = noise.Jitter(eps, hash((self._seed, draw)) % 2**63)
-        with suppress(NoTwinError, call.SubjectError):  # rounding may lead out of the domain
+        with suppress(NoFloat64Error, user_code.SubjectError):  # rounding may lead out of the domain
             if self._recording is None:
                 tensors = [
                     jitter(measures.wide(t), nudge).requires_grad_(t.requires_grad) if measures.is_float(t.dtype) else t
@@ -147,17 +148,17 @@ class Truth:
         return outputs + [(before[i][0], tensors[i]) for i in self.written], any(left)
 
     def _seeds_for(self, outputs: list[Tensor], expand: bool) -> list[Tensor]:
-        generator, seeds = torch.Generator().manual_seed(self._seed), []
+        generator, cotangents = torch.Generator().manual_seed(self._seed), []
         narrow = max(
             (t.dtype for _, t in self.inputs.tensors() if t.is_floating_point()), key=measures.eps, default=None
         )
         for output in map(measures.dense, outputs):
             if not measures.is_float(output.dtype) or output.dtype.itemsize == 1:
-                seeds.append(torch.zeros_like(output))
+                cotangents.append(torch.zeros_like(output))
                 continue
             seed = measures.incoming_gradient(output, generator, narrow).contiguous()
-            seeds.append(layouts.repeated(seed) if expand else seed)
-        return seeds
+            cotangents.append(layouts.repeated(seed) if expand else seed)
+        return cotangents
 
     def _shadow(self) -> bool:
         """Record the reference and replay it in float64. False if some of it is opaque."""
@@ -166,11 +167,11 @@ class Truth:
         )
         options = Options(soften=False)
         with Guard(self._seed) as guard:
-            subject = _Whole(self._reference, inputs, self.written, self.seeds, guard)
+            subject = _Whole(self._reference, inputs, self.written, self.cotangents, guard)
             for _ in range(2):
                 try:
                     recording = record(subject, options)
-                except call.SubjectError:
+                except user_code.SubjectError:
                     return False
                 loads = [entry for entry in recording.tape.entries if isinstance(entry, Load)]
                 if any(load.random for load in loads):
@@ -183,7 +184,7 @@ class Truth:
                 self._marks += [None if n is None else recording.leaves[n].gradient for n in numbers]
                 try:
                     self.exact = self._replayed(partial(Replay, recording.tape, ()))
-                except NoTwinError as error:
+                except NoFloat64Error as error:
                     options = wider_options(options, error)
                     continue
                 self._own = [
@@ -207,7 +208,7 @@ class Truth:
         tensors = [tensor for _, tensor in self._inputs.tensors()]
         self.coarse = True
         self.exact = self._own = self._direct(tensors)
-        with suppress(call.SubjectError):
+        with suppress(user_code.SubjectError):
             self.coarse = False
             wide = self._direct(tensors)
             pairs = [(a, b) for a, b in zip(wide, self._own, strict=True) if a is not None and b is not None]
@@ -232,14 +233,14 @@ class Truth:
 
         if once:
             ends = ends_of(leaves)
-            return [*(end.detach() for end in ends), *pull(ends, self.seeds, leaves)]
+            return [*(end.detach() for end in ends), *pull(ends, self.cotangents, leaves)]
         outputs = [end.detach() for end in ends_of(plain)]
         if len(outputs) != self.count:
-            raise call.SubjectError("The reference returns another number of outputs from call to call.")
+            raise user_code.SubjectError("The reference returns another number of outputs from call to call.")
         gradients: Results = [None] * len(leaves)
         if any(leaf.requires_grad for leaf in leaves):
-            with suppress(call.SubjectError):
-                gradients = pull(ends_of(leaves), self.seeds, leaves)
+            with suppress(user_code.SubjectError):
+                gradients = pull(ends_of(leaves), self.cotangents, leaves)
         return [*outputs, *gradients]
 
 
@@ -247,10 +248,10 @@ class _Whole(Subject):
     """The reference with all of its outputs, whether they carry a gradient or not."""
 
     def __init__(
-        self, reference: Callable[..., Any], inputs: Inputs, written: list[int], seeds: list[Tensor], guard: Guard
+        self, reference: Callable[..., Any], inputs: Inputs, written: list[int], cotangents: list[Tensor], guard: Guard
     ) -> None:
         super().__init__(reference, inputs.args, inputs.kwargs, guard, 0)
-        self.seeds, self._written = seeds, written
+        self.cotangents, self._written = cotangents, written
 
     def forward(self, around_root: Callable[..., Any] | None = None) -> list[Tensor]:
         outputs = evaluate(self.function, Inputs(self.args, self.kwargs), self._written, "The reference")

@@ -6,7 +6,6 @@ from typing import Any, Literal
 import torch
 from torch import Tensor, nn
 
-from gradproof._engine import arguments
 from gradproof._explain.inputs import Inputs, default_baselines
 from gradproof._explain.names import Names
 from gradproof._explain.path import Path
@@ -16,8 +15,9 @@ from gradproof._explain.runner import Runner
 from gradproof._explain.subject import Function, undisturbed
 from gradproof._explain.targets import Target
 from gradproof._overrides import announce
-from gradproof._report import Draft, GradproofError
-from gradproof._views.terminal import listing
+from gradproof._report import GradproofError, ReportBuilder
+from gradproof._report.words import listing
+from gradproof._run import arguments
 
 
 def explain(
@@ -62,8 +62,8 @@ def explain(
         raise GradproofError(f"tolerance must be a share between 0 and 1, such as 0.01, not {tolerance!r:.40}.")
     if batch_size is not None and (type(batch_size) is not int or batch_size < 1):
         raise GradproofError(f"batch_size must be a whole number from 1, not {batch_size!r:.40}.")
-    module, draft = function if isinstance(function, nn.Module) else Function(function), Draft()
-    with torch.inference_mode(False), undisturbed(module, draft):
+    module, builder = function if isinstance(function, nn.Module) else Function(function), ReportBuilder()
+    with torch.inference_mode(False), undisturbed(module, builder):
         inputs = Inputs(function, *arguments.inputs(args, kwargs))
         given, runner = (
             inputs.given_baselines(baselines),
@@ -82,12 +82,12 @@ def explain(
             classes = runner.target.classes(ends.real_scores, ends.rows)
             rows += map(list, zip(*(integrate(path, ends, column, tolerance) for column in classes.T), strict=True))
     if path.size < size:
-        draft.note(f"The memory ran out, so the batch was halved to {path.size}.")
+        builder.note(f"The memory ran out, so the batch was halved to {path.size}.")
     if runner.target.last_position:
-        draft.note("The output was read as [rows, positions, classes], at the last position that is not masked.")
+        builder.note("The output was read as [rows, positions, classes], at the last position that is not masked.")
     held = [name for name in inputs.tensors if name not in path.baselines and "mask" not in inputs.spoken(name)]
     if held:
-        draft.note(f"Held at their values, so without attributions: {listing(held)}.")
+        builder.note(f"Held at their values, so without attributions: {listing(held)}.")
     flat = [row for classes in rows for row in classes]
     lead = (len(rows), len(rows[0])) if runner.target.every else (len(rows),)
     parts = torch.stack([row.attributions for row in flat]).split([shape.numel() for shape in shapes.values()], 1)
@@ -117,7 +117,7 @@ def explain(
         report=conclude(
             [(n, row.delta, row.reason) for n, each in enumerate(rows) for row in each],
             tolerance,
-            draft,
+            builder,
             f"explanation of {arguments.title(function)}",
         ),
         _reasons=[row.reason for row in flat],

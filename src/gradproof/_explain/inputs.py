@@ -10,10 +10,10 @@ import torch
 from torch import Tensor, nn
 
 from gradproof import _torch
-from gradproof._bridges import hf_facts
-from gradproof._engine import tree
 from gradproof._explain.lookups import Lookup
 from gradproof._report import GradproofError
+from gradproof._run import tree
+from gradproof._sources import hf_facts
 
 _STRUCTURE = re.compile(r"mask|position_ids|positions|type_ids|segment_ids|labels|lengths|offsets")
 

@@ -8,8 +8,8 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from gradproof import _torch
-from gradproof._engine import tree
-from gradproof._engine.sites import Sites
+from gradproof._run import tree
+from gradproof._run.sites import Sites
 
 
 class Lookup(NamedTuple):

@@ -5,10 +5,10 @@ from typing import Any
 
 import torch
 
-from gradproof._bridges import hf_facts
 from gradproof._explain.inputs import pretrained_around
 from gradproof._explain.path import Path
 from gradproof._explain.runner import Runner
+from gradproof._sources import hf_facts
 
 
 class Names:

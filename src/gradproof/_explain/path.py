@@ -8,12 +8,14 @@ from typing import NamedTuple, TypeVar
 import torch
 from torch import Tensor
 
-from gradproof._engine import call, graph, measures
 from gradproof._explain import reasons
 from gradproof._explain.quadrature import Point
 from gradproof._explain.runner import Runner, Seen
 from gradproof._explain.targets import RowsError
+from gradproof._numerics import measures
 from gradproof._report import GradproofError
+from gradproof._run import user_code
+from gradproof._shadow import graph
 
 T = TypeVar("T")
 
@@ -63,7 +65,7 @@ class Path:
         with torch.no_grad():
             try:
                 self.aligned, (seen, layouts) = False, self._probe(baselines_for)
-            except (call.SubjectError, RowsError) as error:
+            except (user_code.SubjectError, RowsError) as error:
                 if _out_of_memory(error):
                     raise GradproofError("The memory runs out with one row. Use a shorter input.") from error
                 self.aligned, (seen, layouts) = True, self._probe_aligned(baselines_for)
@@ -128,7 +130,7 @@ class Path:
             tensors = self._inputs.picked(ends.rows[rows]) | {name: leaves[name].clone() for name in self._floats}
             scores = self._runner.run(tensors, len(batch), change)
             values = scores.gather(1, classes[rows, None].to(scores.device))[:, 0]
-            gradients = call.backward([values], [torch.ones_like(values)], list(leaves.values()))
+            gradients = user_code.backward([values], [torch.ones_like(values)], list(leaves.values()))
         self._series_checked = True
         parts = [
             torch.zeros_like(step) if gradient is None else torch.where(step == 0, 0, measures.dense(gradient) * step)
@@ -185,7 +187,7 @@ class Path:
         both = {n: torch.cat([base[n], t]) if self._inputs.has_rows(n) else base[n] for n, t in real.items()}
         try:
             pair = self._runner.look(both, 2)
-        except call.SubjectError as error:
+        except user_code.SubjectError as error:
             if not _out_of_memory(error):
                 raise
             self.size = 1
@@ -220,7 +222,7 @@ class Path:
         self.baselines = baselines_for()
         try:
             self._first = real, self._runner.look(self._inputs.picked(rows, self.baselines), len(rows))
-        except call.SubjectError as error:
+        except user_code.SubjectError as error:
             raise GradproofError(
                 f"The model takes the inputs, but not their baseline. {reasons.PADDING}\n{error}"
             ) from error

@@ -4,8 +4,8 @@ import math
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
-from gradproof._engine import causes
 from gradproof._explain.quadrature import Integral
+from gradproof._report.words import percent
 
 if TYPE_CHECKING:
     from gradproof._explain.path import Path
@@ -52,7 +52,7 @@ def why(integral: Integral, tolerance: float, eps: float, exact_start: Callable[
             return _STUCK["jump"]
         return (
             f"A path from the inputs to the target goes round the chosen layers, and carries "
-            f"{causes.percent(abs(start - integral.base) / integral.scale)} of the change. Add the layers on it, or "
+            f"{percent(abs(start - integral.base) / integral.scale)} of the change. Add the layers on it, or "
             f"give the inputs that take it themselves as their baselines.{padding}"
         )
     return _STUCK["rounding" if eps > 1e-5 and noise > limit else integral.stuck or "rounding"]

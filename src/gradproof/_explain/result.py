@@ -9,9 +9,9 @@ from typing import Any
 
 from torch import Tensor
 
-from gradproof._engine import causes
-from gradproof._report import Draft, Report
+from gradproof._report import Report, ReportBuilder
 from gradproof._report.report import is_json, to_json, write
+from gradproof._report.words import amount, percent
 from gradproof._views import explanation, html, terminal
 
 _MOST_TOKENS = 4096
@@ -99,15 +99,15 @@ class Explanation:
         return {"name": name, "total": float(scores.sum()), "tokens": tokens, "columns": columns}
 
 
-def conclude(rows: list[tuple[int, float, str | None]], tolerance: float, draft: Draft, title: str) -> Report:
+def conclude(rows: list[tuple[int, float, str | None]], tolerance: float, builder: ReportBuilder, title: str) -> Report:
     """The report for each (row, delta, reason why that is too large)."""
     failing = [row for row in rows if row[2]]
     if failing:
         numbers, delta = list(dict.fromkeys(str(number) for number, _, _ in failing)), max(row[1] for row in failing)
-        miss = f"by up to {causes.percent(delta)}" if math.isfinite(delta) else "altogether"
+        miss = f"by up to {percent(delta)}" if math.isfinite(delta) else "altogether"
         where = f"row{'s' * (len(numbers) > 1)} {terminal.listing(numbers)}"
-        draft.doubt(f"The attributions of {where} miss the change of the target {miss}. {failing[0][2]}")
-    draft.compared(0.0)
+        builder.doubt(f"The attributions of {where} miss the change of the target {miss}. {failing[0][2]}")
+    builder.compared(0.0)
     count = len({row[0] for row in rows})
     claim = f"The attributions of {count:,} row{'s' * (count > 1)} add up to the change of the target"
-    return draft.finish(title, f"{claim}, within {causes.amount(tolerance)}")
+    return builder.finish(title, f"{claim}, within {amount(tolerance)}")

@@ -6,9 +6,9 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from gradproof._engine import measures
 from gradproof._explain import quadrature, reasons
 from gradproof._explain.path import Ends, Path
+from gradproof._numerics import measures
 
 
 @dataclass

@@ -7,12 +7,12 @@ from typing import Any, NamedTuple
 from torch import Tensor, nn
 
 from gradproof import _torch
-from gradproof._engine import call, tree
-from gradproof._engine.sites import Sites
 from gradproof._explain.inputs import Inputs
 from gradproof._explain.lookups import Follower, Lookup
 from gradproof._explain.targets import Target
 from gradproof._report import GradproofError, closest
+from gradproof._run import tree, user_code
+from gradproof._run.sites import Sites
 
 Change = Callable[[str, Tensor], Tensor]
 """Gets the name and the value of a site's output, and returns what the model goes on with."""
@@ -93,7 +93,7 @@ class Runner:
 
         args, kwargs = self.inputs.arguments(tensors)
         with self.sites.follow(around_site=around) if self._needs_sites else nullcontext():
-            output = call.forward(self.model, args, kwargs, "The model")
+            output = user_code.forward(self.model, args, kwargs, "The model")
         return self.target.scores(output, tensors, rows)
 
     def _chosen(self, site: str) -> bool:

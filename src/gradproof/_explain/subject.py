@@ -8,9 +8,9 @@ from typing import Any
 from torch import nn
 
 from gradproof import _torch
-from gradproof._engine import subject
-from gradproof._engine.guard import Guard
-from gradproof._report import Draft, GradproofError
+from gradproof._report import GradproofError, ReportBuilder
+from gradproof._run import subject
+from gradproof._run.guard import Guard
 
 
 class Function(nn.Module):
@@ -31,7 +31,7 @@ class Function(nn.Module):
 
 
 @contextmanager
-def undisturbed(model: nn.Module, draft: Draft) -> Iterator[None]:
+def undisturbed(model: nn.Module, builder: ReportBuilder) -> Iterator[None]:
     """Eval mode and plain modules, without a copy of the weights."""
     with Guard(0, weights=False) as guard, _torch.eager_if_compiled():
         guard.keep(model)
@@ -42,7 +42,7 @@ def undisturbed(model: nn.Module, draft: Draft) -> Iterator[None]:
                 for tensor in part.parameters(recurse=False):
                     guard.keep_tensor(tensor)
         if any(part.training for part in model.modules()):
-            draft.note("The model is in train mode, and was explained in eval mode.")
+            builder.note("The model is in train mode, and was explained in eval mode.")
         for part in model.modules():
             part.training = False
         guard.reseed()

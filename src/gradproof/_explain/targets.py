@@ -6,9 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from gradproof._engine import call, tree
 from gradproof._explain.inputs import Inputs
 from gradproof._report import GradproofError
+from gradproof._run import tree, user_code
 
 _FORMS = 'target= takes a class, a list with one for each row, "all", or a function of the output'
 
@@ -44,7 +44,7 @@ class Target:
 
     def _raw(self, output: Any, tensors: Mapping[str, Tensor], rows: int) -> Tensor:
         if self.function is not None:
-            scores = call.forward(self.function, (output,), {}, "target=")
+            scores = user_code.forward(self.function, (output,), {}, "target=")
             if not (isinstance(scores, Tensor) and scores.is_floating_point() and scores.numel() == rows):
                 what = (
                     f"a {scores.dtype} tensor of shape {list(scores.shape)}"

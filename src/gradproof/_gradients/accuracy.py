@@ -8,14 +8,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from gradproof._engine import causes, measures
-from gradproof._engine.recording import Leaf, Recording
-from gradproof._engine.replay import Replay, Watch, overwrite, store, store_copy
-from gradproof._engine.subject import Run
-from gradproof._engine.tape import Mark, Node, Op, Rounds, Tape, node_evidence
 from gradproof._gradients import diagnose
 from gradproof._gradients.shadow import Point
-from gradproof._report import Draft, Finding, Kind
+from gradproof._numerics import measures, patterns
+from gradproof._report import Finding, Kind, ReportBuilder
+from gradproof._report.words import percent
+from gradproof._run.subject import Results
+from gradproof._shadow.recording import Leaf, Recording
+from gradproof._shadow.replay import Replay, Watch, overwrite, store, store_copy
+from gradproof._shadow.tape import Mark, Node, Op, Rounds, Tape, node_evidence
 
 HARMLESS = 1e-4
 """A relative error below this is never a finding, whatever the dtype could have done."""
@@ -51,7 +52,7 @@ class _Rough(Replay):
         return list(map(self.rounded, results))
 
 
-def check_custom_nodes(recording: Recording, nodes: list[Node], seed: int, draft: Draft) -> None:
+def check_custom_nodes(recording: Recording, nodes: list[Node], seed: int, builder: ReportBuilder) -> None:
     """Judge each custom backward on the very inputs and incoming gradients that it had in the real run."""
     if not nodes:
         return
@@ -85,10 +86,10 @@ def check_custom_nodes(recording: Recording, nodes: list[Node], seed: int, draft
         kinks = measures.norm(measures.finite(up[mark] + down[mark] - 2 * exact[mark]))
         if error > _MARGIN * honest and error > 2 * kinks:
             groups.setdefault((node.name, node.defined_at), []).append((node, mark, error, honest))
-    draft.findings += [_inaccurate(recording, group, exact) for group in groups.values()]
+    builder.findings += [_inaccurate(recording, group, exact) for group in groups.values()]
 
 
-def check_whole(recording: Recording, point: Point, real: Run, seed: int, draft: Draft) -> None:
+def check_whole(recording: Recording, point: Point, real: Results, seed: int, builder: ReportBuilder) -> None:
     """Judge the gradients that the user really gets, compiled or checkpointed as they are."""
     eps = measures.eps(recording.lowest_dtype)
     rows = []
@@ -127,16 +128,16 @@ def check_whole(recording: Recording, point: Point, real: Run, seed: int, draft:
 
         bad = [row for row in apart or gross if unexplained(row)]
         if bad and loudest + bad[0][3] > 0:
-            draft.findings.append(_real_run_differs(recording, bad, bool(apart)))
+            builder.findings.append(_real_run_differs(recording, bad, bool(apart)))
             return
     total = measures.total(size(row[2]) for row in rows)
     share = measures.total(row[3] for row in rows) / total if total else 0.0
     if share > max(HARMLESS, 2 * eps) and not recording.tape.softened:
         worst = max(rows, key=lambda row: row[3] / size(row[2]))
-        draft.note(
+        builder.note(
             f"Rounding in {measures.dtype_name(recording.lowest_dtype)} moves the real gradients by "
-            f"{causes.percent(share)} from the exact ones; most for {worst[0].name}, by "
-            f"{causes.percent(worst[3] / size(worst[2]))}."
+            f"{percent(share)} from the exact ones; most for {worst[0].name}, by "
+            f"{percent(worst[3] / size(worst[2]))}."
         )
 
 
@@ -200,7 +201,7 @@ def _inaccurate(
     direct = [leaf.name for leaf in leaves if edges[0] is not None and leaf.node is edges[0].node]
     assert mark.native is not None
     line = diagnose.source_of(recording.tape, node, edges[0])
-    lost = causes.percent(error / (measures.norm(exact[mark]) or error))
+    lost = percent(error / (measures.norm(exact[mark]) or error))
     return Finding(
         kind=Kind.INACCURATE_GRADIENT,
         message=f"{node.name} has the right formula but loses {lost} "
@@ -221,7 +222,7 @@ def _inaccurate(
 def _real_run_differs(recording: Recording, rows: list[Any], eager_is_right: bool) -> Finding:
     leaf, got, exact, _, _ = max(rows, key=lambda row: row[3] / (measures.norm(row[2]) or row[3]))
     got = torch.zeros_like(exact) if got is None else got
-    cause = causes.explain(got, exact, [(leaf.name, tuple(exact.shape))])
+    cause = patterns.find(got, exact, [(leaf.name, tuple(exact.shape))]).describe()
     if not eager_is_right:
         dtype = measures.dtype_name(recording.lowest_dtype)
         reason = f"the same operators are right in float64, and rounding does not explain it, so a {dtype} kernel errs"

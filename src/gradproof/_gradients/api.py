@@ -7,15 +7,16 @@ from typing import Any
 import torch
 
 from gradproof import _torch
-from gradproof._engine import arguments, parts, placement
-from gradproof._engine.arguments import Globs
-from gradproof._engine.guard import Guard
-from gradproof._engine.subject import Subject
 from gradproof._gradients import exhaustive as jacobian
 from gradproof._gradients import forward_mode as tangents
 from gradproof._gradients import stages
+from gradproof._numerics import placement
 from gradproof._overrides import OVERRIDES, announce
-from gradproof._report import Draft, GradproofError, Report
+from gradproof._report import GradproofError, Report, ReportBuilder
+from gradproof._run import arguments, parts
+from gradproof._run.arguments import Globs
+from gradproof._run.guard import Guard
+from gradproof._run.subject import Subject
 
 
 def check_gradients(
@@ -58,15 +59,15 @@ def check_gradients(
     __tracebackhide__ = True
     if order not in (1, 2) or isinstance(order, bool):
         raise GradproofError(f"order must be 1 or 2, not {order!r}.")
-    draft = Draft()
+    builder = ReportBuilder()
     options = {"order": order, "forward_mode": forward_mode, "exhaustive": exhaustive}
-    with placement.chosen(shadow_device, draft):
-        claim = examine(draft, fn, args, kwargs, allow=allow, include=include, seed=seed, **options)  # type: ignore[arg-type]
-    return draft.finish(f"gradients of {arguments.title(fn)}", claim)
+    with placement.chosen(shadow_device, builder):
+        claim = examine(builder, fn, args, kwargs, allow=allow, include=include, seed=seed, **options)  # type: ignore[arg-type]
+    return builder.finish(f"gradients of {arguments.title(fn)}", claim)
 
 
 def examine(
-    draft: Draft,
+    builder: ReportBuilder,
     fn: Callable[..., Any],
     args: Any,
     kwargs: Mapping[str, Any] | None,
@@ -88,20 +89,22 @@ def examine(
     seed = arguments.seed(seed)
 
     count = 0
-    with _torch.inconclusive_if_blind(draft), Guard(seed) as guard, torch.inference_mode(False), torch.enable_grad():
+    with _torch.inconclusive_if_blind(builder), Guard(seed) as guard, torch.inference_mode(False), torch.enable_grad():
         whole = Subject(function, args, keywords, guard, seed, loss=loss)
         for subject in [whole] if included is None else parts.split(whole, included):
             try:
-                _examine(subject, allowed, draft, order, forward_mode, exhaustive)
+                _examine(subject, allowed, builder, order, forward_mode, exhaustive)
                 count += len(subject.leaves)
-                draft.sites += [site for site in subject.sites.called if site["site"] or not subject.root]
+                builder.sites += [site for site in subject.sites.called if site["site"] or not subject.root]
             except stages.NothingToCheckError:
                 if included is None:
                     raise
-                draft.note(f"{subject.root[0] if subject.root else 'The root'} has no gradient to check.")
-    draft.note_idle(allowed, "surrogate")
+                builder.note(f"{subject.root[0] if subject.root else 'The root'} has no gradient to check.")
+    builder.note_idle(allowed, "surrogate")
     if included is not None:
-        draft.note(f"Only the call sites {list(included)} were checked, each on the inputs that it gets in the model.")
+        builder.note(
+            f"Only the call sites {list(included)} were checked, each on the inputs that it gets in the model."
+        )
     what = "first and second derivatives" if order == 2 else "gradients"
     return (
         f"The {what} of {count} tensor{'s' * (count != 1)} match finite differences" + " in both modes" * forward_mode
@@ -109,32 +112,32 @@ def examine(
 
 
 def _examine(
-    subject: Subject, allow: tuple[str, ...], draft: Draft, order: int, forward_mode: bool, exhaustive: bool
+    subject: Subject, allow: tuple[str, ...], builder: ReportBuilder, order: int, forward_mode: bool, exhaustive: bool
 ) -> None:
-    before = len(draft.findings)
+    before = len(builder.findings)
     for derivative in range(1, order + 1):
-        recording = stages.run(subject, allow, draft)
-        if recording is not None and len(draft.findings) == before and (exhaustive or OVERRIDES.exhaustive):
+        recording = stages.run(subject, allow, builder)
+        if recording is not None and len(builder.findings) == before and (exhaustive or OVERRIDES.exhaustive):
             try:
-                jacobian.check(subject, recording, allow, draft)
+                jacobian.check(subject, recording, allow, builder)
             except jacobian.TooLargeError as error:
                 if exhaustive:
                     raise
-                draft.note(f"Not checked exhaustively. {str(error).partition(' Use ')[0]}")
+                builder.note(f"Not checked exhaustively. {str(error).partition(' Use ')[0]}")
         if derivative == 2:
-            found = draft.findings[before:]
-            draft.findings[before:] = [
+            found = builder.findings[before:]
+            builder.findings[before:] = [
                 replace(f, message=f"In the second derivative: {f.message}", evidence=f.evidence | {"order": 2})
                 for f in found
             ]
-        if recording is None or len(draft.findings) > before:
+        if recording is None or len(builder.findings) > before:
             return
         tape = recording.tape
         subject.has_opaque = any(node.opaque for node in tape.nodes)
         if forward_mode and derivative == 1:
             announce("checking forward mode")
             exact = not (subject.has_opaque or allow or any(cut.documented for cut in tape.cuts if cut.reads))
-            tangents.check(subject, recording, exact, draft)
-            before = len(draft.findings)
+            tangents.check(subject, recording, exact, builder)
+            before = len(builder.findings)
         if derivative < order:
             subject = subject.second_order()

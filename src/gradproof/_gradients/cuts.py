@@ -4,12 +4,12 @@ from collections.abc import Sequence
 
 import torch
 
-from gradproof._engine import measures
-from gradproof._engine.tape import Cut
 from gradproof._gradients import verdict
-from gradproof._gradients.ladder import Probe
 from gradproof._gradients.shadow import Shadow
+from gradproof._gradients.step_search import Probe
+from gradproof._numerics import measures
 from gradproof._report import Finding, Kind
+from gradproof._shadow.tape import StopGradient
 
 _WAY_OUT = "If that is deliberate, name the call site or the line in allow=."
 _MESSAGES = {
@@ -24,9 +24,9 @@ _MESSAGES = {
 _DETAILED = 3
 
 
-def guilty(shadow: Shadow, probe: Probe, candidates: Sequence[Cut]) -> list[list[Cut]]:
+def guilty(shadow: Shadow, probe: Probe, candidates: Sequence[StopGradient]) -> list[list[StopGradient]]:
     """The lines whose cuts change the derivative, each with all its call sites. `shadow` holds every cut."""
-    lines: dict[object, list[Cut]] = {}
+    lines: dict[object, list[StopGradient]] = {}
     first_use: dict[object, object] = {}
     for cut in candidates:
         key: object = cut.how, cut.place.line
@@ -35,7 +35,7 @@ def guilty(shadow: Shadow, probe: Probe, candidates: Sequence[Cut]) -> list[list
             key = first_use.setdefault(op.reads[index].buffer, key)
         lines.setdefault(key, []).append(cut)
 
-    def slope(released: list[list[Cut]]) -> float:
+    def slope(released: list[list[StopGradient]]) -> float:
         held = [cut for cut in shadow.cuts if not any(cut in group for group in released)]
         return shadow.holding(held).measure(probe.point, probe.direction, probe.best.step, 0.0).expected
 
@@ -53,7 +53,7 @@ def guilty(shadow: Shadow, probe: Probe, candidates: Sequence[Cut]) -> list[list
     return [group for group, a in effects if not any(abs(a + b) < 1e-4 * abs(a) for _, b in effects)]
 
 
-def findings(shadow: Shadow, probe: Probe, groups: list[list[Cut]]) -> list[Finding]:
+def findings(shadow: Shadow, probe: Probe, groups: list[list[StopGradient]]) -> list[Finding]:
     """One finding for each line."""
     point, recording = probe.point, shadow.recording
     held = verdict.reference(shadow, point) if groups else {}

@@ -9,18 +9,19 @@ import torch
 from torch import Tensor
 
 from gradproof import _torch
-from gradproof._engine import causes, measures
-from gradproof._engine.adjoint import Adjoint
-from gradproof._engine.frames import Line
-from gradproof._engine.recording import upstream
-from gradproof._engine.replay import Watch, store
-from gradproof._engine.tape import Edge, Load, Mark, Node, Tape, node_evidence
-from gradproof._engine.twin import NoTwinError
 from gradproof._gradients import directions, verdict
-from gradproof._gradients.flux import Suspect
-from gradproof._gradients.ladder import Probe
+from gradproof._gradients.localize import Suspect
 from gradproof._gradients.shadow import Direction, Shadow, Source
+from gradproof._gradients.step_search import Probe
+from gradproof._numerics import measures, patterns
 from gradproof._report import Finding, Kind
+from gradproof._report.words import percent
+from gradproof._run.frames import Line
+from gradproof._shadow.adjoint import Adjoint
+from gradproof._shadow.float64_ops import NoFloat64Error
+from gradproof._shadow.recording import upstream
+from gradproof._shadow.replay import Watch, store
+from gradproof._shadow.tape import Edge, Load, Mark, Node, Tape, node_evidence
 
 _PROBED_ONE_BY_ONE = 8
 _STALE = "stale"
@@ -56,7 +57,9 @@ def iterates(tape: Tape, node: Node) -> bool:
     return max(compares.values(), default=0) > 4
 
 
-def findings(shadow: Shadow, decided: verdict.Verdict, suspects: list[Suspect], shapes: causes.Shapes) -> list[Finding]:
+def findings(
+    shadow: Shadow, decided: verdict.Verdict, suspects: list[Suspect], shapes: patterns.Shapes
+) -> list[Finding]:
     """One finding for each faulty piece of code, however many times it runs."""
     probe, tape = decided.probe, shadow.tape
     expected = verdict.reference(shadow, probe.point)
@@ -69,7 +72,7 @@ def findings(shadow: Shadow, decided: verdict.Verdict, suspects: list[Suspect], 
         if suspect.edge is not None:
             key = _hook_line(tape, suspect)
         elif node in local:  # one piece of code may be wrong in two ways
-            cause = causes.explain(local[node][0].got, local[node][0].expected, ())
+            cause = patterns.find(local[node][0].got, local[node][0].expected, ()).describe()
             key = *key, cause if "times too" in cause else None
         elif not node.custom and any(source.node in upstream(node.inputs) for source in wrong):
             key = _STALE  # torch's formula is right when it is applied afresh
@@ -89,7 +92,7 @@ def findings(shadow: Shadow, decided: verdict.Verdict, suspects: list[Suspect], 
             got = torch.zeros_like(expected[chosen]) if got is None else got
             evidence = {"tensor": chosen.name, **measures.worst_element(got, expected[chosen])}
             pair = (parts[0].got, parts[0].expected) if parts else (got, expected[chosen])
-            cause = causes.explain(*pair, [*shapes, *_shapes(first)], _indices(first))
+            cause = patterns.find(*pair, [*shapes, *_shapes(first)], _indices(first)).describe()
             cause = _missing_conjugate(shadow, first, parts, cause)
         else:
             guilty, evidence = _by_halving(shadow, probe, candidates or shadow.sources)
@@ -209,7 +212,7 @@ def _leaf_names(shadow: Shadow, guilty: list[Source]) -> tuple[str, ...]:
     return tuple(leaf.name for leaf in shadow.recording.leaves if leaf.node in nodes)
 
 
-def _shapes(suspect: Suspect | None) -> causes.Shapes:
+def _shapes(suspect: Suspect | None) -> patterns.Shapes:
     if suspect is None:
         return []
     values = [edge.value for edge in suspect.inputs if edge is not None and edge.value is not None]
@@ -242,14 +245,14 @@ def _local(shadow: Shadow, probe: Probe, nodes: list[Node]) -> dict[Node, list[_
     try:
         adjoint.run()
         for node in nodes:
-            seeds = [(node.outputs[n], seen[mark]) for n, mark in node.grad_outputs.items() if n in node.outputs]
+            cotangents = [(node.outputs[n], seen[mark]) for n, mark in node.grad_outputs.items() if n in node.outputs]
             wanted = {edge: edge.value.ref for edge in node.inputs if edge is not None and edge.value is not None}
-            for edge, expected in adjoint.sweep(node.forward, seeds, (), wanted).items():
+            for edge, expected in adjoint.sweep(node.forward, cotangents, (), wanted).items():
                 returned = [seen[mark] for index, mark in node.grad_inputs.items() if node.inputs[index] == edge]
                 got = sum(returned, torch.zeros_like(expected))
                 if not wanted[edge].overlaps() and measures.peak(verdict.excess(got, expected, verdict.CONSTANTS)) > 1:
                     result.setdefault(node, []).append(_Local(edge, got, expected))
-    except NoTwinError:
+    except NoFloat64Error:
         return {}
     return result
 
@@ -287,12 +290,12 @@ def _by_halving(shadow: Shadow, probe: Probe, sources: list[Source]) -> tuple[li
     return guilty, {"tensor": worst.name, "index": list(index), "got": got, "expected": expected}
 
 
-def _cause_of_element(evidence: dict[str, Any], shapes: causes.Shapes) -> str:
+def _cause_of_element(evidence: dict[str, Any], shapes: patterns.Shapes) -> str:
     got, expected = evidence["got"], evidence["expected"]
     if abs(got) <= 1e-6 * abs(expected):
         return "is zero in places where the result does change with the input"
     if abs(expected) <= 1e-6 * abs(got):
         return "is not zero in places where the result does not change with the input"
     ratio = complex(got / expected)
-    words = causes.factor(ratio.real, shapes) if ratio.real and abs(ratio.imag) < 1e-6 else ""
-    return words if ";" in words else f"is off by {causes.percent(abs(ratio - 1))} in the element shown"
+    words = patterns.scaled(ratio.real, shapes).describe() if ratio.real and abs(ratio.imag) < 1e-6 else ""
+    return words if ";" in words else f"is off by {percent(abs(ratio - 1))} in the element shown"

@@ -5,8 +5,8 @@ from collections.abc import Iterable
 import torch
 from torch import Tensor
 
-from gradproof._engine import measures
 from gradproof._gradients.shadow import Direction, Point, Shadow, Source
+from gradproof._numerics import measures
 
 
 def _pattern(like: Tensor, generator: torch.Generator) -> Tensor:

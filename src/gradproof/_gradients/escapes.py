@@ -6,13 +6,14 @@ from typing import Any
 from torch import Tensor
 
 from gradproof import _torch
-from gradproof._engine import call, frames, measures
-from gradproof._engine.frames import Line
-from gradproof._engine.recording import Recording
-from gradproof._engine.subject import Subject
-from gradproof._engine.tape import Escape
 from gradproof._gradients.waivers import Waivers, at
-from gradproof._report import Draft, Finding, Kind
+from gradproof._numerics import measures
+from gradproof._report import Finding, Kind, ReportBuilder
+from gradproof._run import frames, user_code
+from gradproof._run.frames import Line
+from gradproof._run.subject import Subject
+from gradproof._shadow.recording import Recording
+from gradproof._shadow.tape import Escape
 
 _COPYING = ("item", "tolist", "numpy")
 _NUDGE = 1 / 32
@@ -35,7 +36,7 @@ class _Nudger(_torch.Mode):
         return func(*args, **(kwargs or {}))
 
 
-def check(subject: Subject, recording: Recording, waivers: Waivers, draft: Draft) -> None:
+def check(subject: Subject, recording: Recording, waivers: Waivers, builder: ReportBuilder) -> None:
     """Nudge what leaves on each line, and see whether the outputs follow."""
     lines: dict[Line | None, list[Escape]] = {}
     for escape in recording.tape.escapes:
@@ -48,7 +49,7 @@ def check(subject: Subject, recording: Recording, waivers: Waivers, draft: Draft
         try:
             with _torch.eager(), _torch.EXITS.installed(nudger.leaving), nudger:
                 return [output.detach().clone() for output in subject.forward()]
-        except call.SubjectError:
+        except user_code.SubjectError:
             return None
 
     def matters(nudged: Collection[Line | None]) -> bool:
@@ -75,10 +76,10 @@ def check(subject: Subject, recording: Recording, waivers: Waivers, draft: Draft
             continue
         first = escapes[0]
         if all(waivers.allows(escape.place) for escape in escapes):
-            draft.accept(f"{first.how}() {at(first.place)}")
+            builder.accept(f"{first.how}() {at(first.place)}")
             continue
         leaves = recording.feeding([e.mark.ref.buffer for e in escapes], escapes[-1].mark.position)
-        draft.findings.append(
+        builder.findings.append(
             Finding(
                 kind=Kind.CUT_GRADIENT,
                 message=f"{first.how}() takes a value out of torch here, and the result depends on it, so its gradient "

@@ -6,14 +6,14 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from gradproof._engine import measures
-from gradproof._engine.recording import Recording
-from gradproof._engine.subject import Subject
 from gradproof._gradients import directions, opaque, stages
 from gradproof._gradients.shadow import Shadow
 from gradproof._gradients.waivers import Waivers
+from gradproof._numerics import measures
 from gradproof._overrides import announce
-from gradproof._report import Draft, GradproofError
+from gradproof._report import GradproofError, ReportBuilder
+from gradproof._run.subject import Subject
+from gradproof._shadow.recording import Recording
 
 MAX_ENTRIES = 2**25
 MAX_OPERATORS = 5_000_000
@@ -26,7 +26,7 @@ class TooLargeError(GradproofError):
     """The whole Jacobian would take too long, or too much memory."""
 
 
-def check(subject: Subject, recording: Recording, allow: tuple[str, ...], draft: Draft) -> None:
+def check(subject: Subject, recording: Recording, allow: tuple[str, ...], builder: ReportBuilder) -> None:
     """Compare every entry. The rows that differ most then get the full check, which knows kinks and locates."""
     columns = sum(measures.real(leaf.tensor).numel() for leaf in recording.leaves)
     rows = sum(measures.real(output).numel() for output in recording.native.outputs)
@@ -55,26 +55,26 @@ def check(subject: Subject, recording: Recording, allow: tuple[str, ...], draft:
     doubtful = [row for row in worst.argsort(descending=True)[:_ROWS_JUDGED].tolist() if worst[row] > 1]
     unsettled = int((worst > 1).sum()) - len(doubtful)
     for row in doubtful:
-        alone, focused = Draft(), subject.seeded(_one_hot(subject, row))
+        alone, focused = ReportBuilder(), subject.seeded(_one_hot(subject, row))
         focused.one_row = True
         stages.run(focused, allow, alone)
         if alone.findings:
             for finding in alone.findings:
                 finding.evidence["jacobian_row"] = row
-            draft.findings += alone.findings
+            builder.findings += alone.findings
             return
         unsettled += bool(alone.doubts)
     settled = int((worst > 1).sum()) - unsettled
-    draft.note(
+    builder.note(
         f"All {rows:,} x {columns:,} entries of the Jacobian were compared."
         + f" {settled:,} rows differ by kinks, surrogates or rounding." * bool(settled)
     )
     if unsettled:
         text = f"{unsettled:,} rows of the Jacobian differ from finite differences, and could not be judged one by one."
         if waivers.nodes or waivers.stock:
-            draft.note(f"{text} An accepted surrogate makes rows differ.")
+            builder.note(f"{text} An accepted surrogate makes rows differ.")
         else:
-            draft.doubt(f"{text} Use smaller inputs, or a finer dtype.")
+            builder.doubt(f"{text} Use smaller inputs, or a finer dtype.")
 
 
 def _flat(tensors: list[Tensor]) -> Tensor:
@@ -82,13 +82,13 @@ def _flat(tensors: list[Tensor]) -> Tensor:
 
 
 def _one_hot(subject: Subject, row: int) -> list[Tensor]:
-    seeds = [torch.zeros_like(seed, memory_format=torch.contiguous_format) for seed in subject.seeds or ()]
-    for seed in seeds:
+    cotangents = [torch.zeros_like(seed, memory_format=torch.contiguous_format) for seed in subject.cotangents or ()]
+    for seed in cotangents:
         flat = measures.real(seed).view(-1)
         if 0 <= row < len(flat):
             flat[row] = 1
         row -= len(flat)
-    return seeds
+    return cotangents
 
 
 def _row(subject: Subject, row: int) -> Tensor:
@@ -122,7 +122,7 @@ def _real_columns(subject: Subject, recording: Recording, eps: float) -> Iterato
             ends = [value.clone(), value.clone()]
             ends[0][index] += unit * step
             ends[1][index] -= unit * step
-            ahead, behind = (_flat(kernel.run({number: end}, kernel.seeds).outputs) for end in ends)
+            ahead, behind = (_flat(kernel.run({number: end}, kernel.cotangents).outputs) for end in ends)
             yield _difference(ahead, centre, behind, abs(complex(ends[0][index]) - complex(ends[1][index])) / 2, eps)
 
 

@@ -3,15 +3,15 @@
 from collections.abc import Callable
 from typing import NamedTuple
 
-from gradproof._engine.recording import Recording
-from gradproof._engine.subject import Subject
-from gradproof._engine.tape import Node
-from gradproof._gradients import cuts, diagnose, flux, ladder, opaque
+from gradproof._gradients import cuts, diagnose, localize, opaque, step_search
 from gradproof._gradients.shadow import Point, Shadow, Term
 from gradproof._gradients.verdict import Verdict, judge
 from gradproof._gradients.waivers import Waivers, at
 from gradproof._overrides import announce
-from gradproof._report import Draft
+from gradproof._report import ReportBuilder
+from gradproof._run.subject import Subject
+from gradproof._shadow.recording import Recording
+from gradproof._shadow.tape import Node
 
 _STRAYED = "a Python branch or a shape that depends on rounding"
 
@@ -24,9 +24,13 @@ class Checked(NamedTuple):
 
 
 def check(
-    subject: Subject, recording: Recording, waivers: Waivers, draft: Draft, explained: Callable[[flux.Suspect], bool]
+    subject: Subject,
+    recording: Recording,
+    waivers: Waivers,
+    builder: ReportBuilder,
+    explained: Callable[[localize.Suspect], bool],
 ) -> Checked:
-    """Add the verdict on the formula to `draft`. Suspects that an earlier finding has `explained` are not repeated."""
+    """Report on the formula. Suspects that an earlier finding has `explained` are not repeated."""
     tape = recording.tape
     terms: list[Term] = []
     magnitude = 0.0
@@ -37,7 +41,7 @@ def check(
         point.magnitude = max(point.magnitude, magnitude)
         decided = judge(shadow, point, subject.generator)
         if not decided.fails:
-            _conclude(decided, draft)
+            _conclude(decided, builder)
             return Checked(point, set())
 
         announce("locating the fault")
@@ -47,7 +51,7 @@ def check(
         found = cuts.findings(held, decided.probe, lines)
         if lines:
             shadow, decided = held, judge(held, point, subject.generator)
-        suspects, inner = flux.blame(shadow, decided.probe) if decided.fails else ([], 0.0)
+        suspects, inner = localize.blame(shadow, decided.probe) if decided.fails else ([], 0.0)
         if not suspects and not found and inner > 2 * point.magnitude and not magnitude:
             magnitude = inner
             continue
@@ -57,7 +61,7 @@ def check(
         for suspect in visible:
             if diagnose.iterates(tape, suspect.node) and opaque.agrees_at_large(subject, suspect.node, suspect.share):
                 strayed[suspect.node] = "a search that is flat for a small step"
-        accepted = [s for s in suspects if _accepted(s, recording, waivers, draft)]
+        accepted = [s for s in suspects if _accepted(s, recording, waivers, builder)]
         if strayed or accepted:
             for node, why in strayed.items():
                 node.opaque = why
@@ -67,11 +71,11 @@ def check(
         if fresh or (decided.fails and not suspects):
             shapes = [(name, tuple(tensor.shape)) for name, tensor in subject.arguments]
             found += diagnose.findings(shadow, decided, fresh, shapes)
-        draft.findings += found
+        builder.findings += found
         return Checked(point, {suspect.node for suspect in suspects})
 
 
-def _accepted(suspect: flux.Suspect, recording: Recording, waivers: Waivers, draft: Draft) -> bool:
+def _accepted(suspect: localize.Suspect, recording: Recording, waivers: Waivers, builder: ReportBuilder) -> bool:
     node = suspect.node
     if node.leaf:
         leaf = next(leaf for leaf in recording.leaves if leaf.node is node)
@@ -79,19 +83,22 @@ def _accepted(suspect: flux.Suspect, recording: Recording, waivers: Waivers, dra
     else:
         allowed, where = waivers.allows(node.place, node), at(node.place)
     if allowed:
-        draft.accept(f"{'a hook' if suspect.edge else node.name} {where}")
+        builder.accept(f"{'a hook' if suspect.edge else node.name} {where}")
     return allowed
 
 
-def _conclude(decided: Verdict, draft: Draft) -> None:
+def _conclude(decided: Verdict, builder: ReportBuilder) -> None:
     if decided.holds:
-        draft.compared(decided.resolution)
+        builder.compared(decided.resolution)
         for note in decided.notes:
-            draft.note(note)
+            builder.note(note)
     elif decided.probe.outcome == "undefined":
-        draft.doubt("The function is NaN or infinite right beside these inputs. Move them off the edge of its domain.")
+        builder.doubt(
+            "The function is NaN or infinite right beside these inputs. Move them off the edge of its domain."
+        )
     else:
-        draft.doubt(
-            f"Finite differences cannot resolve the gradient to {ladder.COARSEST:.0e} at these inputs: the function "
-            "jumps, is flat beside a kink, or loses its changes to rounding even in float64. Try other inputs."
+        builder.doubt(
+            f"Finite differences cannot resolve the gradient to {step_search.COARSEST:.0e} at these inputs: the "
+            "function jumps, is flat beside a kink, or loses its changes to rounding even in float64. "
+            "Try other inputs."
         )

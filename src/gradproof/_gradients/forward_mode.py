@@ -10,17 +10,18 @@ from torch import Tensor
 from torch.autograd import forward_ad
 
 from gradproof import _torch
-from gradproof._engine import call, causes, frames, measures, tree
-from gradproof._engine.frames import Line
-from gradproof._engine.recorder import Recorder
-from gradproof._engine.recording import Recording
-from gradproof._engine.replay import Replay, Shift, store
-from gradproof._engine.subject import Subject, float_outputs
-from gradproof._engine.tape import Mark, Place, Tape
-from gradproof._gradients import ladder
+from gradproof._gradients import step_search
 from gradproof._gradients.accuracy import HARMLESS
 from gradproof._gradients.verdict import CONSTANTS
-from gradproof._report import Draft, Finding, Kind
+from gradproof._numerics import measures, patterns
+from gradproof._report import Finding, Kind, ReportBuilder
+from gradproof._run import frames, tree, user_code
+from gradproof._run.frames import Line
+from gradproof._run.subject import Subject, float_outputs
+from gradproof._shadow.recorder import Recorder
+from gradproof._shadow.recording import Recording
+from gradproof._shadow.replay import Replay, Shift, store
+from gradproof._shadow.tape import Mark, Place, Tape
 
 _STEP = 2.0**-25
 _STEP_OFF = 1e-4
@@ -36,13 +37,13 @@ class _Dual(NamedTuple):
     line: Line | None = None
 
 
-def check(subject: Subject, recording: Recording, exact: bool, draft: Draft) -> None:
+def check(subject: Subject, recording: Recording, exact: bool, builder: ReportBuilder) -> None:
     """Check the tangents. Without `exact`, as with opaque kernels, they are held to the backward's gradients."""
     movable = {id(tensor) for _, tensor in subject.arguments}
     movable |= {id(parameter) for root in subject.sites.roots.values() for parameter in root.parameters()}
     leaves = [leaf for leaf in recording.leaves if id(leaf.tensor) in movable and not leaf.value.ref.overlaps()]
     if not leaves:
-        draft.doubt("Forward mode needs a tensor argument or a parameter that requires a gradient.")
+        builder.doubt("Forward mode needs a tensor argument or a parameter that requires a gradient.")
         return
     tangents = {
         id(leaf.tensor): measures.random_signs(leaf.tensor, subject.generator) * (measures.rms(leaf.tensor) or 1.0)
@@ -50,17 +51,19 @@ def check(subject: Subject, recording: Recording, exact: bool, draft: Draft) -> 
     }
     judge = _in_shadow if exact else _against_backward
     try:
-        fault = judge(subject, recording, tangents, draft)
+        fault = judge(subject, recording, tangents, builder)
         if fault is None:
             return
         alone = leaves[:8] if len(leaves) > 1 else []
         zeros = {key: torch.zeros_like(tangent) for key, tangent in tangents.items()}
         each = [zeros | {id(leaf.tensor): tangents[id(leaf.tensor)]} for leaf in alone]
-        names = [leaf.name for leaf, one in zip(alone, each, strict=True) if judge(subject, recording, one, Draft())]
-    except call.SubjectError as error:
-        draft.doubt(f"Forward mode cannot run. {error}")
+        names = [
+            leaf.name for leaf, one in zip(alone, each, strict=True) if judge(subject, recording, one, ReportBuilder())
+        ]
+    except user_code.SubjectError as error:
+        builder.doubt(f"Forward mode cannot run. {error}")
         return
-    draft.findings.append(fault(tuple(names) or tuple(leaf.name for leaf in leaves)))
+    builder.findings.append(fault(tuple(names) or tuple(leaf.name for leaf in leaves)))
 
 
 Fault = Callable[[tuple[str, ...]], Finding]
@@ -110,7 +113,13 @@ class _DualWatcher(_torch.FunctionListener):
         tangents = tangents if isinstance(tangents, tuple) else (tangents,)
         for number, output in call.outputs.items():
             if number < len(tangents):  # torch refuses too few in a moment
-                self.add(call.function.__name__, output, tangents[number], place, frames.definition(call.function.jvp))
+                self.add(
+                    call.function.__name__,
+                    output,
+                    tangents[number],
+                    place,
+                    frames.definition(call.function.jvp),
+                )
 
 
 def _record(subject: Subject, recording: Recording, tangents: dict[int, Tensor]) -> tuple[Tape, list[_Dual], Any]:
@@ -130,7 +139,9 @@ def _record(subject: Subject, recording: Recording, tangents: dict[int, Tensor])
     return recorder.tape, watcher.duals, refs
 
 
-def _in_shadow(subject: Subject, recording: Recording, tangents: dict[int, Tensor], draft: Draft) -> Fault | None:
+def _in_shadow(
+    subject: Subject, recording: Recording, tangents: dict[int, Tensor], builder: ReportBuilder
+) -> Fault | None:
     tape, duals, refs = _record(subject, recording, tangents)
     offsets = {key: measures.random_signs(t, subject.generator) * measures.rms(t) for key, t in tangents.items()}
 
@@ -163,15 +174,15 @@ def _in_shadow(subject: Subject, recording: Recording, tangents: dict[int, Tenso
         return (faults if any(dual.place is None for dual, _, _ in faults) else []), coarsest
 
     faults, resolution = wrong(0.0)
-    if faults or resolution > ladder.COARSEST:  # at a kink, any one-sided slope is fair
+    if faults or resolution > step_search.COARSEST:  # at a kink, any one-sided slope is fair
         faults, resolution = wrong(_STEP_OFF)
     if not faults:
-        if resolution > ladder.COARSEST:
-            draft.doubt("Finite differences cannot resolve the forward-mode tangents at these inputs. Try others.")
-        draft.compared(max(resolution, CONSTANTS))
+        if resolution > step_search.COARSEST:
+            builder.doubt("Finite differences cannot resolve the forward-mode tangents at these inputs. Try others.")
+        builder.compared(max(resolution, CONSTANTS))
         return None
     dual, got, expected = faults[0]
-    cause = causes.explain(got, expected, [(name, tuple(tensor.shape)) for name, tensor in subject.arguments])
+    cause = patterns.find(got, expected, [(name, tuple(tensor.shape)) for name, tensor in subject.arguments]).describe()
     what = f"that {dual.name}.jvp returns" if dual.place else f"of {dual.name}"
     line = dual.line or (dual.place.line if dual.place else None)
     return lambda names: Finding(
@@ -186,13 +197,13 @@ def _in_shadow(subject: Subject, recording: Recording, tangents: dict[int, Tenso
 
 
 def _against_backward(
-    subject: Subject, recording: Recording, tangents: dict[int, Tensor], draft: Draft
+    subject: Subject, recording: Recording, tangents: dict[int, Tensor], builder: ReportBuilder
 ) -> Fault | None:
     subject.guard.reset()
     with _duals(subject, tangents) as (args, kwargs):
         outputs = dict(float_outputs(subject.call(args, kwargs)))
         results = [forward_ad.unpack_dual(outputs[name]).tangent for name in subject.output_names]
-    pairs = [(seed, t) for seed, t in zip(subject.seeds or (), results, strict=True) if t is not None]
+    pairs = [(seed, t) for seed, t in zip(subject.cotangents or (), results, strict=True) if t is not None]
     got = sum(measures.dot(seed, measures.finite(tangent)) for seed, tangent in pairs)
     moved = [
         (gradient, tangents[id(leaf.tensor)])
@@ -203,7 +214,7 @@ def _against_backward(
     scale = measures.total(measures.norm(gradient) * measures.rms(tangent) for gradient, tangent in moved)
     share = max(HARMLESS, 16 * measures.eps(recording.lowest_dtype))
     if abs(got - expected) <= share * scale:
-        draft.compared(share)
+        builder.compared(share)
         return None
     return lambda names: Finding(
         kind=Kind.WRONG_TANGENT,

@@ -7,20 +7,21 @@ import torch
 from torch import Tensor
 
 from gradproof import _torch
-from gradproof._engine import call, causes, measures
-from gradproof._engine.recording import Recording
-from gradproof._engine.replay import overwrite
-from gradproof._engine.subject import Run, Subject
-from gradproof._engine.tape import Edge, Node, Recall, flatten, node_evidence, substitute
 from gradproof._gradients import diagnose, quadrature
 from gradproof._gradients.quadrature import Kernel, Outcome
 from gradproof._gradients.waivers import at
-from gradproof._report import Draft, Finding, Kind
+from gradproof._numerics import measures, patterns
+from gradproof._report import Finding, Kind, ReportBuilder
+from gradproof._run import user_code
+from gradproof._run.subject import Results, Subject
+from gradproof._shadow.recording import Recording
+from gradproof._shadow.replay import overwrite
+from gradproof._shadow.tape import Edge, Node, Recall, flatten, node_evidence, substitute
 
 _ONE_BY_ONE = 4
 
 
-def check_nodes(subject: Subject, recording: Recording, nodes: list[Node], draft: Draft) -> None:
+def check_nodes(subject: Subject, recording: Recording, nodes: list[Node], builder: ReportBuilder) -> None:
     """Call each kernel again, on the inputs that it had in the run."""
     groups: dict[Any, list[Node]] = {}
     for node in reversed(nodes):
@@ -33,15 +34,15 @@ def check_nodes(subject: Subject, recording: Recording, nodes: list[Node], draft
             kernel, edges = _kernel(subject, node, node.recall)
             eps = max(eps, kernel.eps)
             for number, edge in enumerate(edges):
-                if kernel.inputs[number].numel() and kernel.seeds:
+                if kernel.inputs[number].numel() and kernel.cotangents:
                     outcome = quadrature.examine(kernel, [number], subject.generator)
                     outcomes.append(outcome)
                     wrong += [(node, edge, outcome)] * (outcome.element is not None)
         if wrong:
-            draft.findings.append(_node_finding(subject, recording, wrong))
+            builder.findings.append(_node_finding(subject, recording, wrong))
         elif outcomes:
             node = group[0]
-            _conclude(f"{node.name} {at(node.place)} is opaque ({node.opaque})", outcomes, eps, draft)
+            _conclude(f"{node.name} {at(node.place)} is opaque ({node.opaque})", outcomes, eps, builder)
 
 
 def agrees_at_large(subject: Subject, node: Node, error: float) -> bool:
@@ -56,7 +57,7 @@ def agrees_at_large(subject: Subject, node: Node, error: float) -> bool:
     return all(outcome.element is None and outcome.resolution < error / 10 for outcome in outcomes)
 
 
-def check_whole(subject: Subject, recording: Recording, why: str, draft: Draft) -> None:
+def check_whole(subject: Subject, recording: Recording, why: str, builder: ReportBuilder) -> None:
     """Check the real run from end to end, with differences in its own dtype."""
     kernel = whole(subject, recording)
     numbers = [
@@ -66,14 +67,14 @@ def check_whole(subject: Subject, recording: Recording, why: str, draft: Draft) 
     outcomes = [quadrature.examine(kernel, group, subject.generator) for group in groups]
     wrong = [outcome for outcome in outcomes if outcome.element is not None]
     if not wrong:
-        _conclude(why, outcomes, kernel.eps, draft)
+        _conclude(why, outcomes, kernel.eps, builder)
         return
     names = tuple(recording.leaves[(outcome.element or {})["number"]].name for outcome in wrong)
     cause = _cause(subject, wrong[0])
     write = next(iter(recording.tape.hidden_writes), None)
     nodes = [node for node in recording.tape.nodes if node.opaque and node.recall is None and node.custom]
     place = nodes[-1].place if nodes else write.place if write else None
-    draft.findings.append(
+    builder.findings.append(
         Finding(
             kind=Kind.WRONG_GRADIENT,
             message=f"The gradient of {names[0]} {cause}. {why}, so the run was checked as a whole.",
@@ -90,15 +91,15 @@ def whole(subject: Subject, recording: Recording) -> Kernel:
     """The subject as a kernel, whose inputs are changed in place under the guard."""
     subject.guard.reset()
 
-    def run(values: dict[int, Tensor], seeds: list[Tensor]) -> Run:
+    def run(values: dict[int, Tensor], cotangents: list[Tensor]) -> Results:
         def prepare() -> None:
             for number, value in values.items():
                 overwrite(subject.leaves[number].data, value)
 
-        return subject.seeded(seeds).run(prepare)
+        return subject.seeded(cotangents).run(prepare)
 
     inputs = [leaf.detach().clone() for leaf in subject.leaves]
-    return Kernel(inputs, subject.seeds or [], run, measures.eps(recording.lowest_dtype))
+    return Kernel(inputs, subject.cotangents or [], run, measures.eps(recording.lowest_dtype))
 
 
 def _kernel(subject: Subject, node: Node, again: Recall) -> tuple[Kernel, list[Edge | None]]:
@@ -114,40 +115,40 @@ def _kernel(subject: Subject, node: Node, again: Recall) -> tuple[Kernel, list[E
         args, kwargs = substitute((again.args, again.kwargs), Tensor, lambda t: leaves.get(id(t), t).clone())
         subject.guard.reseed()
         with torch.autocast(*again.autocast) if again.autocast else nullcontext():
-            result = call.forward(again.function, args, kwargs)
+            result = user_code.forward(again.function, args, kwargs)
         return [output for output in flatten(result) if output.requires_grad], list(leaves.values())
 
-    def run(values: dict[int, Tensor], seeds: list[Tensor]) -> Run:
+    def run(values: dict[int, Tensor], cotangents: list[Tensor]) -> Results:
         outputs, leaves = forward(values)
         results = [output.detach().clone() for output in outputs]
-        if [output.shape for output in outputs] != [seed.shape for seed in seeds]:
-            return Run(results, [])
-        return Run(results, call.backward(outputs, [seed.clone() for seed in seeds], leaves))
+        if [output.shape for output in outputs] != [seed.shape for seed in cotangents]:
+            return Results(results, [])
+        return Results(results, user_code.backward(outputs, [seed.clone() for seed in cotangents], leaves))
 
     outputs = [output.detach() for output in forward({})[0]]
-    seeds = []
+    cotangents = []
     for number, output in zip(sorted(node.outputs) + [-1] * len(outputs), outputs, strict=False):
         got = node.grad_outputs[number].native if number in node.grad_outputs else None
         if got is None:  # an output that the run never used may have no backward at all
-            seeds.append(torch.zeros_like(output))
+            cotangents.append(torch.zeros_like(output))
         else:
             seed = (
                 measures.dense(got).to(output.device)
                 if subject.one_row
                 else measures.random_signs(output, subject.generator)
             )
-            seeds.append(torch.where(output.isfinite(), seed, 0).contiguous())
+            cotangents.append(torch.where(output.isfinite(), seed, 0).contiguous())
     dtypes = [tensor.dtype for tensor in inputs + outputs] + ([again.autocast[1]] if again.autocast else [])
-    return Kernel(inputs, seeds, run, max(map(measures.eps, dtypes))), [edges.get(id(tensor)) for tensor in inputs]
+    return Kernel(inputs, cotangents, run, max(map(measures.eps, dtypes))), [edges.get(id(tensor)) for tensor in inputs]
 
 
-def _conclude(why: str, outcomes: list[Outcome], eps: float, draft: Draft) -> None:
+def _conclude(why: str, outcomes: list[Outcome], eps: float, builder: ReportBuilder) -> None:
     coarse, uniform = max(o.resolution for o in outcomes), max(o.uniform for o in outcomes)
     if uniform > (0.05 if eps < 1e-6 else 0.25):
-        draft.doubt(f"{why}, and differences in its own dtype are too noisy to judge it. Try a wider dtype.")
+        builder.doubt(f"{why}, and differences in its own dtype are too noisy to judge it. Try a wider dtype.")
         return
-    draft.compared(max(min(coarse, 1.0), 1e-7))
-    draft.note(
+    builder.compared(max(min(coarse, 1.0), 1e-7))
+    builder.note(
         f"{why}, so it was checked in its own dtype. That sees a wrong scale from {max(uniform, 1e-7):.0e}, and "
         f"any other error from {max(min(coarse, 1.0), 1e-7):.0e} of the whole gradient."
     )
@@ -156,7 +157,9 @@ def _conclude(why: str, outcomes: list[Outcome], eps: float, draft: Draft) -> No
 def _cause(subject: Subject, outcome: Outcome) -> str:
     element = outcome.element or {}
     if outcome.ratio:
-        return causes.factor(outcome.ratio, [(name, tuple(tensor.shape)) for name, tensor in subject.arguments])
+        return patterns.scaled(
+            outcome.ratio, [(name, tuple(tensor.shape)) for name, tensor in subject.arguments]
+        ).describe()
     return "is wrong" if element["got"] else "is zero where the result does change with the input"
 
 

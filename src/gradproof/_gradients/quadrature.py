@@ -14,8 +14,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from gradproof._engine import call, measures
-from gradproof._engine.subject import Run
+from gradproof._numerics import measures
+from gradproof._run import user_code
+from gradproof._run.subject import Results
 
 _BOOLE = (7 / 90, 32 / 90, 12 / 90, 32 / 90, 7 / 90)
 _FOURTH = (1, -4, 6, -4, 1)
@@ -34,8 +35,8 @@ class Kernel:
     """
 
     inputs: list[Tensor]
-    seeds: list[Tensor]
-    run: Callable[[dict[int, Tensor], list[Tensor]], Run]
+    cotangents: list[Tensor]
+    run: Callable[[dict[int, Tensor], list[Tensor]], Results]
     eps: float
 
 
@@ -76,7 +77,7 @@ class Outcome(NamedTuple):
 def examine(kernel: Kernel, numbers: Sequence[int], generator: torch.Generator) -> Outcome:
     """Check the gradient of some inputs together. On a failure, `element` is set, with the input's "number"."""
     values = {n: measures.finite(measures.real(measures.wide(kernel.inputs[n]))) for n in numbers}
-    gradients = kernel.run({}, kernel.seeds).gradients
+    gradients = kernel.run({}, kernel.cotangents).gradients
     slopes = {n: _real(gradients[n], values[n]) for n in numbers}
 
     def moves(step: float, relative: bool, aligned: bool = False) -> dict[int, Tensor]:
@@ -92,7 +93,7 @@ def examine(kernel: Kernel, numbers: Sequence[int], generator: torch.Generator) 
         step = min(kernel.eps**0.2 / 4, 0.125)
         for _ in range(5):
             move = moves(step, relative)
-            segment = measure(kernel, move, kernel.seeds)
+            segment = measure(kernel, move, kernel.cotangents)
             if segment is not None:
                 trials.append((segment, step, relative, move))
                 if segment.resolution < 300 * kernel.eps**0.8 and kernel.eps < 1e-6:
@@ -105,20 +106,20 @@ def examine(kernel: Kernel, numbers: Sequence[int], generator: torch.Generator) 
         return Outcome(math.inf, math.inf)
     best, step, relative, move = min(trials, key=lambda trial: trial[0].threshold / trial[1] / _unit(trial))
 
-    seeds = kernel.seeds
-    smooth = _without_kinks(kernel.seeds, best.bends)
+    cotangents = kernel.cotangents
+    smooth = _without_kinks(kernel.cotangents, best.bends)
     if smooth is not None and (again := measure(kernel, move, smooth)) and again.resolution < best.resolution / 3:
-        best, seeds = again, smooth
+        best, cotangents = again, smooth
     aligned = moves(step, relative, aligned=True)
-    along = measure(kernel, aligned, kernel.seeds, aligned=True)
+    along = measure(kernel, aligned, kernel.cotangents, aligned=True)
 
     # A gap counts only if a shorter segment shows it too: a jump or a sharp bend would not scale with the length.
     unsure = 0
     others = [moves(step, relative) for _ in range(_DIRECTIONS - 1)]
-    segments = [(best, move, seeds, False), (along, aligned, kernel.seeds, True)]
-    segments += [(measure(kernel, other, kernel.seeds), other, kernel.seeds, False) for other in others]
+    segments = [(best, move, cotangents, False), (along, aligned, kernel.cotangents, True)]
+    segments += [(measure(kernel, other, kernel.cotangents), other, kernel.cotangents, False) for other in others]
     # One fourth difference of a few outputs may be near zero by chance, so then all segments measure the noise.
-    few = _are_few(kernel.seeds)
+    few = _are_few(kernel.cotangents)
     noise = statistics.median_high([s.threshold for s, *_ in segments if s is not None]) if few else 0.0
     for segment, direction, weights, lined_up in segments:
         if segment is not None and segment.differs and abs(segment.gap) > noise:
@@ -138,22 +139,26 @@ def examine(kernel: Kernel, numbers: Sequence[int], generator: torch.Generator) 
     return Outcome(3 * best.resolution, min(3 * best.resolution, along.resolution if along else math.inf))
 
 
-def measure(kernel: Kernel, moves: dict[int, Tensor], seeds: list[Tensor], aligned: bool = False) -> Segment | None:
+def measure(
+    kernel: Kernel, moves: dict[int, Tensor], cotangents: list[Tensor], aligned: bool = False
+) -> Segment | None:
     """Integrate along one segment. None if it leaves the kernel's domain."""
     grids = {n: _grid(kernel.inputs[n], move) for n, move in moves.items()}
     change, integral, bend_of_sum = 0.0, 0.0, 0.0
-    bends: list[Any] = [0.0] * len(seeds)
+    bends: list[Any] = [0.0] * len(cotangents)
     slope_bends: dict[int, Any] = dict.fromkeys(moves, 0.0)
     sizes, level = [], 0.0
-    few, seen = _are_few(seeds), []
+    few, seen = _are_few(cotangents), []
     for k, weight, fourth in zip(range(-2, 3), _BOOLE, _FOURTH, strict=True):
         try:
-            run = kernel.run({n: _like(centre + k * d, kernel.inputs[n]) for n, (centre, d) in grids.items()}, seeds)
-        except call.SubjectError:
+            run = kernel.run(
+                {n: _like(centre + k * d, kernel.inputs[n]) for n, (centre, d) in grids.items()}, cotangents
+            )
+        except user_code.SubjectError:
             return None
-        if [output.shape for output in run.outputs] != [seed.shape for seed in seeds]:
+        if [output.shape for output in run.outputs] != [seed.shape for seed in cotangents]:
             return None
-        for i, (output, seed) in enumerate(zip(run.outputs, map(measures.wide, seeds), strict=True)):
+        for i, (output, seed) in enumerate(zip(run.outputs, map(measures.wide, cotangents), strict=True)):
             weighted = torch.where(seed != 0, (measures.wide(output) * seed.conj()).real, 0)
             bends[i] = bends[i] + fourth * weighted
             seen += measures.real(measures.wide(output)[seed != 0]).reshape(-1).tolist() if few else []
@@ -167,7 +172,7 @@ def measure(kernel: Kernel, moves: dict[int, Tensor], seeds: list[Tensor], align
             sizes += [4 * measures.norm(slope)] * (k == 0)
     noise = measures.total([0.2 * measures.total(map(measures.norm, bends)), 0.25 * kernel.eps * level])
     noise = measures.total([noise, 0.25 * measures.total(map(measures.norm, slope_bends.values()))])
-    noise = max(noise, 0.3 * _grain(kernel, seen) * measures.total(map(measures.norm, seeds)))
+    noise = max(noise, 0.3 * _grain(kernel, seen) * measures.total(map(measures.norm, cotangents)))
     scale = abs(integral) if aligned else measures.total(sizes)
     threshold = _SIGMAS * noise + 0.3 * abs(bend_of_sum) + max(kernel.eps / 2, 1e-6) * max(scale, abs(change))
     if not math.isfinite(change + integral + threshold):
@@ -175,8 +180,8 @@ def measure(kernel: Kernel, moves: dict[int, Tensor], seeds: list[Tensor], align
     return Segment(change, integral, threshold, scale, bends)
 
 
-def _are_few(seeds: list[Tensor]) -> bool:
-    return sum(int(seed.count_nonzero()) for seed in seeds) < _FEW
+def _are_few(cotangents: list[Tensor]) -> bool:
+    return sum(int(seed.count_nonzero()) for seed in cotangents) < _FEW
 
 
 def _grain(kernel: Kernel, values: list[float]) -> float:
@@ -219,22 +224,22 @@ def _real(gradient: Tensor | None, like: Tensor) -> Tensor:
     return torch.zeros_like(like) if gradient is None else measures.real(measures.wide(gradient))
 
 
-def _without_kinks(seeds: list[Tensor], bends: list[Tensor]) -> list[Tensor] | None:
+def _without_kinks(cotangents: list[Tensor], bends: list[Tensor]) -> list[Tensor] | None:
     """The seeds without the few outputs that cross a kink, if such outputs make most of the noise."""
     masks = [bend.abs() <= 0.1 * measures.rms(bend) for bend in bends]
     kept, total = sum(int(mask.sum()) for mask in masks), sum(mask.numel() for mask in masks)
     return (
-        [seed * mask.to(seed.device) for seed, mask in zip(seeds, masks, strict=True)]
+        [seed * mask.to(seed.device) for seed, mask in zip(cotangents, masks, strict=True)]
         if 0.7 * total < kept < total
         else None
     )
 
 
-def _worst_element(kernel: Kernel, moves: dict[int, Tensor], seeds: list[Tensor], gap: float) -> dict[str, Any]:
+def _worst_element(kernel: Kernel, moves: dict[int, Tensor], cotangents: list[Tensor], gap: float) -> dict[str, Any]:
     """Halve the segment's support down to one element."""
 
     def gap_of(part: dict[int, Tensor]) -> float:
-        segment = measure(kernel, part, seeds)
+        segment = measure(kernel, part, cotangents)
         return 0.0 if segment is None else segment.gap
 
     gaps = {n: gap_of({n: move}) for n, move in moves.items()} if len(moves) > 1 else dict.fromkeys(moves, gap)
@@ -253,6 +258,6 @@ def _worst_element(kernel: Kernel, moves: dict[int, Tensor], seeds: list[Tensor]
         low, high, inside = (low, middle, left) if abs(left) >= abs(inside - left) else (middle, high, inside - left)
     like = kernel.inputs[number]
     length = 4 * float(_grid(like, only(low, high)[number])[1].reshape(-1)[low])
-    got = float(_real(kernel.run({}, seeds).gradients[number], move).reshape(-1)[low])
+    got = float(_real(kernel.run({}, cotangents).gradients[number], move).reshape(-1)[low])
     index = measures.unravel(low, move.shape)[: like.ndim]
     return {"number": number, "index": list(index), "got": got, "expected": got + (inside / length if length else 0.0)}

@@ -15,12 +15,12 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from gradproof._engine import measures
-from gradproof._engine.adjoint import Adjoint
-from gradproof._engine.extents import Extent, overlapping
-from gradproof._engine.recording import Recording
-from gradproof._engine.replay import Holds, Replay, Shift, Watch, overwrite, store
-from gradproof._engine.tape import Buffer, Cut, Load, Mark, Node, Op
+from gradproof._numerics import measures
+from gradproof._run.extents import Extent, overlapping
+from gradproof._shadow.adjoint import Adjoint
+from gradproof._shadow.recording import Recording
+from gradproof._shadow.replay import Holds, Replay, Shift, Watch, overwrite, store
+from gradproof._shadow.tape import Buffer, Load, Mark, Node, Op, StopGradient
 
 EPS = 2.0**-52
 _LARGE = 2**21
@@ -97,7 +97,9 @@ class Reading(NamedTuple):
 class Shadow:
     """A recording, with the nodes and cuts that the check accepts as they are."""
 
-    def __init__(self, recording: Recording, excised: Iterable[Node], cuts: Iterable[Cut], terms: Iterable[Term] = ()):
+    def __init__(
+        self, recording: Recording, excised: Iterable[Node], cuts: Iterable[StopGradient], terms: Iterable[Term] = ()
+    ):
         self.recording, self.tape = recording, recording.tape
         self.excised, self.cuts, self.waived = list(excised), list(cuts), list(terms)
         self.sources = [Source(leaf.name, leaf.node, leaf.value, leaf.gradient) for leaf in recording.leaves]
@@ -106,7 +108,7 @@ class Shadow:
             self._excise(node)
         self.injected = [source for source in self.sources if not source.node.leaf]
 
-    def holding(self, cuts: Iterable[Cut]) -> "Shadow":
+    def holding(self, cuts: Iterable[StopGradient]) -> "Shadow":
         """The same, with other cuts held."""
         other = Shadow(self.recording, self.excised, cuts, self.waived)
         other.sources, other.injected = self.sources, self.injected
@@ -187,9 +189,9 @@ class Shadow:
         forward = range(self.tape.forward_end)
         adjoint = self.replay(point, {}, 0.0, defaultdict(list), partial(Adjoint, spans=[forward]))
         adjoint.run(forward.stop)
-        seeds = [(term.value, point.tensors[term.gradient] * term.sign) for term in self.terms]
+        cotangents = [(term.value, point.tensors[term.gradient] * term.sign) for term in self.terms]
         leaves = {source.value: source.value.ref for source in self.sources if source.node.leaf}
-        found = adjoint.sweep(forward, seeds, [source.value for source in self.injected], leaves)
+        found = adjoint.sweep(forward, cotangents, [source.value for source in self.injected], leaves)
         return {source: found[source.value] for source in self.alone()}
 
     def alone(self) -> list[Source]:

@@ -4,18 +4,20 @@ from dataclasses import replace
 
 import torch
 
-from gradproof._engine import call, finite, measures, memory
-from gradproof._engine.options import Options
-from gradproof._engine.recording import Recording, record, wider_options
-from gradproof._engine.subject import Run, Subject, UnsteadyError
-from gradproof._engine.tape import Mark
-from gradproof._engine.twin import NoTwinError
-from gradproof._gradients import accuracy, escapes, formula, habits, opaque, unchecked
-from gradproof._gradients.flux import Suspect
+from gradproof._gradients import accuracy, backward_contract, escapes, formula, opaque, unchecked
+from gradproof._gradients.localize import Suspect
 from gradproof._gradients.waivers import Waivers
+from gradproof._numerics import measures
 from gradproof._overrides import announce
-from gradproof._report import Draft, GradproofError
-from gradproof._views.terminal import listing
+from gradproof._report import GradproofError, ReportBuilder
+from gradproof._report.words import listing
+from gradproof._run import memory, user_code
+from gradproof._run.subject import Results, Subject, UnsteadyError
+from gradproof._shadow import finite
+from gradproof._shadow.float64_ops import NoFloat64Error
+from gradproof._shadow.options import Options
+from gradproof._shadow.recording import Recording, record, wider_options
+from gradproof._shadow.tape import Mark
 
 _SEED_SCALE = 2.0**-8
 
@@ -24,21 +26,21 @@ class NothingToCheckError(GradproofError):
     """No tensor requires a gradient, or no output depends on one."""
 
 
-def run(subject: Subject, allow: tuple[str, ...], draft: Draft) -> Recording | None:
+def run(subject: Subject, allow: tuple[str, ...], builder: ReportBuilder) -> Recording | None:
     """Check a subject. Returns its recording, unless the check stopped early."""
     try:
         announce("recording a forward and backward")
         recording = _first_recording(subject)
         announce("running the real thing")
         real = subject.run()
-        checked = _finite(subject, recording, real, draft)
+        checked = _finite(subject, recording, real, builder)
         if checked is None:
             return None
         recording, real = checked
         _require_steady(subject, recording, real)
-        return _judge(subject, recording, real, allow, draft)
+        return _judge(subject, recording, real, allow, builder)
     except UnsteadyError as error:
-        draft.doubt(
+        builder.doubt(
             f"The function does not repeat itself under a fixed seed: {error}. Draw random numbers from torch's, "
             "NumPy's or Python's global generator, and keep state in tensors or module attributes."
         )
@@ -48,7 +50,7 @@ def run(subject: Subject, allow: tuple[str, ...], draft: Draft) -> Recording | N
 def _first_recording(subject: Subject) -> Recording:
     try:
         recording = record(subject, Options())
-    except call.SubjectError as error:
+    except user_code.SubjectError as error:
         if "leaf Variable that requires grad" not in str(error) or subject.copy_arguments:
             raise
         subject.copy_arguments = True  # it works in place on an argument
@@ -70,32 +72,36 @@ def _first_recording(subject: Subject) -> Recording:
     return recording
 
 
-def _finite(subject: Subject, recording: Recording, real: Run, draft: Draft) -> tuple[Recording, Run] | None:
+def _finite(
+    subject: Subject, recording: Recording, real: Results, builder: ReportBuilder
+) -> tuple[Recording, Results] | None:
     """Report NaN and infinity. Otherwise return runs that have none."""
     if finite.bad_outputs(real):
-        draft.findings.append(finite.output_finding(subject, record(subject, Options(trace=True)), real))
+        builder.findings.append(finite.output_finding(subject, record(subject, Options(trace=True)), real))
         return None
     if finite.bad_outputs(recording.native):  # the forward reads unwritten memory, if only to multiply it by 0
         recording = record(subject, Options(poison=False))
     if finite.bad_gradients(real) and recording.lowest_dtype == torch.float16 and subject.loss is None:
         # A random gradient of size 1 at every output is far larger than a real one, and may overflow by itself.
-        seeds = subject.seeds
-        subject.seeds = [seed * _SEED_SCALE for seed in seeds or ()]
+        cotangents = subject.cotangents
+        subject.cotangents = [seed * _SEED_SCALE for seed in cotangents or ()]
         smaller = subject.run()
-        if finite.bad_gradients(smaller) or _overflows_needlessly(subject.seeded(seeds or []), recording, smaller):
-            subject.seeds = seeds
+        if finite.bad_gradients(smaller) or _overflows_needlessly(subject.seeded(cotangents or []), recording, smaller):
+            subject.cotangents = cotangents
         else:
-            draft.note(f"float16 overflows for incoming gradients of size 1, so they were scaled by {_SEED_SCALE:.1g}.")
+            builder.note(
+                f"float16 overflows for incoming gradients of size 1, so they were scaled by {_SEED_SCALE:.1g}."
+            )
             recording, real = record(subject, recording.options), smaller
     if finite.bad_gradients(real) or finite.bad_gradients(recording.native):
-        draft.findings += finite.gradient_findings(record(subject, replace(recording.options, trace=True)), real)
+        builder.findings += finite.gradient_findings(record(subject, replace(recording.options, trace=True)), real)
         return None
     if not all(map(measures.all_finite, real.outputs)):
-        draft.note("Some outputs are -inf, as masked scores are; no gradient was sent through those elements.")
+        builder.note("Some outputs are -inf, as masked scores are; no gradient was sent through those elements.")
     return recording, real
 
 
-def _overflows_needlessly(subject: Subject, recording: Recording, smaller: Run) -> bool:
+def _overflows_needlessly(subject: Subject, recording: Recording, smaller: Results) -> bool:
     """Whether a custom backward overflows on the way to gradients that float16 could hold."""
     largest = max(measures.peak(measures.dense(grad)) for grad in smaller.gradients if grad is not None)
     if largest / _SEED_SCALE > torch.finfo(torch.float16).max:
@@ -107,7 +113,7 @@ def _overflows_needlessly(subject: Subject, recording: Recording, smaller: Run) 
     return any(not isinstance(entry, Mark) and entry.node is not None and entry.node.custom for entry in born)
 
 
-def _apart(a: Run, b: Run, recording: Recording) -> float:
+def _apart(a: Results, b: Results, recording: Recording) -> float:
     """How far the outputs of two runs differ, in units of what rounding allows."""
     size = measures.total(measures.norm(measures.finite(output)) for output in a.outputs)
     distance = measures.total(map(measures.distance, a.outputs, b.outputs))
@@ -115,15 +121,17 @@ def _apart(a: Run, b: Run, recording: Recording) -> float:
     return distance / allowed if allowed else float(distance > 0) * 2
 
 
-def _require_steady(subject: Subject, recording: Recording, real: Run) -> None:
+def _require_steady(subject: Subject, recording: Recording, real: Results) -> None:
     if _apart(real, recording.native, recording) > 1 and _apart(real, subject.run(), recording) > 1:
         raise UnsteadyError("two runs give different outputs")
 
 
-def _judge(subject: Subject, recording: Recording, real: Run, allow: tuple[str, ...], draft: Draft) -> Recording:
-    before = len(draft.findings)
+def _judge(
+    subject: Subject, recording: Recording, real: Results, allow: tuple[str, ...], builder: ReportBuilder
+) -> Recording:
+    before = len(builder.findings)
     announce("trying other gradient layouts")
-    faulty = habits.check(subject, recording, draft)
+    faulty = backward_contract.check(subject, recording, builder)
     if faulty:
         recording = record(subject, replace(recording.options, protect=True))
     spoils_others = any(what in ("its input", "its output") for what in faulty.values())
@@ -136,40 +144,40 @@ def _judge(subject: Subject, recording: Recording, real: Run, allow: tuple[str, 
         _require_room(recording)
         waivers = Waivers(allow, subject.sites, recording.tape)
         try:
-            checked = formula.check(subject, recording, waivers, draft, explained)
+            checked = formula.check(subject, recording, waivers, builder, explained)
             break
-        except NoTwinError as error:
+        except NoFloat64Error as error:
             recording = record(subject, wider_options(recording.options, error))
-    waivers.describe(draft)
-    escapes.check(subject, recording, waivers, draft)
+    waivers.describe(builder)
+    escapes.check(subject, recording, waivers, builder)
 
     tape = recording.tape
     ran = [node for node in tape.nodes if node.grad_outputs and node not in waivers.nodes and node not in waivers.stock]
     kernels = [node for node in ran if node.opaque]
     if kernels:
         announce("checking opaque kernels in their own dtype")
-        opaque.check_nodes(subject, recording, [node for node in kernels if node.recall is not None], draft)
+        opaque.check_nodes(subject, recording, [node for node in kernels if node.recall is not None], builder)
     announce("measuring the rounding of the real run")
     visible = [node for node in ran if node.custom and node.forward and not node.opaque and node not in checked.blamed]
-    accuracy.check_custom_nodes(recording, visible, subject.seed, draft)
-    if len(draft.findings) == before:
-        habits.check_shortcuts(subject, recording, visible + kernels, draft)
-    if len(draft.findings) > before:
+    accuracy.check_custom_nodes(recording, visible, subject.seed, builder)
+    if len(builder.findings) == before:
+        backward_contract.check_shortcuts(subject, recording, visible + kernels, builder)
+    if len(builder.findings) > before:
         return recording
 
     unseen = _why_unseen(subject, recording, real)
     if unseen and (waivers.nodes or waivers.cuts or waivers.stock or waivers.documented):
-        draft.doubt(f"{unseen}, and a check of the whole run cannot leave its surrogates out. Check the parts alone.")
+        builder.doubt(f"{unseen}, and a check of the whole run cannot leave its surrogates out. Check the parts alone.")
     elif unseen:
         announce("checking the whole run in its own dtype")
-        opaque.check_whole(subject, recording, unseen, draft)
+        opaque.check_whole(subject, recording, unseen, builder)
     else:
-        accuracy.check_whole(recording, checked.point, real, subject.seed, draft)
-    unchecked.note(subject, recording, draft)
+        accuracy.check_whole(recording, checked.point, real, subject.seed, builder)
+    unchecked.note(subject, recording, builder)
     return recording
 
 
-def _why_unseen(subject: Subject, recording: Recording, real: Run) -> str | None:
+def _why_unseen(subject: Subject, recording: Recording, real: Results) -> str | None:
     """Why the shadow and the kernels' own checks do not cover the real run, if they do not."""
     tape = recording.tape
     if _apart(real, recording.native, recording) > 10:

@@ -6,12 +6,12 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
-from gradproof._engine import measures
-from gradproof._engine.twin import NoTwinError
-from gradproof._gradients import directions, ladder
-from gradproof._gradients.ladder import Probe, climb
+from gradproof._gradients import directions, step_search
 from gradproof._gradients.shadow import Direction, Point, Shadow, Source
-from gradproof._views.terminal import listing
+from gradproof._gradients.step_search import Probe, climb
+from gradproof._numerics import measures
+from gradproof._report.words import listing
+from gradproof._shadow.float64_ops import NoFloat64Error
 
 CONSTANTS = 2e-6
 """A backward may be off by this much in every element: its constants are often written to 7 digits."""
@@ -56,7 +56,7 @@ def reference(shadow: Shadow, point: Point) -> dict[Source, Tensor]:
     """The second opinion on each gradient, where there is one."""
     try:
         found = shadow.reference(point)
-    except NoTwinError:
+    except NoFloat64Error:
         return {}
     return {source: gradient for source, gradient in found.items() if measures.all_finite(gradient)}
 
@@ -87,7 +87,7 @@ def _at_random(shadow: Shadow, point: Point, generator: torch.Generator) -> Verd
     at_edge = probe.outcome == "undefined"
     if at_edge:
         probe = climb(shadow, point, directions.relative(shadow, point, generator))
-    sharp = probe.outcome == "agrees" and not (probe.kinked and probe.resolution > ladder.SHARP)
+    sharp = probe.outcome == "agrees" and not (probe.kinked and probe.resolution > step_search.SHARP)
     if sharp or probe.outcome == "zero":
         return Verdict(probe, probe.resolution, [_AT_EDGE] * at_edge)
 
@@ -167,7 +167,7 @@ def _quiet_tensors(shadow: Shadow, verdict: Verdict, generator: torch.Generator)
     quiet = [
         source
         for source, (_, factor) in probe.direction.items()
-        if negligible < factor * point.norms[source] < probe.threshold() / ladder.COARSEST / 10
+        if negligible < factor * point.norms[source] < probe.threshold() / step_search.COARSEST / 10
     ]
     if not quiet or len(quiet) == len(probe.direction):
         return verdict

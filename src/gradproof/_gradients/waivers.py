@@ -3,10 +3,10 @@
 from fnmatch import fnmatchcase
 
 from gradproof import _torch
-from gradproof._engine.sites import Sites
-from gradproof._engine.tape import Node, Place, Tape
-from gradproof._report import Draft
-from gradproof._views.terminal import listing
+from gradproof._report import ReportBuilder
+from gradproof._report.words import listing
+from gradproof._run.sites import Sites
+from gradproof._shadow.tape import Node, Place, Tape
 
 
 class Waivers:
@@ -38,12 +38,12 @@ class Waivers:
         """Whether a hook on this tensor is accepted: a glob names the tensor, or the module that owns it."""
         return any(self._sites.matches(site, self._globs) for site in (name, name.rpartition(".")[0]))
 
-    def describe(self, draft: Draft) -> None:
+    def describe(self, builder: ReportBuilder) -> None:
         """Say what was accepted."""
         accepted = [f"{node.name} {at(node.place)}" for node in self.nodes]
         accepted += [f"{cut.how} {at(cut.place)}" for cut in self.cuts if cut not in self.documented]
         if accepted:
-            draft.accept(listing(list(dict.fromkeys(accepted))))
+            builder.accept(listing(list(dict.fromkeys(accepted))))
         features: dict[str, list[str]] = {}
         for cut in self.documented:
             if cut.documented:
@@ -52,7 +52,7 @@ class Waivers:
             features.setdefault(node.opaque or "fake quantization", []).append(node.place.site)
         for feature, sites in features.items():
             named = listing([site for site in dict.fromkeys(sites) if site])
-            draft.note(
+            builder.note(
                 f"torch departs from the exact derivative on purpose for {feature}{f' in {named}' if named else ''}. "
                 "The rest was checked with that in mind."
             )

@@ -2,6 +2,6 @@
 
 from gradproof._report.errors import GradproofError, closest
 from gradproof._report.kinds import Kind
-from gradproof._report.report import Draft, Finding, Report
+from gradproof._report.report import Finding, Report, ReportBuilder
 
-__all__ = ["Draft", "Finding", "GradproofError", "Kind", "Report", "closest"]
+__all__ = ["Finding", "GradproofError", "Kind", "Report", "ReportBuilder", "closest"]

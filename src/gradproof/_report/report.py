@@ -155,7 +155,7 @@ def _plain(value: Any) -> Any:
 
 
 @dataclass
-class Draft:
+class ReportBuilder:
     """A report in the making. Without a recorded comparison it cannot become a pass."""
 
     findings: list[Finding] = field(default_factory=list)
@@ -192,7 +192,7 @@ class Draft:
         """Record a comparison that held, and how fine it was."""
         self.resolutions.append(resolution)
 
-    def absorb(self, other: "Draft") -> None:
+    def absorb(self, other: "ReportBuilder") -> None:
         """Take over all that another draft holds."""
         self.findings += other.findings
         self.resolutions += other.resolutions

@@ -8,13 +8,13 @@ from torch import nn
 from torch.optim import Optimizer
 
 from gradproof import _torch
-from gradproof._engine import arguments
-from gradproof._report import Draft, GradproofError, Report
+from gradproof._report import GradproofError, Report, ReportBuilder
+from gradproof._report.words import listing
+from gradproof._run import arguments
 from gradproof._ties import checkpoints, expectation, optimizers, saved, shares
 from gradproof._ties.owners import Ties
 from gradproof._ties.registry import Registry, how, names
 from gradproof._ties.rules import Rules, resolve
-from gradproof._views.terminal import listing
 
 
 def check_ties(
@@ -56,50 +56,50 @@ def check_ties(
     if loss is not None and inputs is None:
         raise GradproofError("loss= is for the shares of the gradient, which need inputs. Give args= too.")
     given, table = arguments.optimizers(optimizer), None if checkpoint is None else saved.read(checkpoint)
-    draft, against = _audit(registry, given, expected, partial_is_fine=False)
+    builder, against = _audit(registry, given, expected, partial_is_fine=False)
     if table is not None:
-        checkpoints.judge(registry, table, draft)
+        checkpoints.judge(registry, table, builder)
         against.append("the checkpoint")
     if rules is not None:
         resolved = resolve(registry, rules)
-        draft.findings += resolved.conflicts
-        draft.notes += resolved.notes
+        builder.findings += resolved.conflicts
+        builder.notes += resolved.notes
         against.append("the rules")
-    if draft.ties:
-        draft.notes.insert(0, f"Tied: {listing([' = '.join(row['names'][:6]) for row in draft.ties])}.")
-    if inputs is not None and draft.ties and _torch.is_sharded(model):
-        draft.note(
+    if builder.ties:
+        builder.notes.insert(0, f"Tied: {listing([' = '.join(row['names'][:6]) for row in builder.ties])}.")
+    if inputs is not None and builder.ties and _torch.is_sharded(model):
+        builder.note(
             "The shares of the gradient were not measured, since the model is sharded. Measure them before that."
         )
-    elif inputs is not None and draft.ties:
-        with _torch.inconclusive_if_blind(draft):
-            shares.measure(registry, inputs, loss, arguments.seed(seed), draft)
-    count = len(draft.ties)
+    elif inputs is not None and builder.ties:
+        with _torch.inconclusive_if_blind(builder):
+            shares.measure(registry, inputs, loss, arguments.seed(seed), builder)
+    count = len(builder.ties)
     claim = f"The model has {count or 'no'} tied weight{'s' * (count != 1)} and no half tie"
     claim += (
         f", and agrees with {' and '.join(filter(None, [', '.join(against[:-1]), against[-1]]))}" if against else ""
     )
     if "the expected ties" not in against:
-        draft.note("Without expected=, a tie that was lost or never wanted cannot be told.")
-    return draft.finish(f"ties of {arguments.title(model)}", claim)
+        builder.note("Without expected=, a tie that was lost or never wanted cannot be told.")
+    return builder.finish(f"ties of {arguments.title(model)}", claim)
 
 
-def audit(model: nn.Module, given: Sequence[Optimizer]) -> Draft:
+def audit(model: nn.Module, given: Sequence[Optimizer]) -> ReportBuilder:
     """The part of `check` that is about ties."""
     return _audit(Registry(model), given, None, partial_is_fine=True)[0]
 
 
 def _audit(
     registry: Registry, given: Sequence[Optimizer], expected: Any, partial_is_fine: bool
-) -> tuple[Draft, list[str]]:
-    draft = Draft()
-    wanted = expectation.read(expected, registry, draft)
-    expectation.judge(registry, wanted, draft)
+) -> tuple[ReportBuilder, list[str]]:
+    builder = ReportBuilder()
+    wanted = expectation.read(expected, registry, builder)
+    expectation.judge(registry, wanted, builder)
     if given:
-        optimizers.judge(registry, given, partial_is_fine, draft)
-    draft.ties = [{"names": list(names(group)), "how": how(group)} for group in registry.groups if len(group) > 1]
+        optimizers.judge(registry, given, partial_is_fine, builder)
+    builder.ties = [{"names": list(names(group)), "how": how(group)} for group in registry.groups if len(group) > 1]
     if registry.slots:
-        draft.compared(0.0)
+        builder.compared(0.0)
     else:
-        draft.notes += ["The model has no parameters or buffers."] * (not partial_is_fine)
-    return draft, ["the expected ties"] * bool(wanted.scopes) + ["the optimizer"] * bool(given)
+        builder.notes += ["The model has no parameters or buffers."] * (not partial_is_fine)
+    return builder, ["the expected ties"] * bool(wanted.scopes) + ["the optimizer"] * bool(given)

@@ -6,23 +6,24 @@ import torch
 from torch import Tensor
 
 from gradproof import _torch
-from gradproof._engine import extents, replay
-from gradproof._report import Draft, Finding, GradproofError, Kind
+from gradproof._report import Finding, GradproofError, Kind, ReportBuilder
+from gradproof._report.words import listing
+from gradproof._run import extents
+from gradproof._shadow import replay
 from gradproof._ties import values
 from gradproof._ties.registry import Registry, Slot, how, names
 from gradproof._ties.saved import Table
-from gradproof._views.terminal import listing
 
 
-def judge(registry: Registry, table: Table, draft: Draft) -> None:
+def judge(registry: Registry, table: Table, builder: ReportBuilder) -> None:
     """Only the values of tied names are read."""
-    keys = _keys(registry, table, draft)
+    keys = _keys(registry, table, builder)
     gaps = []
     for group in registry.groups:
         saved = [slot for slot in group if slot in keys]
         tensors = [table[keys[slot]]() for slot in saved] if len(saved) > 1 else []
         if any(_torch.local(tensor).is_meta for tensor in tensors):
-            draft.doubt(
+            builder.doubt(
                 "The checkpoint's tied weights are on the meta device, so their values cannot be compared. Give "
                 "the saved file."
             )
@@ -31,7 +32,7 @@ def judge(registry: Registry, table: Table, draft: Draft) -> None:
                 f"The checkpoint has two values for one weight: {saved[0].name} and {conflict[0].name} {conflict[1]}. "
                 "Loading keeps whichever comes last. Untie them in the model, or choose one."
             )
-            draft.findings.append(
+            builder.findings.append(
                 Finding(
                     kind=Kind.CHECKPOINT_CONFLICT,
                     message=message,
@@ -41,7 +42,7 @@ def judge(registry: Registry, table: Table, draft: Draft) -> None:
                 )
             )
         elif tensors and not _comparable(saved, tensors):
-            draft.doubt(
+            builder.doubt(
                 f"The checkpoint's values for {listing(names(saved))} cannot be compared, since this rank lacks "
                 "matching shards of them. Check the whole checkpoint against the model before it is sharded."
             )
@@ -54,7 +55,7 @@ def judge(registry: Registry, table: Table, draft: Draft) -> None:
     adapter = any(s.is_parameter for s in keys) and all(s.tensor.requires_grad for s in keys if s.is_parameter)
     faulty = [slot for slot in gaps if slot.is_parameter and (slot.tensor.requires_grad or not adapter)]
     if len(faulty) < len(gaps):
-        draft.note(f"Not in the checkpoint, and not trained: {listing(names([s for s in gaps if s not in faulty]))}.")
+        builder.note(f"Not in the checkpoint, and not trained: {listing(names([s for s in gaps if s not in faulty]))}.")
     if faulty:
         twin = _twin(faulty[0], keys)
         cause = f" It may come from a model that ties it to {twin.name}: tie them before loading." if twin else ""
@@ -62,14 +63,14 @@ def judge(registry: Registry, table: Table, draft: Draft) -> None:
             f"The checkpoint leaves out {faulty[0].name}, and the model ties it to nothing that is there, so a "
             f"lenient load leaves it as it is.{cause}"
         )
-        draft.findings.append(
+        builder.findings.append(
             Finding(
                 kind=Kind.CHECKPOINT_GAP, message=message, site=faulty[0].site, names=names(faulty), phase="forward"
             )
         )
 
 
-def _keys(registry: Registry, table: Table, draft: Draft) -> dict[Slot, str]:
+def _keys(registry: Registry, table: Table, builder: ReportBuilder) -> dict[Slot, str]:
     """The checkpoint's name for each slot. Either side may have a prefix, from a wrapper or a head."""
     plain = {".".join(p for p in key.split(".") if p not in _torch.WRAPPER_NAMES): key for key in table}
 
@@ -87,7 +88,7 @@ def _keys(registry: Registry, table: Table, draft: Draft) -> dict[Slot, str]:
             f"{next(iter(registry.slots), 'nothing')!r:.80}. Give this model's own state dict."
         )
     if ours or theirs:
-        draft.note(
+        builder.note(
             f"The {'model' if ours else 'checkpoint'}'s names have the prefix {ours or theirs!r}, which a "
             "plain load_state_dict does not remove."
         )

@@ -7,13 +7,13 @@ from typing import Any
 
 from torch import nn
 
-from gradproof._bridges import hf_facts
-from gradproof._engine import extents
-from gradproof._report import Draft, Finding, GradproofError, Kind
+from gradproof._report import Finding, GradproofError, Kind, ReportBuilder
+from gradproof._report.words import listing
+from gradproof._run import extents
+from gradproof._sources import hf_facts
 from gradproof._ties import values
 from gradproof._ties.owners import Ties, find_ties
 from gradproof._ties.registry import Registry, Slot, how, names, objects
-from gradproof._views.terminal import listing
 
 _FORMS = "expected= takes a Ties, a model, or lists of names such as [['embed.weight', 'head.weight']]"
 
@@ -33,7 +33,7 @@ class Expectation:
     buffers: bool = False
 
 
-def read(expected: Any, registry: Registry, draft: Draft) -> Expectation:
+def read(expected: Any, registry: Registry, builder: ReportBuilder) -> Expectation:
     """What the user gave, or else what the Hugging Face models inside the model declare."""
     if expected is None:
         return _declared(registry)
@@ -44,7 +44,9 @@ def read(expected: Any, registry: Registry, draft: Draft) -> Expectation:
         gone = [name for group in groups for name in group if registry.behind(name) is None]
         if gone:
             whole = len(gone) == sum(map(len, groups))
-            (draft.doubt if whole else draft.note)(f"The model has no {listing(gone)}, so those ties were not checked.")
+            (builder.doubt if whole else builder.note)(
+                f"The model has no {listing(gone)}, so those ties were not checked."
+            )
         return Expectation([[name for name in group if name not in gone] for group in groups], [], [""], buffers=True)
     if isinstance(expected, str | Mapping) or not isinstance(expected, Iterable):
         raise GradproofError(f"{_FORMS}, not {expected!r:.60}.")
@@ -53,7 +55,7 @@ def read(expected: Any, registry: Registry, draft: Draft) -> Expectation:
     return Expectation([each for group in given for each in _expanded(group, registry)], [], [""])
 
 
-def judge(registry: Registry, expectation: Expectation, draft: Draft) -> None:
+def judge(registry: Registry, expectation: Expectation, builder: ReportBuilder) -> None:
     """Ties that are lost, that are only half there, and that nobody wanted."""
     required = extents.joined([name for group in expectation.required for name in group], expectation.required)
     explained: set[Slot] = set()
@@ -65,11 +67,11 @@ def judge(registry: Registry, expectation: Expectation, draft: Draft) -> None:
                 found.append(_half(parameters, names(parameters)))
                 explained.update(group)
             else:
-                draft.note(
+                builder.note(
                     f"{listing(names(parameters))} are two Parameters on one memory, which matters once they train."
                 )
     found += _unwanted(registry, expectation, explained)
-    draft.findings += _merged(found)
+    builder.findings += _merged(found)
 
 
 def _declared(registry: Registry) -> Expectation:

@@ -6,12 +6,12 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from gradproof._report import Draft, Finding, Kind
+from gradproof._report import Finding, Kind, ReportBuilder
+from gradproof._report.words import listing
 from gradproof._ties.registry import Registry, Slot, names, objects
-from gradproof._views.terminal import listing
 
 
-def judge(registry: Registry, optimizers: Sequence[Optimizer], partial_is_fine: bool, draft: Draft) -> None:
+def judge(registry: Registry, optimizers: Sequence[Optimizer], partial_is_fine: bool, builder: ReportBuilder) -> None:
     """With `partial_is_fine`, an untied weight that no optimizer holds is a note, unless it was replaced."""
     places: dict[int, list[str]] = {}
     held: list[Tensor] = []
@@ -23,10 +23,10 @@ def judge(registry: Registry, optimizers: Sequence[Optimizer], partial_is_fine: 
                     f"group {index}" + f" of optimizer {number}" * (len(optimizers) > 1)
                 )
     weights = [registry.slots_of(t) for t in objects([slot for slot in registry.slots.values() if slot.is_parameter])]
-    _twice([slots for slots in weights if slots[0].tensor.requires_grad], places, draft)
+    _twice([slots for slots in weights if slots[0].tensor.requires_grad], places, builder)
     left_out = [slots for slots in weights if id(slots[0].tensor) not in places]
     strangers = [tensor for tensor in held if not registry.slots_of(tensor)]
-    _never([slots for slots in left_out if slots[0].tensor.requires_grad], strangers, partial_is_fine, draft)
+    _never([slots for slots in left_out if slots[0].tensor.requires_grad], strangers, partial_is_fine, builder)
     frozen = [
         slots
         for slots in weights
@@ -38,12 +38,12 @@ def judge(registry: Registry, optimizers: Sequence[Optimizer], partial_is_fine: 
             f"The optimizer was given {frozen[0][0].name} to train, but it is frozen. It is the same weight as "
             f"{listing(names(frozen[0][1:]))}, and freezing one name freezes them all. Unfreeze it, or untie it."
         )
-        draft.findings.append(_finding(Kind.FROZEN_TIE, message, frozen))
+        builder.findings.append(_finding(Kind.FROZEN_TIE, message, frozen))
     elif frozen:
-        draft.note(f"Frozen under all their names: {listing(names([slot for slots in frozen for slot in slots]))}.")
+        builder.note(f"Frozen under all their names: {listing(names([slot for slots in frozen for slot in slots]))}.")
 
 
-def _twice(weights: list[list[Slot]], places: dict[int, list[str]], draft: Draft) -> None:
+def _twice(weights: list[list[Slot]], places: dict[int, list[str]], builder: ReportBuilder) -> None:
     repeated = [slots for slots in weights if len(places.get(id(slots[0].tensor), ())) > 1]
     if repeated:
         first = repeated[0]
@@ -58,13 +58,13 @@ def _twice(weights: list[list[Slot]], places: dict[int, list[str]], draft: Draft
             f"{first[0].name}{also} is listed {listed}, so each step updates it more than once. "
             "gp.param_groups lists each weight once."
         )
-        draft.findings.append(_finding(Kind.STEPPED_TWICE, message, repeated))
+        builder.findings.append(_finding(Kind.STEPPED_TWICE, message, repeated))
 
 
-def _never(missing: list[list[Slot]], strangers: list[Tensor], partial_is_fine: bool, draft: Draft) -> None:
+def _never(missing: list[list[Slot]], strangers: list[Tensor], partial_is_fine: bool, builder: ReportBuilder) -> None:
     copies = [tensor.shape for tensor in strangers if tensor.dtype == torch.float32]
     if missing and all(slots[0].tensor.dtype.itemsize == 2 and slots[0].tensor.shape in copies for slots in missing):
-        draft.doubt(
+        builder.doubt(
             f"The optimizer holds float32 tensors in place of {listing([slots[0].name for slots in missing])}. They "
             "may be master copies, or stale. Check that something copies them back after each step."
         )
@@ -83,13 +83,13 @@ def _never(missing: list[list[Slot]], strangers: list[Tensor], partial_is_fine: 
         elif tied:
             cause = f"named_parameters() lists it only as {first[0].name}, so a filter on another name misses it."
         message = f"{first[0].name}{also} requires a gradient, but no optimizer holds it. {cause}"
-        draft.findings.append(_finding(Kind.NEVER_STEPPED, message, [first, *faulty], stale=bool(strangers)))
+        builder.findings.append(_finding(Kind.NEVER_STEPPED, message, [first, *faulty], stale=bool(strangers)))
     elif strangers:
-        draft.note(
+        builder.note(
             f"The optimizer also holds {len(strangers)} tensor{'s' * (len(strangers) > 1)} from outside the model."
         )
     if len(faulty) < len(missing):
-        draft.note(f"No optimizer holds {listing([slots[0].name for slots in missing if len(slots) == 1])}.")
+        builder.note(f"No optimizer holds {listing([slots[0].name for slots in missing if len(slots) == 1])}.")
 
 
 def _finding(kind: Kind, message: str, weights: list[list[Slot]], **evidence: bool) -> Finding:

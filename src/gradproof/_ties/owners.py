@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from torch import Tensor, nn
 
 from gradproof import _torch
-from gradproof._engine import arguments, extents
 from gradproof._report import GradproofError, closest
+from gradproof._run import arguments, extents
 from gradproof._ties import values
 from gradproof._ties.registry import Registry, Slot, how, names, objects
 

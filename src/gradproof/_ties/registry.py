@@ -6,9 +6,9 @@ from torch import Tensor, nn
 from torch.nn.utils import parametrize
 
 from gradproof import _torch
-from gradproof._engine import extents
-from gradproof._engine.sites import join
 from gradproof._report import GradproofError, closest
+from gradproof._run import extents
+from gradproof._run.sites import join
 
 
 @dataclass(eq=False)

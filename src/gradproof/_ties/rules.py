@@ -9,8 +9,8 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from gradproof._engine import arguments
-from gradproof._report import Draft, Finding, GradproofError, Kind
+from gradproof._report import Finding, GradproofError, Kind, ReportBuilder
+from gradproof._run import arguments
 from gradproof._ties import expectation
 from gradproof._ties.registry import Registry, Slot, names, objects
 
@@ -42,10 +42,10 @@ def param_groups(model: nn.Module, rules: Rules, *, lr: float, weight_decay: flo
     for name, value in (("lr", lr), ("weight_decay", weight_decay)):
         if not _is_amount(value.item() if isinstance(value, Tensor) and value.numel() == 1 else value):
             raise GradproofError(f"{name} must be a number from 0, not {value!r:.40}.")
-    draft = Draft()
-    expectation.judge(registry, expectation.Expectation(), draft)
+    builder = ReportBuilder()
+    expectation.judge(registry, expectation.Expectation(), builder)
     resolved = resolve(registry, rules)
-    for finding in draft.findings + resolved.conflicts:
+    for finding in builder.findings + resolved.conflicts:
         raise GradproofError(finding.message)
     if not weight_decay and any("decay_mult" in rule for rule in rules.values()):
         resolved.notes.append("The rules set decay_mult, but every group gets weight_decay=0. Pass it to param_groups.")

@@ -11,8 +11,8 @@ from typing import Any
 import safetensors
 from torch import Tensor
 
-from gradproof._engine import pickles
 from gradproof._report import GradproofError
+from gradproof._run import pickles
 
 Table = dict[str, Callable[[], Tensor]]
 

@@ -7,18 +7,20 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from gradproof._engine import causes, measures
-from gradproof._engine.guard import Guard
-from gradproof._engine.options import Options
-from gradproof._engine.recording import Leaf, Recording, record
-from gradproof._engine.subject import Subject
-from gradproof._report import Draft, Finding, Kind
+from gradproof._numerics import measures
+from gradproof._report import Finding, Kind, ReportBuilder
+from gradproof._report.words import amount, listing
+from gradproof._run.guard import Guard
+from gradproof._run.subject import Subject
+from gradproof._shadow.options import Options
+from gradproof._shadow.recording import Leaf, Recording, record
 from gradproof._ties.registry import Registry, Slot, names, objects
-from gradproof._views.terminal import listing
 
 
-def measure(registry: Registry, inputs: Any, loss: Callable[[Any], Any] | None, seed: int, draft: Draft) -> None:
-    """Fill in `draft.ties`. A share is the part along the whole gradient, so the shares add up to 1."""
+def measure(
+    registry: Registry, inputs: Any, loss: Callable[[Any], Any] | None, seed: int, builder: ReportBuilder
+) -> None:
+    """Fill in `builder.ties`. A share is the part along the whole gradient, so the shares add up to 1."""
     args, kwargs = inputs
     with Guard(seed) as guard, torch.inference_mode(False), torch.enable_grad():
         subject = Subject(registry.model, args, kwargs, guard, seed, loss=loss)
@@ -26,14 +28,14 @@ def measure(registry: Registry, inputs: Any, loss: Callable[[Any], Any] | None, 
         recording = record(subject, Options(poison=False, soften=False, calls=True, gradients=True))
     totals = dict(zip(recording.leaves, recording.native.gradients, strict=True))
     cuts: list[Finding] = []
-    for row in draft.ties:
+    for row in builder.ties:
         group = [registry.slots[name] for name in row["names"]]
         leaves = [leaf for leaf in recording.leaves if any(leaf.tensor is slot.tensor for slot in group)]
         if len(objects(group)) > 1 or not group[0].tensor.requires_grad:
             continue
         total = totals[leaves[0]] if leaves else None
         if total is None or not 0 < measures.norm(total) < float("inf"):
-            draft.note(f"These inputs give {group[0].name} no gradient to share out, or none that is finite.")
+            builder.note(f"These inputs give {group[0].name} no gradient to share out, or none that is finite.")
             continue
         parts, size = _parts(recording, leaves[0], group), measures.dot(total, total) ** 0.5
         row["shares"] = {
@@ -54,19 +56,19 @@ def measure(registry: Registry, inputs: Any, loss: Callable[[Any], Any] | None, 
             8,
         )
         if row["residual"] <= max(noise, 1e-6):
-            draft.note(
+            builder.note(
                 f"Shares of the gradient of {group[0].name}: {shown}. They add up to it, within "
                 f"{max(row['residual'], 1e-16):.0e}."
             )
         else:
-            draft.doubt(
-                f"The shares of the gradient of {group[0].name} ({shown}) miss it by {causes.amount(row['residual'])}. "
+            builder.doubt(
+                f"The shares of the gradient of {group[0].name} ({shown}) miss it by {amount(row['residual'])}. "
                 "Look for a hook on that weight."
             )
         cuts += _cuts(recording, leaves[0], group, [site for site, part in parts.items() if part is None])
     for source in dict.fromkeys(finding.source for finding in cuts):  # one line may cut a whole module
         same = [finding for finding in cuts if finding.source == source]
-        draft.findings.append(replace(same[0], names=tuple(name for finding in same for name in finding.names)))
+        builder.findings.append(replace(same[0], names=tuple(name for finding in same for name in finding.names)))
 
 
 def _parts(recording: Recording, leaf: Leaf, group: list[Slot]) -> dict[str, Tensor | None]:

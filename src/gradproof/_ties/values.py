@@ -4,7 +4,8 @@ import torch
 from torch import Tensor
 
 from gradproof import _torch
-from gradproof._engine import causes, measures, placement
+from gradproof._numerics import measures, placement
+from gradproof._report.words import amount
 
 
 def difference(a: Tensor, b: Tensor) -> str | None:
@@ -31,7 +32,7 @@ def difference(a: Tensor, b: Tensor) -> str | None:
     )
     error = 0.0 if a.dtype == b.dtype and torch.equal(a, b) else measures.distance(a, b)
     size = max(measures.norm(measures.finite(a)), measures.norm(measures.finite(b)))
-    return f"differ by {causes.amount(min(error / size, 2.0) if size else 1.0)}" if error else None
+    return f"differ by {amount(min(error / size, 2.0) if size else 1.0)}" if error else None
 
 
 def comparable(a: Tensor, b: Tensor) -> bool:

@@ -12,7 +12,7 @@ from typing import Any, Generic, TypeVar
 import torch
 from torch.utils._python_dispatch import _disable_current_modes
 
-from gradproof._report import Draft, GradproofError
+from gradproof._report import GradproofError, ReportBuilder
 
 Listener = TypeVar("Listener")
 
@@ -25,12 +25,12 @@ class NotInterceptedError(GradproofError):
 
 
 @contextmanager
-def inconclusive_if_blind(draft: Draft) -> Iterator[None]:
+def inconclusive_if_blind(builder: ReportBuilder) -> Iterator[None]:
     """End a check that needs an interception which does not work, and make that its verdict."""
     try:
         yield
     except NotInterceptedError as error:
-        draft.doubt(str(error))
+        builder.doubt(str(error))
 
 
 @dataclass(eq=False)

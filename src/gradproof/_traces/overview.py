@@ -4,14 +4,14 @@ from collections.abc import Iterator
 from typing import Any
 
 from gradproof._overrides import announce
-from gradproof._report import Draft, Finding, GradproofError, Kind, Report
+from gradproof._report import Finding, GradproofError, Kind, Report, ReportBuilder
+from gradproof._run import distance
+from gradproof._run.model import Call, Port, Step, Value
 from gradproof._traces import replicas
 from gradproof._traces.judge import summary
 from gradproof._traces.judge.scene import main_batches
-from gradproof._traces.store import gaps
 from gradproof._traces.store.ranks import Ranked, ranks_text
 from gradproof._traces.store.sources import open_source
-from gradproof._traces.store.steps import Call, Port, Step, Value
 from gradproof._traces.trace import summary as describe
 
 Event = tuple[str | None, str, Port]
@@ -20,51 +20,51 @@ Event = tuple[str | None, str, Port]
 
 def overview(path: str, number: int | None) -> Report:
     """Read every step, and list the sites of one: the chosen one, or else the first with a finding, or the first."""
-    source, draft = open_source(path), Draft()
+    source, builder = open_source(path), ReportBuilder()
     if number is not None and number not in source.steps:
         raise GradproofError(
             f"{path} has no step {number}. It has {summary.steps_text(source.steps) if source.steps else 'none'}."
         )
     shown: Step | None = None
-    summary.unfinished(source, draft)
+    summary.unfinished(source, builder)
     audit = replicas.Audit() if isinstance(source, Ranked) else None
     for each in source.steps:
         announce(f"reading step {each}")
         step = source.read(each)
         step.verify()
-        if not summary.is_blind(step, draft):
-            draft.compared(0.0)
+        if not summary.is_blind(step, builder):
+            builder.compared(0.0)
         seen = [*(audit.findings(step) if audit else ()), _non_finite(step)]
-        found = [new for new in seen if new and not any(_same_sort(new, old) for old in draft.findings)]
-        draft.findings += found
-        if each == number or (number is None and (shown is None or (found and found == draft.findings))):
+        found = [new for new in seen if new and not any(_same_sort(new, old) for old in builder.findings)]
+        builder.findings += found
+        if each == number or (number is None and (shown is None or (found and found == builder.findings))):
             shown = step
         for note in step.notes + [f"An exception ended step {each}."] * step.interrupted:
-            draft.note(note)
+            builder.note(note)
     if shown is None:
-        draft.doubt("The trace has no finished step.")
-        return draft.finish(path, "")
+        builder.doubt("The trace has no finished step.")
+        return builder.finish(path, "")
     if step.skips:
-        draft.note(f"The gradient scaler skipped {summary.steps_text(step.skips)}.")
+        builder.note(f"The gradient scaler skipped {summary.steps_text(step.skips)}.")
     if shown.environment:
-        draft.note("Recorded with " + ", ".join(f"{key} {value}" for key, value in shown.environment.items()) + ".")
+        builder.note("Recorded with " + ", ".join(f"{key} {value}" for key, value in shown.environment.items()) + ".")
     main = main_batches(shown)
     calls = main[0].calls if main else []
     outputs = {inner.site: next(iter(inner.outputs.values()), None) for call in calls for inner in call.walk()}
-    draft.sites = [row | _figures(outputs[row["site"]], shown) for row in summary.table(shown, calls)]
+    builder.sites = [row | _figures(outputs[row["site"]], shown) for row in summary.table(shown, calls)]
     count, other = len(main), len(shown.micro_batches) - len(main)
-    batches = f"{count} micro-batch{'es' * (count != 1)} of {len(draft.sites)} call sites"
+    batches = f"{count} micro-batch{'es' * (count != 1)} of {len(builder.sites)} call sites"
     batches += f", {other} other call{'s' * (other > 1)} of the model" * bool(other)
-    draft.notes.insert(0, f"Step {shown.number} has {batches}, and {len(shown.weights)} parameters and buffers.")
+    builder.notes.insert(0, f"Step {shown.number} has {batches}, and {len(shown.weights)} parameters and buffers.")
     claim = f"A {source.detail} trace of {summary.steps_text(source.steps)}, intact and without NaN"
     if isinstance(source, Ranked) and shown.rank is not None:
-        draft.notes.insert(
+        builder.notes.insert(
             0,
             f"It has {source.size} ranks: {shown.rank.data_size} data-parallel by {shown.rank.model_size} "
             "model-parallel.",
         )
         claim += ", whose replicas agree" * (len(source.parts(shown.number)) > 1)
-    return draft.finish(path, claim)
+    return builder.finish(path, claim)
 
 
 def _same_sort(a: Finding, b: Finding) -> bool:
@@ -79,7 +79,7 @@ def _figures(port: Port | None, step: Step) -> dict[str, Any]:
 def _non_finite(step: Step) -> Finding | None:
     def finding(value: Value, site: str | None, what: str, phase: Any, names: tuple[str, ...] = ()) -> Finding:
         source = None if site is None else step.module(site.partition("#")[0]).source
-        ranks = gaps.ranks(None, value).get("ranks")
+        ranks = distance.ranks(None, value).get("ranks")
         return Finding(
             kind=Kind.NON_FINITE_GRADIENT if phase == "backward" else Kind.NON_FINITE_VALUE,
             message=f"NaN or infinity first appears in {what}{f', on {ranks_text(ranks)}' if ranks else ''}.",

@@ -4,11 +4,11 @@ import itertools
 from collections.abc import Iterator
 from typing import Any
 
-from gradproof._engine import causes
 from gradproof._report import Finding, Kind
-from gradproof._traces.store.gaps import Meter
+from gradproof._report.words import amount
+from gradproof._run.distance import Meter
+from gradproof._run.model import Step, Value, Weight
 from gradproof._traces.store.ranks import ranks_text
-from gradproof._traces.store.steps import Step, Value, Weight
 
 _ROUNDING = 1e-5
 
@@ -68,9 +68,7 @@ class Audit:
                 if field == "applied" and not unsynced:
                     phase, sync = "update", "Each rank scales it by another factor, as when it clips by its own norm."
                 ranks = _odd_ones(value)
-                message = text.format(
-                    name=" = ".join(weight.names), size=causes.amount(apart[weight]), start=start, sync=sync
-                )
+                message = text.format(name=" = ".join(weight.names), size=amount(apart[weight]), start=start, sync=sync)
                 return Finding(
                     kind=Kind.REPLICAS_DIFFER,
                     message=f"{message} It shows on {ranks_text(ranks)}.",
@@ -98,7 +96,7 @@ class Audit:
             if max(before, after) > _ROUNDING:
                 message = (
                     f"{names[0]} and {names[1]} began as one tied weight, or with the same values, but are trained "
-                    f"apart and now differ by {causes.amount(max(before, after))}. Tie them again after sharding, "
+                    f"apart and now differ by {amount(max(before, after))}. Tie them again after sharding, "
                     "before the optimizer is made."
                 )
                 phase: Any = "forward" if before > _ROUNDING else "update"

@@ -10,15 +10,15 @@ import torch
 from torch import nn
 
 from gradproof._compare import compare
-from gradproof._engine import arguments, sites
-from gradproof._engine.guard import Guard
-from gradproof._engine.subject import Subject
-from gradproof._report import Draft, Finding, GradproofError, Kind, Report
+from gradproof._report import Finding, GradproofError, Kind, Report, ReportBuilder
+from gradproof._report.words import listing
+from gradproof._run import arguments, sites
+from gradproof._run.guard import Guard
+from gradproof._run.subject import Subject
 from gradproof._traces.capture.recorder import record
 from gradproof._traces.judge.api import diff
 from gradproof._traces.store import folder
 from gradproof._traces.store.sources import open_source
-from gradproof._views.terminal import listing
 
 _BEYOND_ROUNDING = (Kind.DIFFERENT_CODE, Kind.DIFFERENT_GRADIENT, Kind.CUT_GRADIENT)
 
@@ -63,7 +63,7 @@ def check(
         except Exception:  # copying raises whatever the model holds, and its code may refuse the old settings
             findings = []
     if findings:
-        return Draft(findings=findings, sites=report.sites).finish(report.title, ""), None
+        return ReportBuilder(findings=findings, sites=report.sites).finish(report.title, ""), None
     changed = [f"{site or 'the root'} has {words}" for site, keys in changes.items() for _, words in keys.values()]
     return report, listing(changed, 2)
 
@@ -99,4 +99,4 @@ def _sketch(path: Path, model: nn.Module, inputs: Any, loss: Callable[[Any], Any
         subject.reset()
         with record(model, path, detail="sketch", overwrite=True):
             outputs = subject.forward()
-            subject.backward(outputs, subject.seeds_for(outputs))
+            subject.backward(outputs, subject.cotangents_for(outputs))

@@ -7,9 +7,10 @@ from typing import Any
 from torch import Tensor
 
 from gradproof._report import GradproofError, closest
-from gradproof._traces.store import layout, sources
-from gradproof._traces.store.steps import Call, Port, Step, Value, Weight
-from gradproof._views.terminal import listing
+from gradproof._report.words import listing
+from gradproof._run import layout
+from gradproof._run.model import Call, Port, Step, Value, Weight
+from gradproof._traces.store import sources
 
 
 def open_trace(path: str | os.PathLike[str]) -> "Trace":

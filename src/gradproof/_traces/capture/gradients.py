@@ -12,8 +12,8 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from gradproof import _torch
-from gradproof._traces.store import sketch
-from gradproof._traces.store.steps import Call, Port, Value
+from gradproof._run import sketch
+from gradproof._run.model import Call, Port, Value
 
 _KINKS = re.compile(
     "Relu|relu|Threshold|Hard|Clamp|Abs|Max|Min|Amax|Amin|Median|Topk|Sort|Where|Elu|shrink|L1Loss|Margin|GridSampler"

@@ -7,9 +7,9 @@ import torch
 from torch import Tensor, nn
 
 from gradproof import _torch
+from gradproof._run.model import Place, Rank, Step, Value
+from gradproof._run.shards import Split
 from gradproof._traces.store.folder import Seat
-from gradproof._traces.store.shards import Split
-from gradproof._traces.store.steps import Place, Rank, Step, Value
 
 _MOST_CUTS = 4
 

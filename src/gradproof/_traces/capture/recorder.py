@@ -12,9 +12,9 @@ from torch import nn
 from torch.optim import Optimizer
 
 from gradproof import _torch
-from gradproof._engine import arguments
-from gradproof._engine.arguments import Globs
 from gradproof._report import GradproofError, closest
+from gradproof._run import arguments
+from gradproof._run.arguments import Globs
 from gradproof._traces.capture import taps
 from gradproof._traces.capture.scope import Scope
 from gradproof._traces.capture.watcher import StepWatcher, warn

@@ -5,9 +5,9 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from gradproof._engine import arguments
-from gradproof._engine.sites import Sites
 from gradproof._report import GradproofError
+from gradproof._run import arguments
+from gradproof._run.sites import Sites
 from gradproof._traces.capture import placement
 from gradproof._traces.store import folder
 from gradproof._traces.store.writer import Known

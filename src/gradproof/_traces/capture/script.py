@@ -12,7 +12,7 @@ from torch import nn
 from torch.optim import Optimizer
 
 from gradproof import _torch
-from gradproof._engine.sites import Sites
+from gradproof._run.sites import Sites
 from gradproof._traces.capture import taps
 from gradproof._traces.capture.recorder import Recorder, require_matches
 from gradproof._traces.capture.scope import Scope

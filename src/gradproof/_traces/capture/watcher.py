@@ -14,15 +14,16 @@ import torch
 from torch import Tensor, nn
 
 from gradproof import _torch
-from gradproof._engine import frames, measures, sites, tree
+from gradproof._numerics import measures
+from gradproof._run import frames, layout, sites, sketch, tree
+from gradproof._run.model import Call, Described, MicroBatch, Port, Step, Value
+from gradproof._run.shards import Split
 from gradproof._traces.capture import environment, taps
 from gradproof._traces.capture.gradients import Gradient, GradientWatcher, Span
 from gradproof._traces.capture.placement import Placer
 from gradproof._traces.capture.scope import Scope
 from gradproof._traces.capture.weights import WeightWatcher, plain
-from gradproof._traces.store import folder, layout, sketch
-from gradproof._traces.store.shards import Split
-from gradproof._traces.store.steps import Call, Described, MicroBatch, Port, Step, Value
+from gradproof._traces.store import folder
 from gradproof._traces.store.writer import StepWriter
 
 

@@ -9,10 +9,10 @@ import torch
 from torch import Tensor, nn
 
 from gradproof import _torch
-from gradproof._engine.sites import names_by_tensor
+from gradproof._run.model import Described, Step, Value, Weight
+from gradproof._run.sites import names_by_tensor
 from gradproof._traces.capture.scope import Scope
 from gradproof._traces.store import codec
-from gradproof._traces.store.steps import Described, Step, Value, Weight
 
 _SWITCHES = {"params", "foreach", "fused", "capturable", "differentiable"}
 

@@ -8,12 +8,13 @@ from torch import nn
 
 from gradproof import _torch
 from gradproof._compare.names import NameMap
-from gradproof._engine import arguments, placement
-from gradproof._engine.replay import plain_arithmetic
-from gradproof._report import Draft, GradproofError, Report
+from gradproof._numerics import placement
+from gradproof._report import GradproofError, Report, ReportBuilder
+from gradproof._report.words import listing
+from gradproof._run import arguments
+from gradproof._shadow.replay import plain_arithmetic
 from gradproof._traces.judge import live, stages
 from gradproof._traces.store.sources import open_source
-from gradproof._views.terminal import listing
 
 
 def diff(
@@ -43,20 +44,20 @@ def diff(
         GradproofError: A side is not a trace, or one of its files is damaged.
     """
     __tracebackhide__ = True
-    name_map, draft = NameMap(names), Draft()
+    name_map, builder = NameMap(names), ReportBuilder()
     if isinstance(candidate, nn.Module):
         raise GradproofError("Only the reference can be a live module. For two modules, use gp.compare.")
     if isinstance(reference, nn.Module) and exact:
         raise GradproofError("exact=True needs two traces. Record the reference too.")
     claim = ""
-    with placement.chosen(shadow_device, draft), _torch.inconclusive_if_blind(draft):
+    with placement.chosen(shadow_device, builder), _torch.inconclusive_if_blind(builder):
         if isinstance(reference, nn.Module):
-            claim = live.run(reference, open_source(candidate, "The candidate"), name_map, draft)
+            claim = live.run(reference, open_source(candidate, "The candidate"), name_map, builder)
         else:
             sources = open_source(reference, "The reference"), open_source(candidate, "The candidate")
             with plain_arithmetic():
-                claim = stages.run(sources, name_map, bool(exact), draft)
+                claim = stages.run(sources, name_map, bool(exact), builder)
     if name_map.unused:
-        draft.note(f"These patterns of names= led to no call site of the candidate: {listing(name_map.unused)}.")
+        builder.note(f"These patterns of names= led to no call site of the candidate: {listing(name_map.unused)}.")
     title = arguments.title(reference) if isinstance(reference, nn.Module) else os.fspath(reference)
-    return draft.finish(f"{os.fspath(candidate)} against {title}", claim)
+    return builder.finish(f"{os.fspath(candidate)} against {title}", claim)

@@ -8,13 +8,13 @@ from typing import NamedTuple
 
 from gradproof._compare.pairs import ROLES
 from gradproof._report import Finding, Kind
+from gradproof._run import distance
+from gradproof._run.distance import Gap
+from gradproof._run.model import Value
 from gradproof._traces.judge import culprits
 from gradproof._traces.judge.forward import Frame
 from gradproof._traces.judge.pairing import Couple, Link, Pair
 from gradproof._traces.judge.scene import GROWTH, Scene, rounding, typical
-from gradproof._traces.store import gaps
-from gradproof._traces.store.gaps import Gap
-from gradproof._traces.store.steps import Value
 
 
 @dataclass
@@ -54,7 +54,7 @@ class Backward:
         ports = [[port for call in side.walk() for port in call.outputs.values()] for side in top.calls]
         ran = [any(port.gradient for port in side) for side in ports]
         if ran[0] != ran[1] and not any(w.gradient for w in self._scene.steps[ran.index(False)].weights):
-            self._scene.draft.note(
+            self._scene.builder.note(
                 f"Only the {ROLES[ran.index(True)]} has gradients, so the backward was not compared."
             )
             return None
@@ -217,7 +217,7 @@ class Backward:
         bad = [bool(value and value.bad) for value in (a, b)]
         if bad[0] != bad[1]:
             message = f"NaN or infinity first appears in {what}, and only in the {ROLES[bad[1]]}."
-            return scene.finding(Kind.NON_FINITE_GRADIENT, message, "backward", owner, evidence=gaps.ranks(a, b))
+            return scene.finding(Kind.NON_FINITE_GRADIENT, message, "backward", owner, evidence=distance.ranks(a, b))
         if gap.same_bits or any(bad) or (gap.relative <= limit and not scene.history.exact):
             return None
         found = self._finding(owner, target, gap, limit, flow)
@@ -234,7 +234,7 @@ class Backward:
         )
         maybe = (
             any(pair.has("custom") for pair in owners)
-            and gaps.share_beyond(a, b, limit, scene.scales) < 0.02 + 10 * forward
+            and distance.share_beyond(a, b, limit, scene.scales) < 0.02 + 10 * forward
         )
         count = max([a.count, *(link.reference.value.count for pair in owners for link in pair.inputs + pair.outputs)])
         if forward and (sure or maybe) and gap.relative <= limit + 6 * math.sqrt(forward) + 30 / math.sqrt(count):
@@ -247,7 +247,7 @@ class Backward:
         assert value is not None
         effect = f"{what} {'is zero only in the reference' if a is None or not a.norm else gap.words(value.shape)}"
         evidence = {"tensor": what, "error": gap.relative, "limit": limit, "inherited": flow.level}
-        evidence |= gaps.element(a, b, scene.scales)
+        evidence |= distance.element(a, b, scene.scales)
         if scene.history.exact and gap.relative <= limit:
             message = f"The forward and the incoming gradient have the same bits, but {effect}."
             return scene.finding(Kind.DIFFERENT_BITS, message, "backward", owner, evidence=evidence)

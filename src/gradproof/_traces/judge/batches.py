@@ -7,16 +7,16 @@ from dataclasses import replace
 import torch
 
 from gradproof._compare.pairs import ROLES
-from gradproof._engine import measures
-from gradproof._report import Draft, Finding, Kind
+from gradproof._numerics import measures
+from gradproof._report import Finding, Kind, ReportBuilder
+from gradproof._run import distance
+from gradproof._run.model import NO_DATA, Call, MicroBatch, Port, Step, Value
 from gradproof._traces.judge.scene import GROWTH, Scene, main_batches, rounding
-from gradproof._traces.store import gaps
-from gradproof._traces.store.steps import NO_DATA, Call, MicroBatch, Port, Step, Value
 
 Both = tuple[MicroBatch, MicroBatch]
 
 
-def lined_up(steps: tuple[Step, Step], draft: Draft) -> list[Both]:
+def lined_up(steps: tuple[Step, Step], builder: ReportBuilder) -> list[Both]:
     """Training calls in order, joined if the runs split the batch differently; then other calls, if both have them."""
     training, other = (
         [[m for m in s.micro_batches if not m.failed and m.training == t] for s in steps] for t in (True, False)
@@ -24,7 +24,7 @@ def lined_up(steps: tuple[Step, Step], draft: Draft) -> list[Both]:
     if not all(training) or not all(step.complete for step in steps):
         everything = [[m for m in step.micro_batches if not m.failed] for step in steps]
         if len(everything[0]) != len(everything[1]) and all(everything):
-            draft.note("The runs call the model a different number of times, so only the first calls were compared.")
+            builder.note("The runs call the model a different number of times, so only the first calls were compared.")
         return list(zip(*everything, strict=False))
     main = [main_batches(step) for step in steps]
     if len(training[0]) != len(training[1]) and len(main[0]) == len(main[1]):  # a validation pass without no_grad
@@ -32,18 +32,18 @@ def lined_up(steps: tuple[Step, Step], draft: Draft) -> list[Both]:
         other = [[m for m in s.micro_batches if not m.failed and m not in t] for s, t in zip(steps, main, strict=True)]
     if len(training[0]) != len(training[1]) and not any(step.interrupted for step in steps):
         counts = f"{len(training[0])} in the reference and {len(training[1])} in the candidate"
-        draft.note(f"The numbers of micro-batches differ, {counts}, so they were joined along dim 0.")
+        builder.note(f"The numbers of micro-batches differ, {counts}, so they were joined along dim 0.")
         joined = _joined(training[0]), _joined(training[1])
         ports = [port for side in training for batch in side for call in batch.walk() for port in call.outputs.values()]
         if all(port.value.whole for port in ports):
             return [joined]
-        draft.note("Sketches cannot be joined, so of those steps only the weights and their gradients were compared.")
+        builder.note("Sketches cannot be joined, so of those steps only the weights and their gradients were compared.")
         return [(replace(joined[0], calls=[]), replace(joined[1], calls=[]))]
     pairs = list(zip(*training, strict=False))
     if len(other[0]) == len(other[1]):
         pairs += zip(*other, strict=True)
     else:
-        draft.note("Calls without gradients were left out, since the runs make a different number of them.")
+        builder.note("Calls without gradients were left out, since the runs make a different number of them.")
     return sorted(pairs, key=lambda both: steps[1].micro_batches.index(both[1]))
 
 
@@ -69,7 +69,7 @@ def judge(scene: Scene, pairs: list[Both], neighbour: Callable[[int, int], Step 
             elif not (gap := scene.values(link)).same_bits and (
                 gap.relative > limit or scene.history.exact or a.bad != b.bad
             ):
-                evidence = evidence or {"tensor": link.name, "error": gap.relative, **gaps.element(a, b)}
+                evidence = evidence or {"tensor": link.name, "error": gap.relative, **distance.element(a, b)}
                 found[link.name] = gap.words(b.shape)
                 if a.bad != b.bad:
                     found[link.name] = f"holds NaN or infinity in the {ROLES[b.bad > a.bad]}"

@@ -6,14 +6,14 @@ from dataclasses import dataclass, replace
 
 from gradproof._compare.pairs import ROLES
 from gradproof._report import Finding, Kind
+from gradproof._run import distance
+from gradproof._run.distance import Gap
+from gradproof._run.model import Port
 from gradproof._traces.judge import batches
 from gradproof._traces.judge.pairing import Couple, Link, Pair
 from gradproof._traces.judge.scene import GROWTH, Scene, rounding, typical
 from gradproof._traces.judge.weights import finding as weights_finding
 from gradproof._traces.judge.weights import is_cast
-from gradproof._traces.store import gaps
-from gradproof._traces.store.gaps import Gap
-from gradproof._traces.store.steps import Port
 
 
 @dataclass
@@ -102,7 +102,7 @@ class Forward:
         error = max(self._scene.values(link).relative for link in pair.outputs)
         for inner in pair.walk():
             self.frames[inner] = Frame(self.frames[pair].eps, max(outer.level, error), loose=True)
-        self._scene.draft.note(f"The outputs of {pair.site or 'the root'} agree, though tensors inside it do not.")
+        self._scene.builder.note(f"The outputs of {pair.site or 'the root'} agree, though tensors inside it do not.")
         return None
 
     def _weight_error(self, pair: Pair) -> float:
@@ -165,19 +165,19 @@ class Forward:
         if a.is_float:
             self._recent.append(gap.relative)
             if at is owner and a.count > a.bad:  # NaN matching NaN shows nothing
-                scene.draft.compared(measure := 0.0 if scene.history.exact else min(limit, 1.0))
+                scene.builder.compared(measure := 0.0 if scene.history.exact else min(limit, 1.0))
                 row = scene.rows[at.candidate.site]
                 if gap.relative >= row.get("error", 0.0):
                     row |= {"error": gap.relative, "honest": measure}
         elif at is owner and a.count:
-            scene.draft.compared(0.0)
+            scene.builder.compared(0.0)
         what = f"its {link.name}" if at is owner else f"the {link.name} that it passes to {at.site or 'the model'}"
         if bool(a.bad) != bool(b.bad):
             role = ROLES[bool(b.bad)]
             message = (
                 f"NaN or infinity first appears in {what}, in {max(a.bad, b.bad):,} elements and only in the {role}."
             )
-            return scene.finding(Kind.NON_FINITE_VALUE, message, "forward", owner, evidence=gaps.ranks(a, b))
+            return scene.finding(Kind.NON_FINITE_VALUE, message, "forward", owner, evidence=distance.ranks(a, b))
         if gap.same_bits or (gap.relative <= limit and not scene.history.exact):
             return None
         found = self._finding(owner, frame, link, what, gap, limit)
@@ -193,7 +193,7 @@ class Forward:
             return scene.by_chance((owner.site, "forward"), 1e3 * a.count * noise, found) if computed else found
         if (owner.has("jumps") or frame.loose or _quantised(link.reference)) and not gap.is_scaling(0.7):
             rows = max(1, a.count // max(a.shape[-1:] or [1]) if a.count else 1)
-            few = gaps.share_beyond(a, b, limit) <= max(0.2, 2 / rows) + 4 * math.sqrt(noise)
+            few = distance.share_beyond(a, b, limit) <= max(0.2, 2 / rows) + 4 * math.sqrt(noise)
             if few and gap.relative <= limit + 4 * math.sqrt(noise) + 3 / math.sqrt(rows):
                 frame.loose = True
                 return scene.by_chance((owner.site, "forward"), 100 * a.count * noise, found)
@@ -206,7 +206,7 @@ class Forward:
             "error": gap.relative,
             "limit": limit,
             "inherited": frame.level,
-            **gaps.element(a, b),
+            **distance.element(a, b),
         }
         effect = f"{what} {gap.words(b.shape)}"
         buffers = [c for c in self._weights.get(owner, ()) if c.candidate.buffer and not is_cast(scene, c)]
@@ -277,6 +277,6 @@ def is_sealed(scene: Scene, pair: Pair, inside: float) -> bool:
 
 def _quantised(port: Port) -> bool:
     """Few distinct values tell of rounding to a grid, which the graph does not show behind a straight-through."""
-    values = gaps.samples(port.value)
+    values = distance.samples(port.value)
     values = values[values != 0]
     return port.value.eps < 1e-5 and len(values) > 16 and len(values.unique()) < 0.7 * len(values)

@@ -10,36 +10,38 @@ from gradproof._compare import compare, sides, stored
 from gradproof._compare.accuracy import Loss
 from gradproof._compare.draws import Draws
 from gradproof._compare.names import NameMap
-from gradproof._engine import causes, measures, sites
-from gradproof._engine.guard import Guard
-from gradproof._engine.options import Options
-from gradproof._engine.recording import wider_options
-from gradproof._engine.subject import Subject
-from gradproof._engine.twin import NoTwinError
+from gradproof._numerics import measures
 from gradproof._overrides import announce
-from gradproof._report import Draft, Finding, GradproofError, Kind
+from gradproof._report import Finding, GradproofError, Kind, ReportBuilder
+from gradproof._report.words import amount
+from gradproof._run import sites
+from gradproof._run.distance import Meter
+from gradproof._run.guard import Guard
+from gradproof._run.model import DTYPES, MicroBatch, Step
+from gradproof._run.subject import Subject
+from gradproof._shadow.float64_ops import NoFloat64Error
+from gradproof._shadow.options import Options
+from gradproof._shadow.recording import wider_options
 from gradproof._traces.judge import culprits, mirror, summary, weights
 from gradproof._traces.judge.forward import is_sealed
 from gradproof._traces.judge.pairing import Pair, Pairing
 from gradproof._traces.judge.scene import History, Scene
-from gradproof._traces.store.gaps import Meter
 from gradproof._traces.store.sources import Source
-from gradproof._traces.store.steps import DTYPES, MicroBatch, Step
 
 
-def run(model: nn.Module, source: Source, names: NameMap, draft: Draft) -> str:
+def run(model: nn.Module, source: Source, names: NameMap, builder: ReportBuilder) -> str:
     """Fill in the draft, and return what a pass says. The reference is left as it was."""
     if source.detail != "full":
         raise GradproofError(
             'A live reference needs a trace with detail="full". For a sketch, record the reference too.'
         )
-    summary.unfinished(source, draft)
+    summary.unfinished(source, builder)
     remarks, history = summary.Remarks(), History(equal=False)
     with Guard(0) as guard, torch.inference_mode(False), sides.no_fast_path():
         guard.keep(model)
         modes = {part: part.training for part in model.modules()}
         for step in map(source.read, source.steps):
-            if summary.is_blind(step, draft):
+            if summary.is_blind(step, builder):
                 break
             batches = [batch for batch in step.micro_batches if not batch.failed]
             for index, batch in enumerate(batches):
@@ -50,17 +52,17 @@ def run(model: nn.Module, source: Source, names: NameMap, draft: Draft) -> str:
                     scene, found = _Trial(model, step, batch, names, history).run()
                 if found is not None and len(batches) > 1:
                     found.evidence["micro_batch"] = index
-                if found is None and not scene.draft.resolutions:  # it could not be run, so a pass must not claim it
-                    draft.absorb(scene.draft)
+                if found is None and not scene.builder.resolutions:  # it could not be run, so a pass must not claim it
+                    builder.absorb(scene.builder)
                     continue
-                remarks.take(scene, found, draft)
+                remarks.take(scene, found, builder)
                 if found is not None:
-                    return remarks.finish(history, draft)
+                    return remarks.finish(history, builder)
             step.verify()
-    draft.note(
+    builder.note(
         "A live reference has no optimizer, so updates were not compared. After step 0 it takes the trace's weights."
     )
-    return remarks.finish(history, draft)
+    return remarks.finish(history, builder)
 
 
 def _seeds(batch: MicroBatch) -> dict[str, Any]:
@@ -97,7 +99,7 @@ class _Trial:
         while True:
             try:
                 return self._judge(scene, options)
-            except NoTwinError as error:
+            except NoFloat64Error as error:
                 options = wider_options(options, error)
 
     def _subject(self, guard: Guard) -> Subject:
@@ -108,7 +110,7 @@ class _Trial:
     def _scene(self, side: sides.Side, guard: Guard) -> Scene:
         guard.reset()
         steps = mirror.as_step(side, self._model, self._step.number), self._step
-        scene = Scene(steps, self._history, Meter(), Draft())
+        scene = Scene(steps, self._history, Meter(), ReportBuilder())
         pairing = Pairing(steps, self._names, scene.meter)
         scene.tops = [pairing.tree(steps[0].micro_batches[0], replace(self._batch, calls=self._batch.calls[:1]))]
         scene.couples, scene.rows = pairing.couples(), summary.rows(scene)
@@ -125,7 +127,7 @@ class _Trial:
         for tensor in [tensors[weight.name].data for weight in spare if tensors[weight.name].is_floating_point()]:
             tensor.copy_(tensor.to(max(tensor.dtype, mirror.main_dtype(self._step), key=measures.eps)))
         if spare and self._step.number:
-            scene.draft.note(f"The trace has no counterpart of {spare[0].name}, so only step 0 could be run.")
+            scene.builder.note(f"The trace has no counterpart of {spare[0].name}, so only step 0 could be run.")
         return not (spare and self._step.number)
 
     def _judge(self, first: Scene, options: Options) -> tuple[Scene, Finding | None]:
@@ -134,26 +136,27 @@ class _Trial:
             shapes = [[port.value.shape for port in call.outputs.values()] for call in root.calls]
             message = f"The model returns tensors of the shapes {shapes[1]}, and the reference {shapes[0]}."
             return first, first.finding(Kind.DIFFERENT_CODE, message, "forward", root)
-        names, seeds, draws = (
+        names, cotangents, draws = (
             {port: name for name, port in root.reference.outputs.items()},
             _seeds(self._batch),
             Draws(exact=True),
         )
-        chosen = [link for link in root.outputs if link.name in seeds and torch.is_grad_enabled()]
+        chosen = [link for link in root.outputs if link.name in cotangents and torch.is_grad_enabled()]
         with Guard(0, self._random) as guard:
             subject = self._subject(guard)
             if chosen:
                 subject.selection = [names[link.reference] for link in chosen]
                 scaled = [
-                    (measures.wide(seeds[link.name].tensor()), DTYPES[link.reference.value.dtype]) for link in chosen
+                    (measures.wide(cotangents[link.name].tensor()), DTYPES[link.reference.value.dtype])
+                    for link in chosen
                 ]
-                subject.seeds = [(seed / self._step.scale).to(dtype).to(self._device) for seed, dtype in scaled]
+                subject.cotangents = [(seed / self._step.scale).to(dtype).to(self._device) for seed, dtype in scaled]
             side = sides.recorded(subject, draws, options)
             scene = self._scene(side, guard)
             pairs = self._usable(scene, scene.tops[0].children[0])
             alone = sum(batch.training for batch in self._step.micro_batches) == 1 and len(self._batch.calls) == 1
             values = mirror.as_stored(scene, pairs, self._model, self._device.type, alone)
-            losses = stored.measure(side, values, draws, scene.draft)
+            losses = stored.measure(side, values, draws, scene.builder)
         by_site = {pair.reference.site: pair for pair in pairs}
         return scene, self._verdict(scene, by_site, losses)
 
@@ -174,13 +177,13 @@ class _Trial:
                 row |= {"error": min(loss.error, 1e30), "honest": min(loss.honest, 1e30)}
             drawn = pair.candidate.draws and not any(child.candidate.draws for child in pair.children)
             if loss.error <= loss.limit:
-                scene.draft.compared(min(loss.limit, 1.0))
+                scene.builder.compared(min(loss.limit, 1.0))
             elif drawn and not repeatable:
-                scene.draft.note(
+                scene.builder.note(
                     "The trace comes from another kind of device, so sites that draw random numbers were not judged."
                 )
             elif pair.uneven and loss.error < 0.5 and (loss.backward or loss.honest > 1e-5):
-                scene.draft.note(f"Rounding changes which experts run in {pair.site}, so it was judged only roughly.")
+                scene.builder.note(f"Rounding changes which experts run in {pair.site}, so it was judged only roughly.")
             else:
                 faults.append(loss)
         forward = min((loss for loss in faults if not loss.backward), key=lambda loss: loss.key.position, default=None)
@@ -209,7 +212,7 @@ class _Trial:
     def _finding(self, scene: Scene, pair: Pair, loss: Loss) -> Finding:
         what = loss.what
         message = (
-            f"On the same inputs and weights, {what} is off by {causes.amount(loss.error)}, "
+            f"On the same inputs and weights, {what} is off by {amount(loss.error)}, "
             f"{loss.error / loss.honest:,.0f} times what rounding costs the reference."
         )
         message += "".join(f" The candidate has {words}." for words in scene.settings(pair)[:3])

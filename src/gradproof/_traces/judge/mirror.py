@@ -9,12 +9,14 @@ from torch import Tensor, nn
 
 from gradproof._compare.sides import Side
 from gradproof._compare.stored import Seen, Stored
-from gradproof._engine import calls, measures, sites, tree
+from gradproof._numerics import measures
 from gradproof._report import GradproofError
+from gradproof._run import layout, sites, tree
+from gradproof._run.model import DTYPES, Call, Described, MicroBatch, Port, Step, Value, Weight
+from gradproof._shadow import calls
 from gradproof._traces.judge.pairing import Link, Pair
 from gradproof._traces.judge.scene import Scene
-from gradproof._traces.store import codec, layout
-from gradproof._traces.store.steps import DTYPES, Call, Described, MicroBatch, Port, Step, Value, Weight
+from gradproof._traces.store import codec
 
 
 def arguments(batch: MicroBatch, like: Tensor | None, dtype: torch.dtype) -> tuple[tuple[Any, ...], dict[str, Any]]:

@@ -8,10 +8,10 @@ from typing import NamedTuple
 from gradproof._compare import correspondence
 from gradproof._compare.correspondence import plain
 from gradproof._compare.names import NameMap
-from gradproof._engine.nested import Nested
+from gradproof._run.distance import Meter
+from gradproof._run.model import DTYPES, Call, MicroBatch, Port, Step, Value, Weight
+from gradproof._run.nested import Nested
 from gradproof._traces.store.foreign import natural
-from gradproof._traces.store.gaps import Meter
-from gradproof._traces.store.steps import DTYPES, Call, MicroBatch, Port, Step, Value, Weight
 
 
 class Link(NamedTuple):

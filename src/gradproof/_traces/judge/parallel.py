@@ -6,15 +6,15 @@ from typing import Any
 
 from gradproof._compare.pairs import ROLES
 from gradproof._report import Finding, Kind
+from gradproof._report.words import listing
+from gradproof._run import distance
+from gradproof._run.model import Step, Value, Weight
 from gradproof._traces import replicas
 from gradproof._traces.judge.pairing import Couple, Pair
 from gradproof._traces.judge.scene import Scene
-from gradproof._traces.store import gaps
 from gradproof._traces.store.joining import UNJOINED, Joiner
 from gradproof._traces.store.ranks import Ranked, ranks_text
 from gradproof._traces.store.sources import Source
-from gradproof._traces.store.steps import Step, Value, Weight
-from gradproof._views.terminal import listing
 
 
 def read(sources: tuple[Source, Source], number: int) -> tuple[Step, Step]:
@@ -83,7 +83,7 @@ def with_ranks(scene: Scene, found: Finding | None) -> Finding | None:
         return None
     alone = [side for side, step in enumerate(scene.steps) if len(step.seen) == 1]
     if len(alone) == 1 and found.kind == Kind.DIFFERENT_BATCH:
-        scene.draft.doubt(
+        scene.builder.doubt(
             f"The {ROLES[alone[0]]} has only rank {scene.steps[alone[0]].seen[0]}, and so a part of the "
             "batch. Record on "
             "every rank, and copy every node's folders."
@@ -107,7 +107,7 @@ def _unsynced(scene: Scene) -> Finding | None:
     """Replicas agree to the last bits, so this shows even where half precision hides it from the other run."""
     for side in (1, 0) if not any(step.skipped for step in scene.steps) else ():
         if apart := [c for c in scene.couples if replicas.is_unsynced(c[side], scene.meter)]:
-            evidence = gaps.ranks(apart[0].reference.applied, apart[0].candidate.applied) | {
+            evidence = distance.ranks(apart[0].reference.applied, apart[0].candidate.applied) | {
                 "replicas_differ": True,
                 "run": ROLES[side],
             }
@@ -121,14 +121,14 @@ def _unsynced(scene: Scene) -> Finding | None:
 def _update_ranks(scene: Scene, couple: Couple, found: Finding) -> dict[str, Any]:
     a, b = couple
     if found.evidence.get("cause") == "clipping":
-        return gaps.ranks(a.applied, b.applied, (a.applied_scale, b.applied_scale))
+        return distance.ranks(a.applied, b.applied, (a.applied_scale, b.applied_scale))
     for side, step in reversed(list(enumerate(scene.steps))):
         if len(step.settings) > 1 and "expected" in found.evidence:
             return {
                 "ranks": next(ranks for groups, ranks in step.settings if groups == step.groups),
                 "run": ROLES[side],
             }
-    return gaps.ranks(a.after, b.after)
+    return distance.ranks(a.after, b.after)
 
 
 def _unreduced(scene: Scene, found: Finding) -> Finding | None:
@@ -194,7 +194,7 @@ def _reduction(scene: Scene, found: Finding, couple: Couple | None) -> Finding |
     return None
 
 
-def _gradient_gap(scene: Scene, couple: Couple, applied: bool) -> gaps.Gap:
+def _gradient_gap(scene: Scene, couple: Couple, applied: bool) -> distance.Gap:
     a, b = couple
     if applied:
         return scene.meter.gap(a.applied, b.applied, (a.applied_scale, b.applied_scale))

@@ -7,11 +7,12 @@ from typing import Any
 
 import torch
 
-from gradproof._engine import measures, sites
-from gradproof._report import Draft, Finding, Kind
+from gradproof._numerics import measures
+from gradproof._report import Finding, Kind, ReportBuilder
+from gradproof._run import sites
+from gradproof._run.distance import Gap, Meter
+from gradproof._run.model import DTYPES, Call, MicroBatch, Step
 from gradproof._traces.judge.pairing import Couple, Link, Pair
-from gradproof._traces.store.gaps import Gap, Meter
-from gradproof._traces.store.steps import DTYPES, Call, MicroBatch, Step
 
 GROWTH = 10.0
 """How much a well-conditioned piece of code may enlarge the relative error of what it is given."""
@@ -65,7 +66,7 @@ class Scene:
     steps: tuple[Step, Step]
     history: History
     meter: Meter
-    draft: Draft
+    builder: ReportBuilder
     tops: list[Pair] = field(default_factory=list)
     couples: list[Couple] = field(default_factory=list)
     homes: dict[Couple, list[Pair]] = field(default_factory=dict)
@@ -186,7 +187,7 @@ class Scene:
         if odds < 1 and self.history.odds[key][0] < 1e-6:
             return first
         if odds == 1:
-            self.draft.note(
+            self.builder.note(
                 "Rounding put some elements on the other side of a kink or a choice, such as a ReLU or a top-k."
             )
         return None

@@ -5,24 +5,24 @@ from typing import Any
 
 from gradproof._compare.names import NameMap
 from gradproof._overrides import announce
-from gradproof._report import Draft, Finding
+from gradproof._report import Finding, ReportBuilder
+from gradproof._run.distance import Meter
+from gradproof._run.model import Step
 from gradproof._traces.judge import batches, culprits, parallel, summary, update, weights
 from gradproof._traces.judge.backward import Backward
 from gradproof._traces.judge.forward import Forward
 from gradproof._traces.judge.pairing import Pairing
 from gradproof._traces.judge.scene import History, Scene
 from gradproof._traces.store.foreign import Flat
-from gradproof._traces.store.gaps import Meter
 from gradproof._traces.store.sources import Source
-from gradproof._traces.store.steps import Step
 
 
-def run(sources: tuple[Source, Source], names: NameMap, exact: bool, draft: Draft) -> str:
+def run(sources: tuple[Source, Source], names: NameMap, exact: bool, builder: ReportBuilder) -> str:
     """Fill in the draft, and return what a pass says. One step is in memory at a time."""
     for flat, other in (sources, sources[::-1]):
         if isinstance(flat, Flat) and other.steps:
             flat.steps = other.steps[:1]
-    numbers = summary.common_steps(sources, draft)
+    numbers = summary.common_steps(sources, builder)
     history, remarks = History(exact), summary.Remarks()
 
     def neighbour(side: int, number: int) -> Step | None:
@@ -30,22 +30,22 @@ def run(sources: tuple[Source, Source], names: NameMap, exact: bool, draft: Draf
 
     for number in numbers:
         announce(f"comparing step {number}")
-        scene = Scene(parallel.read(sources, number), history, Meter(), Draft())
-        if any(summary.is_blind(step, draft) for step in scene.steps):
+        scene = Scene(parallel.read(sources, number), history, Meter(), ReportBuilder())
+        if any(summary.is_blind(step, builder) for step in scene.steps):
             break
         found = parallel.with_ranks(scene, _judge(scene, names, neighbour))
         for step in scene.steps:
             step.verify()
-        remarks.take(scene, found, draft)
+        remarks.take(scene, found, builder)
         if found is not None:
             break
         weights.remember(scene)
         history.last = number
-    return remarks.finish(history, draft)
+    return remarks.finish(history, builder)
 
 
 def _judge(scene: Scene, names: NameMap, neighbour: Callable[[int, int], Step | None]) -> Finding | None:
-    pairing, both = Pairing(scene.steps, names, scene.meter), batches.lined_up(scene.steps, scene.draft)
+    pairing, both = Pairing(scene.steps, names, scene.meter), batches.lined_up(scene.steps, scene.builder)
     scene.tops = [pairing.tree(*each) for each in both]
     scene.couples = pairing.couples()
     scene.rows = summary.rows(scene)

@@ -4,38 +4,37 @@ from dataclasses import replace
 from typing import Any
 
 from gradproof._compare.pairs import ROLES
-from gradproof._engine import causes
-from gradproof._report import Draft, Finding, Kind
+from gradproof._report import Finding, Kind, ReportBuilder
+from gradproof._report.words import amount, listing
+from gradproof._run.model import Call, Step
 from gradproof._traces.judge.scene import History, Scene, main_batches, typical
 from gradproof._traces.store.ranks import Ranked
 from gradproof._traces.store.sources import Source
-from gradproof._traces.store.steps import Call, Step
-from gradproof._views.terminal import listing
 
 
-def common_steps(sources: tuple[Source, Source], draft: Draft) -> list[int]:
+def common_steps(sources: tuple[Source, Source], builder: ReportBuilder) -> list[int]:
     """The steps that both runs have."""
     common = sorted(set(sources[0].steps) & set(sources[1].steps))
     for role, source in zip(ROLES, sources, strict=True):
-        unfinished(source, draft)
+        unfinished(source, builder)
         begun = {number for other in sources if isinstance(other, Ranked) for number in other.unfinished}
         if alone := sorted(set(source.steps) - set(common) - begun):
-            draft.note(f"Only the {role} has {steps_text(alone)}.")
+            builder.note(f"Only the {role} has {steps_text(alone)}.")
     if not common:
-        draft.doubt("The runs have no recorded step in common. Record the same steps of both.")
+        builder.doubt("The runs have no recorded step in common. Record the same steps of both.")
     return common
 
 
-def unfinished(source: Source, draft: Draft) -> None:
+def unfinished(source: Source, builder: ReportBuilder) -> None:
     """A step that only some ranks finished leaves the verdict open."""
     for text in source.doubts() if isinstance(source, Ranked) else ():
-        draft.doubt(text)
+        builder.doubt(text)
 
 
-def is_blind(step: Step, draft: Draft) -> bool:
+def is_blind(step: Step, builder: ReportBuilder) -> bool:
     """Whether the recorder missed a part of the step. That leaves the verdict open: a gap is no evidence."""
     for reason in step.blind_spots:
-        draft.doubt(f"The trace is incomplete, because {reason}. Record it with a newer gradproof or another torch.")
+        builder.doubt(f"The trace is incomplete, because {reason}. Record it with a newer gradproof or another torch.")
     return bool(step.blind_spots)
 
 
@@ -75,48 +74,53 @@ class Remarks:
         self._topics: dict[str, str] = {}
         self._phases: set[str] = set()
 
-    def take(self, scene: Scene, found: Finding | None, draft: Draft) -> None:
+    def take(self, scene: Scene, found: Finding | None, builder: ReportBuilder) -> None:
         """A step has been judged."""
         self._steps += [scene.number] * (scene.number not in self._steps[-1:])
         self._phases |= scene.curve.keys()
-        limits = sorted(scene.draft.resolutions)
+        limits = sorted(scene.builder.resolutions)
         self._usual.append(typical(limits))
         self._blind += [scene.number] * (typical(limits) >= 1)
-        scene.draft.resolutions = limits[-1:] if limits and limits[-1] > max(draft.resolutions, default=-1.0) else []
-        draft.absorb(scene.draft)
-        draft.sites = list(scene.rows.values()) or draft.sites
+        scene.builder.resolutions = (
+            limits[-1:] if limits and limits[-1] > max(builder.resolutions, default=-1.0) else []
+        )
+        builder.absorb(scene.builder)
+        builder.sites = list(scene.rows.values()) or builder.sites
         if scene.curve:
-            draft.drift.append({"step": scene.number, **scene.curve})
+            builder.drift.append({"step": scene.number, **scene.curve})
         if found is not None:
-            draft.findings.append(_placed(scene, found))
+            builder.findings.append(_placed(scene, found))
             if found.site in scene.rows:
                 scene.rows[found.site]["status"] = "differs"
         for topic, text in _notes(scene, found).items():
             self._topics.setdefault(topic, text)
 
-    def finish(self, history: History, draft: Draft) -> str:
+    def finish(self, history: History, builder: ReportBuilder) -> str:
         """Add the notes, and return what a pass says."""
-        if history.equal and not draft.findings:
-            draft.resolutions = [0.0] * bool(draft.resolutions)
-        elif len(draft.drift) > 1:
+        if history.equal and not builder.findings:
+            builder.resolutions = [0.0] * bool(builder.resolutions)
+        elif len(builder.drift) > 1:
             key = "weights" if "weights" in self._phases else "output"
             points = [
-                point for point in draft.drift if key in point and not (draft.findings and point is draft.drift[-1])
+                point
+                for point in builder.drift
+                if key in point and not (builder.findings and point is builder.drift[-1])
             ]
             shown = points[:-1][:: max(1, -(-(len(points) - 1) // 5))] + points[-1:]
             if any(point[key] for point in shown):
-                curve = ", ".join(f"{causes.amount(p[key]) if p[key] else 0} at step {p['step']}" for p in shown)
-                draft.note(f"The runs drift apart from rounding alone. The {key.rstrip('s')}s differ by {curve}.")
-        coarsest, usual = max(draft.resolutions, default=0.0), typical(self._usual)
-        if not draft.findings and (coarsest > 10 * usual > 0 or coarsest > 0.3):
-            draft.note(
-                f"A fault of up to {causes.amount(usual)} could hide in a typical site, and "
-                f"{causes.amount(coarsest)} in the worst."
+                curve = ", ".join(f"{amount(p[key]) if p[key] else 0} at step {p['step']}" for p in shown)
+                builder.note(f"The runs drift apart from rounding alone. The {key.rstrip('s')}s differ by {curve}.")
+        coarsest, usual = max(builder.resolutions, default=0.0), typical(self._usual)
+        if not builder.findings and (coarsest > 10 * usual > 0 or coarsest > 0.3):
+            builder.note(
+                f"A fault of up to {amount(usual)} could hide in a typical site, and {amount(coarsest)} in the worst."
             )
         if self._blind:
-            draft.note(f"In {steps_text(self._blind)} the drift is so large that it would hide a fault in most sites.")
+            builder.note(
+                f"In {steps_text(self._blind)} the drift is so large that it would hide a fault in most sites."
+            )
         for text in self._topics.values():
-            draft.note(text)
+            builder.note(text)
         how = "have the same bits" if history.equal else "differ by rounding alone"
         return f"The runs {how} in {steps_text(self._steps)}" if self._steps else ""
 

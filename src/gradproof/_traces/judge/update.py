@@ -9,13 +9,14 @@ import torch
 from torch import Tensor
 
 from gradproof._compare.pairs import ROLES
-from gradproof._engine import causes
+from gradproof._numerics import patterns
 from gradproof._report import Finding, Kind
+from gradproof._report.words import amount
+from gradproof._run import distance
+from gradproof._run.model import Described, Weight
 from gradproof._traces.judge import culprits
 from gradproof._traces.judge.pairing import Couple
 from gradproof._traces.judge.scene import GROWTH, Scene, rounding
-from gradproof._traces.store import gaps
-from gradproof._traces.store.steps import Described, Weight
 
 _ELEMENTWISE = {"SGD", "Adam", "AdamW", "RMSprop", "Adagrad", "Adadelta", "Adamax", "NAdam", "RAdam", "ASGD"}
 
@@ -164,14 +165,14 @@ def _change(scene: Scene, couple: Couple) -> Fault | None:
     if after.same_bits:
         return None
     eps = max(a.value.eps, b.value.eps)
-    starts = gaps.samples(a.value), gaps.samples(b.value)
-    ours, theirs = gaps.samples(a.after) - starts[0], gaps.samples(b.after) - starts[1]
+    starts = distance.samples(a.value), distance.samples(b.value)
+    ours, theirs = distance.samples(a.after) - starts[0], distance.samples(b.after) - starts[1]
     moved = (ours != 0) | (theirs != 0)
     excess = ((ours - theirs).abs() - 2 * eps * (starts[0].abs() + ours.abs())).clamp(min=0)
     usual = _median(torch.maximum(ours.abs(), theirs.abs())[moved])
     usual = max(usual, 0.3 * history.peak(("element", name), usual))
     # A median over all elements would hide a fault in one rank's shard.
-    shards = [part for end in (a.after, b.after) for part in gaps.parts_of(end) if (part & moved).sum() >= 16]
+    shards = [part for end in (a.after, b.after) for part in distance.parts_of(end) if (part & moved).sum() >= 16]
     error = max(_median(excess[part & moved]) for part in [moved, *shards]) / usual if usual else 0.0
     limit = 10 * rounding(eps) + GROWTH * (noise + before.relative) * (1 if len(ours) >= 16 else 10)
     groups = _groups(scene, couple)
@@ -210,7 +211,7 @@ def _elementwise(couple: Couple) -> float:
 
 def _applied(weight: Weight) -> Tensor:
     assert weight.applied is not None
-    return gaps.samples(weight.applied, weight.applied_scale)
+    return distance.samples(weight.applied, weight.applied_scale)
 
 
 def _median(values: Tensor) -> float:
@@ -226,6 +227,6 @@ def _shape(ours: Tensor, theirs: Tensor, weight: Tensor) -> str:
         ratio = _median((difference / basis)[basis != 0])
         if ratio and _median((difference - ratio * basis).abs()) < 0.1 * _median(difference.abs()):
             if words == "factor" and ratio != -1:
-                return f"{causes.factor(1 + ratio, [])}, as with another learning rate"
+                return f"{patterns.scaled(1 + ratio, []).describe()}, as with another learning rate"
             return f"differs by {ratio:.3g} times the weight, as with another weight decay"
-    return f"differs by {causes.amount(float(difference.norm() / ours.norm()))}"
+    return f"differs by {amount(float(difference.norm() / ours.norm()))}"

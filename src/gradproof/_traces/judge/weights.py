@@ -4,12 +4,12 @@ import math
 from dataclasses import replace
 
 from gradproof._compare import weights as live
-from gradproof._engine import causes
 from gradproof._report import Finding, Kind
+from gradproof._report.words import amount
+from gradproof._run import distance
+from gradproof._run.model import Weight
 from gradproof._traces.judge.pairing import Couple, Pair
 from gradproof._traces.judge.scene import GROWTH, Scene, rounding, typical
-from gradproof._traces.store import gaps
-from gradproof._traces.store.steps import Weight
 
 _SHORT_GAP = 20
 
@@ -40,7 +40,7 @@ def judge(scene: Scene) -> Finding | None:
     errors = [gap.relative for couple, gap in found.items() if len(couple.candidate.value.shape) > 1]
     scene.unknown = 2 * typical(errors or [gap.relative for gap in found.values()])
     if found and not any(top.children for top in scene.tops):  # as for a model in a compiled function
-        scene.draft.compared(max(map(_cast_error, floats)) + scene.unknown)
+        scene.builder.compared(max(map(_cast_error, floats)) + scene.unknown)
     if found:
         scene.curve["weights"] = math.hypot(*(g.error for g in found.values())) / (
             math.hypot(*(g.size for g in found.values())) or 1
@@ -97,7 +97,7 @@ def finding(scene: Scene, couples: list[Couple], cause: str) -> Finding | None:
     gap = scene.gap(a.value, b.value)
     words, evidence = (
         gap.words(b.value.shape),
-        {"tensor": b.name, "error": gap.relative, **gaps.element(a.value, b.value)},
+        {"tensor": b.name, "error": gap.relative, **distance.element(a.value, b.value)},
     )
     if a.value.whole and b.value.whole and not is_cast(scene, couples[0]) and not cause:
         alike = [w for w in scene.steps[0].weights if w is not a and w.value.shape == a.value.shape and w.value.whole]
@@ -196,8 +196,8 @@ def _after_gap(scene: Scene, couples: list[Couple]) -> Finding | None:
     ):
         found = finding(scene, worst, f"The cause lies in {span} or before, which only recording them can show.")
         return found and replace(found, evidence=found.evidence | {"unrecorded": [first, scene.number - 1]})
-    scene.draft.doubt(
-        f"At step {scene.number} the weights are {causes.amount(scene.curve['weights'])} apart. That may be drift, or "
+    scene.builder.doubt(
+        f"At step {scene.number} the weights are {amount(scene.curve['weights'])} apart. That may be drift, or "
         f'a fault in {span}, which went unrecorded. Record them, with detail="sketch" if they are many.'
     )
     return None

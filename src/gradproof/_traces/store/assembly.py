@@ -9,10 +9,10 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from gradproof._engine import measures
-from gradproof._traces.store import shards, sketch
-from gradproof._traces.store.shards import Frame
-from gradproof._traces.store.steps import DTYPES, Holder, Rank, Value
+from gradproof._numerics import measures
+from gradproof._run import shards, sketch
+from gradproof._run.model import DTYPES, Holder, Rank, Value
+from gradproof._run.shards import Frame
 
 
 class Held(NamedTuple):

@@ -8,7 +8,7 @@ import typing
 from collections.abc import Mapping, Sequence
 from typing import Any, Literal, TypeVar
 
-from gradproof._traces.store.steps import Value
+from gradproof._run.model import Value
 
 T = TypeVar("T")
 

@@ -90,7 +90,7 @@ def create(root: Path, detail: str, overwrite: bool, seat: Seat) -> None:
     require_free(root, overwrite, seat)
     manifest = {"format": FORMAT, "version": 1, "detail": detail}
     manifest |= {"version": VERSION, "ranks": seat.size} if seat.size > 1 else {}
-    own, draft = rank_folder(root, seat), root / f".{MANIFEST}.{seat.rank}"
+    own, builder = rank_folder(root, seat), root / f".{MANIFEST}.{seat.rank}"
     try:
         root.mkdir(parents=True, exist_ok=True)
         if not seat.rank:
@@ -99,9 +99,9 @@ def create(root: Path, detail: str, overwrite: bool, seat: Seat) -> None:
                 _remove_steps(old)
                 with contextlib.suppress(OSError):
                     old.rmdir()
-        draft.unlink(missing_ok=True)
-        draft.write_text(json.dumps(manifest) + "\n")
-        draft.replace(root / MANIFEST)
+        builder.unlink(missing_ok=True)
+        builder.write_text(json.dumps(manifest) + "\n")
+        builder.replace(root / MANIFEST)
         if own != root:
             _remove_steps(own)
             own.mkdir(exist_ok=True)

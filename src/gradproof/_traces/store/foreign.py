@@ -14,10 +14,10 @@ import torch
 from torch import Tensor
 
 from gradproof import _torch
-from gradproof._engine import memory, pickles
 from gradproof._report import GradproofError
-from gradproof._traces.store import folder, layout
-from gradproof._traces.store.steps import Call, MicroBatch, Port, Step, Value
+from gradproof._run import layout, memory, pickles
+from gradproof._run.model import Call, MicroBatch, Port, Step, Value
+from gradproof._traces.store import folder
 
 MAX_CALLS = 100_000
 

@@ -5,10 +5,11 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
-from gradproof._engine import measures
-from gradproof._traces.store import assembly, gaps
+from gradproof._numerics import measures
+from gradproof._run import distance
+from gradproof._run.model import NO_DATA, Call, Described, MicroBatch, Port, Rank, Step, Value, Weight
+from gradproof._traces.store import assembly
 from gradproof._traces.store.assembly import Held, Reading
-from gradproof._traces.store.steps import NO_DATA, Call, Described, MicroBatch, Port, Rank, Step, Value, Weight
 
 UNJOINED = "Some tensors could not be joined, so faults there show only in the code around them."
 
@@ -40,7 +41,7 @@ class Joiner:
         self._parts, self._other = parts, other or Step(0)
         self._groups = len({part.rank.data for part in parts})
         self._factor = self._groups if averaged else 1
-        self._meter = gaps.Meter()
+        self._meter = distance.Meter()
         self._made: dict[object, Value | None] = {}
         self._notes = [note for part in parts for note in part.step.notes]
 

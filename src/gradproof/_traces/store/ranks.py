@@ -3,11 +3,11 @@
 from pathlib import Path
 
 from gradproof._report import GradproofError
+from gradproof._report.words import listing
+from gradproof._run.model import Step
 from gradproof._traces.store import folder
 from gradproof._traces.store.joining import Joiner, Part
 from gradproof._traces.store.reader import Stored
-from gradproof._traces.store.steps import Step
-from gradproof._views.terminal import listing
 
 
 class Ranked:

@@ -10,9 +10,9 @@ import safetensors
 import torch
 from torch import Tensor
 
-from gradproof._engine import tree
-from gradproof._traces.store import codec, folder, shards, sketch
-from gradproof._traces.store.steps import DTYPES, Call, Rank, Step, Value
+from gradproof._run import shards, sketch, tree
+from gradproof._run.model import DTYPES, Call, Rank, Step, Value
+from gradproof._traces.store import codec, folder
 
 
 class Stored:

@@ -3,8 +3,8 @@
 from typing import Any, Protocol
 
 from gradproof._report import GradproofError
+from gradproof._run.model import Step
 from gradproof._traces.store import folder, foreign, ranks, reader
-from gradproof._traces.store.steps import Step
 
 _KINDS = "Give a folder that gp.record made, a folder of OLMo's dumps, or a .safetensors or .npz file of named outputs."
 

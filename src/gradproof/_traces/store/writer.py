@@ -10,9 +10,10 @@ import torch
 from torch import Tensor
 
 from gradproof import _torch
-from gradproof._engine import measures
-from gradproof._traces.store import codec, folder, shards, sketch
-from gradproof._traces.store.steps import Step, Value
+from gradproof._numerics import measures
+from gradproof._run import shards, sketch
+from gradproof._run.model import Step, Value
+from gradproof._traces.store import codec, folder
 
 _SHARD_BYTES = 2**24
 _ALONE_BYTES = 2**19

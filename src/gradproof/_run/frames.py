@@ -1,0 +1,99 @@
+"""Lines of the user's code, as opposed to torch's and ours."""
+
+import contextlib
+import functools
+import inspect
+import linecache
+import os
+import sys
+import traceback
+from collections.abc import Iterator
+from types import FrameType
+from typing import Any, NamedTuple
+
+import torch
+
+_TORCH = os.path.dirname(torch.__file__) + os.sep
+_OURS = os.path.dirname(os.path.dirname(__file__)) + os.sep
+_DEMO = _OURS + "_demo" + os.sep
+_ENTRY = os.path.join(os.path.dirname(__file__), "user_code.py")
+
+
+class Line(NamedTuple):
+    """A line of source code."""
+
+    file: str
+    number: int
+
+    def __str__(self) -> str:
+        return f"{_shorten(self.file)}:{self.number}"
+
+
+@functools.cache
+def is_users(file: str) -> bool:
+    """Whether code in `file` is the subject of a check, rather than its machinery."""
+    return file.startswith(_DEMO) or not (file.startswith((_TORCH, _OURS, "<frozen")) or file == contextlib.__file__)
+
+
+def _stack() -> Iterator[FrameType]:
+    """The running frames, innermost first, up to where the check entered the subject."""
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None and frame.f_code.co_filename != _ENTRY:
+        yield frame
+        frame = frame.f_back
+
+
+def user_frames() -> Iterator[FrameType]:
+    """The user's running frames, innermost first."""
+    return (frame for frame in _stack() if is_users(frame.f_code.co_filename))
+
+
+def line_of(frame: FrameType) -> Line:
+    """The line that a frame is running."""
+    return Line(frame.f_code.co_filename, frame.f_lineno)
+
+
+def current_line() -> Line | None:
+    """The innermost line of the user's code that is running."""
+    return next(map(line_of, user_frames()), None)
+
+
+def torch_callers() -> Iterator[tuple[str, str]]:
+    """The functions of torch between here and the user's code, as (file within torch, name)."""
+    for frame in _stack():
+        file = frame.f_code.co_filename
+        if is_users(file):
+            return
+        if file.startswith(_TORCH):
+            yield file[len(_TORCH) :].replace(os.sep, "/"), frame.f_code.co_name
+
+
+def definition(function: Any) -> Line | None:
+    """The `def` line of one of the user's functions."""
+    code = getattr(inspect.unwrap(function), "__code__", None)
+    if code is None or not is_users(code.co_filename):
+        return None
+    number = code.co_firstlineno
+    while linecache.getline(code.co_filename, number).lstrip().startswith("@"):
+        number += 1
+    return Line(code.co_filename, number)
+
+
+def describe(error: BaseException, most: int = 3) -> str:
+    """An exception with the user's own frames, and none of torch's or ours."""
+    frames = [frame for frame in traceback.extract_tb(error.__traceback__) if is_users(frame.filename)]
+    lines = [f"{type(error).__name__}: {str(error).strip()[:600]}"]
+    for frame in frames[-most:]:
+        lines.append(f"  at {Line(frame.filename, frame.lineno or 0)} in {frame.name}")
+        if frame.line:
+            lines.append(f"    {frame.line}")
+    return "\n".join(lines)
+
+
+def _shorten(file: str) -> str:
+    """The path from the folder of installed packages or from the working directory, else the file's name."""
+    _, installed, rest = file.rpartition("-packages" + os.sep)
+    if installed:
+        return rest
+    here = os.getcwd().rstrip(os.sep) + os.sep
+    return file[len(here) :] if file.startswith(here) else os.path.basename(file)

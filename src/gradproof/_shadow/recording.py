@@ -1,0 +1,141 @@
+"""One recorded forward and backward of a subject."""
+
+import functools
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor
+
+from gradproof import _torch
+from gradproof._numerics import measures
+from gradproof._report import GradproofError
+from gradproof._run.subject import Results, Subject
+from gradproof._shadow import graph
+from gradproof._shadow.calls import Call, CallWatcher
+from gradproof._shadow.float64_ops import NoFloat64Error
+from gradproof._shadow.options import Options
+from gradproof._shadow.recorder import Recorder
+from gradproof._shadow.tape import Buffer, Edge, Mark, Node, Tape
+
+
+@dataclass(eq=False)
+class Leaf:
+    """A tensor whose gradient is checked."""
+
+    name: str
+    tensor: Tensor
+    node: Node
+
+    @property
+    def value(self) -> Mark:
+        """Where it is on the tape."""
+        return self.node.outputs[0]
+
+    @property
+    def gradient(self) -> Mark | None:
+        """Where its gradient is on the tape, if it got one."""
+        return self.node.grad_outputs.get(0)
+
+
+@dataclass(eq=False)
+class Output:
+    """A result, and the gradient that the backward started from there."""
+
+    value: Mark
+    seed: Mark
+    edge: Edge | None
+
+
+@dataclass(eq=False)
+class Recording:
+    """A tape with its two ends; `native` is what the recorded run itself computed, `root` its tree of calls."""
+
+    tape: Tape
+    leaves: list[Leaf]
+    outputs: list[Output]
+    native: Results
+    options: Options
+    root: Call | None = None
+
+    @functools.cached_property
+    def lowest_dtype(self) -> torch.dtype:
+        """The coarsest dtype on the way from the leaves to the outputs."""
+        ends = [output.value.ref.buffer for output in self.outputs]
+        buffers = {buffer for buffer in self.tape.sources(ends, self.tape.forward_end) if buffer.live} | set(ends)
+        dtypes = [buffer.dtype for buffer in buffers if buffer.dtype.is_floating_point]
+        return max(dtypes, key=measures.eps, default=torch.float32)
+
+    @functools.cached_property
+    def user_backward(self) -> bool:
+        """Whether any of the user's code ran in the backward."""
+        ops = self.tape.ops(range(self.tape.forward_end, len(self.tape.entries)))
+        hooked = any(op.node is not None and op.place.line != op.node.place.line for op in ops)
+        return hooked or any(node.custom for node in self.tape.nodes)
+
+    def behind(self, edges: Iterable[Edge | None]) -> list[Leaf]:
+        """The leaves that a gradient reaches through these edges."""
+        found = upstream(edges)
+        return [leaf for leaf in self.leaves if leaf.node in found]
+
+    def feeding(self, buffers: Iterable[Buffer], position: int) -> list[Leaf]:
+        """The leaves whose values reach these buffers, whether autograd knows it or not."""
+        found = self.tape.sources(buffers, position)
+        return [leaf for leaf in self.leaves if leaf.value.ref.buffer in found]
+
+
+def upstream(edges: Iterable[Edge | None]) -> set[Node]:
+    """The nodes that a gradient reaches through these edges."""
+    found, todo = set(), list(edges)
+    while todo:
+        edge = todo.pop()
+        if edge is not None and edge.node not in found:
+            found.add(edge.node)
+            todo.extend(edge.node.inputs)
+    return found
+
+
+def record(subject: Subject, options: Options) -> Recording:
+    """Run the subject once under the recorder, and complete its list of leaves."""
+    subject.reset()
+    recorder = Recorder(subject.guard, subject.sites, options)
+    with recorder.recording():
+        with recorder.paused():
+            for tensor in subject.leaves:
+                recorder.meet(tensor)
+        calls = CallWatcher(recorder)
+        around = calls.around if options.calls else None
+        with subject.followed(around):
+            outputs = subject.forward(around)
+        values = recorder.end_forward(outputs)
+        with recorder.paused():
+            cotangents = subject.cotangents_for(outputs)
+            subject.leaves = subject.in_order(_independent([tensor for tensor, _ in recorder.graph.leaves.values()]))
+            edges = [recorder.graph.edge(output) for output in outputs]
+        ends = [Output(*parts) for parts in zip(values, map(recorder.seed, cotangents), edges, strict=True)]
+        with subject.sites.recomputation() as paths:
+            gradients = subject.backward(outputs, cotangents)
+        for call in calls.root.walk() if calls.root else ():
+            call.recomputed = call.path in paths
+        leaves = [Leaf(subject.name(t), t, recorder.graph.leaves[id(t)][1]) for t in subject.leaves]
+        for leaf, gradient in zip(leaves, gradients, strict=True):
+            if gradient is not None:
+                leaf.node.grad_outputs[0] = recorder.mark(gradient)
+    natives = [mark.native for mark in values if mark.native is not None]
+    return Recording(recorder.tape, leaves, ends, Results(natives, gradients), options, calls.root)
+
+
+def _independent(tensors: list[Tensor]) -> list[Tensor]:
+    """Leave out leaves from which a captured result was computed before the run: the tape lacks that path."""
+    behind = {id(leaf) for leaf in graph.leaves_behind([tensor.grad_fn for tensor in tensors])}
+    return [tensor for tensor in tensors if id(tensor) not in behind and _torch.is_dense(tensor)]
+
+
+def wider_options(options: Options, error: NoFloat64Error) -> Options:
+    """How to record again, after an operator turned out to have no float64 form."""
+    if error.name in options.foreign:
+        raise GradproofError(f"The shadow cannot run this function in float64: {error}") from error
+    if not options.plain and any(word in error.name for word in ("dnn", "attention", "miopen")):
+        return replace(options, plain=True)
+    # A node whose backward the shadow cannot follow must be cut out whole, and checked in its own dtype.
+    return replace(options, foreign=options.foreign | {error.name, error.forward or error.name})

@@ -1,0 +1,203 @@
+"""The shadow: a tape run again in float64, without any of the user's code."""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from gradproof import _torch
+from gradproof._numerics import measures
+from gradproof._run import memory
+from gradproof._shadow import float64_ops
+from gradproof._shadow.tape import Buffer, Load, Mark, Op, Ref, StopGradient, Tape
+
+Watch = defaultdict[Mark, list[Callable[[Tensor], object]]]
+
+
+class Shift(NamedTuple):
+    """`amount` times `values`, to add to a tensor that is older than the run."""
+
+    ref: Ref
+    values: Tensor
+    amount: float
+
+
+class Holds:
+    """Keeps what is read through some cuts at its unperturbed value, which is how autograd sees it."""
+
+    def __init__(self, cuts: Iterable[StopGradient]) -> None:
+        self.reads: dict[Op, dict[int, StopGradient]] = {}
+        self.values: dict[tuple[Op, int], Tensor] = {}
+        for cut in cuts:
+            for op, index in cut.reads:
+                self.reads.setdefault(op, {})[index] = cut
+
+    def narrowed(self, cuts: Iterable[StopGradient]) -> "Holds":
+        """Fewer cuts, with the same values."""
+        result = Holds(cuts)
+        result.values = self.values
+        return result
+
+    def bypasses(self, op: Op) -> bool:
+        """Whether `op` changes a tensor of the graph in place while autograd looks away, and so sees an identity."""
+        held = self.reads.get(op, {})
+        unseen = bool(held) and all(index in held for index, live in enumerate(op.live) if live)
+        return unseen and len(op.writes) == 1 and any(op.reads[index] == op.writes[0] for index in held)
+
+
+@contextmanager
+def plain_arithmetic() -> Iterator[None]:
+    """Shield our own arithmetic from the caller's autocast and gradient mode."""
+    with torch.no_grad(), _torch.no_autocast():
+        yield
+
+
+class Replay:
+    """One pass over a tape.
+
+    Args:
+        tape: What to run.
+        shifts: Perturbations of the tensors that are older than the run.
+        watch: What to call with the tensor at each of some marks. It may change the tensor in place, and must copy
+            what it keeps, as `store` does.
+        holds: Cuts to hold. The first pass that meets a held read sets its value.
+    """
+
+    def __init__(
+        self,
+        tape: Tape,
+        shifts: Iterable[Shift] = (),
+        watch: Mapping[Mark, Sequence[Callable[[Tensor], object]]] | None = None,
+        holds: Holds | None = None,
+    ) -> None:
+        self.tape = tape
+        self.holds = holds or Holds(())
+        self._watch = {} if watch is None else watch
+        self._data: dict[Buffer, Tensor] = {}
+        self._shifts: dict[Buffer, list[Shift]] = {}
+        for shift in shifts:
+            self._shifts.setdefault(shift.ref.buffer, []).append(shift)
+
+    def run(self, end: int | None = None) -> None:
+        """Run the entries before `end`, or all."""
+        end = len(self.tape.entries) if end is None else end
+        dead = self.tape.last_uses(end)
+        with plain_arithmetic():
+            for entry in self.tape.entries[:end]:
+                if isinstance(entry, Mark):
+                    for listener in self._watch.get(entry, ()):
+                        listener(self.view(entry.ref))
+                elif isinstance(entry, Load):
+                    self.load(entry)
+                else:
+                    self.step(entry)
+                for buffer in dead.get(entry.position, ()):
+                    self._data.pop(buffer, None)
+
+    def view(self, ref: Ref) -> Tensor:
+        """A tensor as it is at this point of the pass."""
+        if ref.buffer not in self._data:
+            self._data[ref.buffer] = self.start(ref.buffer)
+        return ref.view(self._data[ref.buffer])
+
+    def load(self, load: Load) -> None:
+        """Take in values from the real run."""
+        self.store(load.ref, load.data.to(measures.wide_dtype(load.data.dtype), copy=True))
+
+    def step(self, op: Op) -> None:
+        """Run one operator."""
+        tensors = [self.view(ref) for ref in op.reads]
+        if self.holds.bypasses(op):
+            self._bypass(op, tensors)
+        else:
+            self.keep_results(op, self.compute(op, self.held(op, tensors)))
+
+    def compute(self, op: Op, tensors: list[Tensor]) -> list[Tensor]:
+        """The results of one operator."""
+        return float64_ops.run(op, tensors)
+
+    def held(self, op: Op, tensors: list[Tensor]) -> list[Tensor]:
+        """The reads of `op`, with the held ones put back."""
+        for index, cut in self.holds.reads.get(op, {}).items():
+            now = tensors[index]
+            if (op, index) not in self.holds.values:
+                self.holds.values[op, index] = now.clone()
+                continue
+            before = self.holds.values[op, index]
+            value = before if cut.passes is None else before + cut.passes(now - before)
+            tensors[index] = now.copy_(value) if op.reads[index] in op.writes else value
+        return tensors
+
+    def keep_results(self, op: Op, results: list[Tensor]) -> None:
+        """Put the new tensors of an operator in their buffers."""
+        for number, (ref, result) in enumerate(zip(op.outs, results, strict=False)):
+            if ref is None:
+                continue
+            if ref.buffer.whole or result.shape == ref.shape:
+                self.store(ref, result)
+            # Some kernels give the indices that their backward needs only while autograd is watching.
+            elif number == 0 or not (result.numel() or measures.is_float(ref.dtype)):
+                raise float64_ops.NoFloat64Error(_torch.schema(op.func).name, "its result has another shape in float64")
+
+    def store(self, ref: Ref, value: Tensor) -> None:
+        """Make `value` the contents of `ref`, without a copy where the layout allows."""
+        buffer = ref.buffer
+        if buffer.whole:
+            self._data[buffer] = value
+            return
+        dtype = measures.wide_dtype(buffer.dtype)
+        if (
+            buffer not in self._data
+            and buffer.initial is None
+            and _torch.is_dense(value)
+            and value.dtype == measures.wide_dtype(ref.dtype)
+            and (value.stride(), value.storage_offset()) == (ref.stride, ref.offset)
+            and (value.is_conj(), value.is_neg()) == (ref.conj, ref.neg)
+            and value.untyped_storage().nbytes() == buffer.size * dtype.itemsize
+        ):
+            self._data[buffer] = memory.flat(value.untyped_storage(), dtype)
+        else:
+            overwrite(self.view(ref), value)
+
+    def _bypass(self, op: Op, tensors: list[Tensor]) -> None:
+        target = self.view(op.writes[0])
+        if (op, -1) in self.holds.values:
+            target.add_(self.holds.values[op, -1])
+            return
+        before = target.clone()
+        self.compute(op, self.held(op, tensors))
+        self.holds.values[op, -1] = target - before
+
+    def start(self, buffer: Buffer) -> Tensor:
+        """What a buffer holds when the pass first meets it."""
+        dtype = measures.wide_dtype(buffer.dtype)
+        if buffer.initial is None:
+            return torch.zeros(buffer.size, dtype=dtype, device=buffer.device)
+        data = buffer.initial.to(dtype, copy=True) if buffer.whole else memory.converted(buffer.initial, dtype)
+        if not buffer.whole and len(data) < buffer.size:
+            data = torch.cat([data, data.new_zeros(buffer.size - len(data))])
+        for shift in self._shifts.get(buffer, ()):
+            shift.ref.add_into(data, shift.values, shift.amount)
+        return data
+
+
+def store(found: dict[Mark, Tensor], mark: Mark, value: Tensor) -> None:
+    """A listener that keeps the tensor at a mark, safe from whatever the rest of the pass computes."""
+    value = measures.dense(value)
+    found[mark] = value.clone() if mark.ref.buffer.written else value
+
+
+def store_copy(found: dict[Mark, Tensor], mark: Mark, value: Tensor) -> None:
+    """Like `store`, for a pass in which other listeners may overwrite the same memory."""
+    found[mark] = measures.dense(value).clone()
+
+
+def overwrite(target: Tensor, value: Tensor) -> None:
+    """Copy into a tensor, even an expanded one."""
+    for dim, (size, stride) in enumerate(zip(target.shape, target.stride(), strict=True)):
+        if size > 1 and stride == 0:
+            target, value = target.narrow(dim, 0, 1), value.narrow(dim, 0, 1)
+    target.copy_(value)

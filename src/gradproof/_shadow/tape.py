@@ -1,0 +1,357 @@
+"""The record of one run: every operator, on numbered buffers, with the autograd graph beside it.
+
+A buffer stands for one storage, so views and in-place writes need no handling of their own. The tape holds no
+activations, only what it cannot compute again: the memory that was there before the run, random draws, and what
+code outside torch's dispatcher wrote.
+"""
+
+from collections import Counter
+from collections.abc import Callable, Hashable, Iterable
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from gradproof import _torch
+from gradproof._numerics import measures
+from gradproof._run.frames import Line
+from gradproof._run.sites import Stack
+
+
+@dataclass(slots=True, eq=False)
+class Buffer:
+    """One storage, read as one real dtype.
+
+    Attributes:
+        device: Where the shadow holds it, which need not be where the model does.
+        key: Names the storage across recordings, when it is older than the run.
+        initial: Its contents before the run, if it had any.
+        whole: It holds a tensor that has no plain storage, such as a sparse one.
+        live: Its contents depend on a tensor whose gradient is checked.
+        written: It changed in place at some time.
+    """
+
+    dtype: torch.dtype
+    size: int
+    device: torch.device
+    key: Hashable = None
+    initial: Tensor | None = None
+    whole: bool = False
+    live: bool = False
+    written: bool = False
+
+
+@dataclass(frozen=True, slots=True)
+class Ref:
+    """A tensor, as a view of a buffer."""
+
+    buffer: Buffer
+    dtype: torch.dtype
+    shape: tuple[int, ...]
+    stride: tuple[int, ...] = ()
+    offset: int = 0
+    conj: bool = False
+    neg: bool = False
+
+    def view(self, data: Tensor) -> Tensor:
+        """This tensor within `data`, which holds the buffer at any precision."""
+        if self.buffer.whole:
+            return data
+        if self.dtype.is_complex:
+            data = torch.view_as_complex(data[: len(data) // 2 * 2].view(-1, 2))
+        result = data.as_strided(self.shape, self.stride, self.offset)
+        result = result.conj() if self.conj else result
+        return _torch.negated_view(result) if self.neg else result
+
+    def add_into(self, data: Tensor, values: Tensor, amount: float = 1.0) -> None:
+        """Add `amount` times `values` to this tensor within `data`; elements that share an address add up there."""
+        values = measures.dense(values).to(data.device)
+        if not self.overlaps():
+            for target, part in measures.pieces(self.view(data), values):
+                target.add_(part, alpha=amount)
+            return
+        values = values.conj() if self.conj else values
+        values = measures.real(-values if self.neg else values)
+        count = 2 if self.dtype.is_complex else 1
+        addresses = torch.arange(len(data) // count, device=data.device)
+        index = addresses.as_strided(self.shape, self.stride, self.offset).reshape(-1)
+        values = values.reshape(-1, count).to(data.dtype)
+        data[: len(addresses) * count].view(-1, count).index_add_(0, index, values, alpha=amount)
+
+    def overlaps(self) -> bool:
+        """Whether two elements may share an address."""
+        reach = 0
+        for stride, size in sorted(zip(self.stride, self.shape, strict=False)):
+            if size > 1 and stride <= reach:
+                return True
+            reach += stride * (size - 1)
+        return False
+
+
+class Place(NamedTuple):
+    """Where in the user's model and code something happened."""
+
+    stack: Stack
+    line: Line | None
+
+    @property
+    def site(self) -> str:
+        """The innermost call site."""
+        return self.stack[-1]
+
+
+@dataclass(eq=False)
+class Recall:
+    """Enough to call a kernel again: its arguments as they were, with the original `requires_grad` flags."""
+
+    function: Callable[..., Any]
+    args: Any
+    kwargs: Any
+    autocast: tuple[str, torch.dtype] | None
+
+
+@dataclass(eq=False)
+class Node:
+    """A node of the autograd graph, or a leaf.
+
+    Attributes:
+        custom: Its backward was not written by torch.
+        op: The stock operator that made it.
+        opaque: Why the shadow cannot see through it, if it cannot.
+        inputs: The edge that each of its gradients goes to.
+        outputs: The mark of each output's value, by output number.
+        forward: The tape positions of a custom node's forward.
+        backward: The tape positions of its backward.
+        arguments: The floating-point arguments of a custom forward, with their real values.
+        steering: Masks and counts that decided a shape or a Python branch in it. A replay cannot follow them.
+        literal_eps: The precision of the coarsest constant that it made from Python numbers.
+    """
+
+    name: str
+    place: Place
+    custom: bool = False
+    leaf: bool = False
+    op: "Op | None" = None
+    opaque: str | None = None
+    recall: Recall | None = None
+    defined_at: Line | None = None
+    inputs: "list[Edge | None]" = field(default_factory=list)
+    outputs: "dict[int, Mark]" = field(default_factory=dict)
+    grad_outputs: "dict[int, Mark]" = field(default_factory=dict)
+    grad_inputs: "dict[int, Mark]" = field(default_factory=dict)
+    forward: range = range(0)
+    backward: range = range(0)
+    arguments: "list[Mark]" = field(default_factory=list)
+    steering: "list[Mark]" = field(default_factory=list)
+    literal_eps: float = 0.0
+
+
+class Edge(NamedTuple):
+    """One output of a node."""
+
+    node: Node
+    number: int
+
+    @property
+    def value(self) -> "Mark | None":
+        """Where its value is on the tape."""
+        return self.node.outputs.get(self.number)
+
+
+@dataclass(slots=True, eq=False)
+class Op:
+    """One stock operator. Its tensor arguments are `Ref`s, which `reads` lists in order.
+
+    Attributes:
+        outs: For each tensor that it returned, the new buffer, or None for a view of an argument.
+        live: For each of `reads`, whether it depended on a checked tensor at the time.
+        node: The node in whose custom forward, or in whose backward, it ran.
+    """
+
+    func: Any
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+    reads: list[Ref]
+    writes: list[Ref]
+    outs: list[Ref | None]
+    live: tuple[bool, ...]
+    place: Place
+    node: Node | None
+    position: int = -1
+
+    @property
+    def results(self) -> list[Ref]:
+        """Everything that it made or changed."""
+        return [ref for ref in self.outs if ref is not None] + self.writes
+
+
+@dataclass(slots=True, eq=False)
+class Load:
+    """Values that the tape cannot compute: a random draw, or what opaque code wrote."""
+
+    ref: Ref
+    data: Tensor
+    place: Place
+    node: Node | None
+    random: bool = False
+    position: int = -1
+
+
+@dataclass(slots=True, eq=False)
+class Mark:
+    """A tensor at one moment, which a replay may want to look at; `native` is what the real run had there."""
+
+    ref: Ref
+    native: Tensor | None = None
+    position: int = -1
+
+
+Entry = Op | Load | Mark
+
+
+@dataclass(eq=False)
+class StopGradient:
+    """A line at which values leave the autograd graph and are used all the same.
+
+    Attributes:
+        how: Such as "detach" or "no_grad".
+        documented: The feature of torch that does this on purpose, if one does.
+        passes: The part of a change, or of a gradient, that still gets through, where that is not nothing.
+        reads: Which argument of which operator reads the cut values.
+    """
+
+    how: str
+    place: Place
+    documented: str | None = None
+    passes: Callable[[Tensor], Tensor] | None = None
+    reads: list[tuple[Op, int]] = field(default_factory=list)
+
+
+class Rounds:
+    """Tells the later rounds of a loop, by how often one line has run one operator."""
+
+    _EARLY = 6
+
+    def __init__(self) -> None:
+        self._counts: Counter[object] = Counter()
+
+    def is_late(self, op: Op) -> bool:
+        """Count this call."""
+        self._counts[op.func, op.place.line] += 1
+        return self._counts[op.func, op.place.line] > self._EARLY
+
+
+class Escape(NamedTuple):
+    """Values that went to Python or NumPy, or came from code outside the dispatcher, outside any custom node."""
+
+    how: str
+    place: Place
+    mark: Mark
+
+
+@dataclass(eq=False)
+class Tape:
+    """One run.
+
+    Attributes:
+        forward_end: The entries before this position are the forward.
+        nodes: The graph, in the order of the forward.
+        hidden_writes: Floating-point values that opaque code wrote outside any custom node.
+        samples: The parameters of random draws, where they depend on a checked tensor and get no gradient.
+        literals: Floating-point constants made from Python or NumPy values, when calls are recorded.
+        exits: Floating-point values that went to Python or NumPy, likewise.
+        steering: Masks and counts that decided a shape or a Python branch, likewise.
+        recomputed: The arguments of custom forwards that checkpointing ran again, with their real values.
+        spoiled: For each position that produced NaN or infinity, its reads that had some already.
+        softened: An additive mask is gentler on the tape than it was in the real run.
+        widened: A half-precision product was computed in float32, so a real run may round it the other way.
+        reentrant: A reentrant checkpoint ran as plain code.
+        compiled: A compiled function ran as plain code. Only looked for when products may be widened.
+    """
+
+    entries: list[Entry] = field(default_factory=list)
+    forward_end: int = 0
+    nodes: list[Node] = field(default_factory=list)
+    cuts: list[StopGradient] = field(default_factory=list)
+    escapes: list[Escape] = field(default_factory=list)
+    hidden_writes: list[Load] = field(default_factory=list)
+    samples: list[Escape] = field(default_factory=list)
+    literals: list[Mark] = field(default_factory=list)
+    exits: list[Mark] = field(default_factory=list)
+    steering: list[Mark] = field(default_factory=list)
+    recomputed: list[Mark] = field(default_factory=list)
+    spoiled: dict[int, list[Ref]] = field(default_factory=dict)
+    softened: bool = False
+    widened: bool = False
+    reentrant: bool = False
+    compiled: bool = False
+    _last_uses: dict[int, dict[int, list[Buffer]]] = field(default_factory=dict)
+
+    def ops(self, span: Iterable[int] | None = None) -> list[Op]:
+        """The operators at the given positions, or all of them."""
+        entries = self.entries if span is None else (self.entries[position] for position in span)
+        return [entry for entry in entries if isinstance(entry, Op)]
+
+    def last_uses(self, end: int) -> dict[int, list[Buffer]]:
+        """For each position, the buffers that nothing needs between it and `end`."""
+        if end not in self._last_uses:
+            last = {ref.buffer: entry.position for entry in self.entries[:end] for ref in refs(entry)}
+            table: dict[int, list[Buffer]] = {}
+            for buffer, position in last.items():
+                table.setdefault(position, []).append(buffer)
+            self._last_uses[end] = table
+        return self._last_uses[end]
+
+    def peak_elements(self) -> int:
+        """The most elements that a replay holds at one time."""
+        dead, alive, count, most = self.last_uses(len(self.entries)), set(), 0, 0
+        for entry in self.entries:
+            for ref in refs(entry):
+                if ref.buffer not in alive:
+                    alive.add(ref.buffer)
+                    count += ref.buffer.size
+            most = max(most, count)
+            count -= sum(buffer.size for buffer in dead.get(entry.position, ()))
+        return most
+
+    def sources(self, buffers: Iterable[Buffer], position: int) -> set[Buffer]:
+        """Every buffer whose contents reach `buffers` by `position`."""
+        found = set(buffers)
+        for op in reversed(self.ops(range(position))):
+            if any(ref.buffer in found for ref in op.results):
+                found.update(ref.buffer for ref in op.reads)
+        return found
+
+
+def node_evidence(nodes: list[Node]) -> dict[str, Any]:
+    """What every finding about a node says of it."""
+    sites = list(dict.fromkeys(node.place.site for node in nodes))
+    line = nodes[0].place.line
+    return {"node": nodes[0].name, "sites": sites, "called_at": str(line) if line else None}
+
+
+def refs(entry: Entry) -> list[Ref]:
+    """Every tensor that an entry touches."""
+    return entry.reads + entry.results if isinstance(entry, Op) else [entry.ref]
+
+
+def substitute(value: Any, kind: type, change: Callable[[Any], Any]) -> Any:
+    """Apply `change` to each `kind` among an operator's arguments or results, in order."""
+    if isinstance(value, kind):
+        return change(value)
+    if type(value) in (list, tuple):
+        return type(value)([substitute(item, kind, change) for item in value])
+    if type(value) is dict:
+        return {key: substitute(item, kind, change) for key, item in value.items()}
+    return value
+
+
+def flatten(value: Any) -> list[Tensor]:
+    """The tensors among an operator's arguments or results, in the order of `substitute`."""
+    if isinstance(value, Tensor):
+        return [value]
+    if isinstance(value, list | tuple | dict):
+        items = value.values() if isinstance(value, dict) else value
+        return [tensor for item in items if isinstance(item, Tensor | list | tuple | dict) for tensor in flatten(item)]
+    return []
