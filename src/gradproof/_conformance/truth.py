@@ -10,13 +10,14 @@ import torch
 from torch import Tensor
 
 from gradproof import _torch
-from gradproof._conformance import layouts, noise
+from gradproof._conformance import layouts
 from gradproof._conformance.calling import Results, evaluate, pull, same
 from gradproof._conformance.cases import Inputs
 from gradproof._numerics import measures, placement
 from gradproof._run import user_code
 from gradproof._run.guard import Guard
 from gradproof._run.subject import Subject
+from gradproof._shadow import rounding
 from gradproof._shadow.float64_ops import NoFloat64Error
 from gradproof._shadow.options import Options
 from gradproof._shadow.recording import Recording, record, wider_options
@@ -111,7 +112,7 @@ class ReferenceResult:
     def rough(self, eps: float, draw: int, nudge: bool) -> Results:
         """The results with random rounding errors of size `eps`. With `nudge`, the inputs leave their kinks."""
         self.own()
-        jitter = noise.Jitter(eps, hash((self._seed, draw)) % 2**63)
+        jitter = rounding.Jitter(eps, hash((self._seed, draw)) % 2**63)
         with suppress(NoFloat64Error, user_code.SubjectError):  # rounding may lead out of the domain
             if self._recording is None:
                 tensors = [
@@ -123,12 +124,12 @@ class ReferenceResult:
             if self._roles is None:
                 older = {ref.buffer for op in tape.ops() for ref in op.reads if ref.buffer.key is not None}
                 arguments = {buffer for buffer in older if buffer.dtype.is_floating_point}
-                self._roles = noise.roles(
+                self._roles = rounding.roles(
                     tape, [*arguments, *(end.seed.ref.buffer for end in self._recording.outputs)], self.eps
                 )
             roles = {} if abs(eps) == TIE else self._roles
             nudged = {leaf.value.ref.buffer for leaf in self._recording.leaves} if nudge else set()
-            return self._replayed(lambda watch: noise.Noisy(tape, watch, jitter, roles, nudged))
+            return self._replayed(lambda watch: rounding.Noisy(tape, watch, jitter, roles, nudged))
         return self.exact
 
     def _first_run(self) -> tuple[list[tuple[str, Tensor]], bool]:
