@@ -19,7 +19,7 @@ from hypothesis import strategies as st
 
 import gradproof as gp
 from gradproof._run import shards, sketch
-from gradproof._run.model import Value
+from gradproof._run.values import Value
 from gradproof._traces.overview import overview
 from gradproof._traces.store import folder as files
 from tests.cases import parallel

@@ -47,9 +47,9 @@ def command(
                 f"Write: gradproof record --out FOLDER {script} ARGS"
             )
         chosen = None if steps is None else _ranges(steps)
+        from gradproof._report.words import steps_text
         from gradproof._traces.capture.scope import Ranges, Scope
         from gradproof._traces.capture.script import ScriptRecorder
-        from gradproof._traces.judge.summary import steps_text
 
         scope = Scope.of(out, chosen and Ranges(chosen), detail.value, include or None, exclude or None, overwrite)
         recorder, code = ScriptRecorder(scope, model), 0

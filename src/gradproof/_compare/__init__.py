@@ -1,4 +1,10 @@
-"""The comparison of two models. docs/method.md describes how its parts fit together."""
+"""The comparison of two runs, which `compare` and `diff` share. docs/method.md explains the method.
+
+    Run, Run -> matching -> Alignment -> search -> Mismatch -> diagnosis -> Discrepancy -> Finding
+
+There are two searches: `exact` replays both runs in the float64 shadow, and `drift` is for runs that cannot be
+replayed. Either says which site makes which tensor differ, and `diagnosis.py` then says why.
+"""
 
 from gradproof._compare.api import compare
 

@@ -6,13 +6,15 @@ from typing import Any
 import torch
 
 from gradproof import _torch
-from gradproof._compare import sides, stages, totals, widening
-from gradproof._compare.correspondence import plain
-from gradproof._compare.names import NameMap
-from gradproof._compare.pairs import ROLES
+from gradproof._compare.exact import inputs, models, search, widening
+from gradproof._compare.exact.inputs import Task
+from gradproof._compare.exact.search import Comparison
+from gradproof._compare.exact.shadows import Shadows
+from gradproof._compare.names import NameMap, plain
+from gradproof._compare.roles import Both
 from gradproof._numerics import placement
 from gradproof._report import GradproofError, Kind, Report, ReportBuilder
-from gradproof._report.words import listing
+from gradproof._report.words import counted
 from gradproof._run import arguments, parts, user_code
 from gradproof._run.arguments import Globs
 from gradproof._run.guard import Guard
@@ -57,110 +59,109 @@ def compare(
 
     Raises:
         GradproofError: A model raises or returns no tensor, or the work is too large.
+
+    Example:
+        >>> import copy, torch, gradproof as gp
+        >>> reference = torch.nn.Sequential(torch.nn.Linear(8, 8), torch.nn.LayerNorm(8))
+        >>> candidate = copy.deepcopy(reference).bfloat16()
+        >>> gp.compare(reference, candidate, torch.randn(4, 8)).verdict
+        'pass'
+        >>> candidate[1].eps = 1e-6
+        >>> finding = gp.compare(reference, candidate, torch.randn(4, 8)).findings[0]
+        >>> finding.kind, finding.site
+        ('different-code', '1')
     """
     __tracebackhide__ = True
-    models = arguments.function(reference, "The reference"), arguments.function(candidate, "The candidate")
-    inputs, name_map = arguments.inputs(args, kwargs), NameMap(names)
-    allowed, included = (
-        arguments.globs("allow", allow),
-        None if include is None else arguments.globs("include", include),
-    )
+    functions = Both(arguments.function(reference, "The reference"), arguments.function(candidate, "The candidate"))
     arguments.loss(loss)
-    seed, builder = arguments.seed(seed), ReportBuilder()
+    task = Task(functions, arguments.inputs(args, kwargs), arguments.seed(seed), loss)
+    name_map, allowed = NameMap(names), arguments.globs("allow", allow)
+    included = None if include is None else arguments.globs("include", include)
 
+    builder, has_backward = ReportBuilder(), False
     with (
         placement.chosen(shadow_device, builder),
         _torch.inconclusive_if_blind(builder),
-        Guard(seed) as guard,
+        Guard(task.seed) as guard,
         torch.inference_mode(False),
         torch.set_grad_enabled(bool(backward)),
-        sides.no_fast_path(),
+        models.no_fast_path(),
     ):
-        try:
-            whole = _subjects(models, inputs, guard, seed, loss)
-            if included is None:
-                _run(whole, name_map, allowed, builder)
-            else:
-                for ours, site, theirs in _parts(*whole, included, name_map):
-                    within = (whole[0], site), (whole[1], theirs.root[0] if theirs.root else "")
-                    pair = _subjects((ours, theirs.function), (theirs.args, theirs.kwargs), guard, seed, None, within)
-                    _run(pair, name_map, allowed, builder, within)
-                builder.note(f"Only the call sites {list(included)} were compared, each on the candidate's inputs.")
-        except UnsteadyError as error:
-            builder.doubt(f"A model does not repeat itself under a fixed seed: {error}.")
-    if name_map.unused and included is None:
-        builder.note(f"These patterns of names= led to no call site of the candidate: {listing(name_map.unused)}.")
+        has_backward = _compare_all(task, included, name_map, allowed, guard, builder)
+    if included is None:
+        name_map.note_unused(builder)
     builder.note_idle(allowed, "difference")
-    count = sum(row["status"] != "unmatched" for row in builder.sites)
-    phases = "forward and backward" if backward and totals.NO_GRADIENT not in builder.notes else "forward"
-    claim = f"The models agree, {phases}, in {count} call site{'s' * (count != 1)}"
+    matched = counted(sum(row["status"] != "unmatched" for row in builder.sites), "call site")
+    claim = f"The models agree, {'forward and backward' if has_backward else 'forward'}, in {matched}"
     return builder.finish(f"{arguments.title(candidate)} against {arguments.title(reference)}", claim)
 
 
-def _run(
-    pair: tuple[Subject, Subject],
+def _compare_all(
+    task: Task,
+    included: tuple[str, ...] | None,
     names: NameMap,
     allow: tuple[str, ...],
+    guard: Guard,
     builder: ReportBuilder,
-    within: Any = (None, None),
-) -> None:
-    """Compare two subjects, and once more in float32 if rounding changes their routing."""
-    first, second = ReportBuilder(), ReportBuilder()
-    setting = stages.run(*pair, names, allow, first)
-    if setting is not None:
-        reference, candidate = pair
-        try:
-            with widening.widened(setting), Guard(reference.seed) as guard:
-                models, inputs = (reference.function, candidate.function), (candidate.args, candidate.kwargs)
-                again = _subjects(models, inputs, guard, reference.seed, reference.loss, within)
-                settled = stages.run(*again, names, allow, second) is None
-        except user_code.SubjectError:
-            settled = False
-        if settled:
-            known = {finding.site for finding in second.findings}
-            first.findings = second.findings + [
-                f for f in first.findings if f.kind == Kind.LOST_PRECISION and f.site not in known
-            ]
-            first.doubts += second.doubts
-            for what in second.accepted:
-                first.accept(what)
-            first.note("Rounding changes which experts or branches run, so the formulas were compared in float32.")
-        else:
-            first.doubt("Rounding changes which experts or branches run, even in float32. Try fewer or other inputs.")
-    builder.absorb(first)
-
-
-def _subjects(
-    models: tuple[Any, Any], inputs: Any, guard: Guard, seed: int, loss: Any, within: Any = (None, None)
-) -> tuple[Subject, Subject]:
-    """Both models with their own copies of the inputs, and with shared seeds."""
-
-    def attempt(track: bool) -> tuple[Subject, Subject]:
-        made = []
-        for model, other, part, role in zip(models, models[::-1], within, ROLES, strict=True):
-            args, kwargs = sides.adapted(inputs, model, other, track)
-            made.append(Subject(model, args, kwargs, guard, seed, loss=loss, within=part))
-            made[-1].role = f"The {role}"
-        sides.share_cotangents(*made)
-        return made[0], made[1]
-
+) -> bool:
+    """Compare the whole models, or each included part. Tells whether each had a backward to compare."""
+    has_backward = True
     try:
-        return attempt(track=torch.is_grad_enabled())
+        for each in [task] if included is None else _parts(task, included, names, guard):
+            result = search.run(inputs.subjects(each, guard), names, allow)
+            if result.rerouted is not None:
+                _compare_in_float32(each, result.rerouted, names, allow, result.builder)
+            builder.absorb(result.builder)
+            has_backward &= result.has_backward
+    except UnsteadyError as error:
+        builder.doubt(f"A model does not repeat itself under a fixed seed: {error}.")
+    if included is not None:
+        builder.note(f"Only the call sites {list(included)} were compared, each on the candidate's inputs.")
+    return has_backward
+
+
+def _compare_in_float32(
+    task: Task, shadows: Shadows, names: NameMap, allow: tuple[str, ...], first: ReportBuilder
+) -> None:
+    """Rounding changed the routing, so compare the formulas again. Of the `first` try only the precision counts."""
+    candidate = shadows.models.candidate.subject
+    second: Comparison | None
+    try:
+        with widening.widened(shadows), Guard(task.seed) as guard:
+            again = task._replace(inputs=(candidate.args, candidate.kwargs))
+            second = search.run(inputs.subjects(again, guard), names, allow)
     except user_code.SubjectError:
-        return attempt(track=False)  # some models refuse inputs that require a gradient
+        second = None
+    if second is None or second.rerouted is not None:
+        first.doubt("Rounding changes which experts or branches run, even in float32. Try fewer or other inputs.")
+        return
+    named = {finding.site for finding in second.builder.findings}
+    imprecise = [each for each in first.findings if each.kind == Kind.LOST_PRECISION and each.site not in named]
+    first.findings = second.builder.findings + imprecise
+    first.doubts += second.builder.doubts
+    for what in second.builder.accepted:
+        first.accept(what)
+    first.note("Rounding changes which experts or branches run, so the formulas were compared in float32.")
 
 
-def _parts(
-    reference: Subject, candidate: Subject, globs: tuple[str, ...], names: NameMap
-) -> Iterator[tuple[Any, str, Subject]]:
+def _parts(task: Task, globs: tuple[str, ...], names: NameMap, guard: Guard) -> Iterator[Task]:
     """Each included call site of the candidate, with the reference's module of the same or the mapped name."""
+    reference, candidate = inputs.subjects(task, guard)
     modules = reference.sites.modules()
-    wanted = {plain(path): path for path in modules}
-    wanted |= {plain(target): path for path in modules for _, target in list(names.targets(path))[:1]}
+    # The reference's path for each of the candidate's. A rule wins over a module that happens to have that name.
+    paths = {plain(path): path for path in modules}
+    paths |= {plain(target): path for path in modules if (target := next(names.targets(path))) != path}
     for part in parts.split(candidate, globs):
-        path = part.root[0].partition("#")[0] if part.root else ""
-        if plain(path) not in wanted:
+        site = _site_of(part)
+        path = site.partition("#")[0]
+        if plain(path) not in paths:
             raise GradproofError(
                 f"include= names {path}, and the reference has no module of that name. Map it with names=."
             )
-        yield modules[wanted[plain(path)]], wanted[plain(path)], part
+        ours = paths[plain(path)]
+        within = Both((reference, ours), (candidate, site))
+        yield Task(Both(modules[ours], part.function), (part.args, part.kwargs), task.seed, None, within)
+
+
+def _site_of(part: Subject) -> str:
+    return part.root[0] if part.root else ""

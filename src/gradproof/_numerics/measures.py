@@ -135,6 +135,16 @@ def eps(dtype: torch.dtype) -> float:
     return torch.finfo(dtype).eps
 
 
+def is_coarser(dtype: torch.dtype, than: torch.dtype | None) -> bool:
+    """Whether a floating-point dtype has fewer digits than another. Any has fewer than none."""
+    return dtype.is_floating_point and (than is None or eps(dtype) > eps(than))
+
+
+def coarsest(dtypes: Iterable[torch.dtype]) -> torch.dtype:
+    """The dtype with the fewest digits."""
+    return max(dtypes, key=eps)
+
+
 def dtype_name(dtype: torch.dtype) -> str:
     """Such as "bfloat16"."""
     return str(dtype).removeprefix("torch.")

@@ -1,20 +1,32 @@
-"""How far apart two stored tensors are, from their elements or else from their sketches."""
+"""How far apart two values are, from their elements or else from their sketches."""
 
 import math
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
 
-from gradproof._numerics import measures, patterns
+from gradproof._numerics import masks, measures, patterns
 from gradproof._report.words import amount, percent
-from gradproof._run import shards, sketch
-from gradproof._run.model import DTYPES, NO_DATA, Value
+from gradproof._run import sketch
+from gradproof._run.values import Value
+
+Scales = tuple[float, float]
+"""What to divide the reference's and the candidate's tensor by: the factors of their gradient scalers."""
+
+UNSCALED: Scales = (1.0, 1.0)
+
+_SKETCH_ROUNDING = 1e-6
+"""A projection rounds differently from one machine to the next, so equal tensors' sketches may differ by this."""
+
+_PURE_SCALING = 0.999
+_VISIBLE_FACTOR = 5e-6
+_COMMON_FACTOR = 6
+"""Some size is nearly always 2 or 4, so a smaller factor is not traced back to one."""
 
 
 @dataclass(frozen=True)
-class Gap:
+class Distance:
     """The difference between the reference's tensor and the candidate's.
 
     Attributes:
@@ -31,6 +43,7 @@ class Gap:
     ratio: float = 1.0
     same_bits: bool = False
     changed: float = 0.0
+    shape: tuple[int, ...] = ()
 
     @property
     def relative(self) -> float:
@@ -39,15 +52,16 @@ class Gap:
             return min(1.0, 2 * math.sqrt(self.changed))
         return self.error / self.size if self.size else 0.0
 
-    def is_scaling(self, within: float = 0.999) -> bool:
-        """Whether the candidate's tensor is mostly a multiple of the reference's."""
-        return bool(self.error) and abs(self.along) >= within * self.error
+    def is_scaling(self, share: float = _PURE_SCALING) -> bool:
+        """Whether a change of scale makes up this share of the difference."""
+        return self.error > 0 and abs(self.along) >= share * self.error
 
-    def is_factor(self, shape: list[int]) -> bool:
+    def is_factor(self) -> bool:
         """Whether one factor, other than 0 and 1, describes the difference. A lone element always has one."""
-        return self.is_scaling() and bool(self.ratio) and abs(self.ratio - 1) > 5e-6 and math.prod(shape) > 1
+        visible = self.ratio != 0 and abs(self.ratio - 1) > _VISIBLE_FACTOR
+        return self.is_scaling() and visible and math.prod(self.shape) > 1
 
-    def words(self, shape: list[int]) -> str:
+    def describe(self) -> str:
         """Finish the sentence "The tensor ..."."""
         if self.changed:
             return f"differs in {percent(self.changed)} of its elements"
@@ -55,126 +69,100 @@ class Gap:
             return "differs in its last bits or its dtype"
         if self.is_scaling() and not self.ratio:
             return "is zero"
-        if self.is_factor(shape):
-            by_chance = 1 / 6 < abs(self.ratio) < 6  # some size is nearly always 2, 4 or 16
-            return patterns.scaled(self.ratio, [] if by_chance else [("it", tuple(shape))]).describe()
-        return f"differs by {amount(self.relative)}"
+        if not self.is_factor():
+            return f"differs by {amount(self.relative)}"
+        common = 1 / _COMMON_FACTOR < abs(self.ratio) < _COMMON_FACTOR
+        return patterns.scaled(self.ratio, [] if common else [("it", self.shape)]).describe()
 
 
 class Meter:
-    """Measures each pair of one step once. Gradients are divided by each side's scale."""
+    """Measures each pair of values once."""
 
     def __init__(self) -> None:
-        self._known: dict[Any, Gap] = {}
+        self._known: dict[tuple[Value | None, Value | None, Scales], Distance] = {}
 
-    def gap(self, a: Value | None, b: Value | None, scales: tuple[float, float] = (1.0, 1.0)) -> Gap:
-        """A missing gradient is zero."""
+    def distance(self, a: Value | None, b: Value | None, scales: Scales = UNSCALED) -> Distance:
+        """As the function `distance`."""
         if (a, b, scales) not in self._known:
-            self._known[a, b, scales] = _measure(a, b, scales)
+            self._known[a, b, scales] = distance(a, b, scales)
         return self._known[a, b, scales]
 
-    def aligned(self, value: Value) -> bool:
-        """Whether all copies of a value point the same way. Clipping may scale each by another factor."""
-        found = (self.gap(value, copy) for copy in value.copies)
-        return all(gap.error**2 - gap.along**2 <= (max(1e-3, 2 * value.eps) * gap.size) ** 2 for gap in found)
+    @property
+    def all_same_bits(self) -> bool:
+        """Whether every pair so far was equal."""
+        return all(found.same_bits for found in self._known.values())
 
 
-def samples(value: Value, scale: float = 1.0) -> Tensor:
-    """The elements at the places that a sketch keeps, in float64."""
-    data = value.read()
-    return (sketch.sample(data) if value.whole else data[sketch.PROJECTED :]).double() / scale
+def distance(a: Value | None, b: Value | None, scales: Scales = UNSCALED) -> Distance:
+    """From the reference's value `a` to the candidate's `b`. A missing gradient counts as zero."""
+    norms = [0.0 if value is None else value.norm / scale for value, scale in zip((a, b), scales, strict=True)]
+    size = max(norms)
+    if a is None or b is None:
+        return Distance(size, size, along=-norms[0], ratio=0.0, same_bits=not size)
+    if not (a.has_data and b.has_data):  # the norms give the least that they can differ by
+        found = Distance(abs(norms[0] - norms[1]), size)
+    elif a.whole and b.whole:
+        found = _between_elements(a, b, scales, size)
+    else:
+        found = _between_sketches(a, b, scales, size)
+    return replace(found, shape=tuple(b.shape))
 
 
-def parts_of(value: Value) -> list[Tensor]:
-    """For each rank's part of a joined tensor, which of its `samples` lie there."""
-    frames = [(shards.Frame(value.shape, holder.start), holder.value) for holder in value.holders]
-    if value.count * (1 + DTYPES[value.dtype].is_complex) > sketch.SMALL:
-        return [torch.from_numpy(shards.owned(part, frame)) for frame, part in frames]
-    masks = [torch.zeros(value.read().shape, dtype=torch.bool) for _ in frames]
-    for mask, (frame, part) in zip(masks, frames, strict=True):
-        mask[frame.box(part.shape)] = True
-    return [mask.view(-1) for mask in masks]
+def rough_distance(a: Value, b: Value) -> float:
+    """From 0 for equal values to 1 for opposite ones, by their samples alone. Unrelated ones give about 0.7."""
+    if not (a.has_data and b.has_data):
+        return abs(a.norm - b.norm) / (a.norm + b.norm or 1.0)
+    return measures.distance(a.samples, b.samples) / (measures.norm(a.samples) + measures.norm(b.samples) or 1.0)
 
 
-def share_beyond(a: Value, b: Value, limit: float, scales: tuple[float, float] = (1.0, 1.0)) -> float:
+def share_beyond(a: Value, b: Value, limit: float, scales: Scales = UNSCALED) -> float:
     """The share of the sampled elements that differ by more than `limit` times their usual size."""
-    x, y = samples(a, scales[0]), samples(b, scales[1])
+    if not (a.has_data and b.has_data):
+        return 1.0
+    x, y = a.samples / scales[0], b.samples / scales[1]
     return float(((x - y).abs() > limit * (x.abs() + a.rms / scales[0])).double().mean())
 
 
-def element(a: Value | None, b: Value | None, scales: tuple[float, float] = (1.0, 1.0)) -> dict[str, Any]:
-    """Where two tensors differ: on which ranks, and if both are whole the worst element and a heat map."""
-    return _worst(a, b, scales) | ranks(a, b, scales)
+def _same_digest(a: Value, b: Value, scales: Scales) -> bool:
+    return a.digest == b.digest and a.dtype == b.dtype and scales[0] == scales[1]
 
 
-def ranks(a: Value | None, b: Value | None, scales: tuple[float, float] = (1.0, 1.0)) -> dict[str, Any]:
-    """The "ranks" that hold the difference, and the "run" that they belong to: the one whose copies differ."""
-    side = 0 if a is not None and a.holders and (b is None or not b.holders or (a.copies and not b.copies)) else 1
-    value, other = (a, b)[side], (a, b)[1 - side]
-    if value is None or not value.holders:
-        return {}
-    errors: dict[int, float] = {}
-    for version in value.copies or [value]:
-        for holder, error in zip(
-            version.holders, _by_holder(version, other, scales[side] / scales[1 - side]), strict=True
-        ):
-            errors |= {rank: max(error, errors.get(rank, 0.0)) for rank in holder.ranks}
-    worst = max(errors.values())
-    guilty = sorted(rank for rank, error in errors.items() if error >= 0.1 * worst)
-    flags = {"replicas_differ": bool(value.copies), "unreduced": value.unreduced}
-    return {"ranks": guilty, "run": ("reference", "candidate")[side]} | {
-        key: True for key, flag in flags.items() if flag
-    }
-
-
-def _by_holder(value: Value, other: Value | None, scale: float) -> list[float]:
-    """The typical error within each rank's part."""
-    if value.bad > (other.bad if other else 0):
-        return [math.inf if holder.value.bad else 0.0 for holder in value.holders]
-    frames = [shards.Frame(value.shape, holder.start) for holder in value.holders]
-    if other is None or other.shape != value.shape or not value.count:
-        return [0.0] * len(frames)
-    if value.whole and other.whole:
-        error = sketch.cleaned(value.read()).double() - scale * sketch.cleaned(other.read()).double()
-        return [measures.rms(error[frame.box(h.value.shape)]) for frame, h in zip(frames, value.holders, strict=True)]
-    if len(frames) == 1:
-        return [_measure(other, value, (1.0, scale)).error]
-    error = samples(value) - scale * samples(other)
-    return [measures.rms(error[part]) for part in parts_of(value)]
-
-
-def _worst(a: Value | None, b: Value | None, scales: tuple[float, float]) -> dict[str, Any]:
-    if a is None or b is None or not (a.whole and b.whole) or a.shape != b.shape or not 0 < a.count < 2**27:
-        return {}
-    if not (a.is_float and b.is_float):
-        found = measures.worst_element(b.tensor().double(), a.tensor().double())
-        return found | {key: int(found[key]) for key in ("got", "expected") if math.isfinite(found[key])}
-    got, expected = measures.wide(b.tensor()) / scales[1], measures.wide(a.tensor()) / scales[0]
-    return measures.worst_element(torch.where(got == expected, 0, got), torch.where(got == expected, 0, expected))
-
-
-def _measure(a: Value | None, b: Value | None, scales: tuple[float, float]) -> Gap:
-    sizes = [0.0 if value is None else value.norm / scale for value, scale in zip((a, b), scales, strict=True)]
-    size = max(sizes)
-    if a is None or b is None:
-        return Gap(size, size, -sizes[0], 0.0, same_bits=not size)
-    if NO_DATA in (a.digest, b.digest):  # the norms give the least that they can differ by
-        return Gap(abs(sizes[0] - sizes[1]), size)
-    alike = a.digest == b.digest and a.dtype == b.dtype and scales[0] == scales[1]
-    whole = a.whole and b.whole
-    x, y = (value.read().view(-1) if whole else _projection(value) for value in (a, b))
-    if whole and alike and torch.equal(x.view(torch.uint8), y.view(torch.uint8)):
-        return Gap(size=size, same_bits=True)
-    if not (a.is_float or b.is_float) and whole:
-        changed = float((x != y).double().mean()) if len(x) else 0.0
-        return Gap(size if changed else 0.0, size, same_bits=not changed, changed=changed)
-    error, dot, power = _sums(x, y, scales, clean=whole)
-    if not whole and alike and error <= 1e-6 * size:  # a projection rounds differently from one machine to the next
-        return Gap(size=size, same_bits=True)
+def _between_elements(a: Value, b: Value, scales: Scales, size: float) -> Distance:
+    x, y = a.read().view(-1), b.read().view(-1)
+    if _same_digest(a, b, scales) and torch.equal(x.view(torch.uint8), y.view(torch.uint8)):
+        return Distance(size=size, same_bits=True)
     if not (a.is_float or b.is_float):
-        changed = max(float((samples(a) != samples(b)).double().mean()), 1 / a.count)
-        return Gap(same_bits=True) if a.dtype != b.dtype and not error else Gap(size, size, changed=changed)
-    return Gap(error, size, dot / math.sqrt(power) if power else 0.0, 1 + dot / power if power else math.inf)
+        changed = float((x != y).double().mean()) if len(x) else 0.0
+        return Distance(size if changed else 0.0, size, same_bits=not changed, changed=changed)
+    comparable = min(x.dtype.itemsize, y.dtype.itemsize) > 1  # torch has no comparisons for float8
+    if scales == UNSCALED and masks.may_hold_mask(size) and comparable and masks.has_mask(x):
+        y, x = masks.without_masks(y, x)
+        size = max(measures.norm(sketch.cleaned(x)), measures.norm(sketch.cleaned(y)))
+    return _between_vectors(x, y, scales, size, clean=True)
+
+
+def _between_sketches(a: Value, b: Value, scales: Scales, size: float) -> Distance:
+    if masks.may_hold_mask(size) and (by_samples := _between_unlike_masks(a, b)):
+        return by_samples
+    found = _between_vectors(_projection(a), _projection(b), scales, size, clean=False)
+    if _same_digest(a, b, scales) and found.error <= _SKETCH_ROUNDING * size:
+        return Distance(size=size, same_bits=True)
+    if a.is_float or b.is_float:
+        return found
+    if a.dtype != b.dtype and not found.error:
+        return Distance(same_bits=True)
+    return Distance(size, size, changed=max(float((a.samples != b.samples).double().mean()), 1 / a.count))
+
+
+def _between_unlike_masks(a: Value, b: Value) -> Distance | None:
+    """A sketch turns a huge mask into -1 and keeps a mild one. If each side has one kind, only the samples can tell."""
+    x, y = a.samples, b.samples
+    hidden = (torch.minimum(x, y) <= masks.MASK) & (torch.maximum(x, y) == -1)
+    if not hidden.any():
+        return None
+    to_whole = math.sqrt(a.count / len(x))
+    x, y = x.masked_fill(hidden, 0) * to_whole, y.masked_fill(hidden, 0) * to_whole
+    return _between_vectors(x, y, UNSCALED, max(measures.norm(x), measures.norm(y)), clean=False)
 
 
 def _projection(value: Value) -> Tensor:
@@ -183,15 +171,19 @@ def _projection(value: Value) -> Tensor:
     return data[: sketch.PROJECTED]
 
 
-def _sums(x: Tensor, y: Tensor, scales: tuple[float, float], clean: bool) -> tuple[float, float, float]:
-    """The norm of `y - x`, its product with `x`, and the square of `x`."""
-    errors, dot, power = [], 0.0, 0.0
-    for parts in measures.pieces(x, y):
-        ours, theirs = (
-            (sketch.cleaned(part) if clean else part).double() / scale
-            for part, scale in zip(parts, scales, strict=True)
-        )
-        difference = theirs - ours
+def _between_vectors(x: Tensor, y: Tensor, scales: Scales, size: float, clean: bool) -> Distance:
+    """With `clean`, masks and NaN are taken out first, as they have been from a sketch."""
+    errors, overlap, power = [], 0.0, 0.0
+    for ours, theirs in measures.pieces(x, y):
+        if clean:
+            ours, theirs = sketch.cleaned(ours), sketch.cleaned(theirs)
+        ours = ours.double() / scales[0]
+        difference = theirs.double() / scales[1] - ours
         errors.append(measures.norm(difference))
-        dot, power = dot + float(difference @ ours), power + float(ours @ ours)
-    return measures.total(errors), dot if math.isfinite(power) else 0.0, power
+        overlap += float(difference @ ours)
+        power += float(ours @ ours)
+    if not power:
+        return Distance(measures.total(errors), size, ratio=math.inf)
+    if not math.isfinite(power):
+        return Distance(measures.total(errors), size)
+    return Distance(measures.total(errors), size, along=overlap / math.sqrt(power), ratio=1 + overlap / power)

@@ -1,192 +1,132 @@
-"""One recorded step in memory. The fields are those of `step.json`, so a change here is a change of the format."""
+"""A `Run`: what a model did in one step, as a tree of calls with their tensors, gradients and weights.
 
-import math
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
-from typing import Any, Literal, NamedTuple
+A live model, a trace and another tool's dump all become a `Run`, so one matcher and one diagnosis serve them all.
+`_traces/store/schema.py` says how a `Run` is written to disk.
+"""
+
+import functools
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, Literal, NamedTuple, Self
 
 import torch
-from torch import Tensor
 
-from gradproof._numerics import measures
-from gradproof._run import sketch
 from gradproof._run.nested import Nested
+from gradproof._run.values import Value
 
-DTYPES = {measures.dtype_name(dtype): dtype for dtype in vars(torch).values() if isinstance(dtype, torch.dtype)}
+MOST_SKIPS = 1000
+"""A run keeps only this many of the latest steps that its scaler skipped, so nothing is known of those before."""
 
-NO_DATA = "joined from sketches"
-"""The digest of a tensor of which only the norm is known."""
-
-PRIVATE = {"stored": False}
-
-
-@dataclass
-class Place:
-    """Where a rank's tensor lies within a DTensor of `shape`.
-
-    Attributes:
-        term: If the ranks hold terms of a sum, the number of this one from 1.
-        divisor: What that sum is divided by.
-    """
-
-    shape: list[int]
-    start: list[int]
-    term: int = 0
-    divisor: int = 1
-
-
-@dataclass
-class Rank:
-    """One process of a distributed run, on a grid of data-parallel groups by model-parallel shards.
-
-    Attributes:
-        job: The launcher's id of the run, if it has one.
-        guessed: The model has no wrapper and no DTensor, so the ranks are only presumed to be data-parallel.
-    """
-
-    data: int = 0
-    data_size: int = 1
-    model: int = 0
-    model_size: int = 1
-    job: str = ""
-    guessed: bool = False
-
-
-class Holder(NamedTuple):
-    """The ranks that hold one part of a joined tensor."""
-
-    ranks: list[int]
-    start: list[int]
-    value: "Value"
-
-
-@dataclass(eq=False)
-class Value:
-    """A tensor whose data stay on disk until they are needed.
-
-    Attributes:
-        digest: Of the tensor's bits.
-        norm: Of its cleaned values.
-        bad: How many elements are NaN or +inf.
-        check: The digest of its sketch, when that is all that was kept.
-        place: For a shard of a DTensor, or a tensor that came out of one.
-        cuts: The ways in which the ranks may have split it, the likeliest first: for the model-parallel ranks and the
-            data-parallel ones, the dim counted from 1, or 0 for none. Its sketch has a part for each.
-        read: Gives the packed values, or else the sketch.
-        holders: For a tensor that was joined from ranks, its parts.
-        copies: If ranks that should hold the same values do not, each version of it, this one too.
-        unreduced: It is the sum of plain tensors that the model-parallel ranks hold.
-    """
-
-    dtype: str
-    shape: list[int]
-    digest: str
-    norm: float
-    bad: int = 0
-    shard: int = 0
-    check: str | None = None
-    place: Place | None = None
-    cuts: list[list[int]] = field(default_factory=list)
-    read: Callable[[], Tensor] = field(default=lambda: torch.empty(0), metadata=PRIVATE)
-    holders: list[Holder] = field(default_factory=list, metadata=PRIVATE)
-    copies: "list[Value]" = field(default_factory=list, metadata=PRIVATE)
-    unreduced: bool = field(default=False, metadata=PRIVATE)
-
-    @classmethod
-    def of(cls, load: Callable[[], Tensor]) -> "Value":
-        """Describe a tensor that `load` can give again."""
-        tensor = load()
-        values = sketch.packed(tensor)
-        digest, norm, bad, _ = sketch.summarise(values, sketched=False)
-        name = measures.dtype_name(tensor.dtype)
-        return cls(name, list(tensor.shape), digest, norm, bad, read=lambda: sketch.packed(load()).cpu())
-
-    @property
-    def whole(self) -> bool:
-        """Whether all its elements were kept."""
-        return self.check is None
-
-    @property
-    def count(self) -> int:
-        """The number of elements."""
-        return math.prod(self.shape)
-
-    @property
-    def full_shape(self) -> list[int]:
-        """The shape of the DTensor that it is a part of, or else its own."""
-        return self.place.shape if self.place else self.shape
-
-    @property
-    def rms(self) -> float:
-        """The root mean square."""
-        return self.norm / math.sqrt(max(self.count, 1))
-
-    @property
-    def is_float(self) -> bool:
-        """Whether it can carry a gradient."""
-        return measures.is_float(DTYPES[self.dtype])
-
-    @property
-    def eps(self) -> float:
-        """The precision of its dtype; 0 for integers."""
-        return measures.eps(DTYPES[self.dtype]) if self.is_float else 0.0
-
-    def tensor(self) -> Tensor:
-        """The elements of a whole value, in memory of their own."""
-        values = self.read().clone()
-        return torch.view_as_complex(values) if DTYPES[self.dtype].is_complex else values
+GradMode = Literal["grad", "no_grad", "hidden"]
+"""Whether a call built a graph. It is "hidden" within the forward of an autograd Function, such as a checkpoint."""
 
 
 @dataclass(eq=False)
 class Port:
-    """A tensor at the boundary of a call.
+    """A tensor at the boundary of a call: one of its inputs or outputs.
 
     Attributes:
-        tracked: It required a gradient.
         gradient: For an output, all that came back to it. For an input, what this call sent back.
-        mixed: The gradient is not that alone, as when the call hands an input on or uses its own output.
+        mixed: The gradient holds more than that, as when the call hands an input on or uses its own output.
     """
 
     value: Value
-    tracked: bool = False
+    requires_grad: bool = False
     gradient: Value | None = None
     mixed: bool = False
+
+    @property
+    def gets_gradient(self) -> bool:
+        """Whether the backward brought it anything."""
+        return self.gradient is not None and self.gradient.norm > 0
+
+
+class CodeLine(NamedTuple):
+    """Something that a call's code does, such as "detach", and the user's line that does it, where known."""
+
+    what: str
+    source: str | None
 
 
 @dataclass(eq=False)
 class Call(Nested):
-    """One call site. The flags are about its own code, outside its recorded children.
+    """One call of a module. `site` is the module's path, with `#1` for its second call.
+
+    The attributes from `draws_random` on are about its *own code*, which is what runs outside its `children`.
 
     Attributes:
-        given: The layout of its arguments.
-        returned: The layout of its result.
-        mode: "hidden" within the forward of an autograd Function, where no graph is built.
-        draws: The digest of the random generators at its start, if it drew from them.
-        kinks: Its derivative has steps, like ReLU's.
-        jumps: Its result has steps, like that of a top-k.
-        custom: It has a backward that torch did not write.
-        overwrites: That backward wrote into its incoming gradient.
+        input_layout: The nesting of its arguments, as `layout.flatten` gives it. `output_layout` is the result's.
+        rng_digest: Of the random generators at its start, if it or a child drew from them.
+        has_kinks: Its derivative has steps, like ReLU's.
+        has_jumps: Its result has steps, like that of a top-k.
+        custom_backward: It has a backward that torch did not write.
+        overwrites_gradient: That backward wrote into its incoming gradient.
+        coarsest_dtype: The coarsest floating-point dtype that it was seen to compute in, and `coarsest_source` where.
+        stop_gradients: Where it takes values out of the graph. Only a tape shows these; else None.
+        dead_ends: How many operands in its graph take no gradient. A trace counts these instead, since each
+            `detach` leaves one. None if they were not counted.
     """
 
     site: str
-    inputs: dict[str, Port] = field(default_factory=dict)
-    outputs: dict[str, Port] = field(default_factory=dict)
-    children: "list[Call]" = field(default_factory=list)
-    given: Any = None
-    returned: Any = None
-    mode: Literal["grad", "no_grad", "hidden"] = "grad"
-    autocast: str | None = None
-    draws: str | None = None
+    inputs: Mapping[str, Port] = field(default_factory=dict)
+    outputs: Mapping[str, Port] = field(default_factory=dict)
+    children: list[Self] = field(default_factory=list)
+    input_layout: Any = None
+    output_layout: Any = None
+    grad_mode: GradMode = "grad"
+    autocast: torch.dtype | None = None
     compiled: bool = False
-    kinks: bool = False
-    jumps: bool = False
-    custom: bool = False
-    overwrites: bool = False
+    rng_digest: str | None = None
+    draws_random: bool = False
+    has_kinks: bool = False
+    has_jumps: bool = False
+    custom_backward: bool = False
+    overwrites_gradient: bool = False
+    coarsest_dtype: torch.dtype | None = None
+    coarsest_source: str | None = None
+    stop_gradients: list[CodeLine] | None = None
+    dead_ends: int | None = None
 
     @property
     def path(self) -> str:
         """The module's path, without the number of the call."""
         return self.site.partition("#")[0]
+
+    @property
+    def ports(self) -> list[Port]:
+        """Its inputs, then its outputs."""
+        return [*self.inputs.values(), *self.outputs.values()]
+
+    @property
+    def was_inspected(self) -> bool:
+        """Whether its own code was looked into, so that what is not listed, such as a cast, did not happen."""
+        return self.stop_gradients is not None or self.dead_ends is not None
+
+    @property
+    def got_gradient(self) -> bool:
+        """Whether a gradient was recorded for one of its outputs."""
+        return any(port.gradient for port in self.outputs.values())
+
+
+def common_keys(mappings: Sequence[Mapping[str, object]]) -> list[str]:
+    """The names that every rank or micro-batch has, in the order of the first."""
+    return [key for key in mappings[0] if all(key in each for each in mappings)]
+
+
+def merged_call(
+    calls: Sequence[Call], inputs: Mapping[str, Port], outputs: Mapping[str, Port], children: list[Call]
+) -> Call:
+    """One call that stands for the same call on several ranks or micro-batches."""
+    return replace(
+        calls[0],
+        inputs=inputs,
+        outputs=outputs,
+        children=children,
+        has_kinks=any(call.has_kinks for call in calls),
+        has_jumps=any(call.has_jumps for call in calls),
+        custom_backward=any(call.custom_backward for call in calls),
+        overwrites_gradient=any(call.overwrites_gradient for call in calls),
+    )
 
 
 @dataclass(eq=False)
@@ -194,20 +134,19 @@ class MicroBatch:
     """One call of the model, or the calls of its parts up to a backward.
 
     Attributes:
-        batch: The tensors that the first call got, and `given` their layout.
-        training: Gradients were enabled.
-        random: The state of each device's generator at the start.
-        updated: How many of the step's optimizer groups had begun to change their weights.
+        inputs: The tensors that the first call got, and `input_layout` their nesting.
+        rng_states: The state of each device's generator at the start.
+        groups_updated: How many of the step's optimizer groups had begun to change their weights.
         train_mode: The module of the first call was in train mode.
         failed: The forward raised.
     """
 
-    batch: dict[str, Port] = field(default_factory=dict)
-    given: Any = None
+    inputs: Mapping[str, Port] = field(default_factory=dict)
+    input_layout: Any = None
     calls: list[Call] = field(default_factory=list)
-    training: bool = True
-    random: dict[str, Value] = field(default_factory=dict)
-    updated: int = 0
+    grad_enabled: bool = True
+    rng_states: dict[str, Value] = field(default_factory=dict)
+    groups_updated: int = 0
     train_mode: bool = False
     failed: bool = False
 
@@ -222,9 +161,9 @@ class Weight:
 
     Attributes:
         value: At the step's first call, and `after` at its end.
-        gradient: As the last backward left it, times the step's `scale`.
-        applied: As the optimizer got it, times `applied_scale`.
-        group: Its place in the step's `groups`.
+        gradient: As the last backward left it, times the run's `scale`.
+        applied: The gradient as the optimizer got it, so after clipping, times `applied_scale`.
+        group: Its place in the run's `groups`.
         stale: It still had a gradient when the step's first backward began.
     """
 
@@ -249,9 +188,24 @@ class Weight:
         """The paths of the modules that hold it."""
         return [name.rpartition(".")[0] for name in self.names]
 
+    @property
+    def gets_gradient(self) -> bool:
+        """Whether the backward reached it."""
+        return self.gradient is not None
+
+    @property
+    def final(self) -> Value:
+        """Its value at the end of the step."""
+        return self.after or self.value
+
+    @property
+    def changed(self) -> bool:
+        """Whether the step changed it."""
+        return self.final.digest != self.value.digest
+
 
 @dataclass
-class Described:
+class Description:
     """A module or an optimizer's group: its class, its plain settings, and where its code is."""
 
     type: str = ""
@@ -259,48 +213,94 @@ class Described:
     source: str | None = None
 
 
-@dataclass(eq=False)
-class Step:
-    """Everything about one step.
+@dataclass
+class Rank:
+    """One process of a distributed run, on a grid of data-parallel groups by model-parallel shards.
 
     Attributes:
+        job: The launcher's id of the run, if it has one.
+        guessed: The model has no wrapper and no DTensor, so the ranks are only presumed to be data-parallel.
+    """
+
+    data: int = 0
+    data_size: int = 1
+    model: int = 0
+    model_size: int = 1
+    job: str = ""
+    guessed: bool = False
+
+
+@dataclass(eq=False)
+class Run:
+    """Everything about one step of one model.
+
+    Attributes:
+        modules: By path, those that were called.
         aliases: The first path of each module that has several, by its other paths.
+        groups: The optimizers' groups of parameters.
         scale: The gradient scaler's factor.
         skips: The steps up to this one that the scaler skipped.
         interrupted: An exception ended it.
-        blind_spots: What the recorder could not see in its torch release. Such a step cannot be judged.
-        rank: For one rank's part of a step, and for a step joined from them that of the first.
-        seen: The ranks that a joined step was made from.
-        settings: For a joined step, each distinct list of `groups` with the ranks that have it.
-        ordered: The calls are in the order of execution, which a foreign dump may not tell.
-        complete: It has each call's inputs and the weights, which a foreign dump has not.
+        unrecorded: The weights that could not be stored.
+        blind_spots: What the recorder could not see in its torch release. Such a run cannot be judged.
+        rank: For one rank's part of a step, and for a run joined from them that of the first.
+        ranks_seen: The ranks that a joined run was made from.
+        groups_by_rank: For a joined run, each distinct list of `groups` with the ranks that have it.
+        partly_joined: Some of the ranks' tensors could not be joined, and were left out.
+        ordered: The calls are in the order of execution, which another tool's dump may not tell.
+        complete: It has each call's inputs and the weights, which such a dump has not.
         verify: Reads whatever has not been read, and raises if it is damaged.
     """
 
-    number: int
+    step: int = 0
     micro_batches: list[MicroBatch] = field(default_factory=list)
     weights: list[Weight] = field(default_factory=list)
-    modules: dict[str, Described] = field(default_factory=dict)
+    modules: dict[str, Description] = field(default_factory=dict)
     aliases: dict[str, str] = field(default_factory=dict)
-    groups: list[Described] = field(default_factory=list)
+    groups: list[Description] = field(default_factory=list)
     environment: dict[str, Any] = field(default_factory=dict)
     scale: float = 1.0
     skips: list[int] = field(default_factory=list)
     interrupted: bool = False
     notes: list[str] = field(default_factory=list)
-    rank: Rank | None = None
+    unrecorded: list[str] = field(default_factory=list)
     blind_spots: list[str] = field(default_factory=list)
-    seen: list[int] = field(default_factory=list, metadata=PRIVATE)
-    settings: list[tuple[list[Described], list[int]]] = field(default_factory=list, metadata=PRIVATE)
-    ordered: bool = field(default=True, metadata=PRIVATE)
-    complete: bool = field(default=True, metadata=PRIVATE)
-    verify: Callable[[], None] = field(default=lambda: None, metadata=PRIVATE)
+    rank: Rank | None = None
+    ranks_seen: list[int] = field(default_factory=list)
+    groups_by_rank: list[tuple[list[Description], list[int]]] = field(default_factory=list)
+    partly_joined: bool = False
+    ordered: bool = True
+    complete: bool = True
+    verify: Callable[[], None] = field(default=lambda: None)
 
     @property
     def skipped(self) -> bool:
         """Whether the scaler skipped this step."""
-        return self.number in self.skips
+        return self.step in self.skips
 
-    def module(self, path: str) -> Described:
+    @property
+    def has_gradients(self) -> bool:
+        """Whether a gradient was recorded for any weight."""
+        return any(weight.gets_gradient for weight in self.weights)
+
+    @property
+    def switches_mode(self) -> bool:
+        """Whether the model was called both in train mode and in eval mode."""
+        return len({batch.train_mode for batch in self.micro_batches}) > 1
+
+    @functools.cached_property
+    def first_modes(self) -> dict[str, bool]:
+        """By path, whether the model was in train mode when that module was first called."""
+        return {call.path: batch.train_mode for batch in reversed(self.micro_batches) for call in batch.walk()}
+
+    def module(self, path: str) -> Description:
         """What is known of a module."""
-        return self.modules.get(path) or Described()
+        return self.modules.get(path) or Description()
+
+    def training_batches(self) -> list[MicroBatch]:
+        """The micro-batches that train, without validation passes. If none does, all of them."""
+        finished = [batch for batch in self.micro_batches if not batch.failed] or self.micro_batches
+        with_graph = [batch for batch in finished if batch.grad_enabled]
+        # A validation pass may lack `no_grad`, but then it is in eval mode and no backward reaches it.
+        trained = [b for b in with_graph if b.train_mode or any(call.got_gradient for call in b.walk())]
+        return trained or with_graph or finished

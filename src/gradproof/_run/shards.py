@@ -9,7 +9,8 @@ import torch
 from torch import Tensor
 
 from gradproof._run import sketch
-from gradproof._run.model import DTYPES, Place, Rank, Value
+from gradproof._run.model import Rank
+from gradproof._run.values import ShardPlace, Value
 
 _SLAB = 2**20
 _MOST_CUTS = 16
@@ -29,7 +30,7 @@ class Frame(NamedTuple):
 class Split(NamedTuple):
     """What a rank knows, or guesses, of where its tensor lies: the fields of `Value`."""
 
-    place: Place | None
+    place: ShardPlace | None
     cuts: list[list[int]]
     rank: Rank | None
 
@@ -88,7 +89,7 @@ def part(value: Value, rank: Rank | None, frame: Frame) -> Tensor:
 
 def owned(value: Value, frame: Frame) -> np.ndarray:
     """For each sample of the whole, whether it lies in the value."""
-    size = [*value.shape, 2] if DTYPES[value.dtype].is_complex else value.shape
+    size = [*value.shape, 2] if value.dtype.is_complex else value.shape
     return _sampled(_real(frame, len(size)), size)[0]
 
 
@@ -96,17 +97,18 @@ def is_possible(value: Value, rank: Rank | None) -> bool:
     """Whether a stored value's place and cuts make sense."""
     if rank is None or (value.place is None and not value.cuts):
         return value.place is None and not value.cuts
-    ndim, place = len(value.shape), value.place
-    if len(value.cuts) > _MOST_CUTS or any(len(cut) != 2 or max(cut) > ndim for cut in value.cuts):
+    if len(value.cuts) > _MOST_CUTS or any(len(cut) != 2 or max(cut) > len(value.shape) for cut in value.cuts):
         return False
-    if place is not None:
-        if not (len(place.shape) == len(place.start) == ndim and place.divisor):
-            return False
-        if value.count and any(
-            a + n > whole for a, n, whole in zip(place.start, value.shape, place.shape, strict=True)
-        ):
-            return False
+    if value.place is not None and not _lies_within(value, value.place):
+        return False
     return all(math.prod(frame.shape) < 2**62 for frame in frames_of(value, rank))
+
+
+def _lies_within(value: Value, place: ShardPlace) -> bool:
+    if not (len(place.shape) == len(place.start) == len(value.shape) and place.divisor):
+        return False
+    dims = zip(place.start, value.shape, place.shape, strict=True)
+    return not value.count or all(start + size <= whole for start, size, whole in dims)
 
 
 def _real(frame: Frame, ndim: int) -> Frame:

@@ -1,13 +1,14 @@
 """Call sites: a module's path, and which of its calls is meant (`embed`, `embed#1`)."""
 
 import copy
+import math
 import re
 import threading
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from fnmatch import fnmatchcase
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
@@ -28,6 +29,11 @@ def join(prefix: str, root: nn.Module, path: str) -> str:
     return ".".join(parts)
 
 
+def natural(name: str) -> list[Any]:
+    """A key that sorts `layers.2` before `layers.10`."""
+    return [(len(part), part) if index % 2 else part for index, part in enumerate(re.split(r"([0-9]+)", name))]
+
+
 def named_tensors(prefix: str, root: nn.Module) -> list[tuple[str, Tensor]]:
     """The parameters and buffers under all their plain names. Under FSDP2 those are the sharded ones."""
     named = [*root.named_parameters(remove_duplicate=False), *root.named_buffers(remove_duplicate=False)]
@@ -44,6 +50,19 @@ def names_by_tensor(roots: Mapping[str, nn.Module]) -> dict[Tensor, list[str]]:
     return names
 
 
+class SiteCounter:
+    """Numbers the calls of each module within one forward."""
+
+    def __init__(self) -> None:
+        self.calls: Counter[str] = Counter()
+
+    def next_site(self, path: str) -> str:
+        """Count a call, and name it: `embed` for the first, `embed#1` for the second."""
+        earlier = self.calls[path]
+        self.calls[path] += 1
+        return f"{path}#{earlier}" if earlier else path
+
+
 class Sites:
     """Names the modules of a subject, and follows which of them are running.
 
@@ -56,7 +75,6 @@ class Sites:
         self.called: list[dict[str, Any]] = []
         self._paths: dict[int, str] = {}
         self._aliases: dict[str, list[str]] = {}
-        self._calls: Counter[str] = Counter()
         self.roots: dict[str, nn.Module] = {}
         for prefix, root in roots.items():
             self.add(prefix, root)
@@ -116,7 +134,7 @@ class Sites:
         `start` holds the sites that count as open already, when only a part of the model runs.
         `around_site(site, module, call, args, kwargs)` makes the call at each site below those.
         """
-        thread = threading.get_ident()
+        thread, counter = threading.get_ident(), SiteCounter()
 
         def around(module: nn.Module, call: Callable[..., Any], args: Any, kwargs: Any) -> Any:
             if threading.get_ident() != thread or _torch.running_node() is not None:
@@ -126,9 +144,7 @@ class Sites:
             before, path = self.stack, self.path(module)
             wrapped = before[-1].partition("#")[0] == path
             if path is not None and not wrapped:
-                count = self._calls[path]
-                self._calls[path] += 1
-                self.stack = (*before, f"{path}#{count}" if count else path)
+                self.stack = (*before, counter.next_site(path))
                 self.called.append(_entry(self.stack, _torch.unwrapped(module)))
             try:
                 if on_call is not None and path is not None:
@@ -139,7 +155,6 @@ class Sites:
             finally:
                 self.stack = before
 
-        self._calls.clear()
         self.stack = ("", *start)
         root = self.roots.get("")
         self.called = [_entry(self.stack, None if start or root is None else _torch.unwrapped(root))]
@@ -158,12 +173,32 @@ def settings(module: nn.Module) -> dict[str, Any]:
     }
 
 
-def differing(reference: Mapping[str, Any], candidate: Mapping[str, Any], same_type: bool = True) -> dict[str, str]:
-    """Words for each setting in which two modules differ. Train mode counts only when nothing else tells them apart."""
-    keys = [key for key in candidate if key in reference and reference[key] != candidate[key]]
-    if len(keys) > 1 or not same_type:
-        keys = [key for key in keys if key != "training"]
-    return {key: f"{key}={candidate[key]!r:.40} and the reference {key}={reference[key]!r:.40}" for key in keys}
+class SettingChange(NamedTuple):
+    """A plain attribute in which two modules differ."""
+
+    key: str
+    reference: Any
+    candidate: Any
+
+    def describe(self) -> str:
+        """Finish the sentence "The candidate has ..."."""
+        return f"{self.key}={self.candidate!r:.40} and the reference {self.key}={self.reference!r:.40}"
+
+
+def setting_changes(reference: Mapping[str, Any], candidate: Mapping[str, Any]) -> list[SettingChange]:
+    """The settings that both have, with other values. A trace holds a tuple as a list, and infinity as text."""
+    return [
+        SettingChange(key, reference[key], value)
+        for key, value in candidate.items()
+        if key in reference and as_json(reference[key]) != as_json(value)
+    ]
+
+
+def as_json(value: Any) -> Any:
+    """A setting as strict JSON holds it."""
+    if isinstance(value, tuple | list):
+        return [as_json(item) for item in value]
+    return str(value) if isinstance(value, float) and not math.isfinite(value) else value
 
 
 def with_settings(model: nn.Module, changes: Mapping[str, Mapping[str, Any]]) -> nn.Module:

@@ -1,92 +1,145 @@
-"""Each call of a module on the tape: its span, and the tensors that went in and came out."""
+"""The calls of a model as a `Run` whose tensors are on the tape, so that the shadow can replay any of them."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, NamedTuple
+from dataclasses import dataclass
+from typing import Any
 
 from torch import Tensor, nn
 
 from gradproof import _torch
+from gradproof._numerics import measures
 from gradproof._run import tree
-from gradproof._run.nested import Nested
-from gradproof._shadow.tape import Edge, Mark
+from gradproof._run.capture import Boundary, Capture, Modes
+from gradproof._run.model import Call, CodeLine, MicroBatch, Port, Run
+from gradproof._run.values import Value
+from gradproof._shadow.recorder import Recorder
+from gradproof._shadow.tape import Edge, Load, Mark, Op, Tape
 
-if TYPE_CHECKING:
-    from gradproof._shadow.recorder import Recorder
 
-
-class Port(NamedTuple):
-    """A tensor at the boundary of a call, with its real values. It has an `edge` if it requires a gradient."""
+@dataclass(eq=False, kw_only=True)
+class TapedPort(Port):
+    """A port that also knows its place on the tape, and in the autograd graph if it requires a gradient."""
 
     mark: Mark
     edge: Edge | None
 
+    @property
+    def gets_gradient(self) -> bool:
+        return self.edge is not None and self.edge.number in self.edge.node.grad_outputs
 
-@dataclass(eq=False)
-class Call(Nested):
-    """One call site in one run. The root of a plain function has no module.
+
+@dataclass(eq=False, kw_only=True)
+class TapedCall(Call):
+    """A call that also knows its module, if it is not a plain function, and its positions on the tape.
 
     Attributes:
         recomputed: Checkpointing ran its module again in the backward.
     """
 
-    site: str
-    module: nn.Module | None
-    parent: "Call | None"
-    inputs: dict[str, Port] = field(default_factory=dict)
-    outputs: dict[str, Port] = field(default_factory=dict)
-    children: "list[Call]" = field(default_factory=list)
+    module: nn.Module | None = None
     span: range = range(0)
     recomputed: bool = False
 
-    @property
-    def path(self) -> str:
-        """The module's path, without the number of the call."""
-        return self.site.partition("#")[0]
 
-    @property
-    def type(self) -> str:
-        """The name of the module's class."""
-        return "function" if self.module is None else type(_torch.unwrapped(self.module)).__name__
+def mark_of(port: Port) -> Mark:
+    """Where a port of a taped run is on the tape."""
+    assert isinstance(port, TapedPort)
+    return port.mark
 
 
-class CallWatcher:
-    """The part of the recorder that sits around modules. `root` is set once the subject has been called."""
+def edge_of(port: Port) -> Edge | None:
+    """Where a port of a taped run is in the autograd graph."""
+    assert isinstance(port, TapedPort)
+    return port.edge
 
-    def __init__(self, recorder: "Recorder") -> None:
-        self.root: Call | None = None
+
+def span_of(call: Call) -> range:
+    """The tape positions of a taped call's forward."""
+    assert isinstance(call, TapedCall)
+    return call.span
+
+
+class TapeCapture(Capture[TapedCall]):
+    """Marks each call's tensors on the recorder's tape, with their real values."""
+
+    def __init__(self, recorder: Recorder) -> None:
+        super().__init__(Run(micro_batches=[MicroBatch()]))
         self._recorder = recorder
-        self._open: Call | None = None
 
     def around(self, site: str, module: nn.Module | None, run: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-        """Make one call, and record it."""
+        """Make one call, and capture it."""
         if _torch.in_transform():
             return run(*args, **kwargs)
-        entries, parent = self._recorder.tape.entries, self._open
-        call = Call(site, module, parent, self._ports(tree.tensors(args, "args") + tree.tensors(kwargs, "kwargs")))
-        if parent is None:
-            self.root = call
-        else:
-            parent.children.append(call)
-        start, self._open = len(entries), call
+        call, depth = TapedCall(site, module=module), len(self.open_calls)
+        entries = self._recorder.tape.entries
         try:
+            self.enter(call, module, Modes.now(), args, kwargs)
+            start = len(entries)
             result = run(*args, **kwargs)
+            self.leave(result)
         finally:
-            self._open = parent
-        call.outputs = self._ports(tree.tensors(result, "output"))
+            self.unwind(depth)
         call.span = range(start, len(entries))
         return result
 
-    def _ports(self, tensors: list[tuple[str, Tensor]]) -> dict[str, Port]:
-        recorder, ports = self._recorder, {}
-        with recorder.paused():
-            recorder.flush()
-            for name, tensor in tensors:
-                if _torch.is_dense(tensor) and tensor.numel():
-                    recorder.meet(tensor)
-                    tracked = tensor.requires_grad and recorder.inside is None
-                    if tracked:
-                        recorder.note(tensor, recorder.place())
-                    edge = recorder.graph.edge(tensor) if tracked else None
-                    ports[name] = Port(recorder.mark(tensor, native=True), edge)
-        return ports
+    def finish(self, recomputed: set[str | None]) -> Run:
+        """The run, with what the tape shows of each call's own code. `recomputed` are the paths that ran again."""
+        batch = self.run.micro_batches[0]
+        batch.inputs = batch.calls[0].inputs
+        calls = {call.site: call for call in batch.walk() if isinstance(call, TapedCall)}
+        for call in calls.values():
+            call.recomputed = call.path in recomputed
+        _describe_own_code(calls, self._recorder.tape)
+        return self.run
+
+    def take_inputs(self, args: Any, kwargs: Any) -> Boundary:
+        return self._marked(tree.tensors(args, "args") + tree.tensors(kwargs, "kwargs"))
+
+    def take_outputs(self, result: Any) -> Boundary:
+        return self._marked(tree.tensors(result, "output"))
+
+    def _marked(self, tensors: list[tuple[str, Tensor]]) -> Boundary:
+        with self._recorder.paused():
+            self._recorder.flush()
+            return Boundary({name: self._port(t) for name, t in tensors if _torch.is_dense(t) and t.numel()})
+
+    def _port(self, tensor: Tensor) -> TapedPort:
+        recorder, edge = self._recorder, None
+        recorder.meet(tensor)
+        if tensor.requires_grad and recorder.inside is None:  # within a custom Function there is no graph
+            recorder.note(tensor, recorder.place())
+            edge = recorder.graph.edge(tensor)
+        mark = recorder.mark(tensor, native=True)
+        assert mark.native is not None
+        return TapedPort(Value.of(mark.native), requires_grad=edge is not None, mark=mark, edge=edge)
+
+
+def _describe_own_code(calls: dict[str, TapedCall], tape: Tape) -> None:
+    for entry in tape.entries[: tape.forward_end]:
+        if isinstance(entry, Op) and entry.place.site in calls:
+            _note_dtypes(calls[entry.place.site], entry)
+        elif isinstance(entry, Load) and entry.random and entry.place.site in calls:
+            calls[entry.place.site].draws_random = True
+    for node in tape.nodes:
+        if node.custom and node.place.site in calls:
+            calls[node.place.site].custom_backward = True
+    stops = _stop_gradients(tape)
+    for site, call in calls.items():
+        call.stop_gradients = stops.get(site, [])
+
+
+def _stop_gradients(tape: Tape) -> dict[str, list[CodeLine]]:
+    """By call site. One whose values nothing reads stops no gradient."""
+    found: dict[str, list[CodeLine]] = {}
+    for cut in tape.cuts:
+        if cut.reads:
+            source = None if cut.place.line is None else str(cut.place.line)
+            found.setdefault(cut.place.site, []).append(CodeLine(cut.documented or cut.how, source))
+    return found
+
+
+def _note_dtypes(call: Call, op: Op) -> None:
+    for ref in op.results:
+        if ref.dtype is not call.coarsest_dtype and measures.is_coarser(ref.dtype, call.coarsest_dtype):
+            call.coarsest_dtype = ref.dtype
+            call.coarsest_source = None if op.place.line is None else str(op.place.line)

@@ -10,9 +10,10 @@ from torch import Tensor
 from gradproof import _torch
 from gradproof._numerics import measures
 from gradproof._report import GradproofError
+from gradproof._run.model import Run
 from gradproof._run.subject import Results, Subject
 from gradproof._shadow import graph
-from gradproof._shadow.calls import Call, CallWatcher
+from gradproof._shadow.calls import TapeCapture, TapedCall
 from gradproof._shadow.float64_ops import NoFloat64Error
 from gradproof._shadow.options import Options
 from gradproof._shadow.recorder import Recorder
@@ -49,14 +50,20 @@ class Output:
 
 @dataclass(eq=False)
 class Recording:
-    """A tape with its two ends; `native` is what the recorded run itself computed, `root` its tree of calls."""
+    """A tape with its two ends; `native` is what the recorded run itself computed, and `run` its calls."""
 
     tape: Tape
     leaves: list[Leaf]
     outputs: list[Output]
     native: Results
     options: Options
-    root: Call | None = None
+    run: Run | None = None
+
+    @property
+    def root(self) -> TapedCall | None:
+        """The outermost call, if calls were recorded."""
+        call = None if self.run is None else self.run.micro_batches[0].calls[0]
+        return call if isinstance(call, TapedCall) else None
 
     @functools.cached_property
     def lowest_dtype(self) -> torch.dtype:
@@ -103,8 +110,8 @@ def record(subject: Subject, options: Options) -> Recording:
         with recorder.paused():
             for tensor in subject.leaves:
                 recorder.meet(tensor)
-        calls = CallWatcher(recorder)
-        around = calls.around if options.calls else None
+        capture = TapeCapture(recorder)
+        around = capture.around if options.calls else None
         with subject.followed(around):
             outputs = subject.forward(around)
         values = recorder.end_forward(outputs)
@@ -115,14 +122,13 @@ def record(subject: Subject, options: Options) -> Recording:
         ends = [Output(*parts) for parts in zip(values, map(recorder.seed, cotangents), edges, strict=True)]
         with subject.sites.recomputation() as paths:
             gradients = subject.backward(outputs, cotangents)
-        for call in calls.root.walk() if calls.root else ():
-            call.recomputed = call.path in paths
         leaves = [Leaf(subject.name(t), t, recorder.graph.leaves[id(t)][1]) for t in subject.leaves]
         for leaf, gradient in zip(leaves, gradients, strict=True):
             if gradient is not None:
                 leaf.node.grad_outputs[0] = recorder.mark(gradient)
     natives = [mark.native for mark in values if mark.native is not None]
-    return Recording(recorder.tape, leaves, ends, Results(natives, gradients), options, calls.root)
+    run = capture.finish(paths) if options.calls else None
+    return Recording(recorder.tape, leaves, ends, Results(natives, gradients), options, run)
 
 
 def _independent(tensors: list[Tensor]) -> list[Tensor]:

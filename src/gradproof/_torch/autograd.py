@@ -43,6 +43,14 @@ def leaf_of(node: Node | None) -> Tensor | None:
     return getattr(node, "variable", None) if node is not None and function_of(node) is None else None
 
 
+def cast_result(node: Any) -> torch.dtype | None:
+    """The dtype that a node's forward cast to, if that was a cast. A release that does not tell gives None."""
+    if not node.name().startswith("ToCopyBackward") or not hasattr(node, "_input_metadata"):
+        return None
+    dtype: torch.dtype = node._input_metadata[0].dtype
+    return dtype
+
+
 def hook_first(tensor: Tensor, hook: Callable[[Tensor], None]) -> Any:
     """Register a hook ahead of those that a tensor has, and return its handle. None if it has no hooks."""
     hooks = tensor._backward_hooks

@@ -2,188 +2,216 @@
 
 import itertools
 from collections.abc import Iterator
-from typing import Any
+from typing import NamedTuple
 
+from gradproof._numerics.tolerances import drift as rules
 from gradproof._report import Finding, Kind
+from gradproof._report.report import Phase
 from gradproof._report.words import amount
-from gradproof._run.distance import Meter
-from gradproof._run.model import Step, Value, Weight
+from gradproof._run.distance import Distance, distance
+from gradproof._run.model import Run, Weight
+from gradproof._run.rank_errors import copies_are_parallel
+from gradproof._run.sites import setting_changes
+from gradproof._run.values import Holder, Value
 from gradproof._traces.store.ranks import ranks_text
 
-_ROUNDING = 1e-5
+_AT_START = "{name} differs by {size} between ranks that should hold the same values. "
+_IN_GRADIENT = "The gradient of {name} differs by {size} between its replicas when the optimizer gets it. "
+_IN_UPDATE = "The replicas of {name} get one gradient, but differ by {size} after the update. "
 
-_MOMENTS: list[tuple[str, Any, str]] = [
-    ("value", "forward", "{name} differs by {size} between ranks that should hold the same values. {start}"),
-    (
-        "applied",
-        "backward",
-        "The gradient of {name} differs by {size} between its replicas when the optimizer gets it. {sync}",
-    ),
-    (
-        "after",
-        "update",
-        "The replicas of {name} get one gradient, but differ by {size} after the update. Compare the "
-        "ranks' optimizers.",
-    ),
-]
+
+class _Apart(NamedTuple):
+    """A weight, the tensor of it whose copies differ, and by how much."""
+
+    weight: Weight
+    value: Value
+    error: float
 
 
 class Audit:
     """Follows the steps of a trace in order."""
 
     def __init__(self) -> None:
-        self._twins: set[tuple[str, str]] = set()
+        self._tied: set[tuple[str, str]] = set()
         self._first = True
 
-    def findings(self, step: Step) -> Iterator[Finding | None]:
+    def findings(self, run: Run) -> list[Finding]:
         """What a step shows, in causal order."""
-        meter = Meter()
-        if same := fed_alike(step):
-            message = (
-                f"{ranks_text(same).capitalize()} are data-parallel, but get the same batch. Give each its own part "
-                "of the data, with a DistributedSampler or a seed that depends on the rank."
-            )
-            yield Finding(
-                kind=Kind.SAME_BATCH, message=message, phase="input", step=step.number, evidence={"ranks": same}
-            )
-        yield _settings(step) or self._replicas(step, meter)
-        yield self._ties(step, meter)
+        self._tied.update(names for weight in run.weights for names in itertools.combinations(weight.names, 2))
+        if self._first:  # sharding can turn one tied weight into two, which start out equal
+            self._tied.update(_equal_matrices(run))
+        found = [_same_batch(run), _other_settings(run) or self._replicas(run), self._lost_tie(run)]
         self._first = False
+        return list(filter(None, found))
 
-    def _replicas(self, step: Step, meter: Meter) -> Finding | None:
-        by_hand = step.rank is not None and step.rank.guessed and step.rank.model_size > 1
-        weights = [w for w in step.weights if not w.buffer and not (by_hand and w.value.copies)]  # those are shards
-        for field, phase, text in _MOMENTS if not step.skipped else _MOMENTS[:1]:
-            apart = {w: size for w in weights if (size := _spread(w, field, meter)) > _ROUNDING}
-            unsynced = {w: size for w, size in apart.items() if field == "applied" and is_unsynced(w, meter)}
-            if apart := unsynced or apart:  # one such gradient changes the norm by which each rank clips the rest
-                weight = next(iter(apart))
-                value: Value = getattr(weight, field)
-                start = (
-                    "Seed the ranks alike, or broadcast it."
-                    if self._first
-                    else "It changed outside the recorded updates."
-                )
-                sync = "It is left out of the gradient sync, or an all-reduce is missing in the model."
-                if field == "applied" and not unsynced:
-                    phase, sync = "update", "Each rank scales it by another factor, as when it clips by its own norm."
-                ranks = _odd_ones(value)
-                message = text.format(name=" = ".join(weight.names), size=amount(apart[weight]), start=start, sync=sync)
-                return Finding(
-                    kind=Kind.REPLICAS_DIFFER,
-                    message=f"{message} It shows on {ranks_text(ranks)}.",
-                    site=weight.owners[0] if len({w.owners[0] for w in apart}) == 1 else None,
-                    names=tuple(w.name for w in apart),
-                    phase=phase,
-                    step=step.number,
-                    evidence={"ranks": ranks, "error": apart[weight]},
-                )
-        return None
-
-    def _ties(self, step: Step, meter: Meter) -> Finding | None:
-        """Sharding can turn one tied weight into two, which start out equal."""
-        weights = {name: weight for weight in step.weights for name in weight.names if not weight.buffer}
-        self._twins.update(pair for weight in step.weights for pair in itertools.combinations(weight.names, 2))
-        self._twins.update(_equal_pairs(step, meter) if self._first else ())
-        for names in sorted(self._twins):
-            a, b = (weights.get(name) for name in names)
-            if a is None or b is None or a is b or a.value.shape != b.value.shape or not (a.trainable and b.trainable):
-                continue
-            before, after = (
-                meter.gap(a.value, b.value).relative,
-                meter.gap(a.after or a.value, b.after or b.value).relative,
+    def _replicas(self, run: Run) -> Finding | None:
+        """The first moment of the step at which copies differ."""
+        weights = _replicated_parameters(run)
+        if apart := _differing([(weight, weight.value) for weight in weights]):
+            why = (
+                "Seed the ranks alike, or broadcast it." if self._first else "It changed outside the recorded updates."
             )
-            if max(before, after) > _ROUNDING:
-                message = (
-                    f"{names[0]} and {names[1]} began as one tied weight, or with the same values, but are trained "
-                    f"apart and now differ by {amount(max(before, after))}. Tie them again after sharding, "
-                    "before the optimizer is made."
-                )
-                phase: Any = "forward" if before > _ROUNDING else "update"
-                ranks = sorted({rank for holder in b.value.holders for rank in holder.ranks})
-                return Finding(
-                    kind=Kind.LOST_TIE,
-                    message=message,
-                    site=b.owners[0],
-                    names=names,
-                    phase=phase,
-                    step=step.number,
-                    evidence={"ranks": ranks},
-                )
+            return _finding(run, apart, "forward", _AT_START + why)
+        if run.skipped:
+            return None
+        if apart := _differing([(weight, weight.applied) for weight in weights]):
+            return _gradient_finding(run, apart)
+        if apart := list(filter(None, map(_updated_apart, weights))):
+            return _finding(run, apart, "update", _IN_UPDATE + "Compare the ranks' optimizers.")
         return None
 
+    def _lost_tie(self, run: Run) -> Finding | None:
+        trained = {name: w for w in run.weights for name in w.names if w.trainable and not w.buffer}
+        ties = [(first, second) for first, second in sorted(self._tied) if first in trained and second in trained]
+        lost = (_trained_apart(run, (first, second), trained[first], trained[second]) for first, second in ties)
+        return next(filter(None, lost), None)
 
-def _settings(step: Step) -> Finding | None:
+
+def fed_alike(run: Run) -> list[int]:
+    """The data-parallel ranks that got the same inputs as another in every training call of a step."""
+    if run.rank is None or run.rank.data_size == 1:
+        return []
+    inputs = [port.value for batch in run.micro_batches if batch.grad_enabled for port in batch.inputs.values()]
+    fed: dict[int, tuple[str, ...]] = {}
+    for holder in (holder for value in inputs for holder in _all_holders(value) if holder.value.count):
+        fed |= {rank: (*fed.get(rank, ()), holder.value.digest) for rank in holder.ranks}
+    by_digests: dict[tuple[str, ...], list[int]] = {}
+    for rank, digests in fed.items():
+        by_digests.setdefault(digests, []).append(rank)
+    # The ranks that hold the shards of one replica are meant to share a batch.
+    return sorted(next((ranks for ranks in by_digests.values() if len(ranks) > run.rank.model_size), []))
+
+
+def is_unsynced(weight: Weight) -> bool:
+    """Whether the optimizers get gradients for it that differ by more than rounding and a factor."""
+    return weight.applied is not None and not weight.buffer and not copies_are_parallel(weight.applied)
+
+
+def _all_holders(value: Value) -> list[Holder]:
+    return [holder for version in value.copies or [value] for holder in version.holders]
+
+
+def _same_batch(run: Run) -> Finding | None:
+    ranks = fed_alike(run)
+    if not ranks:
+        return None
+    message = (
+        f"{ranks_text(ranks).capitalize()} are data-parallel, but get the same batch. Give each its own part of the "
+        "data, with a DistributedSampler or a seed that depends on the rank."
+    )
+    return Finding(kind=Kind.SAME_BATCH, message=message, phase="input", step=run.step, evidence={"ranks": ranks})
+
+
+def _other_settings(run: Run) -> Finding | None:
     """Optimizers whose settings differ between the ranks, as when only one steps its scheduler."""
-    usual, *others = sorted(step.settings, key=lambda entry: -len(entry[1]))
+    (usual_groups, usual_ranks), *others = sorted(run.groups_by_rank, key=lambda entry: -len(entry[1]))
     for groups, ranks in others:
-        for ours, theirs in zip(usual[0], groups, strict=True) if len(groups) == len(usual[0]) else ():
-            if keys := [key for key, value in theirs.settings.items() if ours.settings.get(key, value) != value]:
-                key = keys[0]
-                message = (
-                    f"The optimizer has {key}={theirs.settings[key]!r:.40} on {ranks_text(ranks)}, and "
-                    f"{key}={ours.settings[key]!r:.40} on {ranks_text(usual[1])}."
-                )
-                return Finding(
-                    kind=Kind.REPLICAS_DIFFER,
-                    message=message,
-                    phase="update",
-                    step=step.number,
-                    evidence={"ranks": ranks},
-                )
+        if len(groups) != len(usual_groups):
+            continue
+        pairs = zip(usual_groups, groups, strict=True)
+        if changes := [change for usual, odd in pairs for change in setting_changes(usual.settings, odd.settings)]:
+            key, usual_value, odd_value = changes[0]
+            message = (
+                f"The optimizer has {key}={odd_value!r:.40} on {ranks_text(ranks)}, and {key}={usual_value!r:.40} on "
+                f"{ranks_text(usual_ranks)}."
+            )
+            evidence = {"ranks": ranks}
+            return Finding(kind=Kind.REPLICAS_DIFFER, message=message, phase="update", step=run.step, evidence=evidence)
     return None
 
 
-def fed_alike(step: Step) -> list[int]:
-    """The data-parallel ranks that got the same inputs as another in every training call of a step."""
-    fed: dict[int, list[str]] = {}
-    for batch in step.micro_batches if step.rank is not None and step.rank.data_size > 1 else ():
-        for port in batch.batch.values() if batch.training else ():
-            for holder in (holder for version in port.value.copies or [port.value] for holder in version.holders):
-                for rank in holder.ranks if holder.value.count else ():
-                    fed.setdefault(rank, []).append(holder.value.digest)
-    groups: dict[tuple[str, ...], list[int]] = {}
-    for rank, digests in fed.items():
-        groups.setdefault(tuple(digests), []).append(rank)
-    share = step.rank.model_size if step.rank else 1
-    return sorted(next((ranks for ranks in groups.values() if len(ranks) > share), []))
+def _replicated_parameters(run: Run) -> list[Weight]:
+    """Where a model was split by hand, tensors that differ from the start are its shards."""
+    by_hand = run.rank is not None and run.rank.guessed and run.rank.model_size > 1
+    return [weight for weight in run.weights if not weight.buffer and not (by_hand and weight.value.copies)]
 
 
-def is_unsynced(weight: Weight, meter: Meter) -> bool:
-    """Whether the optimizers get gradients for it that differ by more than rounding and a factor."""
-    return weight.applied is not None and not weight.buffer and not meter.aligned(weight.applied)
+def _spread(value: Value) -> Distance:
+    """To the copy that is furthest away."""
+    return max((distance(value, copy) for copy in value.copies), key=lambda each: each.error, default=Distance())
 
 
-def _spread(weight: Weight, field: str, meter: Meter) -> float:
-    """How far the copies differ: for an update as a share of that update, since a weight hardly moves in one."""
-    value: Value | None = getattr(weight, field)
-    if value is None or not value.copies:
-        return 0.0
-    gap = max((meter.gap(value, copy) for copy in value.copies), key=lambda gap: gap.error)
-    if field == "after" and gap.relative > 4 * value.eps and (moved := meter.gap(weight.value, value).error):
-        return gap.error / moved if gap.error > 0.01 * moved else 0.0
-    return gap.relative if field != "after" and gap.relative > max(_ROUNDING, value.eps) else 0.0
+def _differing(tensors: list[tuple[Weight, Value | None]]) -> list[_Apart]:
+    found = [_Apart(weight, value, _spread(value).relative) for weight, value in tensors if value is not None]
+    return [each for each in found if each.error > max(rules.SAME_REPLICAS, each.value.eps)]
 
 
-def _odd_ones(value: Value) -> list[int]:
-    """For each part, the ranks outside the largest group that agrees; on a draw, outside the first."""
-    parts: dict[tuple[int, ...], list[list[int]]] = {}
-    for holder in (holder for version in value.copies for holder in version.holders):
-        parts.setdefault(tuple(holder.start), []).append(holder.ranks)
-    return sorted(
-        {rank for groups in parts.values() for ranks in groups if ranks != max(groups, key=len) for rank in ranks}
+def _updated_apart(weight: Weight) -> _Apart | None:
+    """Measured against the update, since a weight hardly moves in one."""
+    if weight.after is None or not weight.after.copies:
+        return None
+    spread, update = _spread(weight.after), distance(weight.value, weight.after).error
+    if not rules.replicas_updated_apart(spread.error, weight.after.eps, spread.size, update):
+        return None
+    return _Apart(weight, weight.after, spread.error / update)
+
+
+def _gradient_finding(run: Run, apart: list[_Apart]) -> Finding:
+    """One gradient that is not synchronised changes the norm by which each rank clips the rest, so it comes first."""
+    if unsynced := [each for each in apart if is_unsynced(each.weight)]:
+        why = "It is left out of the gradient sync, or an all-reduce is missing in the model."
+        return _finding(run, unsynced, "backward", _IN_GRADIENT + why)
+    why = "Each rank scales it by another factor, as when it clips by its own norm."
+    return _finding(run, apart, "update", _IN_GRADIENT + why)
+
+
+def _finding(run: Run, apart: list[_Apart], phase: Phase, template: str) -> Finding:
+    weight, value, error = apart[0]
+    ranks, owners = _odd_ranks(value), {each.weight.owners[0] for each in apart}
+    message = template.format(name=" = ".join(weight.names), size=amount(error))
+    return Finding(
+        kind=Kind.REPLICAS_DIFFER,
+        message=f"{message} It shows on {ranks_text(ranks)}.",
+        site=weight.owners[0] if len(owners) == 1 else None,
+        names=tuple(each.weight.name for each in apart),
+        phase=phase,
+        step=run.step,
+        evidence={"ranks": ranks, "error": error},
     )
 
 
-def _equal_pairs(step: Step, meter: Meter) -> Iterator[tuple[str, str]]:
-    """Matrices with the same values in modules of different classes. Copies of one layer are of one class."""
-    shapes: dict[tuple[int, ...], list[Weight]] = {}
-    for weight in step.weights:
+def _odd_ranks(value: Value) -> list[int]:
+    """For each part of a tensor, the ranks outside the largest group that agrees; on a draw, outside the first."""
+    groups_by_part: dict[tuple[int, ...], list[list[int]]] = {}
+    for holder in _all_holders(value):
+        groups_by_part.setdefault(tuple(holder.start), []).append(holder.ranks)
+    odd = [ranks for groups in groups_by_part.values() for ranks in groups if ranks != max(groups, key=len)]
+    return sorted({rank for ranks in odd for rank in ranks})
+
+
+def _trained_apart(run: Run, names: tuple[str, str], first: Weight, second: Weight) -> Finding | None:
+    if first is second or first.value.shape != second.value.shape:
+        return None
+    before, after = distance(first.value, second.value).relative, distance(first.final, second.final).relative
+    if max(before, after) <= rules.SAME_REPLICAS:
+        return None
+    message = (
+        f"{names[0]} and {names[1]} began as one tied weight, or with the same values, but are trained apart and now "
+        f"differ by {amount(max(before, after))}. Tie them again after sharding, before the optimizer is made."
+    )
+    return Finding(
+        kind=Kind.LOST_TIE,
+        message=message,
+        site=second.owners[0],
+        names=names,
+        phase="forward" if before > rules.SAME_REPLICAS else "update",
+        step=run.step,
+        evidence={"ranks": sorted({rank for holder in second.value.holders for rank in holder.ranks})},
+    )
+
+
+def _equal_matrices(run: Run) -> Iterator[tuple[str, str]]:
+    """Those with the same values in modules of different classes. Copies of one layer are of one class."""
+    by_shape: dict[tuple[int, ...], list[Weight]] = {}
+    for weight in run.weights:
         if len(weight.value.shape) > 1 and weight.value.norm and not weight.buffer:
-            shapes.setdefault(tuple(weight.value.shape), []).append(weight)
-    for alike in shapes.values():
-        for a, b in itertools.combinations(alike, 2):
-            types = {step.module(weight.owners[0]).type for weight in (a, b)}
-            close = abs(a.value.norm - b.value.norm) <= _ROUNDING * a.value.norm
-            if close and len(types) > 1 and all(types) and meter.gap(a.value, b.value).relative <= _ROUNDING:
-                yield a.name, b.name
+            by_shape.setdefault(tuple(weight.value.shape), []).append(weight)
+    for first, second in (pair for alike in by_shape.values() for pair in itertools.combinations(alike, 2)):
+        types = {run.module(weight.owners[0]).type for weight in (first, second)}
+        if len(types) > 1 and all(types) and _are_equal(first.value, second.value):
+            yield first.name, second.name
+
+
+def _are_equal(a: Value, b: Value) -> bool:
+    """The norms are known without reading the data, and rule out nearly all."""
+    return abs(a.norm - b.norm) <= rules.SAME_REPLICAS * a.norm and distance(a, b).relative <= rules.SAME_REPLICAS

@@ -10,6 +10,7 @@ import torch
 from torch import nn
 
 from gradproof._compare import compare
+from gradproof._compare.roles import Both
 from gradproof._report import Finding, GradproofError, Kind, Report, ReportBuilder
 from gradproof._report.words import listing
 from gradproof._run import arguments, sites
@@ -22,8 +23,8 @@ from gradproof._traces.store.sources import open_source
 
 _BEYOND_ROUNDING = (Kind.DIFFERENT_CODE, Kind.DIFFERENT_GRADIENT, Kind.CUT_GRADIENT)
 
-Changes = dict[str, dict[str, tuple[Any, str]]]
-"""By module and setting: its value in the snapshot, and words for the change."""
+Changes = dict[str, list[sites.SettingChange]]
+"""By module, the settings that differ from the snapshot's."""
 
 
 def check(
@@ -55,30 +56,21 @@ def check(
         changes = _changes(path, fresh) if report.ok else {}
         if not changes:
             return report, None
-        try:
-            old = {site: {key: value for key, (value, _) in keys.items()} for site, keys in changes.items()}
-            twin = sites.with_settings(model, old)
-            _sketch(fresh, twin, inputs, loss)
-            findings = _effects(twin, model, inputs, loss) if _is_as_close(diff(path, fresh), report) else []
-        except Exception:  # copying raises whatever the model holds, and its code may refuse the old settings
-            findings = []
+        findings = _effects_of(changes, model, inputs, loss, Both(path, fresh), report)
     if findings:
         return ReportBuilder(findings=findings, sites=report.sites).finish(report.title, ""), None
-    changed = [f"{site or 'the root'} has {words}" for site, keys in changes.items() for _, words in keys.values()]
-    return report, listing(changed, 2)
+    shown = [f"{site or 'the root'} has {each.describe()}" for site, changed in changes.items() for each in changed]
+    return report, listing(shown, 2)
 
 
 def _changes(path: Path, fresh: Path) -> Changes:
     old, new = (source.read(source.steps[0]).modules for source in map(open_source, (path, fresh)))
     found = {
-        site: {
-            key: (old[site].settings[key], words)
-            for key, words in sites.differing(old[site].settings, now.settings).items()
-        }
+        site: sites.setting_changes(old[site].settings, now.settings)
         for site, now in new.items()
         if site in old and old[site].type == now.type
     }
-    return {site: keys for site, keys in found.items() if keys}
+    return {site: changed for site, changed in found.items() if changed}
 
 
 def _is_as_close(twin: Report, model: Report) -> bool:
@@ -86,9 +78,24 @@ def _is_as_close(twin: Report, model: Report) -> bool:
     return twin.ok and (bool(model.resolution) or not twin.resolution)  # a resolution of 0 is equal bits
 
 
-def _effects(twin: nn.Module, model: nn.Module, inputs: Any, loss: Callable[[Any], Any] | None) -> list[Finding]:
+def _effects_of(
+    changes: Changes,
+    model: nn.Module,
+    inputs: Any,
+    loss: Callable[[Any], Any] | None,
+    paths: Both[Path],
+    report: Report,
+) -> list[Finding]:
     """A setting such as `eps` may matter less than a sketch's rounding. Exact arithmetic shows whether it does."""
-    return [found for found in compare(twin, model, *inputs, loss=loss).findings if found.kind in _BEYOND_ROUNDING]
+    old = {site: {each.key: each.reference for each in changed} for site, changed in changes.items()}
+    try:
+        twin = sites.with_settings(model, old)
+        _sketch(paths.candidate, twin, inputs, loss)
+        if not _is_as_close(diff(*paths), report):
+            return []
+        return [found for found in compare(twin, model, *inputs, loss=loss).findings if found.kind in _BEYOND_ROUNDING]
+    except Exception:  # copying raises whatever the model holds, and its code may refuse the old settings
+        return []
 
 
 def _sketch(path: Path, model: nn.Module, inputs: Any, loss: Callable[[Any], Any] | None) -> None:

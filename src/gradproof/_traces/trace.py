@@ -1,15 +1,17 @@
 """`open_trace`: the tensors of a recorded run."""
 
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from torch import Tensor
 
+from gradproof._numerics import measures
 from gradproof._report import GradproofError, closest
 from gradproof._report.words import listing
 from gradproof._run import layout
-from gradproof._run.model import Call, Port, Step, Value, Weight
+from gradproof._run.model import Call, Port, Run, Weight
+from gradproof._run.values import Value
 from gradproof._traces.store import sources
 
 
@@ -18,6 +20,17 @@ def open_trace(path: str | os.PathLike[str]) -> "Trace":
 
     Raises:
         GradproofError: The path holds no trace, or one of a newer format. A damaged file raises when it is read.
+
+    Example:
+        >>> import torch, gradproof as gp
+        >>> model = torch.nn.Sequential(torch.nn.Linear(8, 2), torch.nn.Tanh())
+        >>> with gp.record(model, "run"):
+        ...     model(torch.randn(4, 8)).sum().backward()
+        >>> trace = gp.open_trace("run")
+        >>> trace.sites(0)
+        ['', '0', '1']
+        >>> trace.output(0, "1").shape, trace.gradient(0, "0.weight").shape
+        (torch.Size([4, 2]), torch.Size([2, 8]))
     """
     return Trace(path)
 
@@ -35,7 +48,7 @@ class Trace:
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
         self._source, self._path = sources.open_source(path), os.fspath(path)
-        self._last: Step | None = None
+        self._last: Run | None = None
         self.steps, self.detail = list(self._source.steps), self._source.detail
 
     def __repr__(self) -> str:
@@ -56,27 +69,27 @@ class Trace:
     def inputs(self, step: int, site: str, *, micro_batch: int = 0) -> tuple[tuple[Any, ...], dict[str, Any]]:
         """The `args` and `kwargs` that a site got."""
         call = self._call(step, site, micro_batch)
-        return self._built(call.given, call.inputs) or ((), {})
+        return self._built(call.input_layout, call.inputs) or ((), {})
 
     def output(self, step: int, site: str, *, micro_batch: int = 0) -> Any:
         """What a site returned: a tensor, or tuples, lists and dicts of them."""
         call = self._call(step, site, micro_batch)
-        return self._built(call.returned, call.outputs)
+        return self._built(call.output_layout, call.outputs)
 
     def input_gradients(self, step: int, site: str, *, micro_batch: int = 0) -> tuple[tuple[Any, ...], dict[str, Any]]:
         """Like `inputs`, with what this site alone sent back to each tensor, or None."""
         call = self._call(step, site, micro_batch)
-        return self._built(call.given, call.inputs, self._step(step).scale) or ((), {})
+        return self._built(call.input_layout, call.inputs, self._step(step).scale) or ((), {})
 
     def output_gradient(self, step: int, site: str, *, micro_batch: int = 0) -> Any:
         """Like `output`, with the gradient that came back to each tensor, or None."""
         call = self._call(step, site, micro_batch)
-        return self._built(call.returned, call.outputs, self._step(step).scale)
+        return self._built(call.output_layout, call.outputs, self._step(step).scale)
 
     def summary(self, step: int, site: str, *, micro_batch: int = 0) -> dict[str, dict[str, Any]]:
         """For each input and output of a site: "dtype", "shape", "rms", "non_finite" and "gradient_rms"."""
         call, scale = self._call(step, site, micro_batch), self._step(step).scale
-        return {name: summary(port, scale) for name, port in (call.inputs | call.outputs).items()}
+        return {name: summary(port, scale) for name, port in {**call.inputs, **call.outputs}.items()}
 
     def parameters(self, step: int) -> list[str]:
         """The names of the parameters and buffers. A tied one is listed once, and found under each of its names."""
@@ -98,11 +111,11 @@ class Trace:
             return None
         return self._tensor(weight.after) - self._tensor(weight.value)
 
-    def _step(self, number: int) -> Step:
+    def _step(self, number: int) -> Run:
         if not isinstance(number, int) or number not in self.steps:
             known = listing([str(step) for step in self.steps], 10) or "none"
             raise GradproofError(f"{self._path} has no step {number!r:.40}. Its steps: {known}.")
-        if self._last is None or self._last.number != number:
+        if self._last is None or self._last.step != number:
             self._last = self._source.read(number)
         return self._last
 
@@ -129,7 +142,7 @@ class Trace:
             raise _unknown(f"Step {step} has no parameter or buffer", name, weights)
         return weights[name]
 
-    def _built(self, shape: Any, ports: dict[str, Port], gradient_scale: float | None = None) -> Any:
+    def _built(self, shape: Any, ports: Mapping[str, Port], gradient_scale: float | None = None) -> Any:
         def tensor(name: str) -> Tensor | None:
             value = None if name not in ports else ports[name].gradient if gradient_scale else ports[name].value
             return None if value is None else self._tensor(value, gradient_scale or 1.0)
@@ -141,14 +154,19 @@ class Trace:
             raise GradproofError(
                 f'{self._path} has only a sketch of this tensor. Use summary(), or record with detail="full".'
             )
-        tensor = value.tensor()
+        tensor = value.tensor().clone()
         return tensor if scale == 1 else (tensor.float() if tensor.dtype.itemsize < 4 else tensor) / scale
 
 
 def summary(port: Port, scale: float) -> dict[str, Any]:
     """What a sketch knows of a tensor too."""
     value, gradient = port.value, port.gradient
-    known = {"dtype": value.dtype, "shape": value.shape, "rms": value.rms, "non_finite": value.bad}
+    known = {
+        "dtype": measures.dtype_name(value.dtype),
+        "shape": value.shape,
+        "rms": value.rms,
+        "non_finite": value.non_finite,
+    }
     return known | {"gradient_rms": None if gradient is None else gradient.rms / scale}
 
 

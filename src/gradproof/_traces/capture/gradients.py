@@ -5,24 +5,29 @@ An identity node at each boundary would be simpler, but it changes the order of 
 
 import bisect
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from torch import Tensor
 
 from gradproof import _torch
+from gradproof._numerics import measures
 from gradproof._run import sketch
-from gradproof._run.model import Call, Port, Value
+from gradproof._run.model import Call, Port
+from gradproof._run.values import Value
 
+# By the names of torch's autograd nodes: operators whose derivative has steps, and those whose value has.
 _KINKS = re.compile(
     "Relu|relu|Threshold|Hard|Clamp|Abs|Max|Min|Amax|Amin|Median|Topk|Sort|Where|Elu|shrink|L1Loss|Margin|GridSampler"
     "|EmbeddingBag|Renorm|CopySlices|Cdist|Rnn"
 )
 _JUMPS = re.compile("Topk|Sort|Kthvalue|^(Max|Min)Backward0|Round|Floor|Ceil|Trunc|Sign|FakeQuantize|Remainder|Fmod")
 
-Edge = tuple[Any, int]
-"""An output of an autograd node, or a leaf by its id."""
+GraphEdge = tuple[Any, int]
+"""An output of an autograd node, or the id of a leaf with `_LEAF`."""
+
+_LEAF = -1
 
 
 @dataclass(eq=False)
@@ -32,18 +37,22 @@ class Span:
     call: Call
     start: int = 0
     stop: int = 0
-    inputs: list[tuple[Port, list[Edge]]] = field(default_factory=list)
-    outputs: list[tuple[Port, list[Edge]]] = field(default_factory=list)
+    inputs: list[tuple[Port, list[GraphEdge]]] = field(default_factory=list)
+    outputs: list[tuple[Port, list[GraphEdge]]] = field(default_factory=list)
+
+    def made(self, number: int) -> bool:
+        """Whether the node of this number was made during the call."""
+        return self.start < number <= self.stop
 
 
-class Gradient(NamedTuple):
+class LocalGradient(NamedTuple):
     """This rank's values, and where they lie if they are part of a DTensor."""
 
     values: Tensor
     sharding: _torch.Sharding | None
 
     @classmethod
-    def of(cls, tensor: Tensor, port: Port) -> "Gradient":
+    def of(cls, tensor: Tensor, port: Port) -> "LocalGradient":
         """In the shape of its port, which that of a view's base is not."""
         values, sharding = _torch.local(tensor), _torch.sharding(tensor)
         return cls(values.reshape(port.value.shape) if _torch.is_dense(values) and not sharding else values, sharding)
@@ -59,11 +68,57 @@ class _Share:
     total: Tensor | None = None
     sharding: _torch.Sharding | None = None
 
+    def receive(self, part: Tensor | None) -> None:
+        """One of the nodes has run."""
+        self.arrived += 1
+        if part is None:
+            return
+        gradient, sharding = LocalGradient.of(part, self.port)
+        if self.total is None:  # a later node may write into it, so only the last part needs no copy
+            self.total = gradient if self.arrived == self.parts else gradient.clone()
+            self.sharding = sharding
+        elif sharding != self.sharding:  # only a collective could add them
+            self.port.mixed = True
+        elif _torch.is_dense(self.total):
+            self.total += gradient
+        else:
+            self.total = gradient + self.total
+
+
+class _Boundaries:
+    """The edges at which the calls of one forward take their inputs and give their outputs."""
+
+    def __init__(self, spans: list[Span]) -> None:
+        self._inputs: dict[GraphEdge, list[tuple[Span, _Share]]] = {}
+        self._outputs: dict[GraphEdge, list[tuple[Span, Port]]] = {}
+        for span in spans:
+            for port, edges in span.inputs:
+                share = _Share(port)
+                for edge in edges:
+                    self._inputs.setdefault(edge, []).append((span, share))
+            for port, edges in span.outputs:
+                self._outputs.setdefault(edges[0], []).append((span, port))
+
+    def output_nodes(self) -> set[Any]:
+        """The nodes that made the outputs."""
+        return {node for node, index in self._outputs if index != _LEAF}
+
+    def crossed_by(self, node: Any, number: int) -> list[tuple[int, _Share]]:
+        """Which of a node's results leave a call for one of its inputs. An output that it reads is marked as mixed."""
+        sends = []
+        for index, (target, output) in enumerate(node.next_functions):
+            leaf = _torch.leaf_of(target)
+            edge = (target, output) if leaf is None else (id(leaf), _LEAF)
+            sends += [(index, share) for span, share in self._inputs.get(edge, ()) if span.made(number)]
+            for span, port in self._outputs.get(edge, ()):
+                port.mixed |= span.made(number)
+        return sends
+
 
 class GradientWatcher:
     """Hooks the graph of each forward. `safely` runs a function unless the step is over, and catches its errors."""
 
-    def __init__(self, store: Callable[[Gradient, Value], Value | None], safely: Callable[..., Any]) -> None:
+    def __init__(self, store: Callable[[LocalGradient, Value], Value | None], safely: Callable[..., Any]) -> None:
         self._store, self._safely = store, safely
         self.listening = True
         self._handles: list[Any] = []
@@ -73,7 +128,9 @@ class GradientWatcher:
 
     def enter(self, call: Call, tensors: dict[str, Tensor]) -> Span:
         """A call begins."""
-        span = Span(call, inputs=[(port, _edges(tensors[name])) for name, port in call.inputs.items() if port.tracked])
+        span = Span(
+            call, inputs=[(port, _edges(tensors[name])) for name, port in call.inputs.items() if port.requires_grad]
+        )
         span.start = _torch.last_node_number()
         self._owners.append((span.start, call))
         return span
@@ -81,57 +138,27 @@ class GradientWatcher:
     def leave(self, span: Span, tensors: dict[str, Tensor], parent: Call | None) -> None:
         """A call has returned."""
         for name, port in span.call.outputs.items():
-            if port.tracked:
+            if port.requires_grad:
                 edges, port.mixed = _edges(tensors[name]), tensors[name].is_leaf
                 span.outputs.append((port, edges))
                 self._watch_output(port, tensors[name], edges)
+        if span.outputs:
+            span.call.dead_ends = 0  # it has a graph, whose dead ends `survey` will count
         span.stop = _torch.last_node_number()
         self._owners.append((span.stop, parent))
         self._spans.append(span)
-        for port, edges in span.outputs:
-            for given, others in span.inputs:
-                if edges[0] == others[0]:
-                    port.mixed = given.mixed = True
-        for ports in (span.inputs, span.outputs):
-            firsts = [edges[0] for _, edges in ports]
-            for port, edges in ports:  # one tensor in two places has one gradient
-                port.mixed |= firsts.count(edges[0]) > 1
-        for port, edges in span.inputs:  # autocast casts a leaf once, for all who use it
-            port.mixed |= edges[0][1] < 0 and parent is not None and span.call.autocast is not None
+        _mark_shared_gradients(span, is_inner=parent is not None)
 
     def survey(self) -> None:
         """Walk the graph that the outermost call has built, and hook each edge that leaves a call."""
-        spans, owners, self._spans, self._owners = self._spans, self._owners, [], []
-        given: dict[Edge, list[tuple[Span, _Share]]] = {}
-        returned: dict[Edge, list[tuple[Span, Port]]] = {}
-        for span in spans:
-            for port, edges in span.inputs:
-                share = _Share(port)
-                for edge in edges:
-                    given.setdefault(edge, []).append((span, share))
-            for port, edges in span.outputs:
-                returned.setdefault(edges[0], []).append((span, port))
+        boundaries, owners = _Boundaries(self._spans), self._owners
+        self.forget()
         starts = [number for number, _ in owners]
-        todo = list({node for node, index in returned if index >= 0})
-        seen = set(todo)
-        while todo:
-            node = todo.pop()
-            number = _torch.node_number(node)
-            if not starts[0] < number <= starts[-1]:
-                continue
-            if (owner := owners[bisect.bisect_left(starts, number) - 1][1]) is not None:
+        for node, number in _nodes_behind(boundaries.output_nodes(), range(starts[0] + 1, starts[-1] + 1)):
+            _, owner = owners[bisect.bisect_left(starts, number) - 1]
+            if owner is not None:
                 self._describe(node, owner)
-            sends = []
-            for index, (target, output) in enumerate(node.next_functions):
-                leaf = _torch.leaf_of(target)
-                edge = (target, output) if leaf is None else (id(leaf), -1)
-                sends += [(index, share) for span, share in given.get(edge, ()) if span.start < number <= span.stop]
-                for span, port in returned.get(edge, ()):
-                    port.mixed |= span.start < number <= span.stop
-                if target is not None and target not in seen:
-                    seen.add(target)
-                    todo.append(target)
-            if sends:
+            if sends := boundaries.crossed_by(node, number):
                 self._watch_sends(node, sends)
 
     def forget(self) -> None:
@@ -158,10 +185,10 @@ class GradientWatcher:
 
         return hook
 
-    def _watch_output(self, port: Port, tensor: Tensor, edges: list[Edge]) -> None:
+    def _watch_output(self, port: Port, tensor: Tensor, edges: list[GraphEdge]) -> None:
         def keep(gradient: Tensor | None) -> None:
             if gradient is not None:
-                self._keep(Gradient.of(gradient, port), port)
+                self._keep(LocalGradient.of(gradient, port), port)
 
         def keep_from(index: int, spare: bool) -> Callable[..., None]:
             return self._hook(lambda gradients: None if spare and port.gradient else keep(gradients[index]))
@@ -178,18 +205,7 @@ class GradientWatcher:
     def _watch_sends(self, node: Any, sends: list[tuple[int, _Share]]) -> None:
         def sent(gradients: Sequence[Tensor | None], _: Any) -> None:
             for index, share in sends:
-                share.arrived += 1
-                if (part := gradients[index]) is not None:
-                    gradient, sharding = Gradient.of(part, share.port)
-                    if share.total is None:  # a later node may write into it
-                        share.total = gradient if share.arrived == share.parts else gradient.clone()
-                        share.sharding = sharding
-                    elif sharding != share.sharding:  # only a collective could add them
-                        share.port.mixed = True
-                    elif _torch.is_dense(share.total):
-                        share.total += gradient
-                    else:
-                        share.total = gradient + share.total
+                share.receive(gradients[index])
                 self._unfinished.add(share)
                 if share.arrived == share.parts:
                     self._finish(share)
@@ -200,24 +216,33 @@ class GradientWatcher:
 
     def _finish(self, share: _Share) -> None:
         if share.total is not None:
-            self._keep(Gradient(share.total, share.sharding), share.port)
+            self._keep(LocalGradient(share.total, share.sharding), share.port)
         share.arrived, share.total = 0, None
         self._unfinished.discard(share)
 
-    def _keep(self, gradient: Gradient, port: Port) -> None:
+    def _keep(self, gradient: LocalGradient, port: Port) -> None:
         port.gradient = self._store(gradient, port.value)
         if port.gradient is None or port.gradient.full_shape != port.value.full_shape:
             port.gradient, port.mixed = None, True
 
     def _describe(self, node: Any, call: Call) -> None:
+        """Add what a node of its own code says about a call."""
         name = node.name()
         if getattr(_torch.function_of(node), "__module__", "").startswith("torch.distributed."):
             return  # FSDP2 and DTensor add such nodes, which only move values
         if _torch.function_of(node) is None and "CppNode" not in name:
-            call.kinks |= bool(_KINKS.search(name))
-            call.jumps |= bool(_JUMPS.search(name))
+            call.has_kinks |= bool(_KINKS.search(name))
+            call.has_jumps |= bool(_JUMPS.search(name))
+            call.dead_ends = (call.dead_ends or 0) + sum(target is None for target, _ in node.next_functions)
+            dtype = _torch.cast_result(node)
+            if dtype is not None and measures.is_coarser(dtype, call.coarsest_dtype):
+                call.coarsest_dtype = dtype
             return
-        call.custom = True
+        call.custom_backward = True
+        self._watch_for_overwrite(node, call)
+
+    def _watch_for_overwrite(self, node: Any, call: Call) -> None:
+        """A backward that writes into its incoming gradient changes that gradient's digest."""
         before: list[str] = []
 
         def digests(gradients: Sequence[Tensor | None]) -> list[str]:
@@ -227,15 +252,39 @@ class GradientWatcher:
             before[:] = digests(gradients)
 
         def ends(_: Any, gradients: Sequence[Tensor | None]) -> None:
-            call.overwrites |= digests(gradients) != before
+            call.overwrites_gradient |= digests(gradients) != before
 
         self._handles += [node.register_prehook(self._hook(begins)), node.register_hook(self._hook(ends))]
 
 
-def _edges(tensor: Tensor) -> list[Edge]:
+def _mark_shared_gradients(span: Span, is_inner: bool) -> None:
+    """One tensor has one gradient, however many places it is in: twice among the arguments, or in and out again."""
+    ports = span.inputs + span.outputs
+    first_edges = [edges[0] for _, edges in ports]
+    for port, edges in ports:
+        port.mixed |= first_edges.count(edges[0]) > 1
+    if is_inner and span.call.autocast is not None:  # autocast casts a leaf once, for all who use it
+        for port, edges in span.inputs:
+            port.mixed |= edges[0][1] == _LEAF
+
+
+def _nodes_behind(ends: set[Any], numbers: range) -> Iterator[tuple[Any, int]]:
+    """Each node that leads to one of the `ends` and was made during this forward, with its number."""
+    todo, seen = list(ends), set(ends)
+    while todo:
+        node = todo.pop()
+        if (number := _torch.node_number(node)) in numbers:
+            yield node, number
+            for target, _ in node.next_functions:
+                if target is not None and target not in seen:
+                    seen.add(target)
+                    todo.append(target)
+
+
+def _edges(tensor: Tensor) -> list[GraphEdge]:
     """Where a tensor's gradient goes. After an in-place operator on a view it goes to the view's base instead."""
     if tensor.grad_fn is None:
-        return [(id(tensor), -1)]
+        return [(id(tensor), _LEAF)]
     base = _torch.view_base(tensor)
     edges = [(tensor.grad_fn, tensor.output_nr)]
     alike = base is not None and base.numel() == tensor.numel() and base.dtype == tensor.dtype

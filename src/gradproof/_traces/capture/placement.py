@@ -7,8 +7,9 @@ import torch
 from torch import Tensor, nn
 
 from gradproof import _torch
-from gradproof._run.model import Place, Rank, Step, Value
+from gradproof._run.model import Rank, Run
 from gradproof._run.shards import Split
+from gradproof._run.values import ShardPlace, Value
 from gradproof._traces.store.folder import Seat
 
 _MOST_CUTS = 4
@@ -29,7 +30,7 @@ class Placer:
     is split. Where that is in doubt it gets several cuts, and the reader, who sees all ranks, chooses.
     """
 
-    def __init__(self, seat: Seat, step: Step) -> None:
+    def __init__(self, seat: Seat, step: Run) -> None:
         self._seat, self._step = seat, step
         self._known = _torch.WeakIdKeyDictionary()
         self._guessed = _torch.WeakIdKeyDictionary()
@@ -42,20 +43,12 @@ class Placer:
         """Find this rank on the grid, from the model's wrappers and meshes."""
         if self._seat.size == 1 or self._step.rank is not None:
             return
-        data = next(filter(None, map(_torch.data_parallel_ranks, roots)), None)
-        meshes = [found.ranks for root in roots for p in root.parameters() if (found := _torch.sharding(p))]
-        group = sorted(data or max(meshes, key=len, default=range(self._seat.size)))
-        rank, stride = self._seat.rank, group[1] - group[0] if len(group) > 1 else 1
-        within = group.index(rank), len(group)
-        across = rank // (stride * len(group)) * stride + rank % stride, self._seat.size // len(group)
+        self._step.rank = _place_on_grid(self._seat, roots)
         self._length_first = any(getattr(m, "batch_first", True) is False for root in roots for m in root.modules())
-        job = os.environ.get("TORCHELASTIC_RUN_ID", "")[:64]
-        axes = (*across, *within) if meshes and not data else (*within, *across)
-        self._step.rank = Rank(*axes, job, guessed=not (data or meshes))
-        for parameter in (p for root in roots for p in root.parameters() if self._step.rank.model_size > 1):
-            for size in parameter.shape if _torch.sharding(parameter) else ():
-                if not size % self._step.rank.model_size:
-                    self._shard_sizes.add((-1, size // self._step.rank.model_size))
+        if (shards := self._step.rank.model_size) > 1:
+            sharded = [p for root in roots for p in root.parameters() if _torch.sharding(p)]
+            # The last dim of an activation may be a shard of any dim of a sharded weight.
+            self._shard_sizes.update((-1, size // shards) for p in sharded for size in p.shape if not size % shards)
 
     def begin(self, batch: dict[str, Tensor]) -> None:
         """A micro-batch begins."""
@@ -69,7 +62,7 @@ class Placer:
         if sharding is None or isinstance(source, nn.Parameter):
             return
         self._known[tensor] = (
-            None if tensor.shape == source.shape else Place(list(sharding.shape), list(sharding.start))
+            None if tensor.shape == source.shape else ShardPlace(list(sharding.shape), list(sharding.start))
         )
         dims = [dim for dim, size in enumerate(tensor.shape) if size != source.shape[dim]]
         self._shard_sizes.update((dim - tensor.ndim, tensor.shape[dim]) for dim in dims)
@@ -106,7 +99,10 @@ class Placer:
             shape = tuple(tensor.shape)
             likely = [dim + 1 for dim in range(len(shape)) if (dim - len(shape), shape[dim]) in self._shard_sizes]
             sure = self._open.get(shape)
-            self._guessed[tensor] = [sure] if sure else [*likely[::-1], 0] if self._open else [0]
+            if sure:
+                self._guessed[tensor] = [sure]
+            else:
+                self._guessed[tensor] = [*reversed(likely), 0] if self._open else [0]
         return list(self._guessed[tensor])
 
     def _data_cuts(self, shape: Sequence[int]) -> list[int]:
@@ -116,9 +112,27 @@ class Placer:
             return [1, 2]
         if shape[0] == self._rows > 1:
             return [1]
-        second = len(shape) > 2 and shape[1] == self._rows > 1  # as in [length, batch, width]
-        return [2] * second + [1] * (not shape[0] % self._rows) + [0]
+        cuts = []
+        if len(shape) > 2 and shape[1] == self._rows > 1:  # as in [length, batch, width]
+            cuts.append(2)
+        if shape[0] % self._rows == 0:  # as in [batch * length, width]
+            cuts.append(1)
+        return [*cuts, 0]
 
 
-def _place(sharding: _torch.Sharding) -> Place:
-    return Place(list(sharding.shape), list(sharding.start), sharding.term, sharding.divisor)
+def _place_on_grid(seat: Seat, roots: Sequence[nn.Module]) -> Rank:
+    """One axis is a known group of ranks: the data-parallel wrapper's, or else the largest mesh of a DTensor."""
+    data_parallel = next(filter(None, map(_torch.data_parallel_ranks, roots)), None)
+    meshes = [found.ranks for root in roots for p in root.parameters() if (found := _torch.sharding(p))]
+    group = sorted(data_parallel or max(meshes, key=len, default=range(seat.size)))
+    stride = group[1] - group[0] if len(group) > 1 else 1
+    within = group.index(seat.rank), len(group)
+    # The other axis counts such groups, whose ranks lie either side by side or interleaved.
+    across = seat.rank // (stride * len(group)) * stride + seat.rank % stride, seat.size // len(group)
+    data, model = (across, within) if meshes and not data_parallel else (within, across)
+    job = os.environ.get("TORCHELASTIC_RUN_ID", "")[:64]
+    return Rank(*data, *model, job, guessed=not (data_parallel or meshes))
+
+
+def _place(sharding: _torch.Sharding) -> ShardPlace:
+    return ShardPlace(list(sharding.shape), list(sharding.start), sharding.term, sharding.divisor)

@@ -15,6 +15,7 @@ from gradproof import _torch
 from gradproof._report import GradproofError, closest
 from gradproof._run import arguments
 from gradproof._run.arguments import Globs
+from gradproof._run.model import MOST_SKIPS
 from gradproof._traces.capture import taps
 from gradproof._traces.capture.scope import Scope
 from gradproof._traces.capture.watcher import StepWatcher, warn
@@ -53,6 +54,18 @@ def record(
 
     Raises:
         GradproofError: An argument is wrong, or something is at `path`.
+
+    Example:
+        >>> import torch, gradproof as gp
+        >>> model = torch.nn.Linear(8, 2)
+        >>> optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+        >>> with gp.record(model, "run", optimizer=optimizer, steps=[0, 2]):
+        ...     for batch in torch.randn(3, 4, 8):
+        ...         optimizer.zero_grad()
+        ...         model(batch).square().mean().backward()
+        ...         optimizer.step()
+        >>> gp.open_trace("run").steps
+        [0, 2]
     """
     arguments.module(model, "record")
     scope = Scope.of(path, steps, detail, include, exclude, overwrite)
@@ -170,9 +183,10 @@ class Recorder:
     def _end(self, even_if_idle: bool) -> None:
         self._this_step.close()
         if self._watcher is not None:
-            self._watcher.step.skips = self._skips[-1000:]
+            self._watcher.step.skips = self._skips[-MOST_SKIPS:]
             self._watcher.step.blind_spots += self._blind_spots
-            self._written += [self._number] * self._watcher.finish(even_if_idle)
+            if self._watcher.finish(even_if_idle):
+                self._written.append(self._number)
         self._watcher = None
 
     def _advance(self) -> None:

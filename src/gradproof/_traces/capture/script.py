@@ -106,28 +106,40 @@ class ScriptRecorder(Recorder):
             self._depth -= 1
 
     def _consider(self, module: nn.Module) -> None:
-        sites, name = self._scope.sites, _torch.class_name(_torch.unwrapped(module))
-        held = {id(p) for each in self._alive() for group in each.param_groups for p in group["params"]}
+        """Take a module that is called at the top level for a model, if it looks like one."""
+        name, held = _torch.class_name(_torch.unwrapped(module)), self._held_by_optimizers()
         trained = any(id(p) in held for p in [*module.parameters(), *_torch.resting(module).values()])
-        if self._wanted is not None:
-            if name != self._wanted or sites.roots:
-                return
-        elif not trained and (held or sites.roots or next(module.parameters(), None) is None):
+        if not self._qualifies(module, name, trained, any_optimizer=bool(held)):
             return
-        elif self._guessed and trained and not any(map(self._trains_model, self._alive())):
+        if self._wanted is None and self._guessed and trained and not any(map(self._trains_model, self._alive())):
             self._restart()  # the first guess was some other model, run before there was an optimizer
-            sites = self._scope.sites
         self._guessed = not trained
-        prefixes = ["", name, *(f"{name}{number}" for number in range(2, len(sites.roots) + 2))]
-        sites.add(next(prefix for prefix in prefixes if prefix not in sites.roots), module)
+        sites = self._scope.sites
+        sites.add(_free_prefix(name, sites), module)
         if (trained or self._wanted is not None) and len(sites.roots) == 1:
             require_matches(self._scope)
+
+    def _held_by_optimizers(self) -> set[int]:
+        return {id(p) for optimizer in self._alive() for group in optimizer.param_groups for p in group["params"]}
+
+    def _qualifies(self, module: nn.Module, name: str, trained: bool, any_optimizer: bool) -> bool:
+        is_first = not self._scope.sites.roots
+        if self._wanted is not None:
+            return is_first and name == self._wanted
+        # Before there is any optimizer, the first module with weights is a guess.
+        return trained or (is_first and not any_optimizer and next(module.parameters(), None) is not None)
 
     def _restart(self) -> None:
         self._scope.sites = Sites({})
         if self._watcher is not None:
             self._watcher.abandon()
             self._watcher = StepWatcher(self._scope, self._number, self._expects_optimizer)
+
+
+def _free_prefix(name: str, sites: Sites) -> str:
+    """The first model has no prefix. Others get their class's name, with a number from the second of a class on."""
+    prefixes = ["", name, *(f"{name}{number}" for number in range(2, len(sites.roots) + 2))]
+    return next(prefix for prefix in prefixes if prefix not in sites.roots)
 
 
 def _outermost(module: nn.Module) -> nn.Module:

@@ -4,9 +4,9 @@ import os
 import sys
 import threading
 import warnings
-from collections import Counter
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
+from dataclasses import replace
 from typing import Any
 
 import safetensors
@@ -15,11 +15,13 @@ from torch import Tensor, nn
 
 from gradproof import _torch
 from gradproof._numerics import measures
-from gradproof._run import frames, layout, sites, sketch, tree
-from gradproof._run.model import Call, Described, MicroBatch, Port, Step, Value
+from gradproof._run import layout, sites, sketch, tree
+from gradproof._run.capture import Boundary, Capture, Modes
+from gradproof._run.model import Call, Description, MicroBatch, Port, Run
 from gradproof._run.shards import Split
+from gradproof._run.values import Value
 from gradproof._traces.capture import environment, taps
-from gradproof._traces.capture.gradients import Gradient, GradientWatcher, Span
+from gradproof._traces.capture.gradients import GradientWatcher, LocalGradient, Span
 from gradproof._traces.capture.placement import Placer
 from gradproof._traces.capture.scope import Scope
 from gradproof._traces.capture.weights import WeightWatcher, plain
@@ -27,11 +29,12 @@ from gradproof._traces.store import folder
 from gradproof._traces.store.writer import StepWriter
 
 
-class StepWatcher:
+class StepWatcher(Capture[Call]):
     """Listens to modules and backwards. An error of its own loses the step, and never reaches the training."""
 
     def __init__(self, scope: Scope, number: int, expects_optimizer: Callable[[], bool]) -> None:
-        self.step = Step(number)
+        super().__init__(Run(number))
+        self.step = self.run
         self._placer = Placer(scope.seat, self.step)
         self.weights = WeightWatcher(scope, self.step, self._store_weight)
         self._scope, self._expects_optimizer = scope, expects_optimizer
@@ -42,8 +45,8 @@ class StepWatcher:
         self._thread: int | None = None
         self._over = self._backward_ran = self._spent = self._in_backward = False
         self._modules: list[nn.Module] = []
-        self._calls: list[Call] = []
-        self._counts: Counter[str] = Counter()
+        self._sites = sites.SiteCounter()
+        self._boundary: dict[str, Tensor] = {}
         self._device = torch.device("cpu")
         self._updated = 0
         self.updating = 0
@@ -59,7 +62,7 @@ class StepWatcher:
                     return work(*args)
             except Exception as error:
                 self.abandon()
-                warn(f"could not record step {self.step.number} in {self._scope.path}: {error}. The training goes on.")
+                warn(f"could not record step {self.step.step} in {self._scope.path}: {error}. The training goes on.")
                 return None
 
     def around_module(self, module: nn.Module, run: Callable[..., Any], args: Any, kwargs: Any) -> Any:
@@ -70,12 +73,11 @@ class StepWatcher:
             wrapped = bool(self._modules) and self._modules[-1] is inner
             if path is None or wrapped or self._over or not self._in_plain_forward():
                 return run(*args, **kwargs)
-            mode = "grad" if torch.is_grad_enabled() else "hidden" if _torch.in_function_forward() else "no_grad"
-            autocast = _autocast()
+            modes = Modes.now()
             self._modules.append(inner)
-            self._thread, depth = threading.get_ident(), len(self._calls)
+            self._thread, depth = threading.get_ident(), len(self.open_calls)
             try:
-                opened = self.safely(self._enter, path, module, mode, autocast, args, kwargs)
+                opened = self.safely(self._enter, path, module, modes, args, kwargs)
                 with self._following_shards(module):
                     result = run(*args, **kwargs)
                 self.safely(self._leave, opened, result)
@@ -86,7 +88,7 @@ class StepWatcher:
                 raise
             finally:
                 self._modules.pop()
-                del self._calls[depth:]
+                self.unwind(depth)
             return result
 
     def around_backward(self, kind: _torch.BackwardKind, run: Callable[..., Any], args: Any, kwargs: Any) -> Any:
@@ -159,59 +161,76 @@ class StepWatcher:
         capturing = torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
         return not (elsewhere or capturing or _torch.running_node() or _torch.in_transform() or _torch.is_tracing())
 
+    def take_inputs(self, args: Any, kwargs: Any) -> Boundary:
+        self._boundary = {}
+        parts = [layout.flatten(args, "args", self._boundary), layout.flatten(kwargs, "kwargs", self._boundary)]
+        return Boundary(self._ports(self._boundary), {"tuple": parts})
+
+    def take_outputs(self, result: Any) -> Boundary:
+        self._boundary = {}
+        nesting = layout.flatten(result, "output", self._boundary)
+        return Boundary(self._ports(self._boundary), nesting)
+
+    def describe(self, module: nn.Module | None) -> Description:
+        description = super().describe(module)
+        return replace(description, settings=plain(description.settings))
+
+    def _taken(self) -> dict[str, Tensor]:
+        """The tensors of the last boundary. We let go of them, or else they would outlive their use."""
+        tensors, self._boundary = self._boundary, {}
+        return tensors
+
     def _enter(
-        self, path: str, module: nn.Module, mode: Any, autocast: str | None, args: Any, kwargs: Any
+        self, path: str, module: nn.Module, modes: Modes, args: Any, kwargs: Any
     ) -> tuple[Span, list[Tensor]] | None:
-        tensors: dict[str, Tensor] = {}
-        given = {"tuple": [layout.flatten(args, "args", tensors), layout.flatten(kwargs, "kwargs", tensors)]}
         if len(self._modules) == 1:
             self._placer.locate([module, *self._scope.sites.roots.values()])
             self.weights.find()
-            last = self.step.micro_batches[-1] if self.step.micro_batches and not self._spent else None
-            if last is None or (path == "" and self._counts[path]) or last.training != (mode != "no_grad"):
-                self._begin(module, mode, given, tensors)
-        count = self._counts[path]
-        self._counts[path] += 1
-        site = f"{path}#{count}" if count else path
-        if not self._scope.covers(site) or len(self._calls) > tree.MAX_DEPTH:
+            if self._starts_micro_batch(path, modes):
+                self._begin(module, modes, args, kwargs)
+        call = Call(self._sites.next_site(path))
+        if not self._scope.covers(call.site) or len(self.open_calls) > tree.MAX_DEPTH:
             return None
-        call = Call(site, self._ports(tensors), given=given, mode=mode, autocast=autocast)
-        call.compiled = _torch.is_compiled(module)
+        self.enter(call, module, modes, args, kwargs)
         if call.compiled:
             self.note("Of a compiled module only the boundary and the weights are seen, not the call sites inside.")
-        if path not in self.step.modules:
-            inner = _torch.unwrapped(module)
-            line = frames.definition(getattr(inner, "forward", None))
-            self.step.modules[path] = Described(
-                _torch.class_name(inner), plain(sites.settings(inner)), line and str(line)
-            )
-        (self._calls[-1].children if self._calls else self.step.micro_batches[-1].calls).append(call)
-        self._calls.append(call)
-        return self._gradients.enter(call, tensors), list(self._generators().values())
+        return self._gradients.enter(call, self._taken()), list(self._generators().values())
 
     def _leave(self, opened: tuple[Span, list[Tensor]] | None, result: Any) -> None:
         if opened is not None:
-            span, before = opened
-            tensors: dict[str, Tensor] = {}
-            span.call.returned = layout.flatten(result, "output", tensors)
-            span.call.outputs = self._ports(tensors)
-            if not all(map(torch.equal, before, self._generators().values())):
-                span.call.draws = sketch.digest(before[-1])
-            self._gradients.leave(span, tensors, self._calls[-2] if len(self._calls) > 1 else None)
+            span, rng_states = opened
+            self.leave(result)
+            if not all(map(torch.equal, rng_states, self._generators().values())):
+                span.call.rng_digest = sketch.digest(rng_states[-1])
+            self._gradients.leave(span, self._taken(), self.open_calls[-1] if self.open_calls else None)
         if len(self._modules) == 1:
             self._gradients.survey()
             self.weights.find()  # a lazy module has its weights by now
 
-    def _begin(self, module: nn.Module, mode: str, given: Any, tensors: dict[str, Tensor]) -> None:
+    def _starts_micro_batch(self, path: str, modes: Modes) -> bool:
+        """Calls of the model's parts belong together until a backward, a second call of the whole, or `no_grad`."""
+        if self._spent or not self.step.micro_batches:
+            return True
+        again = path == "" and self._sites.calls[path] > 0
+        return again or self.step.micro_batches[-1].grad_enabled != (modes.grad != "no_grad")
+
+    def _begin(self, module: nn.Module, modes: Modes, args: Any, kwargs: Any) -> None:
+        tensors: dict[str, Tensor] = {}
+        layout.flatten((args, kwargs), "", tensors)
         self._device = next((t.device for t in [*module.parameters(), *tensors.values()]), self._device)
         self.step.environment = self.step.environment or environment.describe(self._device)
-        self._updated = max(self._updated, len(self.step.groups))
         self._placer.begin(tensors)
-        random = {name: self._opened().add(state) for name, state in self._generators().items()}
-        batch = MicroBatch(self._ports(tensors), given, [], mode != "no_grad", random, self._updated, module.training)
+        batch = MicroBatch(
+            rng_states={name: self._opened().add(state) for name, state in self._generators().items()},
+            grad_enabled=modes.grad != "no_grad",
+            groups_updated=max(self._updated, len(self.step.groups)),
+            train_mode=module.training,
+        )
+        batch.inputs, batch.input_layout = self.take_inputs(args, kwargs)
+        self._taken()
         self.step.micro_batches.append(batch)
         self._updated = self.updating
-        self._counts.clear()
+        self._sites = sites.SiteCounter()
         self._spent = False
 
     def _generators(self) -> dict[str, Tensor]:
@@ -224,7 +243,7 @@ class StepWatcher:
         values = {name: self._store(tensor, self._placer.activation(tensor)) for name, tensor in tensors.items()}
         return {name: Port(value, tensors[name].requires_grad) for name, value in values.items() if value is not None}
 
-    def _store_gradient(self, gradient: Gradient, of: Value) -> Value | None:
+    def _store_gradient(self, gradient: LocalGradient, of: Value) -> Value | None:
         return self._store(gradient.values, self._placer.gradient(gradient.sharding, of))
 
     def _store_weight(self, tensor: Tensor, full: bool | None = None) -> Value | None:
@@ -243,7 +262,7 @@ class StepWatcher:
         if not self._opened().can_add(tensor, full):
             self.note(
                 f"Tensors of the dtype {measures.dtype_name(tensor.dtype)} were left out, since they cannot be "
-                f"stored with safetensors {safetensors.__version__}."
+                f"stored with safetensors {safetensors.__version__}. A newer one may know them."
             )
             return None
         return self._opened().add(tensor, full, split)
@@ -252,7 +271,7 @@ class StepWatcher:
         if self._writer is None:
             self._writer = StepWriter(
                 folder.rank_folder(self._scope.path, self._scope.seat),
-                self.step.number,
+                self.step.step,
                 self._scope.detail == "full",
                 self._scope.known,
             )
@@ -265,8 +284,3 @@ def warn(text: str) -> None:
         warnings.warn(f"gradproof {text}", RuntimeWarning, stacklevel=2)
     except RuntimeWarning:
         print(f"gradproof {text}", file=sys.stderr)
-
-
-def _autocast() -> str | None:
-    dtypes = _torch.autocast_dtypes().values()
-    return measures.dtype_name(max(dtypes, key=measures.eps)) if dtypes else None

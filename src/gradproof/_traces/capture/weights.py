@@ -9,10 +9,11 @@ import torch
 from torch import Tensor, nn
 
 from gradproof import _torch
-from gradproof._run.model import Described, Step, Value, Weight
+from gradproof._run import sites
+from gradproof._run.model import Description, Run, Weight
 from gradproof._run.sites import names_by_tensor
+from gradproof._run.values import Value
 from gradproof._traces.capture.scope import Scope
-from gradproof._traces.store import codec
 
 _SWITCHES = {"params", "foreach", "fused", "capturable", "differentiable"}
 
@@ -20,7 +21,7 @@ _SWITCHES = {"params", "foreach", "fused", "capturable", "differentiable"}
 class WeightWatcher:
     """Fills in `step.weights` and `step.groups`."""
 
-    def __init__(self, scope: Scope, step: Step, store: Callable[..., Value | None]) -> None:
+    def __init__(self, scope: Scope, step: Run, store: Callable[..., Value | None]) -> None:
         self._scope, self._step, self._store = scope, step, store
         self._weights: dict[Tensor, Weight] = {}
         self._roots: set[str] = set()
@@ -31,13 +32,12 @@ class WeightWatcher:
         if self._roots == self._scope.sites.roots.keys() and not self._lazy:
             return
         self._roots, self._lazy = set(self._scope.sites.roots), False
-        known = {weight.name for weight in self._step.weights}
+        known = {weight.name for weight in self._step.weights} | set(self._step.unrecorded)
         for tensor, each in names_by_tensor(self._scope.sites.roots).items():
             if nn.parameter.is_lazy(tensor):
                 self._lazy = True
-            elif each[0] not in known and self._wanted(each) and (value := self._store(tensor)) is not None:
-                self._weights[tensor] = Weight(each, value, not isinstance(tensor, nn.Parameter), tensor.requires_grad)
-                self._step.weights.append(self._weights[tensor])
+            elif each[0] not in known and self._wanted(each):
+                self._add(tensor, each)
 
     def before_backward(self) -> None:
         """The step's first backward begins."""
@@ -60,7 +60,7 @@ class WeightWatcher:
         scale = getattr(optimizer, "grad_scale", None)  # a fused optimizer unscales by itself
         for group in optimizer.param_groups:
             keys = [key for key in optimizer.defaults if key in group and key not in _SWITCHES]
-            self._step.groups.append(Described(type(optimizer).__name__, plain({key: group[key] for key in keys})))
+            self._step.groups.append(Description(type(optimizer).__name__, plain({key: group[key] for key in keys})))
             for tensor in group["params"]:
                 if (weight := self._weights.get(tensor)) is None:
                     self._note_stranger(tensor)
@@ -71,9 +71,8 @@ class WeightWatcher:
 
     def finish(self) -> None:
         """Store the weights as the step leaves them."""
-        now = {
-            names[0]: tensor for tensor, names in names_by_tensor(self._scope.sites.roots).items()
-        }  # a buffer may have been replaced
+        # Found again by name, since a buffer may have been replaced.
+        now = {names[0]: tensor for tensor, names in names_by_tensor(self._scope.sites.roots).items()}
         for tensor, weight in self._weights.items():
             tensor = now.get(weight.name, tensor)
             if list(tensor.shape) == weight.value.full_shape:
@@ -84,20 +83,28 @@ class WeightWatcher:
             if weight.applied is None and weight.gradient is not None:
                 self._apply(tensor, weight, self._step.scale)
 
+    def _add(self, tensor: Tensor, names: list[str]) -> None:
+        value = self._store(tensor)
+        if value is None:
+            self._step.unrecorded.append(names[0])
+            return
+        self._weights[tensor] = Weight(names, value, not isinstance(tensor, nn.Parameter), tensor.requires_grad)
+        self._step.weights.append(self._weights[tensor])
+
     def _note_stranger(self, tensor: Tensor) -> None:
         text = "The optimizer also trains tensors outside the model, which were not recorded."
-        if (
-            self._scope.include is None
-            and not self._scope.exclude
-            and text not in self._step.notes
-            and _torch.is_dense(tensor)
-        ):
+        records_all = self._scope.include is None and not self._scope.exclude
+        if records_all and text not in self._step.notes and _torch.is_dense(tensor):
             self._step.notes.append(text)
 
     def _apply(self, tensor: Tensor, weight: Weight, scale: float) -> None:
         weight.applied, weight.applied_scale = self._store(tensor.grad), scale
-        if weight.applied is not None and (weight.gradient is None or weight.gradient.digest == weight.applied.digest):
-            weight.gradient = weight.applied if weight.gradient or scale == self._step.scale else None
+        if weight.applied is None:
+            return
+        if weight.gradient is None:  # no backward was seen, so this stands in for it unless it has been unscaled
+            weight.gradient = weight.applied if scale == self._step.scale else None
+        elif weight.gradient.digest == weight.applied.digest:  # nothing was clipped, and this one is kept whole
+            weight.gradient = weight.applied
 
     def _with_gradients(self) -> list[tuple[Tensor, Weight]]:
         return [
@@ -130,4 +137,4 @@ def plain(settings: dict[str, Any]) -> dict[str, Any]:
             return str(value) if len(value) <= 100 and os.sep not in value else ...
         return value if value is None or isinstance(value, bool | int | float) else ...
 
-    return {key: codec.strict(found) for key, value in settings.items() if (found := simple(value)) is not ...}
+    return {key: sites.as_json(found) for key, value in settings.items() if (found := simple(value)) is not ...}

@@ -1,1 +1,1 @@
-"""Walks two runs in causal order, and holds each tensor to what rounding and its inputs explain."""
+"""`diff`: what a training run adds to the comparison in `_compare`, such as batches, updates and ranks."""

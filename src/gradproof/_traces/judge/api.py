@@ -8,9 +8,9 @@ from torch import nn
 
 from gradproof import _torch
 from gradproof._compare.names import NameMap
+from gradproof._compare.roles import Both
 from gradproof._numerics import placement
 from gradproof._report import GradproofError, Report, ReportBuilder
-from gradproof._report.words import listing
 from gradproof._run import arguments
 from gradproof._shadow.replay import plain_arithmetic
 from gradproof._traces.judge import live, stages
@@ -42,6 +42,23 @@ def diff(
 
     Raises:
         GradproofError: A side is not a trace, or one of its files is damaged.
+
+    Example:
+        >>> import torch, gradproof as gp
+        >>> def train(path, lr):
+        ...     torch.manual_seed(0)
+        ...     model = torch.nn.Linear(8, 2)
+        ...     optimizer = torch.optim.SGD(model.parameters(), lr=lr)
+        ...     with gp.record(model, path, optimizer=optimizer):
+        ...         for _ in range(3):
+        ...             optimizer.zero_grad()
+        ...             model(torch.randn(4, 8)).square().mean().backward()
+        ...             optimizer.step()
+        >>> train("before", lr=0.1)
+        >>> train("after", lr=0.2)
+        >>> finding = gp.diff("before", "after").findings[0]
+        >>> finding.kind, finding.step, finding.evidence["cause"]
+        ('different-update', 0, 'lr')
     """
     __tracebackhide__ = True
     name_map, builder = NameMap(names), ReportBuilder()
@@ -54,10 +71,9 @@ def diff(
         if isinstance(reference, nn.Module):
             claim = live.run(reference, open_source(candidate, "The candidate"), name_map, builder)
         else:
-            sources = open_source(reference, "The reference"), open_source(candidate, "The candidate")
+            sources = Both(open_source(reference, "The reference"), open_source(candidate, "The candidate"))
             with plain_arithmetic():
                 claim = stages.run(sources, name_map, bool(exact), builder)
-    if name_map.unused:
-        builder.note(f"These patterns of names= led to no call site of the candidate: {listing(name_map.unused)}.")
+    name_map.note_unused(builder)
     title = arguments.title(reference) if isinstance(reference, nn.Module) else os.fspath(reference)
     return builder.finish(f"{os.fspath(candidate)} against {title}", claim)

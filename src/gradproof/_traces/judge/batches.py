@@ -1,164 +1,148 @@
-"""Did both runs get the same data? Also lines up their micro-batches."""
+"""Did both runs get the same data, and if not, what went wrong in the loader?"""
 
-import hashlib
+import math
 from collections.abc import Callable
-from dataclasses import replace
+from dataclasses import dataclass
 
-import torch
+from gradproof._compare.alignment import CallPair, TensorPair
+from gradproof._compare.discrepancy import Cause, Describable, Discrepancy, FixedWords
+from gradproof._compare.drift.step import StepComparison
+from gradproof._compare.roles import CANDIDATE, REFERENCE, Both, Role
+from gradproof._numerics.tolerances import drift as rules
+from gradproof._report import Kind
+from gradproof._run import evidence
+from gradproof._run.distance import Distance
+from gradproof._run.model import MicroBatch, Run
+from gradproof._run.rank_errors import ranks_at_fault
 
-from gradproof._compare.pairs import ROLES
-from gradproof._numerics import measures
-from gradproof._report import Finding, Kind, ReportBuilder
-from gradproof._run import distance
-from gradproof._run.model import NO_DATA, Call, MicroBatch, Port, Step, Value
-from gradproof._traces.judge.scene import GROWTH, Scene, main_batches, rounding
+ReadStep = Callable[[Role, int], Run | None]
+"""Gives one side's step of some number, if it was recorded."""
 
-Both = tuple[MicroBatch, MicroBatch]
+_FAR_APART, _SAME_NORM = 0.1, 1e-6
+"""Two tensors that are this far apart, with norms this close, probably hold the same values in another order."""
 
 
-def lined_up(steps: tuple[Step, Step], builder: ReportBuilder) -> list[Both]:
-    """Training calls in order, joined if the runs split the batch differently; then other calls, if both have them."""
-    training, other = (
-        [[m for m in s.micro_batches if not m.failed and m.training == t] for s in steps] for t in (True, False)
+@dataclass(frozen=True)
+class OtherBatch(Cause):
+    """An input of the model differs."""
+
+    kind = Kind.DIFFERENT_BATCH
+    name: str
+    effect: Describable
+
+    def describe(self) -> str:
+        return f"The runs get different data: {self.name} {self.effect.describe()}."
+
+
+@dataclass(frozen=True)
+class _OtherInputShape:
+    shapes: Both[list[int]]
+
+    def describe(self) -> str:
+        return f"has shape {self.shapes.candidate}, and the reference's {self.shapes.reference}"
+
+
+@dataclass(frozen=True)
+class _NonFiniteInput:
+    role: Role
+
+    def describe(self) -> str:
+        return f"holds NaN or infinity in the {self.role}"
+
+
+@dataclass(frozen=True)
+class _Reordered:
+    distance: Distance
+
+    def describe(self) -> str:
+        return f"{self.distance.describe()} and has the same norm, so it may be in another order"
+
+
+@dataclass(frozen=True)
+class _OtherCounts:
+    counts: Both[int]
+
+    def describe(self) -> str:
+        return (
+            f"The candidate has {self.counts.candidate} micro-batches in this step, and the reference "
+            f"{self.counts.reference}. If a step did not end, look for a missing optimizer.step(), or at what record "
+            "got as optimizer=."
+        )
+
+
+class _Words(FixedWords):
+    OTHER_VALUES = "has other values"
+    OTHER_ORDER = "The step has the same calls in another order."
+    CANDIDATE_AHEAD = "The candidate has the reference's next batch, so it skipped one."
+    REFERENCE_AHEAD = (
+        "The reference has the candidate's next batch, so it skipped one, or the candidate got an extra one."
     )
-    if not all(training) or not all(step.complete for step in steps):
-        everything = [[m for m in step.micro_batches if not m.failed] for step in steps]
-        if len(everything[0]) != len(everything[1]) and all(everything):
-            builder.note("The runs call the model a different number of times, so only the first calls were compared.")
-        return list(zip(*everything, strict=False))
-    main = [main_batches(step) for step in steps]
-    if len(training[0]) != len(training[1]) and len(main[0]) == len(main[1]):  # a validation pass without no_grad
-        training = main
-        other = [[m for m in s.micro_batches if not m.failed and m not in t] for s, t in zip(steps, main, strict=True)]
-    if len(training[0]) != len(training[1]) and not any(step.interrupted for step in steps):
-        counts = f"{len(training[0])} in the reference and {len(training[1])} in the candidate"
-        builder.note(f"The numbers of micro-batches differ, {counts}, so they were joined along dim 0.")
-        joined = _joined(training[0]), _joined(training[1])
-        ports = [port for side in training for batch in side for call in batch.walk() for port in call.outputs.values()]
-        if all(port.value.whole for port in ports):
-            return [joined]
-        builder.note("Sketches cannot be joined, so of those steps only the weights and their gradients were compared.")
-        return [(replace(joined[0], calls=[]), replace(joined[1], calls=[]))]
-    pairs = list(zip(*training, strict=False))
-    if len(other[0]) == len(other[1]):
-        pairs += zip(*other, strict=True)
-    else:
-        builder.note("Calls without gradients were left out, since the runs make a different number of them.")
-    return sorted(pairs, key=lambda both: steps[1].micro_batches.index(both[1]))
+    REPEATED = "The candidate repeats its previous batch."
+    UNKNOWN = "Look at the data loader, its seed and its preprocessing."
 
 
-def judge(scene: Scene, pairs: list[Both], neighbour: Callable[[int, int], Step | None]) -> Finding | None:
-    """The first input that differs by more than a cast. `neighbour(side, number)` reads another step."""
-    for index, (top, both) in enumerate(zip(scene.tops, pairs, strict=True)):
-        linked = {link.name for link in top.inputs}
-        found: dict[str, str] = {}
-        evidence: dict[str, object] = {}
-        ours, theirs = top.reference.inputs, top.candidate.inputs
-        for name in [name for name in theirs if name in ours and name not in linked]:
-            shapes = theirs[name].value.shape, ours[name].value.shape
-            found |= {name: "has shape {}, and the reference's {}".format(*shapes)} if shapes[0] != shapes[1] else {}
-        for link in top.inputs:
-            a, b = link.reference.value, link.candidate.value
-            eps = max(a.eps, b.eps)
-            # An input may be an earlier result of the model, as a recurrent state is.
-            carried = GROWTH * scene.history.levels.get(None, 0.0) + (rounding(eps) if index else 0.0)
-            limit = 0.0 if not eps else max(eps, 1e-6 if eps > 1e-10 else 1e-13) + min(carried, 0.1)
-            if NO_DATA in (a.digest, b.digest):
-                if abs(a.norm - b.norm) > (limit + 1e-6) * max(a.norm, b.norm):
-                    found[link.name] = "has other values"
-            elif not (gap := scene.values(link)).same_bits and (
-                gap.relative > limit or scene.history.exact or a.bad != b.bad
-            ):
-                evidence = evidence or {"tensor": link.name, "error": gap.relative, **distance.element(a, b)}
-                found[link.name] = gap.words(b.shape)
-                if a.bad != b.bad:
-                    found[link.name] = f"holds NaN or infinity in the {ROLES[b.bad > a.bad]}"
-                elif a.norm and abs(a.norm - b.norm) < 1e-6 * a.norm and gap.relative > 0.1:
-                    found[link.name] += " and has the same norm, so it may be in another order"
-        if found:
-            name = next(iter(found))
-            message = f"The runs get different data: {name} {found[name]}. {_cause(scene, both, neighbour)}"
-            return scene.finding(Kind.DIFFERENT_BATCH, message, "input", top, names=tuple(found), evidence=evidence)
+def first_fault(step: StepComparison, lined_up: list[Both[MicroBatch]], read: ReadStep) -> Discrepancy | None:
+    """The first micro-batch with an input that differs by more than a cast."""
+    for top, both in zip(step.tops, lined_up, strict=True):
+        differing = {tensor: effect for tensor in top.inputs if (effect := _difference(step, top, tensor))}
+        effects = _other_shapes(top) | {tensor.name: effect for tensor, effect in differing.items()}
+        if effects:
+            cause, why = OtherBatch(*next(iter(effects.items()))), _explanation(step, both, read)
+            found = Discrepancy(cause, "input", top, tuple(effects), hints=(why,))
+            measured = [tensor for tensor in differing if all(value.has_data for value in tensor.values)]
+            return _with_evidence(step, found, measured[0]) if measured else found
     return None
 
 
-def _cause(scene: Scene, both: Both, neighbour: Callable[[int, int], Step | None]) -> str:
-    def digests(batch: MicroBatch) -> list[str]:
-        return sorted(port.value.digest for port in batch.batch.values())
-
-    counts = [sum(batch.training for batch in step.micro_batches) for step in scene.steps]
-    sizes = [sum(port.value.count for port in batch.batch.values()) for batch in both]
-    if counts[0] != counts[1] and sizes[0] != sizes[1]:
-        return (
-            f"The candidate has {counts[1]} micro-batches in this step, and the reference {counts[0]}. If a step did "
-            "not end, look for a missing optimizer.step(), or at what record got as optimizer=."
-        )
-    if len(scene.tops) > 1 and sorted(map(digests, scene.steps[0].micro_batches)) == sorted(
-        map(digests, scene.steps[1].micro_batches)
-    ):
-        return "The step has the same calls in another order."
-    for side, offset, words in (
-        (0, 1, "The candidate has the reference's next batch, so it skipped one."),
-        (1, 1, "The reference has the candidate's next batch, so it skipped one, or the candidate got an extra one."),
-        (1, -1, "The candidate repeats its previous batch."),
-    ):
-        steps = [neighbour(side, scene.number + offset)] + [scene.steps[side]] * (offset > 0 and len(scene.tops) > 1)
-        others = [m for step in steps if step is not None for m in step.micro_batches if m not in both]
-        if any(digests(other) == digests(both[1 if (side, offset) != (1, 1) else 0]) for other in others):
-            return words
-    return "Look at the data loader, its seed and its preprocessing."
+def _other_shapes(top: CallPair) -> dict[str, Describable]:
+    paired = {tensor.name for tensor in top.inputs}
+    names = [name for name in top.candidate.inputs if name in top.reference.inputs and name not in paired]
+    shapes = {name: Both(*(call.inputs[name].value.shape for call in top.calls)) for name in names}
+    return {name: _OtherInputShape(both) for name, both in shapes.items() if both.reference != both.candidate}
 
 
-def has_data(port: Port) -> bool:
-    """False for a tensor that was joined from sketches, of which only the norm is known."""
-    return port.value.digest != NO_DATA
-
-
-def _joined(batches: list[MicroBatch]) -> MicroBatch:
-    if len(batches) == 1:
-        return batches[0]
-    calls = _joined_calls([batch.calls for batch in batches])
-    return MicroBatch(_joined_ports([batch.batch for batch in batches], keep=True), calls=calls)
-
-
-def _joined_calls(rows: list[list[Call]]) -> list[Call]:
-    found = []
-    named = [{call.site: call for call in row} for row in rows]
-    for site in [site for site in named[0] if all(site in each for each in named)]:
-        calls = [each[site] for each in named]
-        flags = {
-            flag: any(getattr(call, flag) for call in calls) for flag in ("kinks", "jumps", "custom", "overwrites")
-        }
-        inputs, outputs = _joined_ports([c.inputs for c in calls]), _joined_ports([c.outputs for c in calls])
-        children = _joined_calls([call.children for call in calls])
-        first = calls[0]
-        found.append(
-            Call(site, inputs, outputs, children, None, None, first.mode, first.autocast, first.draws, **flags)
-        )
-    return found
-
-
-def _joined_ports(rows: list[dict[str, Port]], keep: bool = False) -> dict[str, Port]:
-    found = {}
-    for name in [name for name in rows[0] if all(name in row for row in rows)]:
-        ports = [row[name] for row in rows]
-        value = _joined_values([port.value for port in ports])
-        if value is not None and (keep or value.digest != NO_DATA):
-            gradients = [port.gradient for port in ports if port.gradient is not None]
-            gradient = _joined_values(gradients) if len(gradients) == len(ports) else None
-            found[name] = Port(value, ports[0].tracked, gradient, any(port.mixed for port in ports))
-    return found
-
-
-def _joined_values(values: list[Value]) -> Value | None:
-    first = values[0]
-    if not first.shape or any(
-        (v.dtype, v.shape[1:], len(v.shape)) != (first.dtype, first.shape[1:], len(first.shape)) for v in values
-    ):
+def _difference(step: StepComparison, top: CallPair, tensor: TensorPair) -> Describable | None:
+    reference, candidate = tensor.values
+    limit = rules.input_limit(max(reference.eps, candidate.eps), step.history.output_error, top is not step.tops[0])
+    if not (reference.has_data and candidate.has_data):
+        return None if math.isclose(reference.norm, candidate.norm, rel_tol=limit + _SAME_NORM) else _Words.OTHER_VALUES
+    distance = step.values(tensor)
+    if reference.non_finite != candidate.non_finite:
+        return _NonFiniteInput(CANDIDATE if candidate.non_finite > reference.non_finite else REFERENCE)
+    if distance.same_bits or (distance.relative <= limit and not step.exact):
         return None
-    shape = [sum(value.shape[0] for value in values), *first.shape[1:]]
-    norm, bad = measures.total(value.norm for value in values), sum(value.bad for value in values)
-    if not all(value.whole for value in values):
-        return Value(first.dtype, shape, NO_DATA, norm, bad)
-    digest = hashlib.sha256("".join(value.digest for value in values).encode()).hexdigest()
-    return Value(first.dtype, shape, digest, norm, bad, read=lambda: torch.cat([value.read() for value in values]))
+    same_norm = math.isclose(reference.norm, candidate.norm, rel_tol=_SAME_NORM)
+    return _Reordered(distance) if same_norm and distance.relative > _FAR_APART else distance
+
+
+def _with_evidence(step: StepComparison, found: Discrepancy, tensor: TensorPair) -> Discrepancy:
+    facts = {"tensor": tensor.name, "error": step.values(tensor).relative, **evidence.worst_element(*tensor.values)}
+    return found.with_evidence(**facts).with_ranks(ranks_at_fault(*tensor.values))
+
+
+def _explanation(step: StepComparison, both: Both[MicroBatch], read: ReadStep) -> Describable:
+    """Look for each side's batch among the neighbouring ones."""
+    counts = step.runs.map(lambda run: sum(batch.grad_enabled for batch in run.micro_batches))
+    sizes = both.map(lambda batch: sum(port.value.count for port in batch.inputs.values()))
+    if counts.reference != counts.candidate and sizes.reference != sizes.candidate:
+        return _OtherCounts(counts)
+    contents = step.runs.map(lambda run: sorted(map(_digests, run.micro_batches)))
+    if len(step.tops) > 1 and contents.reference == contents.candidate:
+        return _Words.OTHER_ORDER
+
+    def holds(role: Role, offset: int, wanted: MicroBatch) -> bool:
+        runs = [read(role, step.number + offset)]
+        if offset > 0 and len(step.tops) > 1:  # the next batch may be in this very step
+            runs.append(step.runs[role])
+        others = [batch for run in runs if run is not None for batch in run.micro_batches if batch not in both]
+        return _digests(wanted) in map(_digests, others)
+
+    if holds(REFERENCE, +1, both.candidate):
+        return _Words.CANDIDATE_AHEAD
+    if holds(CANDIDATE, +1, both.reference):
+        return _Words.REFERENCE_AHEAD
+    return _Words.REPEATED if holds(CANDIDATE, -1, both.candidate) else _Words.UNKNOWN
+
+
+def _digests(batch: MicroBatch) -> list[str]:
+    return sorted(port.value.digest for port in batch.inputs.values())

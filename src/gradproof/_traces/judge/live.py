@@ -1,104 +1,108 @@
 """A live reference against a full trace: every site is run again in exact arithmetic, on the inputs that it had."""
 
+from collections.abc import Iterator
 from dataclasses import replace
-from typing import Any
 
 import torch
 from torch import nn
 
-from gradproof._compare import compare, sides, stored
-from gradproof._compare.accuracy import Loss
-from gradproof._compare.draws import Draws
+from gradproof._compare import common_causes, matching
+from gradproof._compare.discrepancy import Discrepancy
+from gradproof._compare.drift import weights
+from gradproof._compare.drift.history import History
+from gradproof._compare.drift.step import StepComparison
+from gradproof._compare.exact import models, stored
+from gradproof._compare.exact.draws import Draws
+from gradproof._compare.exact.models import RecordedModel, record_model, taped
 from gradproof._compare.names import NameMap
+from gradproof._compare.roles import Both
 from gradproof._numerics import measures
 from gradproof._overrides import announce
-from gradproof._report import Finding, GradproofError, Kind, ReportBuilder
-from gradproof._report.words import amount
-from gradproof._run import sites
-from gradproof._run.distance import Meter
+from gradproof._report import GradproofError, ReportBuilder
 from gradproof._run.guard import Guard
-from gradproof._run.model import DTYPES, MicroBatch, Step
+from gradproof._run.model import MicroBatch, Run
 from gradproof._run.subject import Subject
 from gradproof._shadow.float64_ops import NoFloat64Error
 from gradproof._shadow.options import Options
 from gradproof._shadow.recording import wider_options
-from gradproof._traces.judge import culprits, mirror, summary, weights
-from gradproof._traces.judge.forward import is_sealed
-from gradproof._traces.judge.pairing import Pair, Pairing
-from gradproof._traces.judge.scene import History, Scene
+from gradproof._traces.judge import coverage, live_inputs
+from gradproof._traces.judge.live_verdict import SettingsTrial, Verdict
+from gradproof._traces.judge.summary import StepResult, Summary
 from gradproof._traces.store.sources import Source
 
 
 def run(model: nn.Module, source: Source, names: NameMap, builder: ReportBuilder) -> str:
-    """Fill in the draft, and return what a pass says. The reference is left as it was."""
+    """Fill in the report, and return what a pass says. The reference is left as it was."""
     if source.detail != "full":
         raise GradproofError(
             'A live reference needs a trace with detail="full". For a sketch, record the reference too.'
         )
-    summary.unfinished(source, builder)
-    remarks, history = summary.Remarks(), History(equal=False)
-    with Guard(0) as guard, torch.inference_mode(False), sides.no_fast_path():
+    coverage.doubt_unfinished(source, builder)
+    summary = Summary(builder)
+    with Guard(0) as guard, torch.inference_mode(False), models.no_fast_path():
         guard.keep(model)
-        modes = {part: part.training for part in model.modules()}
-        for step in map(source.read, source.steps):
-            if summary.is_blind(step, builder):
-                break
-            batches = [batch for batch in step.micro_batches if not batch.failed]
-            for index, batch in enumerate(batches):
-                for part, own in modes.items():  # a validation pass has another mode than the training around it
-                    part.training = own if batch.train_mode == modes[model] else batch.train_mode
-                announce(f"running step {step.number} through the reference")
-                with torch.set_grad_enabled(bool(_seeds(batch)) and not step.skipped):
-                    scene, found = _Trial(model, step, batch, names, history).run()
-                if found is not None and len(batches) > 1:
-                    found.evidence["micro_batch"] = index
-                if found is None and not scene.builder.resolutions:  # it could not be run, so a pass must not claim it
-                    builder.absorb(scene.builder)
-                    continue
-                remarks.take(scene, found, builder)
-                if found is not None:
-                    return remarks.finish(history, builder)
-            step.verify()
+        for result in _results(model, source, names, builder):
+            if result.finding is None and not result.builder.resolutions:  # it did not run, so no pass may claim it
+                builder.absorb(result.builder)
+                continue
+            summary.add(result)
+            if result.finding is not None:
+                return summary.finish(same_bits=False)
     builder.note(
         "A live reference has no optimizer, so updates were not compared. After step 0 it takes the trace's weights."
     )
-    return remarks.finish(history, builder)
+    return summary.finish(same_bits=False)
 
 
-def _seeds(batch: MicroBatch) -> dict[str, Any]:
-    """The gradients that came back to the model from outside."""
-    outputs = batch.calls[0].outputs if batch.calls else {}
-    return {name: port.gradient for name, port in outputs.items() if port.gradient and not port.mixed}
+def _results(model: nn.Module, source: Source, names: NameMap, builder: ReportBuilder) -> Iterator[StepResult]:
+    """One for each micro-batch of each step."""
+    modes, trial = {module: module.training for module in model.modules()}, SettingsTrial(model)
+    for trace in map(source.read, source.steps):
+        if coverage.is_blind(trace, builder):
+            return
+        for batch in trace.micro_batches:
+            if batch.failed:
+                continue
+            for module, own in modes.items():  # a validation pass has another mode than the training around it
+                module.training = own if batch.train_mode == modes[model] else batch.train_mode
+            announce(f"running step {trace.step} through the reference")
+            with torch.set_grad_enabled(bool(live_inputs.output_gradients(batch)) and not trace.skipped):
+                result = _Rerun(model, trace, batch, names, trial).compare()
+            yield result
+        trace.verify()
 
 
-class _Trial:
-    """One micro-batch."""
+class _Rerun:
+    """One recorded micro-batch, run through the reference."""
 
-    def __init__(self, model: nn.Module, step: Step, batch: MicroBatch, names: NameMap, history: History) -> None:
-        if not batch.calls or batch.calls[0].site != "" or not batch.batch:
+    def __init__(self, model: nn.Module, trace: Run, batch: MicroBatch, names: NameMap, trial: SettingsTrial) -> None:
+        if not batch.calls or batch.calls[0].site != "" or not batch.inputs:
             raise GradproofError(
                 "The trace lacks a call of the whole model with its inputs, so the reference cannot be run on it. "
                 "That is so with include=, and when only its parts are called. Record the reference too."
             )
-        self._model, self._step, self._batch, self._names, self._history = model, step, batch, names, history
-        self._like = sides.main_weight(model)
-        self._inputs = mirror.arguments(batch, self._like, mirror.main_dtype(step))
-        self._device = torch.device("cpu") if self._like is None else self._like.device
-        self._random = {name: state.tensor() for name, state in batch.random.items() if state.whole}
+        self._model, self._trace, self._batch, self._names, self._trial = model, trace, batch, names, trial
+        weight = models.main_weight(model)
+        self._inputs = live_inputs.arguments(batch, weight, live_inputs.main_dtype(trace))
+        self._device = torch.device("cpu") if weight is None else weight.device
+        self._rng_states = {name: state.tensor() for name, state in batch.rng_states.items() if state.whole}
 
-    def run(self) -> tuple[Scene, Finding | None]:
-        """The first difference, in causal order."""
-        with Guard(0, self._random) as guard, torch.no_grad():
-            scene = self._scene(sides.recorded(self._subject(guard), Draws(exact=True)), guard)
-        if found := weights.judge(scene) if not self._step.number else None:
-            return scene, found
-        scene.curve.clear()
-        if not self._load(scene):
-            return scene, None
-        options = sides.OPTIONS
+    def compare(self) -> StepResult:
+        """A first run pairs the weights and the outputs. The second has the trace's weights and gradients."""
+        builder = ReportBuilder()
+        with Guard(0, self._rng_states) as guard, torch.no_grad():
+            first = self._aligned(record_model(self._subject(guard), Draws(exact=True)))
+        if self._trace.step == 0 and (found := weights.at_first_step(first)):
+            return self._result(first, found, builder)
+        if not self._load_weights(first, builder):
+            return self._result(first, None, builder)
+        root = first.tops[0].children[0]
+        if not root.outputs:
+            return self._result(first, common_causes.first_other_shapes(root), builder)
+        options = models.OPTIONS
         while True:
             try:
-                return self._judge(scene, options)
+                return self._compare_sites(first, options)
             except NoFloat64Error as error:
                 options = wider_options(options, error)
 
@@ -107,145 +111,59 @@ class _Trial:
         subject.role, subject.copy_arguments = "The reference", True
         return subject
 
-    def _scene(self, side: sides.Side, guard: Guard) -> Scene:
-        guard.reset()
-        steps = mirror.as_step(side, self._model, self._step.number), self._step
-        scene = Scene(steps, self._history, Meter(), ReportBuilder())
-        pairing = Pairing(steps, self._names, scene.meter)
-        scene.tops = [pairing.tree(steps[0].micro_batches[0], replace(self._batch, calls=self._batch.calls[:1]))]
-        scene.couples, scene.rows = pairing.couples(), summary.rows(scene)
-        weights.place(scene)
-        return scene
+    def _aligned(self, reference: RecordedModel) -> StepComparison:
+        batches = Both(reference.run.micro_batches[0], replace(self._batch, calls=self._batch.calls[:1]))
+        alignment = matching.align_micro_batches(Both(reference.run, self._trace), [batches], self._names)
+        return StepComparison(alignment, History())
 
-    def _load(self, scene: Scene) -> bool:
+    def _load_weights(self, step: StepComparison, builder: ReportBuilder) -> bool:
         """Give the reference the trace's weights. False if some have no counterpart and have since been trained."""
-        tensors, paired = mirror.tensors_of(self._model), {couple.reference for couple in scene.couples}
-        for couple in scene.couples:
-            if self._step.number or weights.is_cast(scene, couple):
-                tensors[couple.reference.name].data.copy_(couple.candidate.value.tensor())
-        spare = [weight for weight in scene.steps[0].weights if weight not in paired and not weight.buffer]
-        for tensor in [tensors[weight.name].data for weight in spare if tensors[weight.name].is_floating_point()]:
-            tensor.copy_(tensor.to(max(tensor.dtype, mirror.main_dtype(self._step), key=measures.eps)))
-        if spare and self._step.number:
-            scene.builder.note(f"The trace has no counterpart of {spare[0].name}, so only step 0 could be run.")
-        return not (spare and self._step.number)
+        trained = self._trace.step > 0
+        for each in step.weights:
+            if trained or weights.is_cast(step, each):
+                taped(each.reference).tensor.data.copy_(each.candidate.value.tensor())
+        paired = {each.reference for each in step.weights}
+        spare = [taped(each) for each in step.runs.reference.weights if each not in paired and not each.buffer]
+        if spare and trained:
+            builder.note(f"The trace has no counterpart of {spare[0].name}, so only step 0 could be run.")
+            return False
+        dtype = live_inputs.main_dtype(self._trace)
+        for tensor in (each.tensor.data for each in spare if each.tensor.is_floating_point()):
+            tensor.copy_(tensor.to(measures.coarsest([tensor.dtype, dtype])))
+        return True
 
-    def _judge(self, first: Scene, options: Options) -> tuple[Scene, Finding | None]:
-        root = first.tops[0].children[0]
-        if not root.outputs:
-            shapes = [[port.value.shape for port in call.outputs.values()] for call in root.calls]
-            message = f"The model returns tensors of the shapes {shapes[1]}, and the reference {shapes[0]}."
-            return first, first.finding(Kind.DIFFERENT_CODE, message, "forward", root)
-        names, cotangents, draws = (
-            {port: name for name, port in root.reference.outputs.items()},
-            _seeds(self._batch),
-            Draws(exact=True),
-        )
-        chosen = [link for link in root.outputs if link.name in cotangents and torch.is_grad_enabled()]
-        with Guard(0, self._random) as guard:
+    def _compare_sites(self, first: StepComparison, options: Options) -> StepResult:
+        builder, draws = ReportBuilder(), Draws(exact=True)
+        with Guard(0, self._rng_states) as guard:
             subject = self._subject(guard)
-            if chosen:
-                subject.selection = [names[link.reference] for link in chosen]
-                scaled = [
-                    (measures.wide(cotangents[link.name].tensor()), DTYPES[link.reference.value.dtype])
-                    for link in chosen
-                ]
-                subject.cotangents = [(seed / self._step.scale).to(dtype).to(self._device) for seed, dtype in scaled]
-            side = sides.recorded(subject, draws, options)
-            scene = self._scene(side, guard)
-            pairs = self._usable(scene, scene.tops[0].children[0])
-            alone = sum(batch.training for batch in self._step.micro_batches) == 1 and len(self._batch.calls) == 1
-            values = mirror.as_stored(scene, pairs, self._model, self._device.type, alone)
-            losses = stored.measure(side, values, draws, scene.builder)
-        by_site = {pair.reference.site: pair for pair in pairs}
-        return scene, self._verdict(scene, by_site, losses)
+            if torch.is_grad_enabled():
+                self._start_backward_as_traced(subject, first)
+            reference = record_model(subject, draws, options)
+            step = self._aligned(reference)
+            pairs = live_inputs.usable_pairs(step, step.tops[0].children[0])
+            values = live_inputs.stored_values(step, pairs, self._batch, self._device.type)
+            errors = stored.measure(reference, values, draws, builder)
+        verdict = Verdict(step, pairs, errors, same_device=self._device.type == self._trace.environment.get("device"))
+        verdict.report_on(builder)
+        found = verdict.forward_fault() or self._trial.fault(step, pairs, self._inputs) or verdict.backward_fault()
+        return self._result(step, found, builder)._replace(errors=verdict.site_errors())
 
-    def _usable(self, scene: Scene, pair: Pair) -> list[Pair]:
-        """The pairs whose tensors mean the same on both sides."""
-        inner = [scene.values(link) for each in pair.walk() for link in each.inputs + each.outputs if each is not pair]
-        if pair.uneven or is_sealed(scene, pair, max((gap.relative for gap in inner), default=0.0)):
-            return [pair]
-        return [pair, *(found for child in pair.children for found in self._usable(scene, child))]
-
-    def _verdict(self, scene: Scene, pairs: dict[str, Pair], losses: list[Loss]) -> Finding | None:
-        repeatable = self._device.type == self._step.environment.get("device")
-        faults = []
-        for loss in losses:
-            pair = pairs[loss.pair.site]
-            row = scene.rows[pair.candidate.site]
-            if not loss.backward and loss.error >= row.get("error", 0.0):
-                row |= {"error": min(loss.error, 1e30), "honest": min(loss.honest, 1e30)}
-            drawn = pair.candidate.draws and not any(child.candidate.draws for child in pair.children)
-            if loss.error <= loss.limit:
-                scene.builder.compared(min(loss.limit, 1.0))
-            elif drawn and not repeatable:
-                scene.builder.note(
-                    "The trace comes from another kind of device, so sites that draw random numbers were not judged."
-                )
-            elif pair.uneven and loss.error < 0.5 and (loss.backward or loss.honest > 1e-5):
-                scene.builder.note(f"Rounding changes which experts run in {pair.site}, so it was judged only roughly.")
-            else:
-                faults.append(loss)
-        forward = min((loss for loss in faults if not loss.backward), key=lambda loss: loss.key.position, default=None)
-        if forward is not None:
-            return self._finding(scene, pairs[forward.pair.site], forward)
-        if found := self._settings(scene, list(pairs.values())):
-            return found
-        around = {outer for loss in faults for outer in list(loss.pair.lineage())[1:]}
-        first = max(
-            (loss for loss in faults if loss.pair not in around),
-            key=lambda loss: loss.pair.reference.span.stop,
-            default=None,
-        )
-        if first is not None:
-            pair = pairs[first.pair.site]
-            return culprits.behind(
-                scene, pair, self._finding(scene, pair, first), f"the gradient of {first.name} is off"
-            )
-        lost = [c for c in scene.couples if c.reference.gradient and not c.candidate.gradient]
-        if not (lost and any(weight.gradient for weight in self._step.weights)):
-            return None
-        message, names = f"{lost[-1].candidate.name} gets no gradient.", tuple(couple.candidate.name for couple in lost)
-        found = scene.finding(Kind.DIFFERENT_GRADIENT, message, "backward", scene.homes[lost[-1]][0], names=names)
-        return culprits.frozen(scene) or culprits.cut(scene, scene.tops[0]) or found
-
-    def _finding(self, scene: Scene, pair: Pair, loss: Loss) -> Finding:
-        what = loss.what
-        message = (
-            f"On the same inputs and weights, {what} is off by {amount(loss.error)}, "
-            f"{loss.error / loss.honest:,.0f} times what rounding costs the reference."
-        )
-        message += "".join(f" The candidate has {words}." for words in scene.settings(pair)[:3])
-        buffers = [
-            c for c in scene.couples if pair in scene.homes[c] and c.candidate.buffer and not weights.is_cast(scene, c)
-        ]
-        if not loss.backward and not self._step.number and (found := weights.finding(scene, buffers, "")):
-            return found
-        kind, phase = (Kind.DIFFERENT_GRADIENT, "backward") if loss.backward else (Kind.DIFFERENT_CODE, "forward")
-        evidence = {"tensor": what, "error": loss.error, "honest": loss.honest, **loss.evidence}
-        return scene.finding(kind, message, phase, pair, evidence=evidence)
-
-    def _settings(self, scene: Scene, pairs: list[Pair]) -> Finding | None:
-        """A setting such as `eps` may matter less than rounding. The reference with that setting shows if it does."""
-        changes: dict[str, dict[str, Any]] = {}
-        for pair in pairs:
-            ours, theirs = (step.module(call.path) for step, call in zip(scene.steps, pair.calls, strict=True))
-            keys = [
-                key for key in sites.differing(ours.settings, theirs.settings) if key not in ("inplace", "training")
+    def _start_backward_as_traced(self, subject: Subject, first: StepComparison) -> None:
+        root, gradients = first.tops[0].children[0], live_inputs.output_gradients(self._batch)
+        outputs = [tensor for tensor in root.outputs if tensor.name in gradients]
+        if outputs:
+            names = {port: name for name, port in root.reference.outputs.items()}
+            subject.selection = [names[tensor.reference] for tensor in outputs]
+            unscaled = [measures.wide(gradients[tensor.name].tensor()) / self._trace.scale for tensor in outputs]
+            subject.cotangents = [
+                gradient.to(tensor.reference.value.dtype).to(self._device)
+                for gradient, tensor in zip(unscaled, outputs, strict=True)
             ]
-            if ours.type == theirs.type and keys:
-                changes[pair.reference.path] = {key: theirs.settings[key] for key in keys}
-        if not changes or self._history.settings_tried:
-            return None
-        self._history.settings_tried = True
-        try:
-            twin = sites.with_settings(self._model, changes)
-            report = compare(self._model, twin, *self._inputs, backward=False)
-        except (GradproofError, TypeError, RuntimeError):
-            return None  # the reference's code does not run with those settings
-        found = next((each for each in report.findings if each.site in {pair.reference.site for pair in pairs}), None)
+
+    def _result(self, step: StepComparison, found: Discrepancy | None, builder: ReportBuilder) -> StepResult:
         if found is None:
-            return None
-        pair = next(pair for pair in pairs if pair.reference.site == found.site)
-        evidence = {key: value for key, value in found.evidence.items() if key != "sites"}
-        return scene.finding(Kind(found.kind), found.message, "forward", pair, evidence=evidence)
+            return StepResult(step, None, builder, [])
+        batches = self._trace.micro_batches
+        if len(batches) > 1 and self._trace.training_batches() == batches:  # or else `locate` counts them
+            found = found.with_evidence(micro_batch=batches.index(self._batch))
+        return StepResult(step, step.locate(found).finding(), builder, [])

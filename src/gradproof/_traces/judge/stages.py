@@ -1,76 +1,126 @@
 """Two stored runs, step by step: batch, weights, forward, backward, update. The first difference ends the walk."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import NamedTuple
 
+from gradproof._compare import matching
+from gradproof._compare.discrepancy import Discrepancy
+from gradproof._compare.drift import backward, culprits, unrecorded, weight_gradients, weights
+from gradproof._compare.drift.forward import ForwardSearch
+from gradproof._compare.drift.gradients import GradientJudge
+from gradproof._compare.drift.history import History
+from gradproof._compare.drift.step import StepComparison
 from gradproof._compare.names import NameMap
+from gradproof._compare.roles import Both, Role
+from gradproof._compare.site_table import SiteError
+from gradproof._numerics.tolerances.drift import noise
 from gradproof._overrides import announce
-from gradproof._report import Finding, ReportBuilder
-from gradproof._run.distance import Meter
-from gradproof._run.model import Step
-from gradproof._traces.judge import batches, culprits, parallel, summary, update, weights
-from gradproof._traces.judge.backward import Backward
-from gradproof._traces.judge.forward import Forward
-from gradproof._traces.judge.pairing import Pairing
-from gradproof._traces.judge.scene import History, Scene
+from gradproof._report import ReportBuilder
+from gradproof._run.model import MicroBatch, Run
+from gradproof._traces.judge import batches, coverage, curve, micro_batches, parallel, ranked_steps, scaler, update
+from gradproof._traces.judge.summary import StepResult, Summary
 from gradproof._traces.store.foreign import Flat
 from gradproof._traces.store.sources import Source
 
 
-def run(sources: tuple[Source, Source], names: NameMap, exact: bool, builder: ReportBuilder) -> str:
-    """Fill in the draft, and return what a pass says. One step is in memory at a time."""
-    for flat, other in (sources, sources[::-1]):
-        if isinstance(flat, Flat) and other.steps:
-            flat.steps = other.steps[:1]
-    numbers = summary.common_steps(sources, builder)
-    history, remarks = History(exact), summary.Remarks()
+class _Outcome(NamedTuple):
+    found: Discrepancy | None
+    errors: list[SiteError]
 
-    def neighbour(side: int, number: int) -> Step | None:
-        return sources[side].read(number) if number in sources[side].steps else None
 
-    for number in numbers:
+def run(sources: Both[Source], names: NameMap, exact: bool, builder: ReportBuilder) -> str:
+    """Fill in the report, and return what a pass says. One step is in memory at a time."""
+    for role, source in zip(Role, sources, strict=True):
+        if isinstance(source, Flat) and sources[role.other].steps:  # a flat file does not number its one step
+            source.steps = sources[role.other].steps[:1]
+    history, summary = History(), Summary(builder)
+
+    def read(role: Role, number: int) -> Run | None:
+        return sources[role].read(number) if number in sources[role].steps else None
+
+    for number in coverage.common_steps(sources, builder):
         announce(f"comparing step {number}")
-        scene = Scene(parallel.read(sources, number), history, Meter(), ReportBuilder())
-        if any(summary.is_blind(step, builder) for step in scene.steps):
+        runs = ranked_steps.read(sources, number)
+        if any(coverage.is_blind(each, builder) for each in runs):
             break
-        found = parallel.with_ranks(scene, _judge(scene, names, neighbour))
-        for step in scene.steps:
-            step.verify()
-        remarks.take(scene, found, builder)
+        result = _compare_step(runs, names, history, exact, read)
+        summary.add(result)
+        if result.finding is not None:
+            break
+    return summary.finish(history.same_bits)
+
+
+def _compare_step(
+    runs: Both[Run], names: NameMap, history: History, exact: bool, read: Callable[[Role, int], Run | None]
+) -> StepResult:
+    builder = ReportBuilder()
+    lined_up = micro_batches.line_up(runs, builder)
+    step = StepComparison(matching.align_micro_batches(runs, lined_up, names), history, exact)
+    found = scaler.skipped_earlier(step) or batches.first_fault(step, lined_up, read)
+    errors: list[SiteError] = []
+    point = None
+    if found is None:
+        found, errors = _compare_model(step, lined_up, builder)
+        point = curve.point(step)
+    found = parallel.with_ranks(step, found, builder)
+    for each in runs:
+        each.verify()
+    if found is not None:
+        return StepResult(step, step.locate(found).finding(), builder, errors, point)
+    history.weights, history.last_step = weights.final_states(step), step.number
+    history.output_error = curve.output_error(step)
+    history.same_bits &= step.meter.all_same_bits
+    return StepResult(step, None, builder, errors, point)
+
+
+def _compare_model(step: StepComparison, lined_up: list[Both[MicroBatch]], builder: ReportBuilder) -> _Outcome:
+    if found := _compare_weights(step, builder):
+        return _Outcome(found, [])
+    forward = ForwardSearch(step, builder)
+    judge = GradientJudge(step, forward.inherited, builder)
+    found = _compare_passes(step, lined_up, forward, judge, builder)
+    if found is None:
+        step.history.inherited = {pair.label: noise(each.error, each.eps) for pair, each in forward.inherited.items()}
+        found = weights.buffers_after_forward(step) or _compare_update(step, judge)
+    return _Outcome(found, forward.errors)
+
+
+def _compare_weights(step: StepComparison, builder: ReportBuilder) -> Discrepancy | None:
+    if step.parameters and not any(top.children for top in step.tops):  # as for a model in a compiled function
+        builder.compared(max(map(weights.cast_limit, step.parameters)) + step.weight_drift)
+    if step.exact:
+        return weights.with_other_bits(step)
+    if step.number == 0:
+        return weights.at_first_step(step)
+    if step.history.last_step == step.number - 1:
+        return weights.since_last_step(step)
+    return unrecorded.judge(step, builder)
+
+
+def _compare_passes(
+    step: StepComparison,
+    lined_up: list[Both[MicroBatch]],
+    forward: ForwardSearch,
+    judge: GradientJudge,
+    builder: ReportBuilder,
+) -> Discrepancy | None:
+    """The forward and the backward of each micro-batch. With several optimizers, an update may come in between."""
+    for top, both in zip(step.tops, lined_up, strict=True):
+        updated = any(batch.groups_updated for batch in both)
+        found = forward.first_fault(top, updated)
+        if found is None and not step.overflowed:
+            found = culprits.frozen(step) or backward.first_fault(judge, top, builder)
+            if found is not None and found.site is None:
+                # A gradient from outside may have passed through weights that were updated after this call.
+                return update.early_fault(step) or update.with_outcome(step, found)
         if found is not None:
-            break
-        weights.remember(scene)
-        history.last = number
-    return remarks.finish(history, builder)
+            return (update.early_fault(step) if updated else None) or found
+    return None
 
 
-def _judge(scene: Scene, names: NameMap, neighbour: Callable[[int, int], Step | None]) -> Finding | None:
-    pairing, both = Pairing(scene.steps, names, scene.meter), batches.lined_up(scene.steps, scene.builder)
-    scene.tops = [pairing.tree(*each) for each in both]
-    scene.couples = pairing.couples()
-    scene.rows = summary.rows(scene)
-    weights.place(scene)
-    skipped = update.skips(scene)
-    if skipped is not None and skipped.step != scene.number:
-        return skipped
-    if found := batches.judge(scene, both, neighbour) or weights.judge(scene):
-        return found
-    forward = Forward(scene)
-    backward = Backward(scene, forward.frames)
-    overflowed = any(step.skipped for step in scene.steps)
-    for top, each in zip(scene.tops, both, strict=True):
-        updated = any(batch.updated for batch in each)
-        if found := forward.judge(top, updated):
-            return update.early(scene) or found if updated else found
-        if not overflowed and (found := culprits.frozen(scene) or backward.judge(top)):
-            found = update.with_outcome(scene, found)
-            # A gradient from outside may have passed through weights that were updated after this call.
-            return update.early(scene) or found if updated or found.site is None else found
-    levels: dict[Any, float] = {pair.site: frame.level + frame.eps / 8 for pair, frame in forward.frames.items()}
-    scene.history.levels = levels | {None: scene.curve.get("output", 0.0)}
-    if found := weights.judge_buffers(scene):
-        return found
-    if overflowed:
-        return skipped
-    found = backward.judge_weights()
-    return update.judge(scene) if found is None else update.early(scene) or found
+def _compare_update(step: StepComparison, judge: GradientJudge) -> Discrepancy | None:
+    if step.overflowed:
+        return scaler.first_skip(step)
+    if found := weight_gradients.first_fault(judge):
+        return update.early_fault(step) or found
+    return update.first_fault(step)

@@ -1,232 +1,168 @@
-"""From the gradients to the next weights: the scaler, clipping, and the optimizer."""
+"""From the gradients to the next weights: clipping, the optimizer's settings, and what the optimizer did."""
 
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
-import torch
-from torch import Tensor
-
-from gradproof._compare.pairs import ROLES
-from gradproof._numerics import patterns
-from gradproof._report import Finding, Kind
-from gradproof._report.words import amount
-from gradproof._run import distance
-from gradproof._run.model import Described, Weight
-from gradproof._traces.judge import culprits
-from gradproof._traces.judge.pairing import Couple
-from gradproof._traces.judge.scene import GROWTH, Scene, rounding
+from gradproof._compare.alignment import WeightPair
+from gradproof._compare.discrepancy import Describable, Discrepancy, FixedWords
+from gradproof._compare.drift import culprits
+from gradproof._compare.drift.step import StepComparison
+from gradproof._compare.roles import Both, for_both, only_side
+from gradproof._numerics.tolerances import drift as rules
+from gradproof._run.model import Description, Weight
+from gradproof._run.sites import SettingChange
+from gradproof._traces.judge import curve, update_size
+from gradproof._traces.judge import update_causes as causes
 
 _ELEMENTWISE = {"SGD", "Adam", "AdamW", "RMSprop", "Adagrad", "Adadelta", "Adamax", "NAdam", "RAdam", "ASGD"}
 
-Fault = tuple[str, str, dict[str, Any]]
-"""A label that weights with the same cause share, a message, and evidence."""
+_PUT_RIGHT = 1000
+"""An error that has shrunk this many times by the update was made up for."""
 
-Test = Callable[[Scene, Couple], Fault | None]
-
-
-def skips(scene: Scene) -> Finding | None:
-    """A step that only one run's scaler skipped, whether it was recorded or not."""
-    ours, theirs = (set(step.skips) for step in scene.steps)
-    since = max((min(side) for side in (ours, theirs) if len(side) >= 1000), default=0)
-    odd = [number for number in ours ^ theirs if number >= since]
-    if not odd or not all(step.complete for step in scene.steps):
-        return None
-    side = min(odd) in theirs
-    message = (
-        f"The {ROLES[side]}'s gradient scaler skipped step {min(odd)}, since a gradient overflowed, and the other run "
-        "made that update. Start from a lower init_scale, or look for what overflows."
-    )
-    return Finding(kind=Kind.SKIPPED_STEP, message=message, phase="update", step=min(odd))
+Test = Callable[[WeightPair], Discrepancy | None]
 
 
-def with_outcome(scene: Scene, found: Finding) -> Finding:
-    """Say so when a gradient that differs is put right before the optimizer gets it."""
-    pairs = [(a, b) for a, b in scene.couples if a.applied and b.applied]
-    errors = [scene.meter.gap(a.applied, b.applied, (a.applied_scale, b.applied_scale)).relative for a, b in pairs]
-    if errors and found.site is None and max(errors) < found.evidence.get("error", 0.0) / 1000:
-        return replace(found, message=f"{found.message} The gradients that the optimizer gets do agree.")
-    return found
+class _Advice(FixedWords):
+    PUT_RIGHT = "The gradients that the optimizer gets do agree."
+    OPTIMIZER_STATE = "Look at the optimizer's code and state, which a resumed run must load."
 
 
-def early(scene: Scene) -> Finding | None:
-    """A fault in an update that was made in the middle of the step, which later calls inherit."""
-    done = [max((batch.updated for batch in step.micro_batches), default=0) for step in scene.steps]
-    couples = [
-        c for c in scene.couples if any(w.group is not None and w.group < n for w, n in zip(c, done, strict=True))
-    ]
-    fed = [c for c in couples if scene.gap(c.reference.applied, c.candidate.applied).relative > 0.1 + scene.unknown]
-    return culprits.stale(scene, fed) or judge(scene, couples, (_settings, _change))
-
-
-def judge(scene: Scene, among: list[Couple] | None = None, tests: Sequence[Test] | None = None) -> Finding | None:
+def first_fault(step: StepComparison) -> Discrepancy | None:
     """Changes to the gradients come first, then the optimizer's settings, then what it did."""
-    couples = [
-        c
-        for c in (scene.couples if among is None else among)
-        if all(w.after and w.value.is_float and not w.buffer for w in c)
-    ]
-    updates = [[w.after.digest != w.value.digest for w in side if w.after] for side in zip(*couples, strict=True)]
-    if not any(map(any, updates)):
+    noise = curve.gradient_error(step) if all(run.has_gradients for run in step.runs) else 0.0
+    return _first_fault(step, step.weights, [lambda weight: _clipping(step, weight, noise), *_optimizer_tests(step)])
+
+
+def early_fault(step: StepComparison) -> Discrepancy | None:
+    """A fault in an update that was made in the middle of the step, which the later calls only inherit."""
+    done = step.runs.map(lambda run: max((batch.groups_updated for batch in run.micro_batches), default=0))
+    updated = [each for each in step.weights if any(map(_is_in_first_groups, each.weights, done))]
+    limit = rules.MOST_CARRIED + step.weight_drift
+    misfed = [each for each in updated if step.applied_gradients(each).relative > limit]
+    return culprits.stale(misfed) or _first_fault(step, updated, _optimizer_tests(step))
+
+
+def with_outcome(step: StepComparison, found: Discrepancy) -> Discrepancy:
+    """Say so when a gradient that differs is put right before the optimizer gets it."""
+    applied = [each for each in step.weights if all(weight.applied for weight in each.weights)]
+    errors = [step.applied_gradients(each).relative for each in applied]
+    return found.with_hint(_Advice.PUT_RIGHT) if errors and max(errors) < found.error / _PUT_RIGHT else found
+
+
+def _is_in_first_groups(weight: Weight, count: int) -> bool:
+    return weight.group is not None and weight.group < count
+
+
+def _optimizer_tests(step: StepComparison) -> list[Test]:
+    return [lambda weight: _settings(step, weight), lambda weight: _update(step, weight)]
+
+
+def _first_fault(step: StepComparison, among: list[WeightPair], tests: Sequence[Test]) -> Discrepancy | None:
+    weights = [each for each in among if all(map(_is_trained_parameter, each.weights))]
+    if not any(map(_has_changed, weights)) or any(run.interrupted for run in step.runs):
         return None
-    if any(step.interrupted for step in scene.steps):
-        return None
-    for test in tests or (_treated, _settings, _change):
-        faults = [(couple, fault) for couple in couples if (fault := test(scene, couple)) is not None]
-        if faults:
-            (couple, (label, message, evidence)) = faults[0]
-            names = tuple(each.candidate.name for each, fault in faults if fault[0] == label)
-            homes = {
-                pair.candidate.path: pair
-                for each, fault in faults
-                if fault[0] == label
-                for pair in scene.homes[each][:1]
-            }
-            kind = Kind.DIFFERENT_BITS if label == "bits" else Kind.DIFFERENT_UPDATE
-            pair = scene.homes[couple][0] if len(homes) == 1 and scene.homes[couple] else None
-            found = scene.finding(kind, message, "update", pair, names=names, evidence=evidence | {"cause": label})
-            found.evidence.pop("micro_batch", None)
-            return replace(found, source=None)
+    for test in tests:
+        if faults := {each: found for each in weights if (found := test(each))}:
+            return _as_one(faults)
     return None
 
 
-def _treated(scene: Scene, couple: Couple) -> Fault | None:
+def _is_trained_parameter(weight: Weight) -> bool:
+    return weight.after is not None and weight.value.is_float and not weight.buffer
+
+
+def _has_changed(weight: WeightPair) -> bool:
+    return weight.reference.changed or weight.candidate.changed
+
+
+def _as_one(faults: dict[WeightPair, Discrepancy]) -> Discrepancy:
+    """The first, with all weights of the same cause. It has a site if they all belong to one module."""
+    first = next(iter(faults.values()))
+    weights = [each for each, found in faults.items() if found.cause.signature() == first.cause.signature()]
+    modules = {each.home.candidate.path for each in weights if each.home is not None}
+    found = replace(first, pair=weights[0].home if len(modules) == 1 else None, names=tuple(w.name for w in weights))
+    return found.with_evidence(cause=first.cause.signature())
+
+
+def _clipping(step: StepComparison, weight: WeightPair, usual_error: float) -> Discrepancy | None:
     """What happened to the gradient between the backward and the optimizer."""
-    a, b = couple
-    if a.group is None or b.group is None or (a.gradient is None) != (b.gradient is None):
+    reference, candidate = weight.weights
+    if reference.group is None or candidate.group is None or reference.gets_gradient != candidate.gets_gradient:
         return None
-    raw = scene.gap(a.gradient, b.gradient, scales=scene.scales)
-    gap = scene.gap(a.applied, b.applied, scales=(a.applied_scale, b.applied_scale))
-    noise = max(raw.relative, scene.curve.get("gradients", 0.0))
-    if gap.same_bits or gap.relative <= (
-        0.0 if scene.history.exact else rounding(max(a.value.eps, b.value.eps)) + 4 * noise
-    ):
+    applied, inherited = step.applied_gradients(weight), max(step.weight_gradients(weight).relative, usual_error)
+    limit = 0.0 if step.exact else rules.clipping_limit(max(value.eps for value in weight.values), inherited)
+    if applied.same_bits or applied.relative <= limit:
         return None
-    factors = [
-        (w.applied.norm / w.applied_scale if w.applied else 0.0) / (w.gradient.norm / scale)
-        if w.gradient and w.gradient.norm
-        else 1.0
-        for w, scale in zip(couple, scene.scales, strict=True)
-    ]
-    message = (
-        f"The backward agrees, but the gradient of {b.name} {gap.words(b.value.shape)} when the optimizer gets it. In "
-        f"between, the candidate scales its norm by {factors[1]:.4g} and the reference by {factors[0]:.4g}. Look at "
-        "gradient clipping, unscaling, and where zero_grad is called."
-    )
-    return "clipping" if gap.relative > 1e-5 else "bits", message, {"error": gap.relative, "factors": factors}
+    factors = for_both(lambda role: _change_of_norm(weight.weights[role], step.scales[role]))
+    cause = causes.OtherClipping if applied.relative > rules.SAME_REPLICAS else causes.OtherClippingBits
+    evidence = {"error": applied.relative, "factors": list(factors)}
+    return Discrepancy(cause(weight.name, applied, factors), "update", evidence=evidence)
 
 
-def _groups(scene: Scene, couple: Couple) -> list[Described | None]:
-    return [None if w.group is None else step.groups[w.group] for step, w in zip(scene.steps, couple, strict=True)]
+def _change_of_norm(weight: Weight, scale: float) -> float:
+    if weight.gradient is None or not weight.gradient.norm:
+        return 1.0
+    applied = 0.0 if weight.applied is None else weight.applied.norm / weight.applied_scale
+    return applied / (weight.gradient.norm / scale)
 
 
-def _settings(scene: Scene, couple: Couple) -> Fault | None:
+def _groups(step: StepComparison, weight: WeightPair) -> Both[Description] | None:
+    """The optimizers' groups that hold a weight, if both runs have one."""
+    reference, candidate = (each.group for each in weight.weights)
+    if reference is None or candidate is None:
+        return None
+    return Both(step.runs.reference.groups[reference], step.runs.candidate.groups[candidate])
+
+
+def _settings(step: StepComparison, weight: WeightPair) -> Discrepancy | None:
     """Within one class of optimizer a setting that differs is the cause, however small its effect."""
-    (a, b), (ours, theirs) = couple, _groups(scene, couple)
-    if scene.gap(a.after, b.after).same_bits or not any(w.after and w.after.digest != w.value.digest for w in couple):
+    if step.final_values(weight).same_bits or not _has_changed(weight):
         return None
-    if (ours is None) != (theirs is None) and all(step.groups for step in scene.steps):
-        idle = couple[theirs is None]
-        if idle.after and idle.after.digest == idle.value.digest:
-            return "missing", f"No optimizer of the {ROLES[theirs is None]} holds {b.name}, so it is never updated.", {}
-    if ours is None or theirs is None or ours.type != theirs.type or not (keys := _differing(ours, theirs)):
+    groups = _groups(step, weight)
+    if groups is None:
+        return _no_optimizer(step, weight)
+    changes = _changed_settings(groups)
+    if groups.reference.type != groups.candidate.type or not changes:
         return None
-    words = "; ".join(
-        f"{key}={theirs.settings[key]!r:.40} and the reference with {key}={ours.settings[key]!r:.40}" for key in keys
-    )
-    evidence = {
-        "got": {key: theirs.settings[key] for key in keys},
-        "expected": {key: ours.settings[key] for key in keys},
-    }
-    return ", ".join(keys), f"The gradients agree, but the candidate updates {b.name} with {words}.", evidence
+    evidence = {"got": {c.key: c.candidate for c in changes}, "expected": {c.key: c.reference for c in changes}}
+    return Discrepancy(causes.OtherOptimizerSettings(weight.name, changes), "update", evidence=evidence)
 
 
-def _differing(ours: Described, theirs: Described) -> list[str]:
-    def same(a: Any, b: Any) -> bool:
-        if isinstance(a, list) and isinstance(b, list):
-            return len(a) == len(b) and all(map(same, a, b))
-        numbers = all(isinstance(x, int | float) and abs(x) < 1e300 for x in (a, b))
-        return math.isclose(a, b, rel_tol=1e-6) if numbers else bool(a == b)
+def _no_optimizer(step: StepComparison, weight: WeightPair) -> Discrepancy | None:
+    role = only_side(weight.weights.map(lambda each: each.group is None))
+    if role is None or weight.weights[role].changed or not all(run.groups for run in step.runs):
+        return None
+    return Discrepancy(causes.NoOptimizer(weight.name, role), "update")
 
+
+def _changed_settings(groups: Both[Description]) -> list[SettingChange]:
+    ours, theirs = (group.settings for group in groups)
     return [
-        key for key, value in theirs.settings.items() if key in ours.settings and not same(ours.settings[key], value)
+        SettingChange(key, ours[key], theirs[key])
+        for key in theirs
+        if key in ours and not _same(ours[key], theirs[key])
     ]
 
 
-def _change(scene: Scene, couple: Couple) -> Fault | None:
-    """Medians over elements, since Adam turns the rounding in a zero gradient into a full step."""
-    (a, b), history, name = couple, scene.history, couple.candidate.name
-    assert a.after is not None and b.after is not None
-    size = history.peak(("update", name), scene.meter.gap(a.value, a.after).error)
-    applied = scene.gap(a.applied, b.applied, scales=(a.applied_scale, b.applied_scale))
-    noise = history.noise[name] = max(history.noise.get(name, 0.0), applied.relative, _elementwise(couple))
-    before, after = scene.gap(a.value, b.value), scene.gap(a.after, b.after)
-    if after.same_bits:
-        return None
-    eps = max(a.value.eps, b.value.eps)
-    starts = distance.samples(a.value), distance.samples(b.value)
-    ours, theirs = distance.samples(a.after) - starts[0], distance.samples(b.after) - starts[1]
-    moved = (ours != 0) | (theirs != 0)
-    excess = ((ours - theirs).abs() - 2 * eps * (starts[0].abs() + ours.abs())).clamp(min=0)
-    usual = _median(torch.maximum(ours.abs(), theirs.abs())[moved])
-    usual = max(usual, 0.3 * history.peak(("element", name), usual))
-    # A median over all elements would hide a fault in one rank's shard.
-    shards = [part for end in (a.after, b.after) for part in distance.parts_of(end) if (part & moved).sum() >= 16]
-    error = max(_median(excess[part & moved]) for part in [moved, *shards]) / usual if usual else 0.0
-    limit = 10 * rounding(eps) + GROWTH * (noise + before.relative) * (1 if len(ours) >= 16 else 10)
-    groups = _groups(scene, couple)
-    if noise and all(group is not None and group.type not in _ELEMENTWISE for group in groups):
-        limit += 0.1  # an optimizer may work on whole matrices, and in half precision
-    whole = not noise and before.same_bits and after.error > 8 * eps * after.size + 1e-3 * size
-    if error <= limit and not whole and a.after.bad == b.after.bad:
-        return (
-            ("bits", f"The gradients have the same bits, but {name} has not after the update.", {})
-            if history.exact
-            else None
-        )
-    words = _shape(ours, theirs, starts[0]) if error > limit else "differs in some of its elements"
-    message = f"The gradients agree, but the update of {name} {words}."
-    if groups[0] is not None and groups[1] is not None and groups[0].type != groups[1].type:
-        keys = _differing(groups[0], groups[1])
-        message += f" The candidate uses {groups[1].type}, and the reference {groups[0].type}"
-        message += f", with another {', '.join(keys)}." if keys else "."
-    else:
-        message += " Look at the optimizer's code and state, which a resumed run must load."
-    return (
-        "update",
-        message,
-        {"error": error if error > limit else after.error / (size or after.error or 1.0), "limit": limit},
-    )
+def _same(a: Any, b: Any) -> bool:
+    if isinstance(a, list) and isinstance(b, list):
+        return len(a) == len(b) and all(map(_same, a, b))
+    if isinstance(a, float) and isinstance(b, float):
+        return math.isclose(a, b, rel_tol=rules.SAME_SETTING)
+    return bool(a == b)
 
 
-def _elementwise(couple: Couple) -> float:
-    """The typical relative error of one element of the gradient."""
-    if any(weight.applied is None for weight in couple):
-        return 0.0
-    ours, theirs = (_applied(weight) for weight in couple)
-    sizes = torch.maximum(ours.abs(), theirs.abs())
-    return _median(((ours - theirs).abs() / sizes)[sizes > 0])
-
-
-def _applied(weight: Weight) -> Tensor:
-    assert weight.applied is not None
-    return distance.samples(weight.applied, weight.applied_scale)
-
-
-def _median(values: Tensor) -> float:
-    return float(values.median()) if len(values) else 0.0
-
-
-def _shape(ours: Tensor, theirs: Tensor, weight: Tensor) -> str:
-    """Words for how one update relates to the other."""
-    difference = theirs - ours
-    if not theirs.any() or not ours.any():
-        return f"happens only in the {ROLES[not ours.any()]}"
-    for basis, words in ((ours, "factor"), (weight, "decay")):
-        ratio = _median((difference / basis)[basis != 0])
-        if ratio and _median((difference - ratio * basis).abs()) < 0.1 * _median(difference.abs()):
-            if words == "factor" and ratio != -1:
-                return f"{patterns.scaled(1 + ratio, []).describe()}, as with another learning rate"
-            return f"differs by {ratio:.3g} times the weight, as with another weight decay"
-    return f"differs by {amount(float(difference.norm() / ours.norm()))}"
+def _update(step: StepComparison, weight: WeightPair) -> Discrepancy | None:
+    groups = _groups(step, weight)
+    on_matrices = groups is not None and all(group.type not in _ELEMENTWISE for group in groups)
+    fault = update_size.judge(step, weight, on_matrices)
+    if fault is None:
+        other_bits = step.exact and not step.final_values(weight).same_bits
+        return Discrepancy(causes.OtherUpdateBits(weight.name), "update") if other_bits else None
+    hint: Describable = _Advice.OPTIMIZER_STATE
+    if groups is not None and groups.reference.type != groups.candidate.type:
+        hint = causes.OtherOptimizer(groups.map(lambda group: group.type), [c.key for c in _changed_settings(groups)])
+    evidence = {"error": fault.error, "limit": fault.limit}
+    return Discrepancy(causes.OtherUpdate(weight.name, fault.effect), "update", hints=(hint,), evidence=evidence)

@@ -89,19 +89,16 @@ def create(root: Path, detail: str, overwrite: bool, seat: Seat) -> None:
     """
     require_free(root, overwrite, seat)
     manifest = {"format": FORMAT, "version": 1, "detail": detail}
-    manifest |= {"version": VERSION, "ranks": seat.size} if seat.size > 1 else {}
-    own, builder = rank_folder(root, seat), root / f".{MANIFEST}.{seat.rank}"
+    if seat.size > 1:  # only then is the newer version needed
+        manifest |= {"version": VERSION, "ranks": seat.size}
+    own, draft = rank_folder(root, seat), root / f".{MANIFEST}.{seat.rank}"
     try:
         root.mkdir(parents=True, exist_ok=True)
         if not seat.rank:
-            _remove_steps(root)
-            for old in [root / f"rank-{n:05d}" for n in rank_numbers(root) if n >= seat.size or seat.size == 1]:
-                _remove_steps(old)
-                with contextlib.suppress(OSError):
-                    old.rmdir()
-        builder.unlink(missing_ok=True)
-        builder.write_text(json.dumps(manifest) + "\n")
-        builder.replace(root / MANIFEST)
+            _remove_orphans(root, seat.size)
+        draft.unlink(missing_ok=True)
+        draft.write_text(json.dumps(manifest) + "\n")
+        draft.replace(root / MANIFEST)
         if own != root:
             _remove_steps(own)
             own.mkdir(exist_ok=True)
@@ -193,10 +190,21 @@ def _names_format(manifest: Path) -> bool:
         return f'"{FORMAT}"'.encode() in file.read(4096)
 
 
+def _remove_orphans(root: Path, size: int) -> None:
+    """Remove the old steps that belong to no rank of a run of this size."""
+    _remove_steps(root)
+    for old in [root / f"rank-{n:05d}" for n in rank_numbers(root) if n >= size or size == 1]:
+        _remove_steps(old)
+        with contextlib.suppress(OSError):  # it holds other files, which stay
+            old.rmdir()
+
+
 def _remove_steps(home: Path) -> None:
     if home.is_symlink() and _RANK.fullmatch(home.name):
         home.unlink()
-    for entry in home.iterdir() if home.is_dir() else ():
+    if not home.is_dir():
+        return
+    for entry in home.iterdir():
         if _STEP.fullmatch(entry.name) and entry.is_dir() and not entry.is_symlink():
             shutil.rmtree(entry)
         elif _STEP.fullmatch(entry.name):

@@ -16,7 +16,10 @@ from torch import Tensor
 from gradproof import _torch
 from gradproof._report import GradproofError
 from gradproof._run import layout, memory, pickles
-from gradproof._run.model import Call, MicroBatch, Port, Step, Value
+from gradproof._run.capture import Boundary
+from gradproof._run.model import Call, MicroBatch, Port, Run
+from gradproof._run.sites import natural
+from gradproof._run.values import Value
 from gradproof._traces.store import folder
 
 MAX_CALLS = 100_000
@@ -50,7 +53,7 @@ class Olmo:
         found = {int(m[1]): path for path in places if (m := _OLMO_STEP.fullmatch(path.resolve().name))}
         return cls(root, found) if found else None
 
-    def read(self, number: int) -> Step:
+    def read(self, number: int) -> Run:
         """One step. `k` counts on through the micro-batches, so the calls are dealt out among them."""
         place = self._places[number]
         matches = [match for name in os.listdir(place) if (match := _OLMO_FILE.fullmatch(name))]
@@ -59,21 +62,21 @@ class Olmo:
         calls: dict[str, dict[Any, Call]] = {}
         for match in sorted(matches, key=lambda match: int(match[2])):
             path = ".".join(part for part in (match[1] or "").split(".") if part not in _torch.WRAPPER_NAMES)
-            call = Call(path)
-            call.returned = self._ports(place / match[0], "output", call.outputs)
-            first = self._ports(place / f"{match[0].removesuffix('output.pt')}input.pt", "args[0]", call.inputs)
-            call.given = {"tuple": [{"tuple": [first] * bool(call.inputs)}, {"dict": []}]}
+            call = self._call(path, place / match[0])
             # A wrapper, or recomputation in the backward, saves the same call again.
-            digests = tuple(port.value.digest for port in [*call.inputs.values(), *call.outputs.values()])
-            calls.setdefault(path, {}).setdefault(digests, call)
-        listed = {path: list(found.values()) for path, found in calls.items()}
-        count = len(listed.get("", [])) or 1
-        batches = [
-            _nested({path: _share(found, index, count) for path, found in listed.items()}) for index in range(count)
-        ]
-        return Step(number, batches, ordered=False, complete=False)
+            calls.setdefault(path, {}).setdefault(tuple(port.value.digest for port in call.ports), call)
+        batches = _dealt_out({path: list(found.values()) for path, found in calls.items()})
+        return Run(number, batches, ordered=False, complete=False)
 
-    def _ports(self, path: Path, name: str, ports: dict[str, Port]) -> Any:
+    def _call(self, path: str, output_file: Path) -> Call:
+        """OLMo saves each module's output, and beside it the first of its inputs."""
+        call, input_file = Call(path), output_file.with_name(output_file.name.removesuffix("output.pt") + "input.pt")
+        call.outputs, call.output_layout = self._ports(output_file, "output")
+        call.inputs, first = self._ports(input_file, "args[0]")
+        call.input_layout = {"tuple": [{"tuple": [first] if call.inputs else []}, {"dict": []}]}
+        return call
+
+    def _ports(self, path: Path, name: str) -> Boundary:
         folder.require_inside(self._root, path)
         found: dict[str, Tensor] = {}
         shape = layout.flatten(_load(path), name, found)
@@ -83,9 +86,8 @@ class Olmo:
             layout.flatten(_load(path), name, tensors)
             return tensors[key]
 
-        for key in [key for key, tensor in found.items() if tensor.numel() and _torch.is_dense(tensor)]:
-            ports[key] = Port(_described(path, functools.partial(again, key)))
-        return shape
+        keys = [key for key, tensor in found.items() if tensor.numel() and _torch.is_dense(tensor)]
+        return Boundary({key: Port(_described(path, functools.partial(again, key))) for key in keys}, shape)
 
 
 class Flat:
@@ -100,17 +102,17 @@ class Flat:
         if not 0 < len(self._keys) <= MAX_CALLS:
             raise GradproofError(f"{path} must hold 1 to {MAX_CALLS:,} arrays, each named after a module.")
 
-    def read(self, number: int) -> Step:
+    def read(self, number: int) -> Run:
         """The only step. An `.npz` keeps the order of writing, which counts unless it is merely alphabetical."""
         calls: dict[str, list[Call]] = {}
         for key in self._keys:
             value = _described(self._path, functools.partial(self._tensor, key))
-            call = Call(key.replace("/", "."), outputs={"output": Port(value)}, returned={"tensor": "output"})
+            call = Call(key.replace("/", "."), outputs={"output": Port(value)}, output_layout={"tensor": "output"})
             calls.setdefault(call.path, []).append(call)
         for found in calls.values():
             found.sort(key=lambda call: natural(call.site))
         ordered = self._is_npz and self._keys not in (sorted(self._keys), sorted(self._keys, key=natural))
-        return Step(number, [_nested(calls)], ordered=ordered, complete=False)
+        return Run(number, [_nested(calls)], ordered=ordered, complete=False)
 
     def _tensor(self, key: str) -> Tensor:
         result: Tensor = self._with_file(lambda file: _from_numpy(file, key) if self._is_npz else file.get_tensor(key))
@@ -131,14 +133,9 @@ class Flat:
             raise folder.damaged(self._path, error) from error
 
 
-def natural(name: str) -> list[Any]:
-    """A key that sorts `layers.2` before `layers.10`."""
-    return [(len(part), part) if index % 2 else part for index, part in enumerate(re.split(r"([0-9]+)", name))]
-
-
 def _described(path: Path, load: Callable[[], Tensor]) -> Value:
     try:
-        return Value.of(load)
+        return Value.loaded_by(load)
     except (RuntimeError, TypeError) as error:
         raise folder.damaged(path, error) from error
 
@@ -164,6 +161,12 @@ def _load(path: Path) -> Any:
         ) from error
 
 
+def _dealt_out(calls: dict[str, list[Call]]) -> list[MicroBatch]:
+    """One micro-batch for each call of the whole model, with an equal share of each module's calls."""
+    count = len(calls.get("", [])) or 1
+    return [_nested({path: _share(found, index, count) for path, found in calls.items()}) for index in range(count)]
+
+
 def _share(calls: list[Call], index: int, count: int) -> list[Call]:
     size = len(calls) // count
     return [] if len(calls) % count else calls[index * size : (index + 1) * size]
@@ -180,7 +183,8 @@ def _nested(calls: dict[str, list[Call]]) -> MicroBatch:
         parents = next((calls[name] for name in outer if calls.get(name)), [])
         for index, call in enumerate(found):
             call.site = f"{path}#{index}" if index else path
-            (parents[index * len(parents) // len(found)].children if parents else batch.calls).append(call)
+            siblings = parents[index * len(parents) // len(found)].children if parents else batch.calls
+            siblings.append(call)
     if calls.get(""):
-        batch.batch, batch.given = calls[""][0].inputs, calls[""][0].given
+        batch.inputs, batch.input_layout = calls[""][0].inputs, calls[""][0].input_layout
     return batch

@@ -2,7 +2,6 @@
 
 import functools
 import math
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -11,59 +10,59 @@ import torch
 from torch import Tensor
 
 from gradproof._run import shards, sketch, tree
-from gradproof._run.model import DTYPES, Call, Rank, Step, Value
-from gradproof._traces.store import codec, folder
+from gradproof._run.model import Call, Rank, Run, Weight
+from gradproof._run.values import Kept, Statistics, Value
+from gradproof._traces.store import folder, schema
+from gradproof._traces.store.codec import ListOf, MalformedError
+from gradproof._traces.store.schema import TensorEntry
+
+_MOST_OPEN_FILES = 3
+_MOST_DIMS = 64
 
 
-class Stored:
+class TraceReader:
     """The steps that one process wrote."""
 
     def __init__(self, root: Path, detail: str) -> None:
         self._root, self.detail = root, detail
         self.steps = folder.step_numbers(root)
 
-    def read(self, number: int) -> Step:
-        """One step, without the data of its tensors."""
+    def read(self, number: int) -> Run:
+        """One step. The data of its tensors stay on disk until they are needed."""
         place = folder.step_folder(self._root, number)
         data = folder.read_index(self._root, place / folder.INDEX)
         try:
-            table = data.get("tensors")
-            if not isinstance(table, list):
-                raise codec.MalformedError("it lists no tensors")
-            values = [codec.decode(Value, entry) for entry in table]
-            step = codec.decode(Step, data, values)
-            _validate(step, number, values)
-        except (codec.MalformedError, RecursionError) as error:
+            if not isinstance(data.get(schema.TENSORS_KEY), list):
+                raise MalformedError("it lists no tensors")
+            entries: list[TensorEntry] = ListOf(schema.TENSOR_ENTRY).read(data[schema.TENSORS_KEY], ())
+            values = [_value(entry) for entry in entries]
+            run: Run = schema.RUN.read(data, values)
+            _validate(run, number, values)
+        except (MalformedError, RecursionError) as error:
             raise folder.damaged(place / folder.INDEX, error) from error
-        files = _Files(self._root, place, values, step)
+        files = _TensorFiles(self._root, place, entries, run.rank)
         for index, value in enumerate(values):
-            value.read = functools.partial(files.read, index)
-        step.verify = files.verify
-        return step
+            value.load = functools.partial(files.read, index)
+        run.verify = files.verify
+        return run
 
 
-class _Files:
-    def __init__(self, root: Path, place: Path, values: list[Value], step: Step) -> None:
-        self._root, self._place, self._rank = root, place, step.rank
-        self._expected = [replace(value) for value in values]  # copies, whose `read` does not lead back here
-        self._unread = set(range(len(values)))
+class _TensorFiles:
+    """The `.safetensors` files of one step. Each tensor is held to its checksum when it is first read."""
+
+    def __init__(self, root: Path, place: Path, entries: list[TensorEntry], rank: Rank | None) -> None:
+        self._root, self._place, self._entries, self._rank = root, place, entries, rank
+        self._unread = set(range(len(entries)))
         self._open: dict[int, Any] = {}
 
     def read(self, index: int) -> Tensor:
-        value = self._expected[index]
-        shard, digest = value.shard, value.check or value.digest
-        path = folder.shard_file(self._place, shard)
+        entry = self._entries[index]
+        path = folder.shard_file(self._place, entry.file)
         try:
-            if shard not in self._open:
-                folder.require_inside(self._root, path)
-            file = self._open.pop(shard, None) or safetensors.safe_open(path, framework="pt")
-            data: Tensor = file.get_tensor(str(index))
+            data: Tensor = self._opened(entry.file, path).get_tensor(str(index))
         except (safetensors.SafetensorError, OSError, RuntimeError, ValueError) as error:
             raise folder.damaged(path, f"it is cut short, or is not this trace's file ({error})") from error
-        self._open = dict([*self._open.items(), (shard, file)][-3:])
-        if index in self._unread and (
-            (data.dtype, list(data.shape)) != _stored_form(value, self._rank) or sketch.digest(data) != digest
-        ):
+        if index in self._unread and not _is_intact(data, entry, self._rank):
             raise folder.damaged(path, "a tensor in it does not match its checksum")
         self._unread.discard(index)
         return data
@@ -73,45 +72,81 @@ class _Files:
             self.read(index)
         self._open.clear()
 
+    def _opened(self, number: int, path: Path) -> Any:
+        """The last few files stay open, since tensors are mostly read in the order in which they were written."""
+        file = self._open.pop(number, None)
+        if file is None:
+            folder.require_inside(self._root, path)
+            file = safetensors.safe_open(path, framework="pt")
+        self._open[number] = file
+        if len(self._open) > _MOST_OPEN_FILES:
+            del self._open[next(iter(self._open))]
+        return file
 
-def _stored_form(value: Value, rank: Rank | None) -> tuple[torch.dtype, list[int]]:
-    dtype = DTYPES[value.dtype]
-    if value.whole:
-        return (dtype.to_real(), [*value.shape, 2]) if dtype.is_complex else (dtype, value.shape)
-    return torch.float64 if dtype in (torch.float64, torch.complex128) else torch.float32, [
-        shards.sketch_length(value, rank)
-    ]
+
+def _value(entry: TensorEntry) -> Value:
+    return Value(
+        entry.dtype,
+        entry.shape,
+        known=Statistics(entry.digest, entry.norm, entry.non_finite),
+        kept=Kept.WHOLE if entry.sketch_digest is None else Kept.SKETCH,
+        place=entry.place,
+        cuts=entry.cuts,
+    )
 
 
-def _validate(step: Step, number: int, values: list[Value]) -> None:
-    if step.number != number:
-        raise codec.MalformedError(f"it belongs to step {step.number}")
+def _is_intact(data: Tensor, entry: TensorEntry, rank: Rank | None) -> bool:
+    if entry.sketch_digest is not None:
+        dtype = torch.float64 if entry.dtype in (torch.float64, torch.complex128) else torch.float32
+        expected = dtype, [shards.sketch_length(_value(entry), rank)], entry.sketch_digest
+    elif entry.dtype.is_complex:
+        expected = entry.dtype.to_real(), [*entry.shape, 2], entry.digest
+    else:
+        expected = entry.dtype, entry.shape, entry.digest
+    return (data.dtype, list(data.shape), sketch.digest(data)) == expected
+
+
+def _validate(run: Run, number: int, values: list[Value]) -> None:
+    """What the schema cannot say: the fields must also fit one another."""
+    if run.step != number:
+        raise MalformedError(f"it belongs to step {run.step}")
+    if not run.scale:
+        raise MalformedError("a gradient's scale is 0")
     for value in values:
-        if value.dtype not in DTYPES or len(value.shape) > 64 or math.prod(value.shape) >= 2**63:
-            raise codec.MalformedError(f"it describes an impossible tensor of dtype {value.dtype!r:.30}")
-        if not value.whole and value.count * (1 + DTYPES[value.dtype].is_complex) <= sketch.SMALL:
-            raise codec.MalformedError("it has a sketch of a small tensor")
-        if not shards.is_possible(value, step.rank):
-            raise codec.MalformedError("it has a shard that lies outside its tensor")
-    if not step.scale or not all(weight.applied_scale for weight in step.weights):
-        raise codec.MalformedError("a gradient's scale is 0")
-    for weight in step.weights:
-        related = [v for v in (weight.after, weight.gradient, weight.applied) if v is not None]
-        if (weight.group or 0) >= max(len(step.groups), weight.group is None) or not weight.names:
-            raise codec.MalformedError("a weight has no name, or no group")
-        if any(value.full_shape != weight.value.full_shape for value in related):
-            raise codec.MalformedError(f"the shapes for {weight.name!r:.60} differ")
-    for batch in step.micro_batches:
-        _validate_calls(batch.calls, 0)
+        _validate_value(value, run.rank)
+    for weight in run.weights:
+        _validate_weight(weight, len(run.groups))
+    for batch in run.micro_batches:
+        for call in batch.calls:
+            _validate_call(call, depth=0)
 
 
-def _validate_calls(calls: list[Call], depth: int) -> None:
-    if calls and depth > tree.MAX_DEPTH:
-        raise codec.MalformedError(f"its calls are nested more than {tree.MAX_DEPTH} deep")
-    for call in calls:
-        ports = [*call.inputs.values(), *call.outputs.values()]
-        if call.autocast not in (None, "float16", "bfloat16", "float32", "float64"):
-            raise codec.MalformedError(f"'autocast' holds {call.autocast!r:.30}")
-        if any(port.gradient and port.gradient.full_shape != port.value.full_shape for port in ports):
-            raise codec.MalformedError(f"a gradient at {call.site!r:.60} has another shape than its tensor")
-        _validate_calls(call.children, depth + 1)
+def _validate_value(value: Value, rank: Rank | None) -> None:
+    if len(value.shape) > _MOST_DIMS or math.prod(value.shape) >= 2**63:
+        raise MalformedError("it describes a tensor of an impossible shape")
+    reals = 2 * value.count if value.dtype.is_complex else value.count
+    if not value.whole and reals <= sketch.SMALL:
+        raise MalformedError("it has a sketch of a small tensor")
+    if not shards.is_possible(value, rank):
+        raise MalformedError("it has a shard that lies outside its tensor")
+
+
+def _validate_weight(weight: Weight, groups: int) -> None:
+    if not weight.applied_scale:
+        raise MalformedError("a gradient's scale is 0")
+    if not weight.names or (weight.group is not None and weight.group >= groups):
+        raise MalformedError("a weight has no name, or no group")
+    for value in (weight.after, weight.gradient, weight.applied):
+        if value is not None and value.full_shape != weight.value.full_shape:
+            raise MalformedError(f"the shapes for {weight.name!r:.60} differ")
+
+
+def _validate_call(call: Call, depth: int) -> None:
+    if depth > tree.MAX_DEPTH:
+        raise MalformedError(f"its calls are nested more than {tree.MAX_DEPTH} deep")
+    if any(dtype is not None and not dtype.is_floating_point for dtype in (call.autocast, call.coarsest_dtype)):
+        raise MalformedError(f"{call.site!r:.60} is said to compute in a dtype that is not floating-point")
+    if any(port.gradient and port.gradient.full_shape != port.value.full_shape for port in call.ports):
+        raise MalformedError(f"a gradient at {call.site!r:.60} has another shape than its tensor")
+    for child in call.children:
+        _validate_call(child, depth + 1)

@@ -3,7 +3,7 @@
 from typing import Any, Protocol
 
 from gradproof._report import GradproofError
-from gradproof._run.model import Step
+from gradproof._run.model import Run
 from gradproof._traces.store import folder, foreign, ranks, reader
 
 _KINDS = "Give a folder that gp.record made, a folder of OLMo's dumps, or a .safetensors or .npz file of named outputs."
@@ -15,7 +15,7 @@ class Source(Protocol):
     detail: str
     steps: list[int]
 
-    def read(self, number: int) -> Step: ...
+    def read(self, number: int) -> Run: ...
 
 
 def open_source(given: Any, what: str = "A trace") -> Source:
@@ -27,7 +27,7 @@ def open_source(given: Any, what: str = "A trace") -> Source:
                 if not (path / folder.MANIFEST).exists() and (path.absolute().parent / folder.MANIFEST).exists():
                     raise GradproofError(f"{path} is one rank of a trace. Give the folder above it.")
                 detail, size = folder.read_manifest(path)
-                return reader.Stored(path, detail) if size == 1 else ranks.Ranked(path, detail, size)
+                return reader.TraceReader(path, detail) if size == 1 else ranks.Ranked(path, detail, size)
             if (path / folder.INDEX).exists():
                 raise GradproofError(f"{path} is one step of a trace. Give the folder above it.")
             if (dumps := foreign.Olmo.find(path)) is not None:

@@ -1,0 +1,190 @@
+"""Where on the two tapes the gradients enter and leave each pair."""
+
+from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from gradproof._compare.alignment import CallPair, TensorPair
+from gradproof._compare.exact.models import RecordedModel, TapedWeight
+from gradproof._compare.exact.weights import CheckedWeights
+from gradproof._compare.roles import Both, for_both
+from gradproof._run.model import Call, Port
+from gradproof._shadow.calls import edge_of, mark_of
+from gradproof._shadow.recording import Leaf
+from gradproof._shadow.tape import Edge, Mark, Node
+
+
+class GradOutput(NamedTuple):
+    """The whole gradient of one of a pair's outputs. The candidate's is None where none arrives."""
+
+    tensor: TensorPair
+    reference: Mark
+    candidate: Mark | None
+
+
+class GradInput(NamedTuple):
+    """A pair's own share of the gradient of an input or a weight, as parts to add up.
+
+    Attributes:
+        key: Names it by the reference alone, so that it can be found again beside another candidate.
+        weights: If it is a weight's.
+    """
+
+    name: str
+    key: Hashable
+    reference: list[Mark]
+    candidate: list[Mark]
+    weights: CheckedWeights | None = None
+
+    def sums(self, reference: Mapping[Mark, Tensor], candidate: Mapping[Mark, Tensor]) -> Both[Tensor] | None:
+        """Both sides added up, from the values of their parts."""
+        return comparable(Both(_sum(self.reference, reference), _sum(self.candidate, candidate)), self.weights)
+
+
+@dataclass(frozen=True)
+class SiteGradients:
+    """The gradients at one pair's boundary."""
+
+    outputs: list[GradOutput]
+    inputs: list[GradInput]
+
+    @property
+    def reached(self) -> bool:
+        """Whether the candidate gets a gradient wherever the reference does."""
+        return all(each.candidate is not None for each in self.outputs)
+
+    @property
+    def left_graph(self) -> bool:
+        """Whether an output has lost `requires_grad` in the candidate."""
+        return any(edge_of(each.tensor.candidate) is None for each in self.outputs)
+
+
+class GraphIndex:
+    """One model's autograd graph, by call site and by edge."""
+
+    def __init__(self, model: RecordedModel) -> None:
+        self.leaves = {id(leaf.tensor): leaf for leaf in model.recording.leaves}
+        self._nodes: dict[str, list[Node]] = {}
+        self._senders: dict[Edge, list[tuple[Node, Mark]]] = {}
+        for node in model.tape.nodes:
+            self._nodes.setdefault(node.place.site, []).append(node)
+            for index, mark in node.grad_inputs.items():
+                if (edge := node.inputs[index]) is not None:
+                    self._senders.setdefault(edge, []).append((node, mark))
+
+    def leaf(self, weight: TapedWeight) -> Leaf | None:
+        """A weight in the graph, if it is trained."""
+        return self.leaves.get(id(weight.tensor))
+
+    def nodes_of(self, calls: Iterable[Call]) -> list[Node]:
+        """The nodes that some calls made outside their children."""
+        return [node for call in calls for node in self._nodes.get(call.site, ())]
+
+    def share(self, call: Call, edge: Edge) -> list[Mark]:
+        """What the nodes within a call send along an edge."""
+        return [mark for node, mark in self._senders.get(edge, ()) if call.site in node.place.stack]
+
+    def parts(self, leaf: Leaf) -> list[Mark]:
+        """What all nodes send to a weight or an input."""
+        return [mark for _, mark in self._senders.get(Edge(leaf.node, 0), ())]
+
+
+Flow = dict[CallPair, SiteGradients]
+"""The gradients of each pair whose boundary means the same in both models, the outermost first."""
+
+
+def flow(
+    root: CallPair,
+    graphs: Both[GraphIndex],
+    usable: set[TensorPair],
+    weights: Mapping[CallPair, Sequence[CheckedWeights]],
+) -> Flow:
+    """Find the gradients of the `usable` tensors, and of the `weights` of each pair."""
+    return {
+        pair: SiteGradients(
+            list(_grad_outputs(pair, usable)),
+            [*_grad_inputs(pair, graphs, usable), *_weight_gradients(pair, graphs, weights.get(pair, ()))],
+        )
+        for pair in root.walk()
+        if not usable.isdisjoint(pair.outputs)
+    }
+
+
+def only_in_candidate(pair: CallPair) -> Iterator[tuple[TensorPair, Mark]]:
+    """The outputs that the backward reaches in the candidate and not in the reference, with their gradients."""
+    given = _edges(pair.candidate.inputs)
+    for tensor in pair.outputs:
+        ours, theirs = tensor.ports.map(edge_of)
+        if ours is None or theirs is None or _is_handed_on(theirs, given) or _is_handed_on(ours, set()):
+            continue
+        # The gradient of a view that is changed in place goes past it.
+        missing = not tensor.reference.gets_gradient and not mark_of(tensor.reference).ref.buffer.written
+        if missing and tensor.candidate.gets_gradient:
+            yield tensor, theirs.node.grad_outputs[theirs.number]
+
+
+def reference_marks(found: Flow) -> list[Mark]:
+    """Where all those gradients are on the reference's tape."""
+    outputs = [each.reference for site in found.values() for each in site.outputs]
+    return outputs + [mark for site in found.values() for each in site.inputs for mark in each.reference]
+
+
+def comparable(gradients: Both[Tensor | None], weights: CheckedWeights | None) -> Both[Tensor] | None:
+    """Two gradients in one layout and on one device, with zeros for a missing one. None if both are missing."""
+    expected, got = gradients
+    if got is not None and weights is not None:
+        got = weights.as_reference(got)
+    if got is None:
+        return None if expected is None else Both(expected, torch.zeros_like(expected))
+    return Both(torch.zeros_like(got), got) if expected is None else Both(expected, got.to(expected.device))
+
+
+def _sum(parts: list[Mark], values: Mapping[Mark, Tensor]) -> Tensor | None:
+    return sum((values[mark] for mark in parts[1:]), values[parts[0]]) if parts else None
+
+
+def _edges(ports: Mapping[str, Port]) -> set[Edge | None]:
+    return {edge_of(port) for port in ports.values()} - {None}
+
+
+def _grad_outputs(pair: CallPair, usable: set[TensorPair]) -> Iterator[GradOutput]:
+    """An output that is an input or a weight handed straight on has no gradient of its own."""
+    given = pair.calls.map(lambda call: _edges(call.inputs))
+    for tensor in pair.outputs:
+        ours, theirs = tensor.ports.map(edge_of)
+        if tensor not in usable or ours is None or ours.number not in ours.node.grad_outputs:
+            continue
+        if not _is_handed_on(ours, given.reference) and not _is_handed_on(theirs, given.candidate):
+            arrived = None if theirs is None else theirs.node.grad_outputs.get(theirs.number)
+            yield GradOutput(tensor, ours.node.grad_outputs[ours.number], arrived)
+
+
+def _is_handed_on(edge: Edge | None, given: set[Edge | None]) -> bool:
+    return edge is not None and (edge in given or edge.node.leaf)
+
+
+def _grad_inputs(pair: CallPair, graphs: Both[GraphIndex], usable: set[TensorPair]) -> Iterator[GradInput]:
+    returned = pair.calls.map(lambda call: _edges(call.outputs))
+    for tensor in pair.inputs:
+        ours, theirs = tensor.ports.map(edge_of)
+        if tensor not in usable or ours is None or theirs is None:
+            continue
+        if ours not in returned.reference and theirs not in returned.candidate:
+            yield GradInput(tensor.name, mark_of(tensor.reference), *_shares(pair, graphs, Both(ours, theirs)))
+
+
+def _weight_gradients(
+    pair: CallPair, graphs: Both[GraphIndex], weights: Iterable[CheckedWeights]
+) -> Iterator[GradInput]:
+    for each in weights:
+        ours, theirs = graphs.reference.leaf(each.reference), graphs.candidate.leaf(each.candidate)
+        if ours is not None and theirs is not None and each.layout is not None:
+            shares = _shares(pair, graphs, Both(Edge(ours.node, 0), Edge(theirs.node, 0)))
+            yield GradInput(theirs.name, (pair.reference, ours.node), *shares, each)
+
+
+def _shares(pair: CallPair, graphs: Both[GraphIndex], edges: Both[Edge]) -> Both[list[Mark]]:
+    return for_both(lambda role: graphs[role].share(pair.calls[role], edges[role]))

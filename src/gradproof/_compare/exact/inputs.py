@@ -1,0 +1,129 @@
+"""Gives two models the same inputs, each in its own dtype, and the same gradients to start their backwards from."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from gradproof import _torch
+from gradproof._compare.exact.models import main_weight
+from gradproof._compare.roles import Both, Role, for_both
+from gradproof._numerics import masks, measures, placement
+from gradproof._run import tree, user_code
+from gradproof._run.guard import Guard
+from gradproof._run.subject import Subject, float_outputs
+from gradproof._shadow import products
+
+_FLOAT16_SCALE = 1 / 64
+"""A gradient of size 1 at every output may overflow float16 by itself."""
+
+Part = tuple[Subject, str]
+"""A whole model, and the call site within it that is being compared."""
+
+
+class Task(NamedTuple):
+    """What to compare: two functions, and what to call them with. `within` is set if they are parts of models."""
+
+    functions: Both[Callable[..., Any]]
+    inputs: tuple[tuple[Any, ...], dict[str, Any]]
+    seed: int
+    loss: Callable[[Any], Any] | None = None
+    within: Both[Part | None] = Both(None, None)
+
+
+def subjects(task: Task, guard: Guard) -> Both[Subject]:
+    """Both models, ready to be recorded."""
+    try:
+        return _subjects(task, guard, input_gradients=torch.is_grad_enabled())
+    except user_code.SubjectError:
+        return _subjects(task, guard, input_gradients=False)  # some models refuse inputs that require a gradient
+
+
+def _subjects(task: Task, guard: Guard, input_gradients: bool) -> Both[Subject]:
+    def make(role: Role) -> Subject:
+        function = task.functions[role]
+        args, kwargs = _adapted(task.inputs, function, task.functions[role.other], input_gradients)
+        subject = Subject(function, args, kwargs, guard, task.seed, loss=task.loss, within=task.within[role])
+        subject.role = f"The {role}"
+        return subject
+
+    both = for_both(make)
+    _share_cotangents(both)
+    return both
+
+
+def _adapted(inputs: Any, model: Any, other: Any, input_gradients: bool) -> Any:
+    """A copy of the inputs for one model. Those in the other model's dtype, or on its device, follow this one."""
+    mine, theirs = main_weight(model), main_weight(other)
+
+    def adapt(tensor: Tensor) -> Tensor:
+        result = tensor.detach().clone()
+        if mine is not None and theirs is not None:
+            if tensor.dtype == theirs.dtype != mine.dtype:
+                result = measures.cast(placement.moved(result), mine.dtype)  # either device may lack float64
+            result = result.to(mine.device if tensor.device == theirs.device else tensor.device)
+        return result.requires_grad_(tensor.requires_grad or (input_gradients and _holds_values(tensor)))
+
+    return tree.snapshot(inputs, adapt)
+
+
+def _holds_values(tensor: Tensor) -> bool:
+    """Whether it is real data, whose gradient means something. An additive mask is not."""
+    return measures.is_float(tensor.dtype) and _torch.is_dense(tensor) and measures.peak(tensor) < -masks.MASK
+
+
+def _share_cotangents(subjects: Both[Subject]) -> None:
+    """Choose the outputs that both models have, and one incoming gradient for each."""
+    outputs = subjects.map(_outputs)
+    names = _shared_outputs(outputs)
+    shared = [Both(outputs.reference[ours], outputs.candidate[theirs]) for ours, theirs in names]
+    cotangents = [_cotangent(both, subjects.reference) for both in shared]
+    for role, subject in zip(Role, subjects, strict=True):
+        subject.selection = [name[role] for name in names]
+        likes = [outputs[role][name] for name in subject.selection]
+        # First the device and then the dtype, since the cotangent's own device may lack float64.
+        subject.cotangents = [each.to(like.device).to(like.dtype) for each, like in zip(cotangents, likes, strict=True)]
+
+
+def _outputs(subject: Subject) -> dict[str, Tensor]:
+    with _torch.eager(), products.widening():
+        subject.reset()
+        try:
+            result = subject.call()
+        except user_code.SubjectError as error:
+            if "leaf Variable that requires grad" not in str(error):  # torch has no class for this error
+                raise
+            subject.copy_arguments = True
+            subject.reset()
+            result = subject.call()
+    return {name: output.detach() for name, output in float_outputs(result)}
+
+
+def _shared_outputs(outputs: Both[dict[str, Tensor]]) -> list[Both[str]]:
+    """Outputs of one name, or else of one shape."""
+    spare = [name for name in outputs.reference if name not in outputs.candidate]
+    found = []
+    for name, output in outputs.candidate.items():
+        options = [name] if name in outputs.reference else spare
+        ours = next((option for option in options if _are_alike(outputs.reference[option], output)), None)
+        if ours is not None:
+            spare = [other for other in spare if other != ours]
+            found.append(Both(ours, name))
+    return found
+
+
+def _are_alike(a: Tensor, b: Tensor) -> bool:
+    return a.shape == b.shape and a.is_complex() == b.is_complex()
+
+
+def _cotangent(outputs: Both[Tensor], reference: Subject) -> Tensor:
+    """1 for a loss, or else random values that every dtype holds exactly. 0 wherever either output is infinite."""
+    output, is_loss = outputs.candidate, reference.loss is not None
+    values = torch.ones_like(output) if is_loss else measures.random_signs(output, reference.generator)
+    values = measures.real(values).bfloat16().float()
+    if output.is_complex():
+        values = torch.view_as_complex(values)
+    if not is_loss and any(each.dtype == torch.float16 for each in outputs):
+        values = values * _FLOAT16_SCALE
+    return torch.where(output.isfinite() & outputs.reference.isfinite().to(output.device), values, 0)

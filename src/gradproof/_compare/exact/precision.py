@@ -1,0 +1,134 @@
+"""Is the candidate as accurate? Each site's real error, beside the reference's in the same precision."""
+
+import math
+from collections.abc import Hashable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from gradproof._compare.alignment import CallPair, TensorPair
+from gradproof._compare.discrepancy import TensorName
+from gradproof._compare.exact import gradient_flow, local_error
+from gradproof._compare.exact.draws import Draws
+from gradproof._compare.exact.forward import ForwardResult
+from gradproof._compare.exact.gradient_flow import Flow, GraphIndex
+from gradproof._compare.exact.honest import Precision, record_honest
+from gradproof._compare.exact.local_error import Measurement, RealRun
+from gradproof._compare.exact.models import RecordedModel
+from gradproof._compare.exact.shadows import Shadows
+from gradproof._compare.roles import CANDIDATE, Both
+from gradproof._numerics import measures
+from gradproof._numerics.tolerances.comparison import error_limit, honest_error
+from gradproof._report import ReportBuilder
+from gradproof._run.model import Call
+from gradproof._shadow.calls import mark_of
+
+
+@dataclass(frozen=True, eq=False)
+class LocalError:
+    """The error of one tensor that a pair's own code made in the real run.
+
+    Attributes:
+        key: Names the tensor by the reference alone.
+        honest: The reference's error there, in the same precision.
+        evidence: The worst element, if the error is beyond its `limit`.
+    """
+
+    pair: CallPair
+    tensor: TensorName
+    key: Hashable
+    error: float
+    honest: float
+    limit: float
+    evidence: Mapping[str, Any]
+
+    @property
+    def too_large(self) -> bool:
+        """Whether it is beyond its limit."""
+        return self.error > self.limit
+
+
+def of_candidate(
+    shadows: Shadows, usable: set[TensorPair], flow: Flow, opaque: set[CallPair], draws: Draws, builder: ReportBuilder
+) -> list[LocalError]:
+    """The errors of a live candidate. Torch's own backwards are trusted, so only other gradients are measured."""
+    candidate = shadows.models.candidate
+    judged = {
+        pair: site
+        for pair, site in flow.items()
+        if pair in opaque or any(node.custom or node.opaque for node in shadows.own_nodes(pair, CANDIDATE))
+    }
+    dtypes = {id(each.reference.tensor): each.coarser_dtype for each in shadows.weights.pairs if each.is_float}
+    precision = Precision(candidate.main_dtype, candidate.autocast, dtypes)
+    return measure(shadows, RealRun(shadows.root, usable, judged), precision, draws, builder, thorough=False)
+
+
+def measure(
+    shadows: Shadows, run: RealRun, precision: Precision, draws: Draws, builder: ReportBuilder, thorough: bool
+) -> list[LocalError]:
+    """The errors of a real run in some precision. For `thorough`, see `local_error.measure`."""
+    honest = record_honest(shadows.models.reference, precision, draws, gradients=bool(run.flow))
+    if honest is None:
+        builder.note("The reference does not run in the candidate's precision, so honest rounding was estimated.")
+    honest_errors = {} if honest is None else _honest_errors(shadows, run, honest, thorough)
+    eps = measures.eps(shadows.precision)
+    found: dict[Hashable, LocalError] = {}
+
+    def judge(each: Measurement) -> None:
+        exact, real = each.values
+        yardstick = honest_error(eps, honest_errors.get(_key(each)), each.tensor.gradient)
+        limit = error_limit(eps, yardstick, real.numel(), each.tensor.gradient)
+        describe = each.error > limit and measures.is_float(real.dtype)
+        evidence = measures.worst_element(real.to(exact.device), exact) if describe else {}
+        found[_key(each)] = LocalError(each.pair, each.tensor, each.key, each.error, yardstick, limit, evidence)
+
+    local_error.measure(shadows, run, shadows.weights.finer(), thorough, judge)
+    return list(found.values())
+
+
+def at_fault(errors: list[LocalError], result: ForwardResult, faulty: set[CallPair]) -> list[LocalError]:
+    """The worst error of each site that is beyond its limit, unless another fault explains it."""
+    spoiled = {mark_of(tensor.reference) for tensor in result.inherited}
+    beyond = [each for each in errors if each.too_large and not _is_excused(each, result)]
+    worst: dict[CallPair, LocalError] = {}
+    for each in sorted(beyond, key=lambda each: (not each.tensor.gradient, each.error / each.honest)):
+        if each.pair not in faulty and each.key not in spoiled:
+            worst[each.pair] = each
+    # A site's gradient passes through its children's backwards, which are not corrected in between.
+    around = {outer for pair in [*faulty, *worst] for outer in pair.ancestors()}
+    return [each for pair, each in worst.items() if not (each.tensor.gradient and pair in around)]
+
+
+def _is_excused(each: LocalError, result: ForwardResult) -> bool:
+    """A rounded constant that was allowed for in the formula shows here once more."""
+    allowed = result.excused.get(each.pair, 0.0)
+    return math.isfinite(allowed) and each.error <= 2 * allowed
+
+
+def _key(each: Measurement) -> Hashable:
+    return each.tensor.gradient, each.key
+
+
+def _honest_errors(shadows: Shadows, run: RealRun, honest: RecordedModel, thorough: bool) -> dict[Hashable, float]:
+    """The same measurement, with the reference's own real run in the place of the candidate's."""
+    root = _paired_with(shadows.root, {call.site: call for call in honest.root.walk()}, honest.root, None)
+    marks = {mark_of(tensor.reference) for tensor in run.usable}
+    usable = {tensor for pair in root.walk() for tensor in pair.tensors if mark_of(tensor.reference) in marks}
+    judged = {pair.reference: [each.with_itself() for each in shadows.weights.sites[pair].pairs] for pair in run.flow}
+    weights = {pair: judged[pair.reference] for pair in root.walk() if pair.reference in judged}
+    flow = gradient_flow.flow(root, Both(shadows.graphs.reference, GraphIndex(honest)), usable, weights)
+    found: dict[Hashable, float] = {}
+
+    def note(each: Measurement) -> None:
+        found[_key(each)] = each.error
+
+    own_run = RealRun(root, usable, {pair: site for pair, site in flow.items() if pair in weights})
+    local_error.measure(shadows, own_run, [], thorough, note)
+    return found
+
+
+def _paired_with(pair: CallPair, calls: dict[str, Call], call: Call, parent: CallPair | None) -> CallPair:
+    """The same tree of the reference's calls, paired with the `calls` of another run of the reference itself."""
+    result = CallPair.of(Both(pair.reference, call), parent)
+    children = [child for child in pair.children if child.reference.site in calls]
+    result.children = [_paired_with(child, calls, calls[child.reference.site], result) for child in children]
+    return result

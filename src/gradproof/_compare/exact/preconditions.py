@@ -1,0 +1,52 @@
+"""What must hold before two recorded models can be compared in the shadow."""
+
+from dataclasses import replace
+
+from gradproof._compare.alignment import CallPair
+from gradproof._compare.common_causes import first_other_shapes
+from gradproof._compare.discrepancy import Discrepancy
+from gradproof._compare.exact.draws import Draws
+from gradproof._compare.exact.models import RecordedModel, record_model
+from gradproof._compare.roles import Both, Role
+from gradproof._report import Finding, GradproofError
+from gradproof._run import memory
+from gradproof._shadow import finite
+from gradproof._shadow.calls import mark_of
+
+_FLOAT64_BYTES = 8
+
+
+def other_shapes(root: CallPair) -> Discrepancy | None:
+    """If the outputs cannot be compared, the first site that takes alike tensors and returns unlike ones."""
+    for role in Role:
+        if not root.calls[role].outputs:
+            raise GradproofError(f"The {role} returns no tensor with elements to compare.")
+    paired = {tensor.name for tensor in root.outputs}
+    unlike = [name for name in root.candidate.outputs if name in root.reference.outputs and name not in paired]
+    if paired and not unlike:
+        return None
+    return first_other_shapes(root, unlike[0] if unlike else "")
+
+
+def non_finite(models: Both[RecordedModel], draws: Draws) -> list[Finding]:
+    """Where NaN or infinity is born in the first model that has any in its outputs or gradients."""
+    for role, model in zip(Role, models, strict=True):
+        results = model.recording.native
+        in_outputs = finite.bad_outputs(results)
+        if not (in_outputs or finite.bad_gradients(results)):
+            continue
+        traced = record_model(model.subject, draws, replace(model.recording.options, trace=True)).recording
+        if in_outputs:
+            found = [finite.output_finding(model.subject, traced, results)]
+        else:
+            found = finite.gradient_findings(traced, results)
+        return [replace(finding, message=f"In the {role}: {finding.message}") for finding in found]
+    return []
+
+
+def require_room(models: Both[RecordedModel], root: CallPair) -> None:
+    """The reference's values and gradients at every boundary are kept beside one running shadow."""
+    buffers = {mark_of(tensor.reference).ref.buffer for pair in root.walk() for tensor in pair.tensors}
+    leaves = sum(leaf.tensor.numel() for leaf in models.reference.recording.leaves)
+    elements = models.candidate.tape.peak_elements() + 2 * sum(buffer.size for buffer in buffers) + leaves
+    memory.require(_FLOAT64_BYTES * elements, mark_of(root.outputs[0].candidate).ref.buffer.device)

@@ -1,0 +1,109 @@
+"""The whole gradient of each weight and input. It tells whether the backward needs a closer look at all."""
+
+from collections.abc import Hashable
+from dataclasses import dataclass
+
+from torch import Tensor
+
+from gradproof._compare.alignment import CallPair
+from gradproof._compare.discrepancy import Cause, Discrepancy
+from gradproof._compare.exact import gradient_flow
+from gradproof._compare.exact.backward import BackwardResult
+from gradproof._compare.exact.models import TapedWeight
+from gradproof._compare.exact.shadows import Shadows, ShadowValues
+from gradproof._compare.exact.weights import CheckedSite, CheckedWeights
+from gradproof._compare.roles import CANDIDATE, REFERENCE, Both, Role
+from gradproof._numerics import measures
+from gradproof._numerics.masks import relative_error
+from gradproof._numerics.tolerances import EXACT
+from gradproof._numerics.tolerances.comparison import EXACT_CANCELLED_SHARE, whole_gradient_limit
+from gradproof._report import Kind
+
+_NAMED_SHARE = 0.01
+"""A weight is named if its error is at least this share of the worst one's."""
+
+
+@dataclass(frozen=True)
+class DiffersAtTheWeight(Cause):
+    """Every site sends on the right gradient, so the difference lies in what happens at the weight itself."""
+
+    kind = Kind.DIFFERENT_GRADIENT
+    name: str
+
+    def describe(self) -> str:
+        return (
+            f"Each use of {self.name} agrees, but its gradient differs. Look for a weight that is tied in only one of "
+            "the models, for a hook on it, or at the backward that computes it."
+        )
+
+    def signature(self) -> Hashable:
+        return self.name
+
+
+def differing(shadows: Shadows, values: Both[ShadowValues]) -> dict[str, float]:
+    """The weights and inputs whose gradients differ in the shadow, and by how much."""
+    least_rms = EXACT_CANCELLED_SHARE * max(map(measures.rms, values.candidate.values()), default=0.0)
+
+    def gradient(weight: TapedWeight, role: Role) -> Tensor | None:
+        leaf = shadows.graphs[role].leaf(weight)
+        return None if leaf is None or leaf.gradient is None else values[role][leaf.gradient]
+
+    def of_pair(each: CheckedWeights) -> float:
+        gradients = Both(gradient(each.reference, REFERENCE), gradient(each.candidate, CANDIDATE))
+        both = gradient_flow.comparable(gradients, each)
+        return 0.0 if both is None else relative_error(both.candidate, both.reference, least_rms)
+
+    def joint_norm(site: CheckedSite, role: Role) -> float:
+        gradients = (gradient(weight, role) for weight in site.spare[role])
+        return measures.total(measures.norm(each) for each in gradients if each is not None)
+
+    def of_regrouped(site: CheckedSite) -> float:
+        """Their elements lie in another order, so only the norms can be compared."""
+        ours, theirs = joint_norm(site, REFERENCE), joint_norm(site, CANDIDATE)
+        return abs(ours - theirs) / (max(ours, least_rms) or 1.0)
+
+    errors = {each.candidate.name: of_pair(each) for each in shadows.weights.pairs if _are_trained(each)}
+    errors |= {site.spare.candidate[-1].name: of_regrouped(site) for site in _regrouped_and_trained(shadows)}
+    return {name: error for name, error in errors.items() if error > EXACT}
+
+
+def beyond_their_parts(shadows: Shadows, expected: ShadowValues, located: BackwardResult) -> dict[str, float]:
+    """The weights whose gradients differ though every part of them agrees, which no site's difference explains."""
+
+    def parts_agree(weight: TapedWeight, role: Role) -> bool:
+        leaf = shadows.graphs[role].leaf(weight)
+        return leaf is not None and located.agreed.issuperset(shadows.graphs[role].parts(leaf))
+
+    sound = {
+        each.candidate.name
+        for each in shadows.weights.pairs
+        if parts_agree(each.reference, REFERENCE) and parts_agree(each.candidate, CANDIDATE)
+    }
+    return {name: error for name, error in differing(shadows, Both(expected, located.totals)).items() if name in sound}
+
+
+def blame_weights_themselves(shadows: Shadows, errors: dict[str, float]) -> list[Discrepancy]:
+    """For gradients that differ although no site is at fault."""
+    nodes = [node for model in shadows.models for node in model.tape.nodes]
+    worst = max(errors.values(), default=0.0)
+    if any(node.opaque for node in nodes) or worst < whole_gradient_limit(any(node.custom for node in nodes)):
+        return []
+    names = tuple(name for name, error in errors.items() if error > _NAMED_SHARE * worst)
+    site = _first_reader(shadows, names[0])
+    return [Discrepancy(DiffersAtTheWeight(names[0]), "backward", site, names, evidence={"gap": errors[names[0]]})]
+
+
+def _are_trained(each: CheckedWeights) -> bool:
+    return each.reference.trainable and each.candidate.trainable and each.layout is not None
+
+
+def _regrouped_and_trained(shadows: Shadows) -> list[CheckedSite]:
+    sites = [site for site in shadows.weights.sites.values() if site.regrouped]
+    return [site for site in sites if all(weight.trainable for side in site.spare for weight in side)]
+
+
+def _first_reader(shadows: Shadows, name: str) -> CallPair:
+    for pair, site in shadows.weights.sites.items():
+        if any(weight.name == name for weight in [*site.spare.candidate, *(each.candidate for each in site.pairs)]):
+            return pair
+    return shadows.root
