@@ -1,4 +1,10 @@
-"""Maps the storages of a run to the tape's buffers, and notices writes that bypass the dispatcher."""
+"""Maps the storages of a run to the tape's buffers, and notices writes that bypass the dispatcher.
+
+A kernel that has a tensor's address can change it with no operator to show for it. So we take a fingerprint of each
+storage when an operator writes it, and take it again when one reads it.
+"""
+
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -9,7 +15,9 @@ from gradproof._run import memory
 from gradproof._run.guard import Guard
 from gradproof._shadow.tape import Buffer, Ref
 
-_FREE_CREDIT = 4096
+# Each use of a tensor earns the right to fingerprint this many elements of its buffer.
+_CREDIT_PER_USE = 4096
+_CREDIT_PER_ELEMENT = 8
 
 
 def constant(tensor: Tensor) -> Ref:
@@ -20,19 +28,26 @@ def constant(tensor: Tensor) -> Ref:
     return Ref(buffer, copy.dtype, tuple(copy.shape), copy.stride())
 
 
-def everything(buffer: Buffer) -> Ref:
-    """The whole of a buffer, as a vector."""
+def whole_vector(buffer: Buffer) -> Ref:
+    """All of a buffer, as a vector."""
     return Ref(buffer, buffer.dtype, (buffer.size,), (1,))
 
 
-class Buffers:
+class _KnownStorage(NamedTuple):
+    weak: _torch.StorageWeakRef
+    """Keeps the storage's id from being given to another, without keeping its memory."""
+    buffers: dict[torch.dtype, Buffer]
+    """One for each dtype that it was read as."""
+
+
+class BufferTable:
     """The buffers of one recording."""
 
     def __init__(self, guard: Guard) -> None:
         self._guard = guard
-        self._storages: dict[int, tuple[_torch.StorageWeakRef, dict[torch.dtype, Buffer]]] = {}
-        self._whole = _torch.WeakIdKeyDictionary()
-        self._prints: dict[Buffer, memory.Fingerprint | None] = {}
+        self._storages: dict[int, _KnownStorage] = {}
+        self._whole = _torch.WeakIdKeyDictionary()  # for tensors with no plain storage, a buffer for each tensor
+        self._fingerprints: dict[Buffer, memory.Fingerprint | None] = {}
         self._credit: dict[Buffer, int] = {}
         self._exposed: set[Buffer] = set()
 
@@ -49,31 +64,50 @@ class Buffers:
         it is a `literal` that came from Python or NumPy.
         """
         if not _torch.is_dense(tensor):
-            if tensor not in self._whole:
-                initial, device = None if made else placement.copied(tensor), placement.device_for(tensor.device)
-                self._whole[tensor] = Buffer(tensor.dtype, 0, device, initial=initial, whole=True)
-            return Ref(self._whole[tensor], tensor.dtype, () if tensor.is_nested else tuple(tensor.shape))
-        storage, dtype = tensor.untyped_storage(), tensor.dtype.to_real()
+            return self._whole_ref(tensor, made)
+        storage = tensor.untyped_storage()
+        dtype = tensor.dtype.to_real()
+        size = storage.nbytes() // dtype.itemsize
         key = _torch.storage_id(storage)
         if key not in self._storages:
-            self._storages[key] = _torch.StorageWeakRef(storage), {}
-        by_dtype, size = self._storages[key][1], storage.nbytes() // dtype.itemsize
+            self._storages[key] = _KnownStorage(_torch.StorageWeakRef(storage), {})
+        by_dtype = self._storages[key].buffers
+
         buffer = by_dtype.get(dtype)
         if buffer is None:
             buffer = Buffer(dtype, size, placement.device_for(tensor.device))
-            if by_dtype or literal:
-                buffer.initial = placement.copied(memory.flat(storage, dtype))
-                self._prints[buffer] = memory.fingerprint(storage)
+            if literal or by_dtype:  # no operator on the tape computes it, or not as this dtype
+                self._start_from_copy(buffer, storage)
             elif not made:
-                self._guard.keep_tensor(tensor)
-                saved, self._prints[buffer] = self._guard.keep_storage(storage)
-                buffer.key, buffer.initial = (key, dtype), memory.flat(saved.untyped_storage(), dtype)
+                self._start_from_guard(buffer, tensor)
             by_dtype[dtype] = buffer
-        buffer.size = max(buffer.size, size)
+        elif size > buffer.size:  # the storage was resized
+            buffer.size = size
         offset = int(tensor.storage_offset())
         return Ref(
             buffer, tensor.dtype, tuple(tensor.shape), tensor.stride(), offset, tensor.is_conj(), tensor.is_neg()
         )
+
+    def _whole_ref(self, tensor: Tensor, made: bool) -> Ref:
+        if tensor not in self._whole:
+            initial = None if made else placement.copied(tensor)
+            device = placement.device_for(tensor.device)
+            self._whole[tensor] = Buffer(tensor.dtype, 0, device, initial=initial, whole=True)
+        shape = () if tensor.is_nested else tuple(tensor.shape)
+        return Ref(self._whole[tensor], tensor.dtype, shape)
+
+    def _start_from_copy(self, buffer: Buffer, storage: torch.UntypedStorage) -> None:
+        buffer.initial = placement.copied(memory.flat(storage, buffer.dtype))
+        self._fingerprints[buffer] = memory.fingerprint(storage)
+
+    def _start_from_guard(self, buffer: Buffer, tensor: Tensor) -> None:
+        """The guard copies memory that is older than the run in order to restore it, and the tape shares that copy."""
+        storage = tensor.untyped_storage()
+        self._guard.keep_tensor(tensor)
+        saved, fingerprint = self._guard.keep_storage(storage)
+        buffer.key = buffer_key(tensor)
+        buffer.initial = memory.flat(saved.untyped_storage(), buffer.dtype)
+        self._fingerprints[buffer] = fingerprint
 
     def expose(self, buffer: Buffer) -> None:
         """Code outside the dispatcher has this buffer's address, so it is verified at every use."""
@@ -82,21 +116,29 @@ class Buffers:
     def settle(self, tensor: Tensor, buffer: Buffer) -> None:
         """Take the present bytes as known to the tape."""
         if not buffer.whole:
-            affordable = self._affordable(tensor, buffer)
-            self._prints[buffer] = memory.fingerprint(tensor.untyped_storage()) if affordable else None
+            affordable = self._afford_fingerprint(tensor, buffer)
+            self._fingerprints[buffer] = memory.fingerprint(tensor.untyped_storage()) if affordable else None
 
     def changed(self, tensor: Tensor, buffer: Buffer, *, force: bool = False) -> bool:
         """Whether the bytes differ from what the tape knows. They count as known afterwards."""
-        if buffer.whole or not (force or self._affordable(tensor, buffer)):
+        if buffer.whole or not (force or self._afford_fingerprint(tensor, buffer)):
             return False
-        before, now = self._prints.get(buffer), memory.fingerprint(tensor.untyped_storage())
-        self._prints[buffer] = now
-        return before is not None and before[0] == now[0] and before != now
+        before = self._fingerprints.get(buffer)
+        now = memory.fingerprint(tensor.untyped_storage())
+        self._fingerprints[buffer] = now
+        return before is not None and before != now and before.size == now.size  # to be resized is not to be written
 
-    def _affordable(self, tensor: Tensor, buffer: Buffer) -> bool:
-        """Keeps a loop over small slices of a large buffer linear: each use earns the right to read a few times
-        its own size."""
-        credit = self._credit.get(buffer, 0) + 8 * tensor.numel() + _FREE_CREDIT
+    def _afford_fingerprint(self, tensor: Tensor, buffer: Buffer) -> bool:
+        """Whether the uses of a buffer have paid for reading all of it, which spends what they have earned.
+
+        Without this, a loop over small slices of a large buffer would take quadratic time.
+        """
+        credit = self._credit.get(buffer, 0) + _CREDIT_PER_ELEMENT * tensor.numel() + _CREDIT_PER_USE
         enough = credit >= buffer.size or buffer in self._exposed
         self._credit[buffer] = 0 if enough else credit
         return enough
+
+
+def buffer_key(tensor: Tensor) -> tuple[int, torch.dtype]:
+    """The `key` that a dense tensor's buffer has in every recording that it is older than."""
+    return _torch.storage_id(tensor.untyped_storage()), tensor.dtype.to_real()

@@ -1,7 +1,7 @@
 """What the recorder must know about single operators, beyond what their schemas declare."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -14,86 +14,143 @@ from gradproof._torch import Schema
 MASK_LEVEL = -1e8
 """An added constant at or below this is a mask: no score survives beside it in float32."""
 
+# A softened mask lies this far below zero, plus a multiple of the largest score. `exp` of that is still exactly zero.
+_SOFT_MASK_DEPTH = 1e3
+_SOFT_MASK_PER_SCORE = 4
+
+_MASK_POSITIONS = {"add": None, "add_": 1, "baddbmm": 0}
+"""The operators that may add a mask, and which of their tensors it then is. None stands for either."""
+
 _RUNNING_STATISTICS = ("running_mean", "running_var")
 
 
-def is_uninitialised(info: Schema) -> bool:
+def is_uninitialised(schema: Schema) -> bool:
     """Whether it returns memory that nothing has written."""
-    return info.stock and info.name.removeprefix("new_").startswith("empty")
+    return schema.stock and schema.name.removeprefix("new_").startswith("empty")
 
 
-def is_random(info: Schema, args: Any, kwargs: Any) -> bool:
+def is_random(schema: Schema, args: Any, kwargs: Any) -> bool:
     """Whether this call draws random numbers."""
-    if "nondeterministic_seeded" not in info.tags:
+    if "nondeterministic_seeded" not in schema.tags:
         return False
-    if "dropout_p" in info.arguments:
-        return bool(info.argument("dropout_p", args, kwargs))
-    return bool(info.argument("training", args, kwargs)) if "training" in info.arguments else True
+    for switch in ("dropout_p", "training"):
+        if switch in schema.arguments:
+            return bool(schema.argument(switch, args, kwargs))
+    return True
 
 
-def drops_gradient(info: Schema, followed: bool) -> bool:
-    """Whether this random operator sends no gradient to the parameters of its distribution."""
-    if info.name == _torch.GAMMA_SAMPLER:
-        return not followed
-    return info.name.removesuffix("_") in _torch.SAMPLERS
+def drops_gradient(schema: Schema, differentiable: bool) -> bool:
+    """Whether this random operator sends no gradient to the parameters of its distribution.
+
+    The gamma sampler alone has a derivative, which counts if autograd follows the call, as `differentiable` says.
+    """
+    if schema.name == _torch.GAMMA_SAMPLER:
+        return not differentiable
+    return schema.name.removesuffix("_") in _torch.SAMPLERS
 
 
-def running_statistics(info: Schema, args: Any, kwargs: Any) -> list[Tensor]:
+def written_tensors(schema: Schema, args: Any, kwargs: Any) -> list[Tensor]:
+    """The arguments that it declares it will change in place."""
+    if not schema.written:
+        return []
+    return flatten([schema.argument(name, args, kwargs) for name in schema.written])
+
+
+def running_statistics(schema: Schema, args: Any, kwargs: Any) -> list[Tensor]:
     """The running mean and variance of batch norm, which it updates without always declaring it."""
-    if "batch_norm" not in info.name or "backward" in info.name or "running_mean" not in info.arguments:
+    if "batch_norm" not in schema.name or "backward" in schema.name or "running_mean" not in schema.arguments:
         return []
-    return flatten([info.argument(name, args, kwargs) for name in _RUNNING_STATISTICS])
+    return flatten([schema.argument(name, args, kwargs) for name in _RUNNING_STATISTICS])
 
 
-def steering(info: Schema, tensors: list[Tensor]) -> list[int]:
+def steering(schema: Schema, tensors: list[Tensor]) -> list[int]:
     """Which of its tensors decide a shape. A replay must see these as the real run did."""
-    if info.name in _torch.BOOLEAN_INDEXING:
-        return [i for i, tensor in enumerate(tensors) if i and tensor.dtype == torch.bool]
-    if "dynamic_output_shape" not in info.tags:
+    if schema.name in _torch.BOOLEAN_INDEXING:  # the first tensor is the one that is indexed
+        return [index for index in range(1, len(tensors)) if tensors[index].dtype == torch.bool]
+    if "dynamic_output_shape" not in schema.tags:
         return []
-    by_value = "nonzero" in info.name or "unique" in info.name
-    return [i for i, tensor in enumerate(tensors) if by_value or not measures.is_float(tensor.dtype)]
+    if "nonzero" in schema.name or "unique" in schema.name:  # here floating-point values decide it too
+        return list(range(len(tensors)))
+    return [index for index, tensor in enumerate(tensors) if not measures.is_float(tensor.dtype)]
 
 
-def softened_mask(info: Schema, tensors: list[Tensor], live: list[bool]) -> tuple[int, Tensor] | None:
-    """For an addition of a mask, which tensor that is, and a gentler one with the same effect on a softmax.
+class SoftenedMask(NamedTuple):
+    """Gentler `values` for the additive mask that is tensor number `argument` of an operator."""
+
+    argument: int
+    values: Tensor
+
+
+def softened_mask(schema: Schema, tensors: list[Tensor], live: list[bool]) -> SoftenedMask | None:
+    """For an addition of a mask, a gentler one with the same effect on a softmax.
 
     Beside a mask of -1e9 even float64 has no room for a small step, so a fully masked row would look like noise.
     """
-    if info.name not in ("add", "add_", "baddbmm") or len(tensors) < 2 or live.count(False) != 1:
+    index = _added_constant(schema, live)
+    if index is None or not _has_masked_and_open_elements(tensors[index]):
+        return None
+    mask = measures.wide(tensors[index])
+    masked = (mask <= MASK_LEVEL) & mask.isfinite()  # -inf means the same in every dtype
+    if not masked.any():
+        return None
+    scores = tensors[:index] + tensors[index + 1 :]
+    largest_score = max(measures.peak(measures.finite(tensor)) for tensor in scores)
+    depth = _SOFT_MASK_DEPTH + _SOFT_MASK_PER_SCORE * largest_score
+    # The logarithm keeps the order of masks of different depths, such as the sum of two.
+    softened = -depth * (1 + (mask / MASK_LEVEL).log())
+    return SoftenedMask(index, torch.where(masked, softened, mask))
+
+
+def _added_constant(schema: Schema, live: list[bool]) -> int | None:
+    """Which tensor it is, if the operator adds one constant to values that are live."""
+    if schema.name not in _MASK_POSITIONS or len(live) < 2 or live.count(False) != 1:
         return None
     index = live.index(False)
-    mask = tensors[index]
-    if index != 1 if info.name == "add_" else index != 0 and info.name == "baddbmm":
-        return None
-    if not mask.is_floating_point() or mask.numel() < 2 or mask.layout != torch.strided or mask.dtype.itemsize < 2:
-        return None
-    low, high = (float(end) for end in mask.aminmax())
-    if not low <= MASK_LEVEL < high:
-        return None
-    mask = measures.wide(mask)
-    hidden = (mask <= MASK_LEVEL) & mask.isfinite()
-    if not hidden.any():
-        return None
-    scores = max(measures.peak(measures.finite(tensor)) for i, tensor in enumerate(tensors) if i != index)
-    return index, torch.where(hidden, -(1e3 + 4 * scores) * (1 + (mask / MASK_LEVEL).log()), mask)
+    return index if _MASK_POSITIONS[schema.name] in (None, index) else None
 
 
-def altered_gradient(info: Schema, args: Any, kwargs: Any) -> tuple[str, Callable[[Tensor], Tensor]] | None:
-    """For an operator that alters the gradient of its first argument on purpose: the feature, and the alteration."""
-    if info.name in _torch.ON_SYMMETRIC_MATRICES:
-        return "a matrix that is taken to be symmetric", lambda change: (change + change.mH) / 2
-    if info.name not in _torch.EMBEDDINGS:
-        return None
-    weight, indices = args[0], placement.moved(args[1]).reshape(-1).long()
-    padding = info.argument("padding_idx", args, kwargs) if info.name == "embedding" else None
+def _has_masked_and_open_elements(tensor: Tensor) -> bool:
+    if not tensor.is_floating_point() or tensor.numel() < 2 or tensor.layout != torch.strided:
+        return False
+    if tensor.dtype.itemsize < 2:  # float8 has no `aminmax`
+        return False
+    lowest, highest = tensor.aminmax()
+    return float(lowest) <= MASK_LEVEL < float(highest)
+
+
+class AlteredGradient(NamedTuple):
+    """A documented `feature` of torch that changes a gradient, and the part of a gradient that it `passes`."""
+
+    feature: str
+    passes: Callable[[Tensor], Tensor]
+
+
+def altered_gradient(schema: Schema, args: Any, kwargs: Any) -> AlteredGradient | None:
+    """How this call alters the gradient of its first argument on purpose, if it does."""
+    if schema.name in _torch.ON_SYMMETRIC_MATRICES:
+        return AlteredGradient("a matrix that is taken to be symmetric", lambda change: (change + change.mH) / 2)
+    if schema.name in _torch.EMBEDDINGS:
+        return _altered_embedding_gradient(schema, args, kwargs)
+    return None
+
+
+def _altered_embedding_gradient(schema: Schema, args: Any, kwargs: Any) -> AlteredGradient | None:
+    """`padding_idx` zeroes the gradient of one row, and `scale_grad_by_freq` divides each by its number of uses."""
+    rows = len(args[0])
+    indices = placement.moved(args[1]).reshape(-1).long()
+    # An embedding bag leaves its padding out of the forward too, so its gradient is the true one.
+    padding = schema.argument("padding_idx", args, kwargs) if schema.name == "embedding" else None
     padded = padding is not None and padding >= 0 and bool((indices == padding).any())
-    by_frequency = bool(info.argument("scale_grad_by_freq", args, kwargs))
+    by_frequency = bool(schema.argument("scale_grad_by_freq", args, kwargs))
     if not (padded or by_frequency):
         return None
-    factor = torch.ones(len(weight), dtype=torch.float64, device=indices.device)
-    if by_frequency:
-        factor /= indices.bincount(minlength=len(weight)).clamp(min=1)
+
+    features = []
+    row_factors = torch.ones(rows, dtype=torch.float64, device=indices.device)
     if padded:
-        factor[padding] = 0
-    return " and ".join(["padding_idx"] * padded + ["scale_grad_by_freq"] * by_frequency), factor[:, None].mul
+        features.append("padding_idx")
+        row_factors[padding] = 0
+    if by_frequency:
+        features.append("scale_grad_by_freq")
+        row_factors /= indices.bincount(minlength=rows).clamp(min=1)
+    return AlteredGradient(" and ".join(features), row_factors[:, None].mul)

@@ -1,8 +1,23 @@
 """The record of one run: every operator, on numbered buffers, with the autograd graph beside it.
 
-A buffer stands for one storage, so views and in-place writes need no handling of their own. The tape holds no
-activations, only what it cannot compute again: the memory that was there before the run, random draws, and what
-code outside torch's dispatcher wrote.
+These words are used throughout the package:
+
+    tape      The entries of one forward and backward, in order. Each is an `Op`, a `Load` or a `Mark`.
+    shadow    The tape, replayed in float64.
+    buffer    One storage. All views of it share the buffer, so views and in-place writes need no handling of their own.
+    ref       One tensor: a buffer, with the shape, strides and offset by which the tensor reads it. It has no values.
+    mark      An entry that computes nothing. It names a ref at one moment, so that a replay can look at it there.
+    native    Of the real run, in the user's own dtype, as opposed to the shadow.
+    live      Depending on a tensor whose gradient is checked. All else is a constant to the derivative.
+    stock     Shipped with torch. A node that is not stock is *custom*, and such an operator is *foreign*.
+    opaque    Computed where the tape cannot see, as by a foreign operator, in NumPy or through a raw pointer.
+              The shadow cannot follow a change through an opaque node, so its kernel is checked by calling it again.
+    steering  A mask or a count that decided a shape or a Python branch. A replay is bound to the real run's decision.
+    cut       A place where live values are used but no gradient flows back, as after `detach()`.
+
+For `y = x[1:] * 2`, the tape has a buffer for each of `x` and `y`, and one `Op`, which reads a ref into the first at
+offset 1. It holds no activations, only what it cannot compute again: the memory that was there before the run, random
+draws, and what opaque code wrote.
 """
 
 from collections import Counter
@@ -24,6 +39,7 @@ class Buffer:
     """One storage, read as one real dtype.
 
     Attributes:
+        size: Its number of elements.
         device: Where the shadow holds it, which need not be where the model does.
         key: Names the storage across recordings, when it is older than the run.
         initial: Its contents before the run, if it had any.
@@ -44,7 +60,7 @@ class Buffer:
 
 @dataclass(frozen=True, slots=True)
 class Ref:
-    """A tensor, as a view of a buffer."""
+    """A tensor, as a view of a buffer. `conj` and `neg` are torch's flags for a lazily conjugated or negated view."""
 
     buffer: Buffer
     dtype: torch.dtype
@@ -59,29 +75,37 @@ class Ref:
         if self.buffer.whole:
             return data
         if self.dtype.is_complex:
-            data = torch.view_as_complex(data[: len(data) // 2 * 2].view(-1, 2))
+            pairs = data[: len(data) // 2 * 2].view(-1, 2)
+            data = torch.view_as_complex(pairs)
         result = data.as_strided(self.shape, self.stride, self.offset)
-        result = result.conj() if self.conj else result
+        if self.conj:
+            result = result.conj()
         return _torch.negated_view(result) if self.neg else result
 
     def add_into(self, data: Tensor, values: Tensor, amount: float = 1.0) -> None:
         """Add `amount` times `values` to this tensor within `data`; elements that share an address add up there."""
         values = measures.dense(values).to(data.device)
-        if not self.overlaps():
-            for target, part in measures.pieces(self.view(data), values):
-                target.add_(part, alpha=amount)
+        if self.overlaps():
+            self._add_by_address(data, values, amount)
             return
-        values = values.conj() if self.conj else values
-        values = measures.real(-values if self.neg else values)
-        count = 2 if self.dtype.is_complex else 1
-        addresses = torch.arange(len(data) // count, device=data.device)
+        for target, part in measures.pieces(self.view(data), values):
+            target.add_(part, alpha=amount)
+
+    def _add_by_address(self, data: Tensor, values: Tensor, amount: float) -> None:
+        """Torch refuses to add in place to a view that overlaps itself, so index the buffer instead."""
+        if self.conj:
+            values = values.conj()
+        if self.neg:
+            values = -values
+        width = 2 if self.dtype.is_complex else 1  # real numbers in each element
+        addresses = torch.arange(len(data) // width, device=data.device)
         index = addresses.as_strided(self.shape, self.stride, self.offset).reshape(-1)
-        values = values.reshape(-1, count).to(data.dtype)
-        data[: len(addresses) * count].view(-1, count).index_add_(0, index, values, alpha=amount)
+        rows = measures.real(values).reshape(-1, width).to(data.dtype)
+        data[: len(addresses) * width].view(-1, width).index_add_(0, index, rows, alpha=amount)
 
     def overlaps(self) -> bool:
         """Whether two elements may share an address."""
-        reach = 0
+        reach = 0  # the furthest address that the dimensions with smaller strides get to
         for stride, size in sorted(zip(self.stride, self.shape, strict=False)):
             if size > 1 and stride <= reach:
                 return True
@@ -103,7 +127,10 @@ class Place(NamedTuple):
 
 @dataclass(eq=False)
 class Recall:
-    """Enough to call a kernel again: its arguments as they were, with the original `requires_grad` flags."""
+    """Enough to call a kernel again: its arguments as they were, with the original `requires_grad` flags.
+
+    `autocast` is the type of device and the dtype, if the call was made under autocast.
+    """
 
     function: Callable[..., Any]
     args: Any
@@ -118,9 +145,14 @@ class Node:
     Attributes:
         custom: Its backward was not written by torch.
         op: The stock operator that made it.
-        opaque: Why the shadow cannot see through it, if it cannot.
+        opaque: Why the shadow cannot see through it, if it cannot, in words for the user.
+        random: It is opaque because one of torch's random operators ran on live values.
+        recall: How to call its forward again.
+        defined_at: The `def` line of its backward, if the user wrote that in Python.
         inputs: The edge that each of its gradients goes to.
         outputs: The mark of each output's value, by output number.
+        grad_outputs: The mark of each gradient that came into its backward, by output number.
+        grad_inputs: The mark of each gradient that its backward returned, by its index in `inputs`.
         forward: The tape positions of a custom node's forward.
         backward: The tape positions of its backward.
         arguments: The floating-point arguments of a custom forward, with their real values.
@@ -145,6 +177,13 @@ class Node:
     arguments: "list[Mark]" = field(default_factory=list)
     steering: "list[Mark]" = field(default_factory=list)
     literal_eps: float = 0.0
+    random: bool = False
+
+    def make_opaque(self, reason: str, *, random: bool = False) -> None:
+        """Say that the shadow cannot see through it. The first reason is the one that is kept."""
+        if not self.opaque:
+            self.opaque = reason
+            self.random = random
 
 
 class Edge(NamedTuple):
@@ -164,9 +203,11 @@ class Op:
     """One stock operator. Its tensor arguments are `Ref`s, which `reads` lists in order.
 
     Attributes:
+        writes: The arguments that it changed in place.
         outs: For each tensor that it returned, the new buffer, or None for a view of an argument.
         live: For each of `reads`, whether it depended on a checked tensor at the time.
         node: The node in whose custom forward, or in whose backward, it ran.
+        position: Its index among the tape's entries.
     """
 
     func: Any
@@ -215,7 +256,13 @@ class StopGradient:
     """A line at which values leave the autograd graph and are used all the same.
 
     Attributes:
-        how: Such as "detach" or "no_grad".
+        how: What the user wrote, which is "detach", ".data", "no_grad" or "nn.Parameter()", or else one of these:
+            "captured": a custom forward reads a live tensor that is not its argument;
+            "saved": a backward reads what its forward computed, as a constant;
+            "non-differentiable": a result of a custom forward that has no gradient is used further on;
+            "alias": a tensor that is older than the run shares its memory with a checked one;
+            "option": an option of an operator, such as `padding_idx`, alters its gradient;
+            "unknown": none of these.
         documented: The feature of torch that does this on purpose, if one does.
         passes: The part of a change, or of a gradient, that still gets through, where that is not nothing.
         reads: Which argument of which operator reads the cut values.
@@ -231,15 +278,15 @@ class StopGradient:
 class Rounds:
     """Tells the later rounds of a loop, by how often one line has run one operator."""
 
-    _EARLY = 6
+    _EARLY_ROUNDS = 6
 
     def __init__(self) -> None:
         self._counts: Counter[object] = Counter()
 
     def is_late(self, op: Op) -> bool:
-        """Count this call."""
+        """Count this call, and say whether its line has run this operator more than a few times."""
         self._counts[op.func, op.place.line] += 1
-        return self._counts[op.func, op.place.line] > self._EARLY
+        return self._counts[op.func, op.place.line] > self._EARLY_ROUNDS
 
 
 class Escape(NamedTuple):
@@ -257,6 +304,8 @@ class Tape:
     Attributes:
         forward_end: The entries before this position are the forward.
         nodes: The graph, in the order of the forward.
+        cuts: Each place where live values left the graph and were then read.
+        escapes: Live values that went to Python or NumPy outside any custom node.
         hidden_writes: Floating-point values that opaque code wrote outside any custom node.
         samples: The parameters of random draws, where they depend on a checked tensor and get no gradient.
         literals: Floating-point constants made from Python or NumPy values, when calls are recorded.
@@ -294,26 +343,28 @@ class Tape:
         return [entry for entry in entries if isinstance(entry, Op)]
 
     def last_uses(self, end: int) -> dict[int, list[Buffer]]:
-        """For each position, the buffers that nothing needs between it and `end`."""
+        """For each position, the buffers that nothing needs between it and `end`. A replay frees them there."""
         if end not in self._last_uses:
-            last = {ref.buffer: entry.position for entry in self.entries[:end] for ref in refs(entry)}
-            table: dict[int, list[Buffer]] = {}
-            for buffer, position in last.items():
-                table.setdefault(position, []).append(buffer)
-            self._last_uses[end] = table
+            last_position = {ref.buffer: entry.position for entry in self.entries[:end] for ref in refs(entry)}
+            by_position: dict[int, list[Buffer]] = {}
+            for buffer, position in last_position.items():
+                by_position.setdefault(position, []).append(buffer)
+            self._last_uses[end] = by_position
         return self._last_uses[end]
 
     def peak_elements(self) -> int:
         """The most elements that a replay holds at one time."""
-        dead, alive, count, most = self.last_uses(len(self.entries)), set(), 0, 0
+        freed_at = self.last_uses(len(self.entries))
+        allocated: set[Buffer] = set()
+        held = peak = 0
         for entry in self.entries:
             for ref in refs(entry):
-                if ref.buffer not in alive:
-                    alive.add(ref.buffer)
-                    count += ref.buffer.size
-            most = max(most, count)
-            count -= sum(buffer.size for buffer in dead.get(entry.position, ()))
-        return most
+                if ref.buffer not in allocated:
+                    allocated.add(ref.buffer)
+                    held += ref.buffer.size
+            peak = max(peak, held)
+            held -= sum(buffer.size for buffer in freed_at.get(entry.position, ()))
+        return peak
 
     def sources(self, buffers: Iterable[Buffer], position: int) -> set[Buffer]:
         """Every buffer whose contents reach `buffers` by `position`."""
@@ -351,7 +402,14 @@ def flatten(value: Any) -> list[Tensor]:
     """The tensors among an operator's arguments or results, in the order of `substitute`."""
     if isinstance(value, Tensor):
         return [value]
-    if isinstance(value, list | tuple | dict):
-        items = value.values() if isinstance(value, dict) else value
-        return [tensor for item in items if isinstance(item, Tensor | list | tuple | dict) for tensor in flatten(item)]
-    return []
+    if isinstance(value, dict):
+        value = value.values()
+    elif not isinstance(value, (list, tuple)):
+        return []
+    tensors = []
+    for item in value:
+        if isinstance(item, Tensor):
+            tensors.append(item)
+        elif isinstance(item, (list, tuple, dict)):
+            tensors += flatten(item)
+    return tensors
