@@ -17,18 +17,24 @@ aten = torch.ops.aten
 _PRODUCTS = {aten.mm.default, aten.addmm.default, aten.bmm.default, aten.baddbmm.default}
 _HALF = (torch.bfloat16, torch.float16)
 _LARGE = 2**22
+"""The number of multiplications from which widening pays."""
 
 
 def is_slow(func: Any, args: Any) -> bool:
     """Whether this call is a large product that would take the fallback."""
-    if func not in _PRODUCTS or args[-1].dtype not in _HALF or args[-1].ndim < 2:
+    if func not in _PRODUCTS:
         return False
-    plain = all(_torch.is_dense(t) and t.is_cpu and t.dtype == args[-1].dtype for t in args)
-    return plain and args[-2].numel() * args[-1].shape[-1] >= _LARGE and not _torch.cpu_multiplies(args[-1].dtype)
+    left, right = args[-2:]  # what is added to the product, if anything, comes first
+    if right.dtype not in _HALF or right.ndim < 2:
+        return False
+    if not all(_torch.is_dense(tensor) and tensor.is_cpu and tensor.dtype == right.dtype for tensor in args):
+        return False
+    multiplications = left.numel() * right.shape[-1]
+    return multiplications >= _LARGE and not _torch.cpu_multiplies(right.dtype)
 
 
 def widened(func: Any, args: Any, kwargs: Any) -> Tensor:
-    """The result of a slow product."""
+    """The result of a slow product, computed in float32 and rounded to its own dtype."""
     with _torch.no_autocast():
         result: Tensor = func(*(tensor.float() for tensor in args), **kwargs)
         return result.to(args[-1].dtype)

@@ -1,4 +1,9 @@
-"""The shadow: a tape run again in float64, without any of the user's code."""
+"""The shadow: a tape run again in float64, without any of the user's code.
+
+A replay is steered in three ways. *Shifts* move its inputs, which is how a finite difference is taken. *Listeners* are
+called with the tensor at a mark, and may read or overwrite it. *Holds* keep what is read through a cut from moving with
+the shifts, so that the difference is the derivative as autograd sees it. `tape.py` defines the other words.
+"""
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -15,6 +20,7 @@ from gradproof._shadow import float64_ops
 from gradproof._shadow.tape import Buffer, Load, Mark, Op, Ref, StopGradient, Tape
 
 Watch = defaultdict[Mark, list[Callable[[Tensor], object]]]
+"""The listeners of a replay, by the mark at which they are called."""
 
 
 class Shift(NamedTuple):
@@ -26,11 +32,18 @@ class Shift(NamedTuple):
 
 
 class Holds:
-    """Keeps what is read through some cuts at its unperturbed value, which is how autograd sees it."""
+    """Keeps what is read through some cuts at its unperturbed value, which is how autograd sees it.
+
+    Attributes:
+        reads: For each operator, the cut that each held read goes through, by the read's index.
+        values: What each held read was in the first pass.
+        increments: What each operator that `bypasses` autograd added to its tensor in the first pass.
+    """
 
     def __init__(self, cuts: Iterable[StopGradient]) -> None:
         self.reads: dict[Op, dict[int, StopGradient]] = {}
         self.values: dict[tuple[Op, int], Tensor] = {}
+        self.increments: dict[Op, Tensor] = {}
         for cut in cuts:
             for op, index in cut.reads:
                 self.reads.setdefault(op, {})[index] = cut
@@ -39,13 +52,19 @@ class Holds:
         """Fewer cuts, with the same values."""
         result = Holds(cuts)
         result.values = self.values
+        result.increments = self.increments
         return result
 
     def bypasses(self, op: Op) -> bool:
-        """Whether `op` changes a tensor of the graph in place while autograd looks away, and so sees an identity."""
-        held = self.reads.get(op, {})
-        unseen = bool(held) and all(index in held for index, live in enumerate(op.live) if live)
-        return unseen and len(op.writes) == 1 and any(op.reads[index] == op.writes[0] for index in held)
+        """Whether `op` changes a tensor of the graph in place while autograd looks away, and so sees an identity.
+
+        An example is `x.data.clamp_(0, 1)`.
+        """
+        held = self.reads.get(op)
+        if not held or len(op.writes) != 1:
+            return False
+        all_live_reads_held = all(index in held for index, live in enumerate(op.live) if live)
+        return all_live_reads_held and any(op.reads[index] == op.writes[0] for index in held)
 
 
 @contextmanager
@@ -84,7 +103,7 @@ class Replay:
     def run(self, end: int | None = None) -> None:
         """Run the entries before `end`, or all."""
         end = len(self.tape.entries) if end is None else end
-        dead = self.tape.last_uses(end)
+        freed_at = self.tape.last_uses(end)
         with plain_arithmetic():
             for entry in self.tape.entries[:end]:
                 if isinstance(entry, Mark):
@@ -94,7 +113,7 @@ class Replay:
                     self.load(entry)
                 else:
                     self.step(entry)
-                for buffer in dead.get(entry.position, ()):
+                for buffer in freed_at.get(entry.position, ()):
                     self._data.pop(buffer, None)
 
     def view(self, ref: Ref) -> Tensor:
@@ -120,7 +139,7 @@ class Replay:
         return float64_ops.run(op, tensors)
 
     def held(self, op: Op, tensors: list[Tensor]) -> list[Tensor]:
-        """The reads of `op`, with the held ones put back."""
+        """The reads of `op`, with the held ones put back to what they were in the first pass."""
         for index, cut in self.holds.reads.get(op, {}).items():
             now = tensors[index]
             if (op, index) not in self.holds.values:
@@ -138,8 +157,11 @@ class Replay:
                 continue
             if ref.buffer.whole or result.shape == ref.shape:
                 self.store(ref, result)
-            # Some kernels give the indices that their backward needs only while autograd is watching.
-            elif number == 0 or not (result.numel() or measures.is_float(ref.dtype)):
+                continue
+            # A further result of another shape is a workspace, and can be done without. Empty indices cannot: some
+            # kernels give the indices that their backward needs only while autograd is watching.
+            dispensable = number > 0 and (result.numel() > 0 or measures.is_float(ref.dtype))
+            if not dispensable:
                 raise float64_ops.NoFloat64Error(_torch.schema(op.func).name, "its result has another shape in float64")
 
     def store(self, ref: Ref, value: Tensor) -> None:
@@ -149,39 +171,47 @@ class Replay:
             self._data[buffer] = value
             return
         dtype = measures.wide_dtype(buffer.dtype)
-        if (
-            buffer not in self._data
-            and buffer.initial is None
-            and _torch.is_dense(value)
-            and value.dtype == measures.wide_dtype(ref.dtype)
-            and (value.stride(), value.storage_offset()) == (ref.stride, ref.offset)
-            and (value.is_conj(), value.is_neg()) == (ref.conj, ref.neg)
-            and value.untyped_storage().nbytes() == buffer.size * dtype.itemsize
-        ):
+        still_empty = buffer not in self._data and buffer.initial is None
+        if still_empty and _has_layout_of(ref, value, buffer.size * dtype.itemsize):
             self._data[buffer] = memory.flat(value.untyped_storage(), dtype)
         else:
             overwrite(self.view(ref), value)
 
     def _bypass(self, op: Op, tensors: list[Tensor]) -> None:
+        """Make the operator the addition of a constant, whose derivative is the identity that autograd sees."""
         target = self.view(op.writes[0])
-        if (op, -1) in self.holds.values:
-            target.add_(self.holds.values[op, -1])
+        if op in self.holds.increments:
+            target.add_(self.holds.increments[op])
             return
         before = target.clone()
         self.compute(op, self.held(op, tensors))
-        self.holds.values[op, -1] = target - before
+        self.holds.increments[op] = target - before
 
     def start(self, buffer: Buffer) -> Tensor:
         """What a buffer holds when the pass first meets it."""
         dtype = measures.wide_dtype(buffer.dtype)
         if buffer.initial is None:
             return torch.zeros(buffer.size, dtype=dtype, device=buffer.device)
-        data = buffer.initial.to(dtype, copy=True) if buffer.whole else memory.converted(buffer.initial, dtype)
-        if not buffer.whole and len(data) < buffer.size:
-            data = torch.cat([data, data.new_zeros(buffer.size - len(data))])
+        if buffer.whole:
+            data = buffer.initial.to(dtype, copy=True)
+        else:
+            data = memory.converted(buffer.initial, dtype)
+            if len(data) < buffer.size:  # the run made the storage larger
+                data = torch.cat([data, data.new_zeros(buffer.size - len(data))])
         for shift in self._shifts.get(buffer, ()):
             shift.ref.add_into(data, shift.values, shift.amount)
         return data
+
+
+def _has_layout_of(ref: Ref, value: Tensor, nbytes: int) -> bool:
+    """Whether the storage of `value` can serve as the buffer of `ref`, which needs `nbytes`."""
+    return (
+        _torch.is_dense(value)
+        and value.dtype == measures.wide_dtype(ref.dtype)
+        and (value.stride(), value.storage_offset()) == (ref.stride, ref.offset)
+        and (value.is_conj(), value.is_neg()) == (ref.conj, ref.neg)
+        and value.untyped_storage().nbytes() == nbytes
+    )
 
 
 def store(found: dict[Mark, Tensor], mark: Mark, value: Tensor) -> None:
@@ -199,5 +229,6 @@ def overwrite(target: Tensor, value: Tensor) -> None:
     """Copy into a tensor, even an expanded one."""
     for dim, (size, stride) in enumerate(zip(target.shape, target.stride(), strict=True)):
         if size > 1 and stride == 0:
-            target, value = target.narrow(dim, 0, 1), value.narrow(dim, 0, 1)
+            target = target.narrow(dim, 0, 1)
+            value = value.narrow(dim, 0, 1)
     target.copy_(value)
