@@ -1,4 +1,8 @@
-"""What every check does first: validates its arguments, and names what it was given."""
+"""What every check does first: validates its arguments, and names what it was given.
+
+Each function is named after the argument that it takes. It returns that in the one form that the rest of the code
+expects, or raises a `GradproofError` that says what to pass instead.
+"""
 
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
@@ -13,9 +17,11 @@ from gradproof._run import tree
 
 Globs = str | Iterable[str]
 
+_REASON_CHARACTERS = 200
+
 
 def function(fn: Any, what: str = "The first argument") -> Callable[..., Any]:
-    """Something to call."""
+    """Something to call. A subclass of `autograd.Function` stands for its `apply`."""
     if isinstance(fn, type) and issubclass(fn, torch.autograd.Function):
         return fn.apply
     if isinstance(fn, type) and issubclass(fn, nn.Module):
@@ -27,13 +33,14 @@ def function(fn: Any, what: str = "The first argument") -> Callable[..., Any]:
 
 
 def inputs(args: Any, kwargs: Any) -> tuple[tuple[Any, ...], dict[str, Any]]:
-    """Positional and keyword arguments."""
+    """Positional and keyword arguments. A lone tensor is the only positional one."""
     if not isinstance(args, Tensor | tuple | list):
         hint = "Pass it as kwargs, with args=()." if isinstance(args, Mapping) else "Write (value,) for one argument."
         raise GradproofError(f"args must be a tuple or a tensor, not {type(args).__name__}. {hint}")
     if kwargs is not None and not isinstance(kwargs, Mapping):
         raise GradproofError(f"kwargs must be a dict, not {type(kwargs).__name__}. Put positional arguments in args.")
-    arguments, keywords = (args,) if isinstance(args, Tensor) else tuple(args), dict(kwargs or {})
+    arguments = (args,) if isinstance(args, Tensor) else tuple(args)
+    keywords = dict(kwargs or {})
     for name, tensor in tree.tensors(arguments, "args") + tree.tensors(keywords, "kwargs"):
         if tensor.is_meta:
             raise GradproofError(f"{name} is on the meta device, so it has no values. Pass a real tensor.")
@@ -58,14 +65,18 @@ def loss(value: Any) -> None:
 
 def optimizers(value: Any) -> list[torch.optim.Optimizer]:
     """One optimizer, several or none. Accelerate's wrapper stands for the one inside it."""
-    found = [] if value is None else list(value) if isinstance(value, Iterable) else [value]
-    if not all(hasattr(each, "param_groups") for each in found):
+    if value is None:
+        return []
+    given = list(value) if isinstance(value, Iterable) else [value]
+    if not all(hasattr(each, "param_groups") for each in given):
         raise GradproofError("optimizer= must be a torch optimizer, or a list of them.")
-    inner = [
-        each.optimizer if isinstance(getattr(each, "optimizer", None), torch.optim.Optimizer) else each
-        for each in found
-    ]
-    return list({id(each): each for each in inner}.values())
+    distinct = {id(optimizer): optimizer for optimizer in map(_unwrapped_optimizer, given)}
+    return list(distinct.values())
+
+
+def _unwrapped_optimizer(optimizer: Any) -> Any:
+    inner = getattr(optimizer, "optimizer", None)
+    return inner if isinstance(inner, torch.optim.Optimizer) else optimizer
 
 
 def module(value: Any, job: str) -> nn.Module:
@@ -82,9 +93,9 @@ def device(value: Any, what: str) -> torch.device:
         found = torch.device(value)
         torch.zeros(1, dtype=torch.float32, device=found).item()
     except Exception as error:
-        reason = str(error).partition("\n")[0][:200]
-        other = "" if str(value).startswith("cuda") else " or cuda"
-        raise GradproofError(f"Cannot compute on {what} {value}: {reason}. Try cpu{other}.") from error
+        reason = str(error).partition("\n")[0][:_REASON_CHARACTERS]
+        alternatives = "cpu" if str(value).startswith("cuda") else "cpu or cuda"
+        raise GradproofError(f"Cannot compute on {what} {value}: {reason}. Try {alternatives}.") from error
     return found
 
 
@@ -98,7 +109,7 @@ def seed(value: Any) -> int:
 def title(fn: Any) -> str:
     """A short name for a function or a model."""
     owner = getattr(fn, "__self__", None)
-    if isinstance(owner, type):
+    if isinstance(owner, type):  # `MyFunction.apply` is known by its class
         return owner.__name__
     fn = _torch.unwrapped(fn) if isinstance(fn, nn.Module) else fn
     return str(getattr(fn, "__name__", None) or type(fn).__name__)

@@ -1,17 +1,26 @@
-"""Which tensors share memory, from their addresses and strides alone."""
+"""Which tensors share memory, from their addresses and strides alone.
+
+To have the same storage is neither needed nor enough: two storages may wrap one array, and the slices of a flat
+parameter share a storage but no element. So we compare *extents*, the bytes that each tensor's elements lie on.
+"""
 
 from collections.abc import Hashable, Iterable, Iterator, Sequence
 from types import SimpleNamespace
 from typing import NamedTuple, TypeVar
 
 import numpy as np
+from numpy.typing import NDArray
 from torch import Tensor, nn
 
 from gradproof import _torch
 
 T = TypeVar("T", bound=Hashable)
 
-_MOST_WORK = 10**6
+_MAX_WORK = 10**6
+"""How many candidates NumPy may try for a common byte. Beyond that we assume that there is one."""
+
+_FAKE_ADDRESS = 4096
+"""Where the arrays that are never read begin. NumPy would refuse a null pointer."""
 
 
 class Extent(NamedTuple):
@@ -26,9 +35,8 @@ class Extent(NamedTuple):
     @property
     def stop(self) -> int:
         """Just past its last byte."""
-        return (
-            self.start + self.itemsize + sum((n - 1) * step for n, step in zip(self.shape, self.strides, strict=True))
-        )
+        last_element = sum((size - 1) * stride for size, stride in zip(self.shape, self.strides, strict=True))
+        return self.start + last_element + self.itemsize
 
 
 def extent(tensor: Tensor) -> Extent | None:
@@ -36,29 +44,53 @@ def extent(tensor: Tensor) -> Extent | None:
     tensor = _torch.local(tensor)
     if nn.parameter.is_lazy(tensor) or not _torch.is_strided(tensor) or not tensor.numel():
         return None
-    storage, size = tensor.untyped_storage(), tensor.element_size()
+    storage = tensor.untyped_storage()
+    itemsize = tensor.element_size()
     address = 0 if tensor.is_meta else storage.data_ptr()  # also 0 for memory that a sharded model has freed
     space = tensor.device if address else _torch.storage_id(storage)
-    strides = tuple(step * size if n > 1 else 0 for n, step in zip(tensor.shape, tensor.stride(), strict=True))
-    return Extent(space, address + int(tensor.storage_offset()) * size, tuple(tensor.shape), strides, size)
+    start = address + int(tensor.storage_offset()) * itemsize
+    # The stride of a dimension of size 1 is arbitrary, and must not make equal extents differ.
+    dimensions = zip(tensor.shape, tensor.stride(), strict=True)
+    strides = tuple(stride * itemsize if size > 1 else 0 for size, stride in dimensions)
+    return Extent(space, start, tuple(tensor.shape), strides, itemsize)
 
 
 def overlapping(extents: Sequence[Extent | None]) -> Iterator[tuple[int, int]]:
-    """The positions of tensors that have a byte in common. Interleaved slices have none."""
-    spaces: dict[Hashable, list[tuple[Extent, int]]] = {}
-    for index, each in enumerate(extents):
+    """Pairs of positions in `extents` that have a byte in common: enough of them to connect all that overlap.
+
+    Example:
+        >>> import torch
+        >>> x = torch.zeros(8)
+        >>> list(overlapping([extent(x[0::2]), extent(x[1::2]), extent(x[7:])]))
+        [(1, 2)]
+    """
+    by_space: dict[Hashable, dict[int, Extent]] = {}
+    for position, each in enumerate(extents):
         if each is not None:
-            spaces.setdefault(each.space, []).append((each, index))
-    for found in spaces.values():
-        open_: dict[Extent, int] = {}
-        for each, index in sorted(found, key=lambda item: item[0].start):
-            open_ = {other: position for other, position in open_.items() if other.stop > each.start}
-            yield from ((position, index) for other, position in open_.items() if other == each or _meet(other, each))
-            open_.setdefault(each, index)
+            by_space.setdefault(each.space, {})[position] = each
+    for in_space in by_space.values():
+        yield from _overlapping_in_space(in_space)
+
+
+def _overlapping_in_space(extents: dict[int, Extent]) -> Iterator[tuple[int, int]]:
+    """Goes up through memory, and compares each extent only with those that have begun and not yet ended."""
+    unfinished: dict[Extent, int] = {}
+    for position in sorted(extents, key=lambda position: extents[position].start):
+        current = extents[position]
+        unfinished = {other: earlier for other, earlier in unfinished.items() if other.stop > current.start}
+        for other, earlier in unfinished.items():
+            if other == current or _share_a_byte(other, current):
+                yield earlier, position
+        unfinished.setdefault(current, position)
 
 
 def joined(items: Iterable[T], links: Iterable[Sequence[T]]) -> list[list[T]]:
-    """The connected sets, each in the order of `items`."""
+    """The groups that `links` join the items into, each in the order of `items`. This is union-find.
+
+    Example:
+        >>> joined("abcd", ["ca", "cd"])
+        [['a', 'c', 'd'], ['b']]
+    """
     parent = {item: item for item in items}
 
     def root(item: T) -> T:
@@ -76,15 +108,24 @@ def joined(items: Iterable[T], links: Iterable[Sequence[T]]) -> list[list[T]]:
     return list(found.values())
 
 
-def _meet(a: Extent, b: Extent) -> bool:
+def _share_a_byte(first: Extent, second: Extent) -> bool:
     """NumPy solves this exactly, for arrays that point nowhere and are never read."""
-    arrays = []
-    for each in (a, b):
-        shape, strides = (*each.shape, each.itemsize), (*each.strides, 1)
-        address = 4096 + each.start - min(a.start, b.start)
-        interface = {"version": 3, "typestr": "|u1", "data": (address, True), "shape": shape, "strides": strides}
-        arrays.append(np.asarray(SimpleNamespace(__array_interface__=interface)))
+    origin = min(first.start, second.start)
+    arrays = _fake_array(first, origin), _fake_array(second, origin)
     try:
-        return bool(np.shares_memory(arrays[0], arrays[1], max_work=_MOST_WORK))  # type: ignore[arg-type]
+        return bool(np.shares_memory(*arrays, max_work=_MAX_WORK))  # type: ignore[arg-type]
     except np.exceptions.TooHardError:
         return True
+
+
+def _fake_array(extent: Extent, origin: int) -> NDArray[np.uint8]:
+    """An array of bytes with the layout of an extent, and one more dimension for the bytes of each element."""
+    read_only = True
+    interface = {
+        "version": 3,
+        "typestr": "|u1",
+        "data": (_FAKE_ADDRESS + extent.start - origin, read_only),
+        "shape": (*extent.shape, extent.itemsize),
+        "strides": (*extent.strides, 1),
+    }
+    return np.asarray(SimpleNamespace(__array_interface__=interface))

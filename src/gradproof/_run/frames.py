@@ -1,4 +1,8 @@
-"""Lines of the user's code, as opposed to torch's and ours."""
+"""Lines of the user's code, as opposed to torch's and ours.
+
+A finding points at the innermost line on the stack that the user can edit. Any library other than torch counts as
+theirs, since a bug may well be in it.
+"""
 
 import contextlib
 import functools
@@ -18,6 +22,8 @@ _OURS = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _DEMO = _OURS + "_demo" + os.sep
 _ENTRY = os.path.join(os.path.dirname(__file__), "user_code.py")
 
+_ERROR_CHARACTERS = 600
+
 
 class Line(NamedTuple):
     """A line of source code."""
@@ -32,7 +38,10 @@ class Line(NamedTuple):
 @functools.cache
 def is_users(file: str) -> bool:
     """Whether code in `file` is the subject of a check, rather than its machinery."""
-    return file.startswith(_DEMO) or not (file.startswith((_TORCH, _OURS, "<frozen")) or file == contextlib.__file__)
+    if file.startswith(_DEMO):  # the demo's models stand for the user's
+        return True
+    is_machinery = file.startswith((_TORCH, _OURS, "<frozen")) or file == contextlib.__file__
+    return not is_machinery
 
 
 def _stack() -> Iterator[FrameType]:
@@ -55,7 +64,10 @@ def line_of(frame: FrameType) -> Line:
 
 def current_line() -> Line | None:
     """The innermost line of the user's code that is running."""
-    return next(map(line_of, user_frames()), None)
+    for frame in _stack():
+        if is_users(frame.f_code.co_filename):
+            return line_of(frame)
+    return None
 
 
 def torch_callers() -> Iterator[tuple[str, str]]:
@@ -73,16 +85,16 @@ def definition(function: Any) -> Line | None:
     code = getattr(inspect.unwrap(function), "__code__", None)
     if code is None or not is_users(code.co_filename):
         return None
-    number = code.co_firstlineno
+    number = code.co_firstlineno  # which is that of its first decorator
     while linecache.getline(code.co_filename, number).lstrip().startswith("@"):
         number += 1
     return Line(code.co_filename, number)
 
 
 def describe(error: BaseException, most: int = 3) -> str:
-    """An exception with the user's own frames, and none of torch's or ours."""
+    """An exception with the innermost `most` of the user's own frames, and none of torch's or ours."""
     frames = [frame for frame in traceback.extract_tb(error.__traceback__) if is_users(frame.filename)]
-    lines = [f"{type(error).__name__}: {str(error).strip()[:600]}"]
+    lines = [f"{type(error).__name__}: {str(error).strip()[:_ERROR_CHARACTERS]}"]
     for frame in frames[-most:]:
         lines.append(f"  at {Line(frame.filename, frame.lineno or 0)} in {frame.name}")
         if frame.line:

@@ -1,12 +1,18 @@
-"""Leaves the user's world as it was, and gives every run of their code the same start."""
+"""Leaves the user's world as it was, and gives every run of their code the same start.
+
+A forward may update running statistics, append to a cache or draw random numbers, and a check runs it many times. So
+the guard takes a copy of each piece of state when it first meets it, and restores that state in place: the user's
+references stay valid, and nothing of theirs has to support `deepcopy`.
+"""
 
 import contextlib
+import operator
 import random
 import weakref
 from collections import deque
 from collections.abc import Callable, Mapping
 from types import TracebackType
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 import torch
@@ -15,22 +21,45 @@ from torch import Tensor, nn
 from gradproof import _torch
 from gradproof._run import memory, tree
 
+_NUMPY_SEEDS = 2**32
+
+
+class _SavedStorage(NamedTuple):
+    weak: _torch.StorageWeakRef
+    contents: Tensor
+    fingerprint: memory.Fingerprint
+
 
 class Guard:
     """Remembers tensors, objects and random generators as they are first met, and puts them back.
 
-    Use it as a context manager, and call `reset` before each run. `states` has the state that torch's generator
-    starts from on each type of device, in place of the seed. Without `weights` it is quick, for a model that
-    only runs forward in eval mode: parameters and tables of hooks are not kept.
+    Use it as a context manager, and call `reset` before each run.
+
+    Args:
+        seed: What the global generators start each run from.
+        states: The state that torch's generator starts from on each type of device, in place of the seed.
+        weights: False is quicker, for a model that only runs forward in eval mode: parameters and tables of hooks are
+            not kept.
+
+    Example:
+        >>> import torch
+        >>> norm = torch.nn.BatchNorm1d(2)
+        >>> with Guard(seed=0) as guard:
+        ...     guard.keep(norm)
+        ...     _ = norm(torch.randn(4, 2))
+        >>> norm.running_mean
+        tensor([0., 0.])
     """
 
     def __init__(self, seed: int, states: Mapping[str, Tensor] | None = None, weights: bool = True) -> None:
-        self._seed, self._states, self._weights = seed, states or {}, weights
-        self._kept: dict[int, Any] = {}
+        self._seed = seed
+        self._states = states or {}
+        self._weights = weights
+        self._kept: dict[int, Any] = {}  # by `id`, which holding the object keeps from being given to another
+        self._kept_tensors = _torch.WeakIdKeyDictionary()
+        self._storages: dict[int, _SavedStorage] = {}
         self._undo: list[Callable[[], None]] = []
-        self._storages: dict[int, tuple[_torch.StorageWeakRef, Tensor, memory.Fingerprint]] = {}
-        self._tensors = _torch.WeakIdKeyDictionary()
-        self._accelerators: dict[torch.device, Tensor] = {}
+        self._accelerators: dict[torch.device, Tensor] = {}  # the state of each one's generator
 
     def __enter__(self) -> Self:
         for generator in (torch.default_generator, random, np.random):
@@ -41,7 +70,7 @@ class Guard:
     def __exit__(self, kind: type | None, error: BaseException | None, trace: TracebackType | None) -> None:
         try:
             self._restore()
-        except KeyboardInterrupt:
+        except KeyboardInterrupt:  # Ctrl-C must not leave the model half restored
             self._restore()
             raise
 
@@ -56,13 +85,16 @@ class Guard:
         for kind in {device.type for device in self._accelerators}:
             _torch.seed_accelerator(kind, self._seed)
         with contextlib.suppress(RuntimeError, TypeError):  # another release of torch may have another layout
-            if "cpu" in self._states:
-                torch.set_rng_state(self._states["cpu"])
-            for device in self._accelerators:
-                if device.type in self._states:
-                    _torch.set_rng_state(device, self._states[device.type])
+            self._set_given_states()
         random.seed(self._seed)
-        np.random.seed(self._seed % 2**32)
+        np.random.seed(self._seed % _NUMPY_SEEDS)
+
+    def _set_given_states(self) -> None:
+        if "cpu" in self._states:
+            torch.set_rng_state(self._states["cpu"])
+        for device in self._accelerators:
+            if device.type in self._states:
+                _torch.set_rng_state(device, self._states[device.type])
 
     def keep(self, value: Any) -> None:
         """Remember a module, or an argument, with the containers, tensors and generators inside it."""
@@ -71,29 +103,27 @@ class Guard:
                 if self._weights or not isinstance(part, nn.Parameter):
                     self.keep_tensor(part)
             elif isinstance(part, nn.Module):
-                if id(part) not in self._kept:
-                    self._kept[id(part)] = part
-                    self._keep_contents(vars(part))
-                    kept = [item for key, item in vars(part).items() if self._weights or not _torch.is_hook_table(key)]
-                    self.keep(kept)
+                self._keep_module(part)
             elif not self.keep_generator(part):
-                self._keep_contents(part)
+                self._keep_container(part)
+
+    def _keep_module(self, module: nn.Module) -> None:
+        """`tree.walk` stops at a module. Its parameters, buffers and children are all among its attributes."""
+        if not self._is_new(module):
+            return
+        attributes = vars(module)
+        self._keep_container(attributes)
+        self.keep([value for name, value in attributes.items() if self._weights or not _torch.is_hook_table(name)])
 
     def keep_generator(self, value: Any) -> bool:
         """Remember the state of a random generator. False for anything else."""
-        access: tuple[Callable[[], Any], Callable[[Any], Any]]
-        if isinstance(value, torch.Generator | np.random.RandomState) or value is np.random:
-            access = value.get_state, value.set_state
-        elif isinstance(value, np.random.Generator):
-            access = lambda: value.bit_generator.state, lambda state: setattr(value.bit_generator, "state", state)
-        elif value is random or (isinstance(value, random.Random) and not isinstance(value, random.SystemRandom)):
-            access = value.getstate, value.setstate
-        else:
+        access = _state_access(value)
+        if access is None:
             return False
-        if id(value) not in self._kept:
-            self._kept[id(value)] = value
-            state = access[0]()
-            self._undo.append(lambda: access[1](state))
+        if self._is_new(value):
+            get_state, set_state = access
+            state = get_state()
+            self._undo.append(lambda: set_state(state))
         return True
 
     def keep_tensor(self, tensor: Tensor) -> None:
@@ -101,74 +131,117 @@ class Guard:
         if not _torch.is_dense(tensor) or nn.parameter.is_lazy(tensor):
             return
         self.keep_storage(tensor.untyped_storage())
-        if tensor in self._tensors or not tensor.is_leaf:
-            return
-        self._tensors[tensor] = True
-        weak, data, flag, grad = weakref.ref(tensor), tensor.data, tensor.requires_grad, tensor.grad
-
-        def undo() -> None:
-            now = weak()
-            if now is None:
-                return
-            if now.grad_fn is not None and _torch.view_base(now) is None:
-                now.detach_()  # an in-place operator drew it into a graph
-            if now.dtype != data.dtype or now.shape != data.shape or not (now.is_set_to(data) or not now.numel()):
-                now.data = data
-            if now.is_leaf:
-                if now.requires_grad != flag:
-                    now.requires_grad_(flag)
-                if now.grad is not grad:
-                    now.grad = grad
-
-        self._undo.append(undo)
+        if tensor.is_leaf and tensor not in self._kept_tensors:
+            self._kept_tensors[tensor] = True
+            self._undo.append(_SavedLeaf(tensor).restore)
 
     def keep_storage(self, storage: torch.UntypedStorage) -> tuple[Tensor, memory.Fingerprint]:
         """Remember the bytes of a storage. Returns them, and their fingerprint."""
         key = _torch.storage_id(storage)
         if key not in self._storages:
-            saved = memory.converted(memory.flat(storage, torch.uint8), torch.uint8)
-            self._storages[key] = _torch.StorageWeakRef(storage), saved, memory.fingerprint(storage)
-        return self._storages[key][1:]
+            contents = memory.converted(memory.flat(storage, torch.uint8), torch.uint8)
+            self._storages[key] = _SavedStorage(_torch.StorageWeakRef(storage), contents, memory.fingerprint(storage))
+        saved = self._storages[key]
+        return saved.contents, saved.fingerprint
 
-    def _keep_contents(self, value: Any) -> None:
-        held = value if isinstance(value, dict | list | set | deque) else None
-        if held is None and not isinstance(value, tree.SEALED):
-            held = getattr(value, "__dict__", None)
-        if held is None or id(held) in self._kept:
+    def _keep_container(self, value: Any) -> None:
+        """Remember which objects a container holds, or which attributes any other object has."""
+        if isinstance(value, dict | list | set | deque):
+            container: Any = value
+        elif isinstance(value, tree.SEALED):
             return
-        self._kept[id(held)] = held
-        before = _contents(held)
+        else:
+            container = getattr(value, "__dict__", None)
+        if container is not None and self._is_new(container):
+            contents = _contents(container)
+            self._undo.append(lambda: _refill(container, contents))
 
-        def undo() -> None:
-            now = _contents(held)
-            if len(now) == len(before) and all(a is b for a, b in zip(now, before, strict=True)):
-                return
-            held.clear()
-            if isinstance(held, dict):
-                for key, item in zip(before[::2], before[1::2], strict=True):
-                    held[key] = item
-            elif isinstance(held, set):
-                held.update(before)
-            else:
-                held.extend(before)
-
-        self._undo.append(undo)
+    def _is_new(self, value: Any) -> bool:
+        """True the first time that it is asked about an object."""
+        if id(value) in self._kept:
+            return False
+        self._kept[id(value)] = value
+        return True
 
     def _restore(self) -> None:
         # Newest first: where two entries cover the same state, the older one has the last word.
         with _torch.unobserved():
-            for key, (weak, saved, print_) in reversed(list(self._storages.items())):
-                storage = _torch.revive(weak)
-                if storage is None:
-                    del self._storages[key]
-                elif storage.nbytes() >= len(saved) and memory.fingerprint(storage) != print_:
-                    memory.flat(storage, torch.uint8)[: len(saved)].copy_(saved)
+            self._restore_storages()
             for undo in reversed(self._undo):
                 undo()
         for device, state in self._accelerators.items():
             _torch.set_rng_state(device, state)
-        torch.clear_autocast_cache()
+        torch.clear_autocast_cache()  # it may hold casts of weights that have just been put back
+
+    def _restore_storages(self) -> None:
+        for key, saved in reversed(list(self._storages.items())):
+            storage = _torch.revive(saved.weak)
+            size = len(saved.contents)
+            if storage is None:  # it has been freed, so nobody can see it any more
+                del self._storages[key]
+            elif storage.nbytes() >= size and memory.fingerprint(storage) != saved.fingerprint:
+                memory.flat(storage, torch.uint8)[:size].copy_(saved.contents)
+
+
+class _SavedLeaf:
+    """What a run can change about a leaf tensor, apart from its bytes."""
+
+    def __init__(self, tensor: Tensor) -> None:
+        self._weak = weakref.ref(tensor)
+        self._data = tensor.data
+        self._requires_grad = tensor.requires_grad
+        self._grad = tensor.grad
+
+    def restore(self) -> None:
+        tensor = self._weak()
+        if tensor is None:
+            return
+        if tensor.grad_fn is not None and _torch.view_base(tensor) is None:
+            tensor.detach_()  # an in-place operator drew it into a graph
+        if self._was_rebound(tensor):
+            tensor.data = self._data
+        if not tensor.is_leaf:  # a view, which cannot be detached in place
+            return
+        if tensor.requires_grad != self._requires_grad:
+            tensor.requires_grad_(self._requires_grad)
+        if tensor.grad is not self._grad:
+            tensor.grad = self._grad
+
+    def _was_rebound(self, tensor: Tensor) -> bool:
+        """Whether it now points to other memory, as after `tensor.data = other` or `module.half()`."""
+        if tensor.dtype != self._data.dtype or tensor.shape != self._data.shape:
+            return True
+        return not tensor.is_set_to(self._data) and tensor.numel() > 0
+
+
+def _state_access(value: Any) -> tuple[Callable[[], Any], Callable[[Any], Any]] | None:
+    """For a random generator of torch, NumPy or Python: the functions that get and set its state."""
+    if isinstance(value, torch.Generator | np.random.RandomState) or value is np.random:
+        return value.get_state, value.set_state
+    if isinstance(value, np.random.Generator):
+        return lambda: value.bit_generator.state, lambda state: setattr(value.bit_generator, "state", state)
+    if value is random or (isinstance(value, random.Random) and not isinstance(value, random.SystemRandom)):
+        return value.getstate, value.setstate
+    return None
 
 
 def _contents(container: Any) -> list[Any]:
-    return [item for pair in container.items() for item in pair] if isinstance(container, dict) else list(container)
+    """The objects in a container. For a dict, its keys and values in turn."""
+    if isinstance(container, dict):
+        return [item for pair in container.items() for item in pair]
+    return list(container)
+
+
+def _refill(container: Any, contents: list[Any]) -> None:
+    """Make a container hold the `_contents` that it had, if it no longer does."""
+    now = _contents(container)
+    if len(now) == len(contents) and all(map(operator.is_, now, contents)):
+        return
+    container.clear()
+    if isinstance(container, dict):
+        for key, value in zip(contents[::2], contents[1::2], strict=True):
+            container[key] = value
+    elif isinstance(container, set):
+        container.update(contents)
+    else:
+        container.extend(contents)

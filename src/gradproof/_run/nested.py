@@ -5,7 +5,7 @@ from typing import Any, Self
 
 
 class Nested:
-    """For a class whose objects have `children`, and for `lineage` a `parent`."""
+    """A base for the nodes of a tree. `walk` needs them to have `children`, and `lineage` a `parent`."""
 
     def walk(self) -> Iterator[Self]:
         """This one and all within it, in the order in which they begin."""

@@ -1,6 +1,10 @@
-"""The only door into the user's code. A walk of the stack for their lines stops at this file."""
+"""The only door into the user's code, where their exceptions become `SubjectError`s.
 
-from collections.abc import Callable, Sequence
+A walk of the stack for their lines stops at this file, so it never takes the line that called the check for one.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -10,6 +14,8 @@ from gradproof import _torch
 from gradproof._report import GradproofError
 from gradproof._run import frames
 
+_BRIEF_CHARACTERS = 160
+
 
 class SubjectError(GradproofError):
     """The user's code raised; `__cause__` holds their exception."""
@@ -18,7 +24,8 @@ class SubjectError(GradproofError):
     def brief(self) -> str:
         """The type of their exception, and the start of its text."""
         cause = self.__cause__
-        return f"{type(cause).__name__}: {str(cause).strip().partition(chr(10))[0]:.160}".removesuffix(": ")
+        first_line = str(cause).strip().partition("\n")[0][:_BRIEF_CHARACTERS]
+        return f"{type(cause).__name__}: {first_line}".removesuffix(": ")
 
 
 def _blamed(what: str, error: BaseException) -> SubjectError:
@@ -29,7 +36,7 @@ def _blamed(what: str, error: BaseException) -> SubjectError:
 
 
 def forward(function: Callable[..., Any], args: Any, kwargs: Any, what: str = "The function") -> Any:
-    """Call the user's function."""
+    """Call the user's function. An error calls it `what`."""
     try:
         return function(*args, **kwargs)
     except GradproofError:
@@ -52,24 +59,45 @@ def backward(
     `accumulate` goes through `.backward()`, which reentrant checkpointing needs. It is not the default because it
     fires hooks that may step an optimizer.
     """
-    pairs = [(output, seed) for output, seed in zip(outputs, cotangents, strict=True) if output.requires_grad]
+    pairs = [(output, cotangent) for output, cotangent in zip(outputs, cotangents, strict=True) if output.requires_grad]
     if not pairs or not leaves:
         return [None] * len(leaves)
     roots, grads = zip(*pairs, strict=True)
-    kept = [(leaf, leaf.grad) for leaf in leaves if leaf.is_leaf]
+    retain = retain or create_graph
     try:
-        for leaf, _ in kept:
-            leaf.grad = None
-        found: Sequence[Tensor | None] = [None] * len(leaves)
-        if accumulate:
-            torch.autograd.backward(roots, grads, retain_graph=retain or create_graph, create_graph=create_graph)
-        else:
-            found = torch.autograd.grad(roots, leaves, grads, retain or create_graph, create_graph, allow_unused=True)
-        # A backward that runs a backward of its own leaves that part in `.grad`.
-        aside = [leaf.grad if leaf.is_leaf else None for leaf in leaves]
-        return [a if b is None else b if a is None else a + b for a, b in zip(found, aside, strict=True)]
+        with _grads_set_aside(leaves):
+            if accumulate:
+                torch.autograd.backward(roots, grads, retain_graph=retain, create_graph=create_graph)
+                return [_accumulated(leaf) for leaf in leaves]
+            returned = torch.autograd.grad(roots, leaves, grads, retain, create_graph, allow_unused=True)
+            # A backward that runs a backward of its own leaves that part in `.grad`.
+            return [_sum(part, _accumulated(leaf)) for part, leaf in zip(returned, leaves, strict=True)]
     except Exception as error:
         raise _blamed("The backward", error) from error
+
+
+@contextmanager
+def _grads_set_aside(leaves: Sequence[Tensor]) -> Iterator[None]:
+    """Empty each `.grad` for a while."""
+    saved = [(leaf, leaf.grad) for leaf in leaves if leaf.is_leaf]
+    try:
+        for leaf, _ in saved:
+            leaf.grad = None
+        yield
     finally:
-        for leaf, grad in kept:
+        for leaf, grad in saved:
             leaf.grad = grad
+
+
+def _accumulated(leaf: Tensor) -> Tensor | None:
+    """Torch warns at the `.grad` of a computed tensor, which may be a leaf to us."""
+    return leaf.grad if leaf.is_leaf else None
+
+
+def _sum(first: Tensor | None, second: Tensor | None) -> Tensor | None:
+    """The sum of two gradients, where None stands for no gradient."""
+    if first is None:
+        return second
+    if second is None:
+        return first
+    return first + second
