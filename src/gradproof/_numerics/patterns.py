@@ -24,6 +24,10 @@ _GOOD_FIT = 1e-3
 _NEARLY_ALL = 0.9
 """When this share of the nonzero elements is wrong, their place says nothing."""
 
+# Nearer to 1 than these, a factor needs more decimals to show how far off it is.
+_TWO_DECIMALS_FROM = 1.0095
+_FOUR_DECIMALS_FROM = 1.0005
+
 
 class Relation(Enum):
     """What the wrong values are, in terms of the right ones."""
@@ -38,7 +42,7 @@ class Relation(Enum):
     UNRELATED = auto()
 
 
-class Extent(Enum):
+class RegionKind(Enum):
     """Which part of a tensor is wrong."""
 
     SCATTERED = auto()
@@ -52,20 +56,20 @@ class Extent(Enum):
 class Region:
     """The wrong part of a tensor: `count` of `total` elements, or of the indices of `dim`."""
 
-    extent: Extent
+    kind: RegionKind
     count: int = 0
     total: int = 0
     dim: int = 0
 
     def describe(self) -> str:
         """Such as "in 3 elements of 512"."""
-        match self.extent:
-            case Extent.REPEATED_ROWS:
+        match self.kind:
+            case RegionKind.REPEATED_ROWS:
                 return "only in rows whose index is repeated, where the parts must be added and not stored"
-            case Extent.FIRST_INDICES | Extent.LAST_INDICES:
-                end = "first" if self.extent is Extent.FIRST_INDICES else "last"
+            case RegionKind.FIRST_INDICES | RegionKind.LAST_INDICES:
+                end = "first" if self.kind is RegionKind.FIRST_INDICES else "last"
                 return f"only in the {end} {self.count} of the {self.total:,} indices of dim {self.dim}"
-            case Extent.LAST_ELEMENTS:
+            case RegionKind.LAST_ELEMENTS:
                 return f"only in the last {self.count:,} elements"
         elements = "element" if self.count == 1 else "elements"
         return f"in {self.count:,} {elements} of {self.total:,}"
@@ -124,7 +128,13 @@ def scaled(factor: float, shapes: Shapes = ()) -> Pattern:
 
 
 def find(got: Tensor, expected: Tensor, shapes: Shapes, indices: Sequence[Tensor] = ()) -> Pattern:
-    """The simplest pattern that fits. `indices` are integer tensors that may address the rows."""
+    """The simplest pattern that fits. `indices` are integer tensors that may address the rows.
+
+    Example:
+        >>> expected = torch.arange(1.0, 5.0)
+        >>> find(4 * expected, expected, [("x", (4,))]).describe()
+        'is 4.00 times too large; 4 is the size of dim 0 of x'
+    """
     got, expected = measures.wide(got), measures.wide(expected)
     if not measures.norm(got):
         return Pattern(Relation.ZERO)
@@ -192,16 +202,16 @@ def _region(wrong: Tensor, expected: Tensor, indices: Sequence[Tensor]) -> Regio
     count = int(wrong.sum())
     if count == 0 or count > _NEARLY_ALL * int((wrong | (expected != 0)).sum()):
         return None
-    scattered = Region(Extent.SCATTERED, count, wrong.numel())
+    scattered = Region(RegionKind.SCATTERED, count, wrong.numel())
     if count == 1:
         return scattered
     if any(_are_repeated_rows(wrong, index) for index in indices):
-        return Region(Extent.REPEATED_ROWS)
+        return Region(RegionKind.REPEATED_ROWS)
     for dim in range(wrong.ndim):
         if at_end := _at_an_end(wrong, dim):
             return at_end
     if wrong.reshape(-1)[-count:].all():
-        return Region(Extent.LAST_ELEMENTS, count)
+        return Region(RegionKind.LAST_ELEMENTS, count)
     return scattered
 
 
@@ -220,9 +230,9 @@ def _at_an_end(wrong: Tensor, dim: int) -> Region | None:
     if 2 * count > len(hit):
         return None
     if hit[-count:].all():
-        return Region(Extent.LAST_INDICES, count, len(hit), dim)
+        return Region(RegionKind.LAST_INDICES, count, len(hit), dim)
     if hit[:count].all():
-        return Region(Extent.FIRST_INDICES, count, len(hit), dim)
+        return Region(RegionKind.FIRST_INDICES, count, len(hit), dim)
     return None
 
 
@@ -232,18 +242,39 @@ def _factor_words(factor: float, shapes: Shapes) -> str:
     if factor < 0:
         return f"has the wrong sign, and {_factor_words(-factor, shapes)}"
     size = max(factor, 1 / factor)
-    digits = next((digits for digits, least in ((2, 1.0095), (4, 1.0005)) if size >= least), 6)  # never "1.00 times"
-    words = f"is {size:.{digits}f} times too {'large' if factor > 1 else 'small'}"
+    direction = "large" if factor > 1 else "small"
+    words = f"is {size:.{_decimals(size)}f} times too {direction}"
     reason = next(_sizes_that_explain(size, shapes), None)
     return f"{words}; {reason}" if reason else words
 
 
+def _decimals(factor: float) -> int:
+    """Enough that a factor above 1 never reads "1.00 times"."""
+    if factor >= _TWO_DECIMALS_FROM:
+        return 2
+    return 4 if factor >= _FOUR_DECIMALS_FROM else 6
+
+
 def _sizes_that_explain(factor: float, shapes: Shapes) -> Iterator[str]:
-    """A forgotten mean, square root or Bessel's correction leaves a size in the factor."""
-    sizes = [(n, f"dim {dim} of {name}") for name, shape in shapes for dim, n in enumerate(shape)]
-    sizes += [(math.prod(shape), name) for name, shape in shapes if len(shape) > 1]
-    sizes = [(n, where) for n, where in sizes if n > 1]
-    guesses = [(float(n), f"{n} is the size of {where}") for n, where in sizes]
-    guesses += [(math.sqrt(n), f"that is the square root of {n}, the size of {where}") for n, where in sizes]
-    guesses += [(n / (n - 1), f"that is n/(n-1) for n={n}, the size of {where}") for n, where in sizes]
-    return (words for guess, words in guesses if abs(guess - factor) < _GOOD_FIT * (factor - 1))
+    """A forgotten mean, square root or Bessel's correction leaves a size in the factor. The likeliest comes first."""
+
+    def is_factor(guess: float) -> bool:
+        return abs(guess - factor) < _GOOD_FIT * (factor - 1)
+
+    sizes = _named_sizes(shapes)
+    for size, where in sizes:
+        if is_factor(size):
+            yield f"{size} is the size of {where}"
+    for size, where in sizes:
+        if is_factor(math.sqrt(size)):
+            yield f"that is the square root of {size}, the size of {where}"
+    for size, where in sizes:
+        if is_factor(size / (size - 1)):
+            yield f"that is n/(n-1) for n={size}, the size of {where}"
+
+
+def _named_sizes(shapes: Shapes) -> list[tuple[int, str]]:
+    """The size of each dim and then of each whole tensor, if above 1, with what it is the size of."""
+    of_dims = [(size, f"dim {dim} of {name}") for name, shape in shapes for dim, size in enumerate(shape)]
+    of_tensors = [(math.prod(shape), name) for name, shape in shapes if len(shape) > 1]
+    return [(size, where) for size, where in of_dims + of_tensors if size > 1]

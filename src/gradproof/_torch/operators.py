@@ -16,10 +16,21 @@ BOOLEAN_INDEXING = ("index", "index_put", "index_put_", "_index_put_impl_", "mas
 ON_SYMMETRIC_MATRICES = ("cholesky", "linalg_cholesky_ex", "_linalg_eigh")
 EMBEDDINGS = ("embedding", "_embedding_bag")
 
+_STOCK_NAMESPACES = ("aten", "prim", "prims", "profiler")
+
 
 @dataclass(frozen=True)
 class Schema:
-    """What an operator declares about itself. A `stock` operator is one of torch's own."""
+    """What an operator declares about itself.
+
+    Attributes:
+        stock: It is one of torch's own.
+        view: It returns a view of its first argument, or changes that one's shape in place, and computes nothing.
+        arguments: The names of its arguments, in order.
+        written: The names of those that it changes in place.
+        outs: The names of those among `written` that are `out=` arguments.
+        tags: The names of its `torch.Tag`s, such as "pointwise".
+    """
 
     name: str
     stock: bool
@@ -53,17 +64,22 @@ def schema(func: Any) -> Schema:
     if not isinstance(func, torch._ops.OpOverload):
         return Schema(str(func), stock=False)
     arguments = func._schema.arguments
-    written = [a for a in arguments if a.alias_info is not None and a.alias_info.is_write]
-    stock = func.namespace in ("aten", "prim", "prims", "profiler")
+    written = list(filter(_is_written, arguments))
+    stock = func.namespace in _STOCK_NAMESPACES
     return Schema(
         name=func.overloadpacket.__name__ if stock else func._schema.name,
         stock=stock,
         view=stock and (func.is_view or torch.Tag.inplace_view in func.tags),
-        arguments=tuple(a.name for a in arguments),
-        written=tuple(a.name for a in written),
-        outs=tuple(a.name for a in written if a.is_out),
+        arguments=tuple(argument.name for argument in arguments),
+        written=tuple(argument.name for argument in written),
+        outs=tuple(argument.name for argument in written if argument.is_out),
         tags=frozenset(tag.name for tag in func.tags),
     )
+
+
+def _is_written(argument: Any) -> bool:
+    """Whether a schema has it as `Tensor(a!)`."""
+    return argument.alias_info is not None and bool(argument.alias_info.is_write)
 
 
 def overloads(func: Any) -> Any:
