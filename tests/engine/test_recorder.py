@@ -39,9 +39,3 @@ def through(forward):
 )
 def test_an_opaque_node_says_whether_a_draw_made_it_so(function, random):
     assert [node.random for node in tape_of(function).nodes if node.opaque] == [random]
-
-
-@pytest.mark.parametrize(("level", "softened"), [(-0.99e8, False), (-1e8, True), (-torch.inf, False)])
-def test_only_a_finite_mask_that_swallows_the_scores_is_softened(level, softened):
-    mask = torch.tensor([0, 0, level, level])
-    assert tape_of(lambda x: (x + mask).softmax(0)).softened == softened

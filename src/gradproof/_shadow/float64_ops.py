@@ -14,6 +14,7 @@ from torch import Tensor
 
 from gradproof import _torch
 from gradproof._numerics import measures
+from gradproof._numerics.tolerances.masks import MASK_LEVEL
 from gradproof._run import memory
 from gradproof._shadow import operators
 from gradproof._shadow.tape import Op, Ref, flatten, substitute
@@ -109,9 +110,9 @@ def _avoid_default_dtype(schema: _torch.Schema, args: list[Any], kwargs: dict[st
 
 def _saturated(mask: Tensor | None) -> Tensor | None:
     """A mask that swallows the scores in float64 as it does in the real run, where a fused backward goes wrong."""
-    if mask is None or not mask.is_floating_point() or not mask.numel() or mask.min() > operators.MASK_LEVEL:
+    if mask is None or not mask.is_floating_point() or not mask.numel() or mask.min() > MASK_LEVEL:
         return mask
-    return torch.where(mask <= operators.MASK_LEVEL, mask * _MASK_SATURATION, mask)
+    return torch.where(mask <= MASK_LEVEL, mask * _MASK_SATURATION, mask)
 
 
 def _preallocated_result(op: Op, tensors: list[Tensor]) -> Tensor | None:

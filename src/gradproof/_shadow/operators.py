@@ -8,15 +8,10 @@ from torch import Tensor
 
 from gradproof import _torch
 from gradproof._numerics import measures, placement
+from gradproof._numerics.tolerances.masks import MASK_LEVEL as MASK_LEVEL
+from gradproof._numerics.tolerances.masks import soft_mask_depth
 from gradproof._shadow.tape import flatten
 from gradproof._torch import Schema
-
-MASK_LEVEL = -1e8
-"""An added constant at or below this is a mask: no score survives beside it in float32."""
-
-# A softened mask lies this far below zero, plus a multiple of the largest score. `exp` of that is still exactly zero.
-_SOFT_MASK_DEPTH = 1e3
-_SOFT_MASK_PER_SCORE = 4
 
 _MASK_POSITIONS = {"add": None, "add_": 1, "baddbmm": 0}
 """The operators that may add a mask, and which of their tensors it then is. None stands for either."""
@@ -95,9 +90,8 @@ def softened_mask(schema: Schema, tensors: list[Tensor], live: list[bool]) -> So
         return None
     scores = tensors[:index] + tensors[index + 1 :]
     largest_score = max(measures.peak(measures.finite(tensor)) for tensor in scores)
-    depth = _SOFT_MASK_DEPTH + _SOFT_MASK_PER_SCORE * largest_score
     # The logarithm keeps the order of masks of different depths, such as the sum of two.
-    softened = -depth * (1 + (mask / MASK_LEVEL).log())
+    softened = -soft_mask_depth(largest_score) * (1 + (mask / MASK_LEVEL).log())
     return SoftenedMask(index, torch.where(masked, softened, mask))
 
 
