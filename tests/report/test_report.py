@@ -8,12 +8,12 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import gradproof as gp
-from gradproof._report import Draft, Kind
+from gradproof._report import Kind, ReportBuilder
 from tests.cases.tools import ROOT
 
 
 def report(findings=(), doubts=(), resolutions=()):
-    return Draft(list(findings), [], list(doubts), list(resolutions)).finish("title", "All is well")
+    return ReportBuilder(list(findings), [], list(doubts), list(resolutions)).finish("title", "All is well")
 
 
 FINDING = gp.Finding(kind=Kind.WRONG_GRADIENT, message="Wrong.", site="", evidence={"got": math.nan, "expected": 1j})
