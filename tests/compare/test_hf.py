@@ -9,8 +9,8 @@ from torch import nn
 
 import gradproof as gp
 from gradproof._sources.hf import load
-from tests.bridges.test_hf import TEXT, TINY
 from tests.cases.tools import only_finding, passes
+from tests.sources.test_hf import TEXT, TINY
 
 
 @pytest.mark.parametrize("train", [False, True])

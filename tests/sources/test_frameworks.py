@@ -110,7 +110,7 @@ def test_a_missing_framework_says_what_to_install(name, monkeypatch):
 @pytest.mark.parametrize("name", ["with_jax", "with_tensorflow"])
 def test_framework(name):
     """Each in a process of its own, since their compilers and Triton's do not share one."""
-    code = f"from tests.bridges.test_frameworks import {name}; {name}()"
+    code = f"from tests.sources.test_frameworks import {name}; {name}()"
     done = subprocess.run([sys.executable, "-c", code], cwd=ROOT, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr[-4000:]
 
