@@ -9,12 +9,17 @@ from torch.optim import Optimizer
 
 from gradproof import _torch
 from gradproof._report import GradproofError, Report, ReportBuilder
-from gradproof._report.words import listing
+from gradproof._report.words import counted, listing
 from gradproof._run import arguments
-from gradproof._ties import checkpoints, expectation, optimizers, saved, shares
+from gradproof._ties import checkpoint_files, checkpoints, expectation, optimizers, shares, structure
+from gradproof._ties.expectation import ExpectedTies
 from gradproof._ties.owners import Ties
-from gradproof._ties.registry import Registry, how, names
-from gradproof._ties.rules import Rules, resolve
+from gradproof._ties.registry import WeightRegistry, names_of, sharing
+from gradproof._ties.rules import Rules, apply_rules
+
+_MOST_NAMES_SHOWN = 6
+
+_Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 
 
 def check_ties(
@@ -48,58 +53,113 @@ def check_ties(
 
     Raises:
         GradproofError: An argument has the wrong form, or the checkpoint cannot be read.
+
+    Example:
+        >>> import gradproof as gp
+        >>> from torch import nn
+        >>> model = nn.Sequential(nn.Embedding(10, 4), nn.Linear(4, 10))
+        >>> model[1].weight = model[0].weight
+        >>> gp.check_ties(model).verdict
+        'pass'
+        >>> _ = model.load_state_dict(model.state_dict(), assign=True)
+        >>> [(finding.kind, finding.names) for finding in gp.check_ties(model).findings]
+        [('half-tie', ('0.weight', '1.weight'))]
     """
     __tracebackhide__ = True
-    registry = Registry(arguments.module(model, "check_ties"))
-    arguments.loss(loss)
-    inputs = None if args is None and kwargs is None else arguments.inputs(() if args is None else args, kwargs)
-    if loss is not None and inputs is None:
-        raise GradproofError("loss= is for the shares of the gradient, which need inputs. Give args= too.")
-    given, table = arguments.optimizers(optimizer), None if checkpoint is None else saved.read(checkpoint)
-    builder, against = _audit(registry, given, expected, partial_is_fine=False)
-    if table is not None:
-        checkpoints.judge(registry, table, builder)
-        against.append("the checkpoint")
+    registry = WeightRegistry(arguments.module(model, "check_ties"))
+    inputs = _validated_inputs(args, kwargs, loss)
+    given_optimizers = arguments.optimizers(optimizer)
+    saved = None if checkpoint is None else checkpoint_files.read(checkpoint)
+
+    builder = ReportBuilder()
+    expected_ties = expectation.read(expected, registry, builder)
+    _audit_model(registry, expected_ties, given_optimizers, builder, partial_is_fine=False)
+    if not registry.slots:
+        builder.note("The model has no parameters or buffers.")
+    if saved is not None:
+        checkpoints.judge(registry, saved, builder)
     if rules is not None:
-        resolved = resolve(registry, rules)
-        builder.findings += resolved.conflicts
-        builder.notes += resolved.notes
-        against.append("the rules")
+        applied = apply_rules(registry, rules)
+        builder.findings += applied.conflicts
+        builder.notes += applied.notes
     if builder.ties:
-        builder.notes.insert(0, f"Tied: {listing([' = '.join(row['names'][:6]) for row in builder.ties])}.")
-    if inputs is not None and builder.ties and _torch.is_sharded(model):
-        builder.note(
-            "The shares of the gradient were not measured, since the model is sharded. Measure them before that."
-        )
-    elif inputs is not None and builder.ties:
-        with _torch.inconclusive_if_blind(builder):
-            shares.measure(registry, inputs, loss, arguments.seed(seed), builder)
-    count = len(builder.ties)
-    claim = f"The model has {count or 'no'} tied weight{'s' * (count != 1)} and no half tie"
-    claim += (
-        f", and agrees with {' and '.join(filter(None, [', '.join(against[:-1]), against[-1]]))}" if against else ""
-    )
-    if "the expected ties" not in against:
+        builder.notes.insert(0, _describe_ties(registry))
+        if inputs is not None:
+            _add_shares(registry, inputs, loss, seed, builder)
+    if not expected_ties.scopes:
         builder.note("Without expected=, a tie that was lost or never wanted cannot be told.")
-    return builder.finish(f"ties of {arguments.title(model)}", claim)
+
+    was_checked = {
+        "the expected ties": bool(expected_ties.scopes),
+        "the optimizer": bool(given_optimizers),
+        "the checkpoint": saved is not None,
+        "the rules": rules is not None,
+    }
+    return builder.finish(f"ties of {arguments.title(model)}", _claim(len(builder.ties), was_checked))
 
 
 def audit(model: nn.Module, given: Sequence[Optimizer]) -> ReportBuilder:
-    """The part of `check` that is about ties."""
-    return _audit(Registry(model), given, None, partial_is_fine=True)[0]
-
-
-def _audit(
-    registry: Registry, given: Sequence[Optimizer], expected: Any, partial_is_fine: bool
-) -> tuple[ReportBuilder, list[str]]:
+    """The part of `check` that is about ties. There the `given` optimizers may train only a part of the model."""
+    registry = WeightRegistry(model)
     builder = ReportBuilder()
-    wanted = expectation.read(expected, registry, builder)
-    expectation.judge(registry, wanted, builder)
-    if given:
-        optimizers.judge(registry, given, partial_is_fine, builder)
-    builder.ties = [{"names": list(names(group)), "how": how(group)} for group in registry.groups if len(group) > 1]
+    _audit_model(registry, expectation.read(None, registry, builder), given, builder, partial_is_fine=True)
+    return builder
+
+
+def _validated_inputs(args: Any, kwargs: Any, loss: Any) -> _Arguments | None:
+    arguments.loss(loss)
+    if args is not None or kwargs is not None:
+        return arguments.inputs(() if args is None else args, kwargs)
+    if loss is not None:
+        raise GradproofError("loss= is for the shares of the gradient, which need inputs. Give args= too.")
+    return None
+
+
+def _audit_model(
+    registry: WeightRegistry,
+    expected: ExpectedTies,
+    given_optimizers: Sequence[Optimizer],
+    builder: ReportBuilder,
+    *,
+    partial_is_fine: bool,
+) -> None:
+    """Judge the model's ties and its optimizers, and list the ties in the report."""
+    structure.judge(registry, expected, builder)
+    if given_optimizers:
+        optimizers.judge(registry, given_optimizers, builder, partial_is_fine=partial_is_fine)
+    builder.ties = [{"names": list(names_of(group)), "how": sharing(group).value} for group in registry.tied_groups]
     if registry.slots:
-        builder.compared(0.0)
-    else:
-        builder.notes += ["The model has no parameters or buffers."] * (not partial_is_fine)
-    return builder, ["the expected ties"] * bool(wanted.scopes) + ["the optimizer"] * bool(given)
+        builder.compared(0.0)  # identity has no resolution
+
+
+def _add_shares(
+    registry: WeightRegistry, inputs: _Arguments, loss: Callable[[Any], Any] | None, seed: int, builder: ReportBuilder
+) -> None:
+    if _torch.is_sharded(registry.model):
+        builder.note(
+            "The shares of the gradient were not measured, since the model is sharded. Measure them before that."
+        )
+        return
+    with _torch.inconclusive_if_blind(builder):
+        by_owner = shares.measure(registry, inputs, loss, arguments.seed(seed), builder)
+        for tie in builder.ties:
+            if measured := by_owner.get(tie["names"][0]):
+                tie.update(shares=measured.by_site, residual=measured.residual)
+
+
+def _describe_ties(registry: WeightRegistry) -> str:
+    groups = [" = ".join(names_of(group)[:_MOST_NAMES_SHOWN]) for group in registry.tied_groups]
+    return f"Tied: {listing(groups)}."
+
+
+def _claim(ties: int, was_checked: dict[str, bool]) -> str:
+    """What a pass says. `was_checked` tells of each thing whether the model was held against it."""
+    count = counted(ties, "tied weight") if ties else "no tied weights"
+    claim = f"The model has {count} and no half tie"
+    checked = [name for name in was_checked if was_checked[name]]
+    if not checked:
+        return claim
+    *others, last = checked
+    if not others:
+        return f"{claim}, and agrees with {last}"
+    return f"{claim}, and agrees with {', '.join(others)} and {last}"

@@ -1,99 +1,181 @@
-"""Does an optimizer step each weight exactly once?"""
+"""Do the optimizers step each weight exactly once?"""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
 from gradproof._report import Finding, Kind, ReportBuilder
-from gradproof._report.words import listing
-from gradproof._ties.registry import Registry, Slot, names, objects
+from gradproof._report.words import counted, listing
+from gradproof._ties.registry import Slot, WeightRegistry, distinct_tensors, names_of
 
 
-def judge(registry: Registry, optimizers: Sequence[Optimizer], partial_is_fine: bool, builder: ReportBuilder) -> None:
+class _ParamGroup(NamedTuple):
+    """The numbers of an optimizer and of one of its groups. The first is None where there is only one optimizer."""
+
+    optimizer: int | None
+    group: int
+
+    def __str__(self) -> str:
+        if self.optimizer is None:
+            return f"group {self.group}"
+        return f"group {self.group} of optimizer {self.optimizer}"
+
+
+@dataclass(frozen=True)
+class _ListedParameter:
+    """One Parameter object with all its names, and a group for each time that an optimizer lists it."""
+
+    slots: list[Slot]
+    listed_in: list[_ParamGroup]
+
+    @property
+    def name(self) -> str:
+        return self.slots[0].name
+
+    @property
+    def other_names(self) -> tuple[str, ...]:
+        return names_of(self.slots[1:])
+
+    @property
+    def tensor(self) -> Tensor:
+        return self.slots[0].tensor
+
+    @property
+    def is_tied(self) -> bool:
+        return len(self.slots) > 1
+
+
+def judge(
+    registry: WeightRegistry, optimizers: Sequence[Optimizer], builder: ReportBuilder, *, partial_is_fine: bool
+) -> None:
     """With `partial_is_fine`, an untied weight that no optimizer holds is a note, unless it was replaced."""
-    places: dict[int, list[str]] = {}
-    held: list[Tensor] = []
+    listings = _listings(optimizers)
+    trainable = []
+    frozen = []
+    for tensor in distinct_tensors(registry.parameters):
+        parameter = _ListedParameter(registry.slots_of(tensor), listings.get(tensor, []))
+        if tensor.requires_grad:
+            trainable.append(parameter)
+        else:
+            frozen.append(parameter)
+    if repeated := [parameter for parameter in trainable if len(parameter.listed_in) > 1]:
+        builder.findings.append(_stepped_twice(repeated))
+    missing = [parameter for parameter in trainable if not parameter.listed_in]
+    foreign = [tensor for tensor in listings if not registry.slots_of(tensor)]
+    _judge_missing(missing, foreign, partial_is_fine, builder)
+    _judge_frozen(frozen, builder)
+
+
+def _listings(optimizers: Sequence[Optimizer]) -> dict[Tensor, list[_ParamGroup]]:
+    """Where each tensor object is listed. Tensors hash by identity, as in an optimizer's own state."""
+    listings: dict[Tensor, list[_ParamGroup]] = {}
     for number, optimizer in enumerate(optimizers):
         for index, group in enumerate(optimizer.param_groups):
+            place = _ParamGroup(number if len(optimizers) > 1 else None, index)
             for tensor in group["params"]:
-                held += [tensor] * (id(tensor) not in places)
-                places.setdefault(id(tensor), []).append(
-                    f"group {index}" + f" of optimizer {number}" * (len(optimizers) > 1)
-                )
-    weights = [registry.slots_of(t) for t in objects([slot for slot in registry.slots.values() if slot.is_parameter])]
-    _twice([slots for slots in weights if slots[0].tensor.requires_grad], places, builder)
-    left_out = [slots for slots in weights if id(slots[0].tensor) not in places]
-    strangers = [tensor for tensor in held if not registry.slots_of(tensor)]
-    _never([slots for slots in left_out if slots[0].tensor.requires_grad], strangers, partial_is_fine, builder)
-    frozen = [
-        slots
-        for slots in weights
-        if len(slots) > 1 and id(slots[0].tensor) in places and not slots[0].tensor.requires_grad
-    ]
-    # An optimizer that was given every parameter says nothing about which are meant to train.
-    if frozen and any(not slots[0].tensor.requires_grad for slots in left_out):
-        message = (
-            f"The optimizer was given {frozen[0][0].name} to train, but it is frozen. It is the same weight as "
-            f"{listing(names(frozen[0][1:]))}, and freezing one name freezes them all. Unfreeze it, or untie it."
-        )
-        builder.findings.append(_finding(Kind.FROZEN_TIE, message, frozen))
-    elif frozen:
-        builder.note(f"Frozen under all their names: {listing(names([slot for slots in frozen for slot in slots]))}.")
+                listings.setdefault(tensor, []).append(place)
+    return listings
 
 
-def _twice(weights: list[list[Slot]], places: dict[int, list[str]], builder: ReportBuilder) -> None:
-    repeated = [slots for slots in weights if len(places.get(id(slots[0].tensor), ())) > 1]
-    if repeated:
-        first = repeated[0]
-        where = places[id(first[0].tensor)]
-        also = f", which is also {listing(names(first[1:]))}," if len(first) > 1 else ""
-        listed = (
-            f"{len(where)} times in {where[0]}"
-            if len(set(where)) == 1
-            else f"in {' and in '.join(dict.fromkeys(where))}"
-        )
-        message = (
-            f"{first[0].name}{also} is listed {listed}, so each step updates it more than once. "
-            "gp.param_groups lists each weight once."
-        )
-        builder.findings.append(_finding(Kind.STEPPED_TWICE, message, repeated))
-
-
-def _never(missing: list[list[Slot]], strangers: list[Tensor], partial_is_fine: bool, builder: ReportBuilder) -> None:
-    copies = [tensor.shape for tensor in strangers if tensor.dtype == torch.float32]
-    if missing and all(slots[0].tensor.dtype.itemsize == 2 and slots[0].tensor.shape in copies for slots in missing):
+def _judge_missing(
+    missing: list[_ListedParameter], foreign: list[Tensor], partial_is_fine: bool, builder: ReportBuilder
+) -> None:
+    """No optimizer holds the `missing` trainable parameters, and the `foreign` tensors that they hold are not the
+    model's."""
+    if not missing:
+        if foreign:
+            builder.note(f"The optimizer also holds {counted(len(foreign), 'tensor')} from outside the model.")
+    elif _may_be_master_copies(foreign, missing):
         builder.doubt(
-            f"The optimizer holds float32 tensors in place of {listing([slots[0].name for slots in missing])}. They "
-            "may be master copies, or stale. Check that something copies them back after each step."
+            f"The optimizer holds float32 tensors in place of {_first_names(missing)}. They may be master copies, or "
+            "stale. Check that something copies them back after each step."
         )
+    elif foreign or not partial_is_fine:
+        builder.findings.append(_never_stepped(missing, foreign))
+    else:
+        _judge_left_out_on_purpose(missing, builder)
+
+
+def _judge_left_out_on_purpose(missing: list[_ListedParameter], builder: ReportBuilder) -> None:
+    """Training a part of a model is normal. But a filter on names leaves a tied weight out by accident."""
+    if tied := [parameter for parameter in missing if parameter.is_tied]:
+        builder.findings.append(_never_stepped(tied, foreign=[]))
+    if untied := [parameter for parameter in missing if not parameter.is_tied]:
+        builder.note(f"No optimizer holds {_first_names(untied)}.")
+
+
+def _may_be_master_copies(foreign: list[Tensor], missing: list[_ListedParameter]) -> bool:
+    """Mixed precision by hand steps a float32 copy of each half-precision weight."""
+    shapes = {tensor.shape for tensor in foreign if tensor.dtype == torch.float32}
+    return all(parameter.tensor.dtype.itemsize == 2 and parameter.tensor.shape in shapes for parameter in missing)
+
+
+def _judge_frozen(frozen: list[_ListedParameter], builder: ReportBuilder) -> None:
+    """A tied weight that an optimizer was given to train may have been frozen through its other name."""
+    held_ties = [parameter for parameter in frozen if parameter.is_tied and parameter.listed_in]
+    if not held_ties:
         return
-    tied = [slots for slots in missing if len(slots) > 1]
-    faulty = tied if partial_is_fine and not strangers else missing
-    if faulty:
-        first = (tied or faulty)[0]
-        also = f", which is also {listing(names(first[1:]))}," if len(first) > 1 else ""
-        cause = "Add it to an optimizer, or freeze it if that is meant."
-        if strangers:
-            cause = (
-                f"The optimizer holds a tensor of shape {list(strangers[0].shape)} that is not in the model, so it is "
-                "probably stale. Build the optimizer after the weights are replaced."
-            )
-        elif tied:
-            cause = f"named_parameters() lists it only as {first[0].name}, so a filter on another name misses it."
-        message = f"{first[0].name}{also} requires a gradient, but no optimizer holds it. {cause}"
-        builder.findings.append(_finding(Kind.NEVER_STEPPED, message, [first, *faulty], stale=bool(strangers)))
-    elif strangers:
-        builder.note(
-            f"The optimizer also holds {len(strangers)} tensor{'s' * (len(strangers) > 1)} from outside the model."
-        )
-    if len(faulty) < len(missing):
-        builder.note(f"No optimizer holds {listing([slots[0].name for slots in missing if len(slots) == 1])}.")
-
-
-def _finding(kind: Kind, message: str, weights: list[list[Slot]], **evidence: bool) -> Finding:
-    shown = names([slot for slots in weights for slot in slots])
-    return Finding(
-        kind=kind, message=message, site=weights[0][0].site, names=shown, phase="update", evidence=dict(evidence)
+    # An optimizer that was given every parameter says nothing about which are meant to train.
+    if all(parameter.listed_in for parameter in frozen):
+        builder.note(f"Frozen under all their names: {listing(_all_names(held_ties))}.")
+        return
+    first = held_ties[0]
+    message = (
+        f"The optimizer was given {first.name} to train, but it is frozen. It is the same weight as "
+        f"{listing(first.other_names)}, and freezing one name freezes them all. Unfreeze it, or untie it."
     )
+    builder.findings.append(_finding(Kind.FROZEN_TIE, message, held_ties))
+
+
+def _stepped_twice(repeated: list[_ListedParameter]) -> Finding:
+    first = repeated[0]
+    groups = list(dict.fromkeys(first.listed_in))
+    if len(groups) == 1:
+        where = f"{len(first.listed_in)} times in {groups[0]}"
+    else:
+        where = " and ".join(f"in {group}" for group in groups)
+    message = (
+        f"{_with_other_names(first)} is listed {where}, so each step updates it more than once. gp.param_groups lists "
+        "each weight once."
+    )
+    return _finding(Kind.STEPPED_TWICE, message, repeated)
+
+
+def _never_stepped(missing: list[_ListedParameter], foreign: list[Tensor]) -> Finding:
+    first = next((parameter for parameter in missing if parameter.is_tied), missing[0])
+    if foreign:
+        cause = (
+            f"The optimizer holds a tensor of shape {list(foreign[0].shape)} that is not in the model, so it is "
+            "probably stale. Build the optimizer after the weights are replaced."
+        )
+    elif first.is_tied:
+        cause = f"named_parameters() lists it only as {first.name}, so a filter on another name misses it."
+    else:
+        cause = "Add it to an optimizer, or freeze it if that is meant."
+    message = f"{_with_other_names(first)} requires a gradient, but no optimizer holds it. {cause}"
+    return _finding(Kind.NEVER_STEPPED, message, [first, *missing], stale=bool(foreign))
+
+
+def _finding(kind: Kind, message: str, parameters: list[_ListedParameter], **evidence: bool) -> Finding:
+    site = parameters[0].slots[0].site
+    return Finding(
+        kind=kind, message=message, site=site, names=_all_names(parameters), phase="update", evidence=dict(evidence)
+    )
+
+
+def _with_other_names(parameter: _ListedParameter) -> str:
+    if not parameter.is_tied:
+        return parameter.name
+    return f"{parameter.name}, which is also {listing(parameter.other_names)},"
+
+
+def _first_names(parameters: list[_ListedParameter]) -> str:
+    return listing([parameter.name for parameter in parameters])
+
+
+def _all_names(parameters: list[_ListedParameter]) -> tuple[str, ...]:
+    return names_of(slot for parameter in parameters for slot in parameter.slots)
