@@ -10,7 +10,9 @@ import hashlib
 import itertools
 import linecache
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from types import TracebackType
 from typing import Any
 
 import pytest
@@ -18,7 +20,11 @@ import pytest
 from gradproof._overrides import OVERRIDES
 from gradproof._report import Report
 
-_CHANGED = "gradproof changed settings"
+_CHANGED_SETTINGS = "gradproof changed settings"
+"""The key of a test's user property. Those reach the summary even from the workers of pytest-xdist."""
+
+_LONGEST_FOLDER_NAME = 80
+_HASH_DIGITS = 8
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:
@@ -38,28 +44,39 @@ def gradproof_snapshot(request: pytest.FixtureRequest) -> Callable[..., Report]:
 
     The sketch lies in `gradproof_snapshots` beside the test's file, and `--gradproof-update` writes it.
     """
-    name = request.node.nodeid.partition("::")[2] or request.node.name
-    plain = re.sub(r"[^a-z0-9_]+", "-", name.lower())[:80].strip("-")
-    # Two names must not share a folder, even on a file system that ignores case.
-    stem = name if name == plain else f"{plain}-{hashlib.sha256(ascii(name).encode()).hexdigest()[:8]}"
-    folder = request.path.parent / "gradproof_snapshots" / request.path.stem
-    numbers = itertools.count()
+    paths = _snapshot_paths(request)
 
     def check(model: Any, args: Any, kwargs: Any = None, *, loss: Callable[[Any], Any] | None = None) -> Report:
         __tracebackhide__ = True
         from gradproof._traces import snapshot
 
-        path = folder / (f"{stem}.{number}" if (number := next(numbers)) else stem)
         update = request.config.getoption("--gradproof-update")
-        report, changed = snapshot.check(path, model, args, kwargs, loss, update)
+        report, changed = snapshot.check(next(paths), model, args, kwargs, loss, update)
         if changed is not None:  # not a warning, which many projects turn into a failure
-            request.node.user_properties.append((_CHANGED, changed))
+            request.node.user_properties.append((_CHANGED_SETTINGS, changed))
         if not report.ok:
             advice = "Seed the weights and the inputs. If the change is meant, run pytest with --gradproof-update."
             raise AssertionError(f"{report}\n\n{advice}")
         return report
 
     return check
+
+
+def _snapshot_paths(request: pytest.FixtureRequest) -> Iterator[Path]:
+    """A folder for each snapshot that one test takes."""
+    folder = request.path.parent / "gradproof_snapshots" / request.path.stem
+    name = _folder_name(request.node.nodeid.partition("::")[2] or request.node.name)
+    yield folder / name
+    for number in itertools.count(1):
+        yield folder / f"{name}.{number}"
+
+
+def _folder_name(test: str) -> str:
+    """Two tests must not share a folder, even on a file system that ignores case. So a changed name gets a hash."""
+    safe = re.sub(r"[^a-z0-9_]+", "-", test.lower())[:_LONGEST_FOLDER_NAME].strip("-")
+    if safe == test:
+        return test
+    return f"{safe}-{hashlib.sha256(ascii(test).encode()).hexdigest()[:_HASH_DIGITS]}"
 
 
 def pytest_configure(config: pytest.Config) -> None:
@@ -74,7 +91,11 @@ def pytest_configure(config: pytest.Config) -> None:
 
 
 def pytest_report_header() -> str | None:
-    settings = [f"seed {OVERRIDES.seed}"] * (OVERRIDES.seed is not None) + ["exhaustive"] * OVERRIDES.exhaustive
+    settings = []
+    if OVERRIDES.seed is not None:
+        settings.append(f"seed {OVERRIDES.seed}")
+    if OVERRIDES.exhaustive:
+        settings.append("exhaustive")
     return f"gradproof: {', '.join(settings)}" if settings else None
 
 
@@ -84,7 +105,7 @@ def pytest_terminal_summary(terminalreporter: Any) -> None:
         f"{report.nodeid}: {words}"
         for report in terminalreporter.stats.get("passed", ())
         for key, words in getattr(report, "user_properties", ())
-        if key == _CHANGED
+        if key == _CHANGED_SETTINGS
     ]
     if lines:
         terminalreporter.section("gradproof: settings differ from the snapshots, with no effect found")
@@ -97,26 +118,32 @@ def pytest_runtest_makereport(call: pytest.CallInfo[None]) -> None:
     """Attach the whole report to a failed `assert`, of which pytest itself shows only a shortened line."""
     error = call.excinfo.value if call.excinfo is not None else None
     if isinstance(error, AssertionError):
-        for report in _asserted(error):
+        for report in _asserted_reports(error):
             if str(report) not in str(error):
                 error.add_note(f"\n{report}")
 
 
-def _asserted(error: AssertionError) -> list[Report]:
-    """The reports in the failed statement: those that pytest's explanation of it mentions."""
-    trace = error.__traceback__
+def _asserted_reports(error: AssertionError) -> list[Report]:
+    """The reports that did not pass and that the failed statement used."""
+    trace = _innermost(error.__traceback__)
+    if trace is None:
+        return []
+    line = linecache.getline(trace.tb_frame.f_code.co_filename, trace.tb_lineno)
+    identifiers = re.findall(r"\w+", line)
+    reports: dict[int, Report] = {}
+    for name, value in trace.tb_frame.f_locals.items():
+        if not isinstance(value, Report) or value.ok:
+            continue
+        # pytest rewrites an assert so that each intermediate value has a local such as "@py_assert1".
+        if name.startswith("@") or name in identifiers:
+            reports[id(value)] = value
+    return list(reports.values())
+
+
+def _innermost(trace: TracebackType | None) -> TracebackType | None:
     while trace is not None and trace.tb_next is not None:
         trace = trace.tb_next
-    values = trace.tb_frame.f_locals.items() if trace is not None else ()
-    reports = {name: value for name, value in values if isinstance(value, Report) and not value.ok}
-    line = _statement(trace)
-    used = [report for name, report in reports.items() if name.startswith("@") or name in line]
-    return list({id(report): report for report in used}.values())
-
-
-def _statement(trace: Any) -> list[str]:
-    """The words of the line that failed."""
-    return re.findall(r"\w+", linecache.getline(trace.tb_frame.f_code.co_filename, trace.tb_lineno)) if trace else []
+    return trace
 
 
 def _seed(text: str) -> int:

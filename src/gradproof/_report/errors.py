@@ -5,7 +5,17 @@ from collections.abc import Iterable
 
 
 class GradproofError(Exception):
-    """Misuse or bad input. The message names the cause and the way out."""
+    """Misuse or bad input. The message names the cause and the way out.
+
+    Example:
+        >>> import gradproof as gp
+        >>> from torch import nn
+        >>> try:
+        ...     gp.find_ties(nn.Linear(2, 2, bias=False)).owner("wieght")
+        ... except gp.GradproofError as error:
+        ...     print(error)
+        The model has no parameter or buffer 'wieght'. The closest: weight.
+    """
 
 
 def closest(name: object, known: Iterable[str], cutoff: float = 0.0) -> str:

@@ -1,4 +1,4 @@
-"""`Report` and `Finding`, and the draft that a check fills in on its way."""
+"""`Report` and `Finding`, and the `ReportBuilder` that a check fills in on its way."""
 
 import json
 import math
@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 from gradproof._report.errors import GradproofError
+from gradproof._report.words import counted
 from gradproof._views import html, terminal
 
 JSON_VERSION = 1
@@ -29,6 +30,14 @@ class Finding:
         step: The training step, for findings about a recorded run.
         source: "file.py:42", where known.
         evidence: Plain data. A wrong gradient has at least "index", "got" and "expected".
+
+    Example:
+        >>> import gradproof as gp
+        >>> from torch import nn
+        >>> model = nn.Sequential(nn.Embedding(10, 4), nn.Linear(4, 10))
+        >>> (finding,) = gp.check_ties(model, expected=[["0.weight", "1.weight"]]).findings
+        >>> finding.kind, finding.site, finding.names
+        ('lost-tie', '1', ('0.weight', '1.weight'))
     """
 
     kind: str
@@ -41,6 +50,7 @@ class Finding:
     evidence: dict[str, Any] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
+        # The checks pass a member of `Kind`, and users get a plain string.
         object.__setattr__(self, "kind", str(self.kind))
 
 
@@ -62,6 +72,15 @@ class Report:
         ties: For an audit of ties, each group as a dict with "names" and "how", and given inputs "shares".
         grid: For a sweep of an operator, dicts with "dtype", "device" and "varied", and how many of those cases
             "passed", "failed", were "unsupported" or are "known" failures.
+
+    Example:
+        >>> import gradproof as gp
+        >>> from torch import nn
+        >>> report = gp.check_ties(nn.Linear(2, 2))
+        >>> report
+        <Report pass: The model has no tied weights and no half tie.>
+        >>> bool(report), report.findings
+        (True, [])
     """
 
     title: str
@@ -91,7 +110,7 @@ class Report:
 
     def to_dict(self) -> dict[str, Any]:
         """The report as data that strict JSON can hold, with the version of its layout."""
-        return {"version": JSON_VERSION, **_plain(asdict(self))}
+        return {"version": JSON_VERSION, **_for_json(asdict(self))}
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the report to an `.html` or a `.json` file."""
@@ -112,21 +131,23 @@ class Report:
 
 def from_dict(data: dict[str, Any]) -> Report:
     """The report that another process of this release wrote as JSON."""
-    findings = [Finding(**finding | {"names": tuple(finding["names"])}) for finding in data["findings"]]
-    fields: dict[str, Any] = {key: value for key, value in data.items() if key != "version"} | {"findings": findings}
+    fields = dict(data)
+    del fields["version"]
+    fields["findings"] = [Finding(**finding | {"names": tuple(finding["names"])}) for finding in data["findings"]]
     return Report(**fields)
 
 
 def is_json(path: str | os.PathLike[str]) -> bool:
     """Whether a file's name asks for JSON rather than HTML."""
-    if Path(path).suffix.lower() not in (".json", ".html", ".htm"):
+    suffix = Path(path).suffix.lower()
+    if suffix not in (".json", ".html", ".htm"):
         raise GradproofError(f"Cannot save a report as {os.fspath(path)!r}: end the name in .html or .json.")
-    return Path(path).suffix.lower() == ".json"
+    return suffix == ".json"
 
 
 def to_json(report: Report, more: dict[str, Any] | None = None) -> str:
     """The text of the JSON view, with `more` fields."""
-    return json.dumps(report.to_dict() | _plain(more or {}), indent=2, allow_nan=False) + "\n"
+    return json.dumps(report.to_dict() | _for_json(more or {}), indent=2, allow_nan=False) + "\n"
 
 
 def to_html(report: Report) -> str:
@@ -142,13 +163,14 @@ def write(text: str, path: Path) -> None:
         raise GradproofError(f"Cannot write the report to {path}: {error.strerror}. Choose another path.") from error
 
 
-def _plain(value: Any) -> Any:
+def _for_json(value: Any) -> Any:
+    """As strict JSON can hold it, which has no complex numbers, NaN or infinity."""
     if isinstance(value, dict):
-        return {str(key): _plain(item) for key, item in value.items()}
+        return {str(key): _for_json(item) for key, item in value.items()}
     if isinstance(value, list | tuple):
-        return [_plain(item) for item in value]
+        return [_for_json(item) for item in value]
     if isinstance(value, complex):
-        return {"real": _plain(value.real), "imag": _plain(value.imag)}
+        return {"real": _for_json(value.real), "imag": _for_json(value.imag)}
     if isinstance(value, float) and not math.isfinite(value):
         return str(value)
     return value
@@ -156,7 +178,15 @@ def _plain(value: Any) -> Any:
 
 @dataclass
 class ReportBuilder:
-    """A report in the making. Without a recorded comparison it cannot become a pass."""
+    """A report in the making. Without a recorded comparison it cannot become a pass.
+
+    Attributes:
+        doubts: Why parts of the check cannot tell. Any of them makes the verdict inconclusive, unless it is a fail.
+        resolutions: For each comparison that held, the smallest relative error that it would have seen.
+        accepted: The differences that `allow=` accepted.
+
+    The other attributes become those of the `Report`.
+    """
 
     findings: list[Finding] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
@@ -193,7 +223,7 @@ class ReportBuilder:
         self.resolutions.append(resolution)
 
     def absorb(self, other: "ReportBuilder") -> None:
-        """Take over all that another draft holds."""
+        """Take over what another builder holds, apart from its drift and its grid."""
         self.findings += other.findings
         self.resolutions += other.resolutions
         self.sites += other.sites
@@ -206,17 +236,20 @@ class ReportBuilder:
         """Settle the verdict. `claim` is what a pass says, without its resolution."""
         verdict: Verdict
         resolution = None
+        notes = self.doubts + self.notes
         if self.findings:
-            count = len(self.findings)
-            verdict, summary = "fail", f"{count} finding{'s' * (count > 1)}."
-            notes = self.doubts + self.notes
-        elif self.doubts or not self.resolutions:
-            verdict, summary = "inconclusive", self.doubts[0] if self.doubts else "Nothing was compared."
-            notes = self.doubts[1:] + self.notes
+            verdict = "fail"
+            summary = f"{counted(len(self.findings), 'finding')}."
+        elif self.doubts:
+            verdict = "inconclusive"
+            summary = notes.pop(0)  # the first doubt
+        elif not self.resolutions:
+            verdict = "inconclusive"
+            summary = "Nothing was compared."
         else:
+            verdict = "pass"
             resolution = max(self.resolutions)
-            verdict, summary = "pass", f"{claim}, at a resolution of {resolution:.0e}." if resolution else f"{claim}."
-            notes = self.notes
+            summary = f"{claim}, at a resolution of {resolution:.0e}." if resolution else f"{claim}."
         return Report(
             title=title,
             verdict=verdict,

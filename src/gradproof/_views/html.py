@@ -16,11 +16,10 @@ def page(report: Mapping[str, Any]) -> str:
         {**finding, "facts": list(terminal.facts(finding)), "heatmap": finding["evidence"].get("heatmap")}
         for finding in report["findings"]
     ]
-    faulty = [finding["evidence"].get("sites", [finding["site"]]) for finding in findings]
-    data = {
+    for_script = {
         "sites": report["sites"],
         "drift": report["drift"],
-        "faulty": faulty,
+        "faulty": [terminal.sites_of(finding) for finding in findings],
         "heatmaps": [finding["heatmap"] for finding in findings],
     }
     text: str = template("report.html").render(
@@ -28,7 +27,7 @@ def page(report: Mapping[str, Any]) -> str:
         findings=findings,
         grid=terminal.grid(report["grid"]),
         measured=any("error" in site for site in report["sites"]),
-        data=json.dumps(data, separators=(",", ":")).replace("<", "\\u003c"),
+        data=json.dumps(for_script, separators=(",", ":")).replace("<", "\\u003c"),  # no "</script>" can end it
         style=asset("report.css"),
         script=asset("report.js"),
     )
@@ -50,7 +49,7 @@ def asset(name: str) -> str:
 @functools.cache
 def template(name: str) -> Any:
     """A template that escapes all that it is given."""
-    import jinja2
+    import jinja2  # late, since the pytest plugin loads this module into every test run
 
     environment = jinja2.Environment(
         loader=jinja2.FunctionLoader(asset), autoescape=True, trim_blocks=True, undefined=jinja2.StrictUndefined

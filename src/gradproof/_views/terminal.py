@@ -9,20 +9,26 @@ if TYPE_CHECKING:
 
 WIDTH = 100
 _COLOURS = {"pass": "bold green", "fail": "bold red", "inconclusive": "bold yellow"}
+_GRID_WORDS = {"failed": "FAILED", "passed": "ok", "known": "known", "unsupported": "refused"}
+_MOST_RANKS_SHOWN = 16
 
-Line = list[tuple[str, str]]
+StyledLine = list[tuple[str, str]]
+"""Pieces of text, each with a style as rich writes it, or with ""."""
+
+Fact = tuple[str, str]
+"""A label and its value, shown under a finding's message."""
 
 
-def plain(found: Iterable[Line]) -> str:
+def plain(styled_lines: Iterable[StyledLine]) -> str:
     """Lines without colour."""
-    return "\n".join("".join(text for text, _ in line) for line in found)
+    return "\n".join("".join(text for text, _ in line) for line in styled_lines)
 
 
-def styled(found: Iterable[Line]) -> "Text":
+def styled(styled_lines: Iterable[StyledLine]) -> "Text":
     """Lines in colour, for a rich console."""
     from rich.text import Text
 
-    return Text("\n").join(Text.assemble(*line) for line in found)
+    return Text("\n").join(Text.assemble(*line) for line in styled_lines)
 
 
 def printable(text: str) -> str:
@@ -39,24 +45,38 @@ def listing(items: Sequence[str], most: int = 4) -> str:
 
 def site_table(sites: Sequence[Mapping[str, Any]]) -> str:
     """The call sites of a trace, each with its first output."""
-    rows = [["site", "class", "output", "rms", "gradient rms"]]
-    for site in sites:
-        form = f"{site['dtype']} {site['shape']}" if "dtype" in site else ""
-        sizes = ["" if site.get(key) is None else f"{site[key]:.3g}" for key in ("rms", "gradient_rms")]
-        rows.append(["  " * site["depth"] + printable(site["site"] or "(root)"), printable(site["type"]), form, *sizes])
-    return table(rows)
+    return table([["site", "class", "output", "rms", "gradient rms"], *map(_site_row, sites)])
+
+
+def _site_row(site: Mapping[str, Any]) -> list[str]:
+    name = "  " * site["depth"] + printable(_site_name(site["site"]))
+    output = f"{site['dtype']} {site['shape']}" if "dtype" in site else ""
+    sizes = ["" if site.get(key) is None else f"{site[key]:.3g}" for key in ("rms", "gradient_rms")]
+    return [name, printable(site["type"]), output, *sizes]
+
+
+def _site_name(site: str) -> str:
+    return site or "(root)"
 
 
 def grid(cells: Sequence[Mapping[str, Any]]) -> list[list[str]]:
     """A sweep as rows of text: a column for each dtype and device, and a row for each thing that was varied."""
     columns = list(dict.fromkeys((cell["dtype"], cell["device"]) for cell in cells))
-    several = len({device for _, device in columns}) > 1
-    rows: dict[str, list[str]] = {"": [f"{dtype} {device}" if several else dtype for dtype, device in columns]}
+    rows = {"": _column_titles(columns)}
     for cell in cells:
-        words = {"failed": "FAILED", "passed": "ok", "known": "known", "unsupported": "refused"}
-        text = ", ".join(f"{cell[key]} {word}" for key, word in words.items() if cell[key])
-        rows.setdefault(cell["varied"], ["-"] * len(columns))[columns.index((cell["dtype"], cell["device"]))] = text
+        row = rows.setdefault(cell["varied"], ["-"] * len(columns))
+        row[columns.index((cell["dtype"], cell["device"]))] = _cell_text(cell)
     return [[label, *row] for label, row in rows.items()]
+
+
+def _column_titles(columns: list[tuple[str, str]]) -> list[str]:
+    several_devices = len({device for _, device in columns}) > 1
+    return [f"{dtype} {device}" if several_devices else dtype for dtype, device in columns]
+
+
+def _cell_text(cell: Mapping[str, Any]) -> str:
+    """Such as "2 FAILED, 10 ok"."""
+    return ", ".join(f"{cell[key]} {word}" for key, word in _GRID_WORDS.items() if cell[key])
 
 
 def table(rows: Sequence[Sequence[str]]) -> str:
@@ -65,51 +85,69 @@ def table(rows: Sequence[Sequence[str]]) -> str:
     return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
 
 
-def lines(report: Mapping[str, Any]) -> Iterator[Line]:
-    """The report as lines of (text, style)."""
+def lines(report: Mapping[str, Any]) -> Iterator[StyledLine]:
+    """The whole report."""
     verdict = report["verdict"]
     yield [(verdict.upper(), _COLOURS[verdict]), ("  " + printable(report["title"]), "bold")]
-    yield from paragraph(report["summary"], "  ", "  ", "")
+    yield from paragraph(report["summary"], indent=2)
     for number, finding in enumerate(report["findings"], 1):
         yield []
-        yield [(f"  {number}. ", ""), (finding["kind"], "bold red")]
-        yield from paragraph(finding["message"], "     ", "     ", "")
-        for label, value in facts(finding):
-            yield [(f"     {label:<11}", "dim"), (printable(value), "")]
+        yield from _finding_lines(number, finding)
     if report["grid"]:
         yield []
-        yield from ([("  " + line, "")] for line in table(grid(report["grid"])).splitlines())
+        for line in table(grid(report["grid"])).splitlines():
+            yield [("  " + line, "")]
     if report["notes"]:
         yield []
-    for note in report["notes"]:
-        yield from paragraph(note, "  note: ", "        ", "dim")
+        for note in report["notes"]:
+            yield from paragraph(note, indent=2, label="note: ", style="dim")
 
 
-def paragraph(text: str, first: str, rest: str, style: str) -> Iterator[Line]:
-    """Text wrapped to the width, with one indent for the first line and one for the rest."""
+def _finding_lines(number: int, finding: Mapping[str, Any]) -> Iterator[StyledLine]:
+    yield [(f"  {number}. ", ""), (finding["kind"], "bold red")]
+    yield from paragraph(finding["message"], indent=5)
+    for label, value in facts(finding):
+        yield [(f"     {label:<11}", "dim"), (printable(value), "")]
+
+
+def paragraph(text: str, *, indent: int, label: str = "", hanging: int = 0, style: str = "") -> list[StyledLine]:
+    """Text wrapped to the width. Later lines are indented past the first one's `label`, and by `hanging` more."""
     wrapped = textwrap.wrap(
         printable(text),
         WIDTH,
-        initial_indent=first,
-        subsequent_indent=rest,
+        initial_indent=" " * indent + label,
+        subsequent_indent=" " * (indent + len(label) + hanging),
         break_long_words=False,
         break_on_hyphens=False,
     )
-    return ([(line, style)] for line in wrapped)
+    return [[(line, style)] for line in wrapped]
 
 
-def facts(finding: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
+def facts(finding: Mapping[str, Any]) -> Iterator[Fact]:
     """The labelled lines under a finding's message."""
-    evidence = finding["evidence"]
+    yield from _facts_of_place(finding, finding["evidence"])
+    yield from _facts_of_values(finding["evidence"])
+    yield from _facts_of_code(finding, finding["evidence"])
+
+
+def _facts_of_place(finding: Mapping[str, Any], evidence: Mapping[str, Any]) -> Iterator[Fact]:
     if finding["step"] is not None:
-        part = f", micro-batch {evidence['micro_batch']}" if "micro_batch" in evidence else ""
-        yield "step", f"{finding['step']}{part} ({finding['phase']})"
+        micro_batch = f", micro-batch {evidence['micro_batch']}" if "micro_batch" in evidence else ""
+        yield "step", f"{finding['step']}{micro_batch} ({finding['phase']})"
     if "ranks" in evidence:
-        yield "ranks", listing([str(rank) for rank in evidence["ranks"]], 16)
+        yield "ranks", listing(list(map(str, evidence["ranks"])), _MOST_RANKS_SHOWN)
     if finding["site"] is not None:
-        yield "site", listing([site or "(root)" for site in evidence.get("sites", [finding["site"]])])
+        yield "site", listing([_site_name(site) for site in sites_of(finding)])
     if finding["names"]:
         yield "tensors", listing(finding["names"])
+
+
+def sites_of(finding: Mapping[str, Any]) -> list[Any]:
+    """All call sites of a finding. One cause in a repeated module has several."""
+    return list(finding["evidence"].get("sites", [finding["site"]]))
+
+
+def _facts_of_values(evidence: Mapping[str, Any]) -> Iterator[Fact]:
     if "input" in evidence:
         yield "input", evidence["input"]
     if "index" in evidence:
@@ -117,8 +155,11 @@ def facts(finding: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
         if "expected" in evidence:
             values += f", expected {_number(evidence['expected'])}"
         yield "element", f"{evidence['tensor']} at {evidence['index']}: {values}"
+
+
+def _facts_of_code(finding: Mapping[str, Any], evidence: Mapping[str, Any]) -> Iterator[Fact]:
     if evidence.get("reference_site") not in (None, finding["site"]):
-        yield "reference", evidence["reference_site"] or "(root)"
+        yield "reference", _site_name(evidence["reference_site"])
     if "node" in evidence:
         yield "node", evidence["node"]
     if finding["source"]:
@@ -128,6 +169,6 @@ def facts(finding: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
 
 
 def _number(value: Any) -> str:
-    if isinstance(value, Mapping):
+    if isinstance(value, Mapping):  # a complex number, as JSON holds it
         return f"({_number(value['real'])}, {_number(value['imag'])}j)"
     return f"{value:.6g}" if isinstance(value, float) else str(value)
