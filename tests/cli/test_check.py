@@ -111,7 +111,7 @@ def test_demo_finds_each_planted_bug(run):
 
 
 def test_demo_fails_when_a_bug_is_missed(run, monkeypatch):
-    monkeypatch.setattr(_demo, "SCENES", [_demo.Scene("A miss.", _demo.SCENES[0].run, _demo.SCENES[1].planted)])
+    monkeypatch.setattr(_demo, "SCENES", [_demo.DemoScene("A miss.", _demo.SCENES[0].run, _demo.SCENES[1].planted)])
     assert run("demo").exit_code == 1
 
 

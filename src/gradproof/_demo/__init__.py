@@ -8,7 +8,7 @@ from gradproof._report import Kind, Report
 
 
 @dataclass(frozen=True)
-class Scene:
+class DemoScene:
     """A check, and the kind and site of the bug that was planted for it; None for a healthy model."""
 
     story: str
@@ -23,25 +23,29 @@ class Scene:
 
 
 SCENES = [
-    Scene("A healthy transformer in bfloat16, with dropout and a tied head.", gradients.healthy, None),
-    Scene(
+    DemoScene("A healthy transformer in bfloat16, with dropout and a tied head.", gradients.healthy, None),
+    DemoScene(
         "The same model. One layer's activation has a backward that is 1% off.",
-        gradients.activation,
+        gradients.wrong_activation,
         (Kind.WRONG_GRADIENT, "layers.2.act"),
     ),
-    Scene("The same model. One norm detaches its scale.", gradients.detached, (Kind.CUT_GRADIENT, "layers.1.norm")),
-    Scene("An embedding bag whose backward forgets the mean.", gradients.bag, (Kind.WRONG_GRADIENT, "")),
-    Scene("One element among a million is 1% off.", gradients.needle, (Kind.WRONG_GRADIENT, "")),
-    Scene("The transformer against its own bfloat16 copy.", ports.cast, None),
-    Scene(
+    DemoScene(
+        "The same model. One norm detaches its scale.", gradients.detached_norm, (Kind.CUT_GRADIENT, "layers.1.norm")
+    ),
+    DemoScene(
+        "An embedding bag whose backward forgets the mean.", gradients.bag_without_mean, (Kind.WRONG_GRADIENT, "")
+    ),
+    DemoScene("One element among a million is 1% off.", gradients.one_wrong_element, (Kind.WRONG_GRADIENT, "")),
+    DemoScene("The transformer against its own bfloat16 copy.", ports.healthy_cast, None),
+    DemoScene(
         "The same copy, with one norm's eps changed by far less than bfloat16 can show.",
-        ports.epsilon,
+        ports.changed_eps,
         (Kind.DIFFERENT_CODE, "layers.2.norm"),
     ),
-    Scene(
+    DemoScene(
         "Sketches of two training runs. From step 3 on, one uses the activation with the wrong backward.",
         runs.late_bug,
         (Kind.DIFFERENT_GRADIENT, "layers.2.act"),
     ),
-    Scene("The transformer after load_state_dict(assign=True).", ties.assigned, (Kind.HALF_TIE, "head")),
+    DemoScene("The transformer after load_state_dict(assign=True).", ties.loaded_with_assign, (Kind.HALF_TIE, "head")),
 ]

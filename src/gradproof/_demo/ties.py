@@ -2,12 +2,12 @@
 
 import torch
 
-from gradproof._demo.gradients import Transformer
+from gradproof._demo.model import Transformer
 from gradproof._report import Report
 from gradproof._ties import check_ties
 
 
-def assigned() -> Report:
+def loaded_with_assign() -> Report:
     with torch.random.fork_rng(devices=[]):
         model = Transformer()
     model.load_state_dict(model.state_dict(), assign=True)
