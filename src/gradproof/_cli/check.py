@@ -29,11 +29,11 @@ def command(
             announce(f"loading {model}")
             from gradproof._cli import models
 
-            subject, args, kwargs = models.load(model, dtype and dtype.value, device, train, seed)
+            loaded = models.load(model, models.LoadSettings(dtype, device, train, seed))
             report = gradproof.check(
-                subject,
-                args,
-                kwargs,
+                loaded.model,
+                loaded.args,
+                loaded.kwargs,
                 allow=allow or (),
                 include=include or None,
                 seed=seed,

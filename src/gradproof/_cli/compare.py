@@ -38,14 +38,15 @@ def command(
             announce(f"loading {reference}")
             from gradproof._cli import models
 
-            first, args, kwargs = models.load(reference, None, device, train, seed)
+            settings = models.LoadSettings(device=device, train=train, seed=seed)
+            loaded = models.load(reference, settings)
             announce(f"loading {candidate or reference}")
-            second = models.load_beside(first, reference, candidate, dtype and dtype.value, device, train, seed)
+            candidate_model = models.load_candidate(candidate, reference, loaded.model, replace(settings, dtype=dtype))
             report = gradproof.compare(
-                first,
-                second,
-                args,
-                kwargs,
+                loaded.model,
+                candidate_model,
+                loaded.args,
+                loaded.kwargs,
                 names=mapping,
                 backward=backward,
                 allow=allow or (),
@@ -53,5 +54,6 @@ def command(
                 seed=seed,
                 shadow_device=shadow_device,
             )
-        title = f"{candidate or reference}{f' in {dtype.value}' if dtype else ''} against {reference}"
+        cast = f" in {dtype}" if dtype else ""
+        title = f"{candidate or reference}{cast} against {reference}"
         output.finish(replace(report, title=title), json, html)

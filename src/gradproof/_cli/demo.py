@@ -16,10 +16,11 @@ def command() -> None:
             with output.working():
                 report = scene.run()
             output.show(report)
-            found = scene.succeeded(report)
-            missed += not found
-            print("" if found else "\nThis is not what was planted.\n")
-        print(
-            f"{missed} of {len(SCENES)} scenes went wrong." if missed else "Each planted bug was found, in its place."
-        )
-        raise typer.Exit(1 if missed else 0)
+            if not scene.succeeded(report):
+                missed += 1
+                print("\nThis is not what was planted.")
+            print()
+        if missed:
+            print(f"{missed} of {len(SCENES)} scenes went wrong.")
+            raise typer.Exit(1)
+        print("Each planted bug was found, in its place.")

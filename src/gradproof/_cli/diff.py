@@ -30,11 +30,18 @@ def command(
         output.require_writable(json, html)
         mapping = None if names is None else files.read_names(names)
         with output.working():
-            first: Any = reference
-            if ":" in os.path.splitdrive(reference)[1] and not os.path.exists(reference):
+            trace_or_model: Any = reference
+            if _names_a_model(reference):
                 announce(f"loading {reference}")
                 from gradproof._cli import models
 
-                first = models.load(reference, None, device, train, seed, inputs=False)[0]
-            report = gradproof.diff(first, candidate, names=mapping, exact=exact, shadow_device=shadow_device)
+                settings = models.LoadSettings(device=device, train=train, seed=seed)
+                trace_or_model = models.load(reference, settings, needs_inputs=False).model
+            report = gradproof.diff(trace_or_model, candidate, names=mapping, exact=exact, shadow_device=shadow_device)
         output.finish(replace(report, title=f"{candidate} against {reference}"), json, html)
+
+
+def _names_a_model(name: str) -> bool:
+    """Each way to name a model has a colon. That of a Windows drive does not count, nor one in a path that exists."""
+    _, without_drive = os.path.splitdrive(name)
+    return ":" in without_drive and not os.path.exists(name)

@@ -1,7 +1,7 @@
 """`gradproof explain`."""
 
 from dataclasses import replace
-from typing import Annotated, Any
+from typing import Annotated, Any, NamedTuple
 
 import typer
 
@@ -10,6 +10,17 @@ from gradproof._cli import options, output, tables
 from gradproof._overrides import announce
 from gradproof._report import GradproofError, Report, ReportBuilder, closest
 from gradproof._report.words import listing
+
+_TEXTS_PER_CALL = 64
+_LONGEST_CLASS_NUMBER = 17
+"""In digits. More might not fit a tensor of int64."""
+
+
+class _GivenText(NamedTuple):
+    """A text to explain, with its line in the file if it comes from --data."""
+
+    text: str
+    line: int | None = None
 
 
 def command(
@@ -33,7 +44,8 @@ def command(
     with output.clear_errors():
         output.require_writable(json, html)
         notes: list[str] = []
-        texts = _texts(model, text, data, column, encoding, notes)
+        _validate_sources(model, text or [], data)
+        texts = _given_texts(text or [], data, column, encoding, notes)
         settings: dict[str, Any] = {
             "layers": layer or None,
             "tolerance": tolerance,
@@ -44,81 +56,120 @@ def command(
             announce(f"loading {model}")
             from gradproof._cli import models
 
-            subject, args, kwargs = models.load(model, None, device, False, 0, inputs=not texts)
+            loaded = models.load(model, models.LoadSettings(device=device), needs_inputs=not texts)
             if texts:
-                report, rows = _explain_texts(subject, model.removeprefix("hf:"), texts, target, settings, notes)
+                report, rows = _explain_texts(loaded.model, model.removeprefix("hf:"), texts, target, settings, notes)
             else:
-                result = gradproof.explain(subject, args, kwargs, target=_target(target, subject, None), **settings)
-                report, rows = result.report, result.to_dict()["rows"]
+                chosen = _parse_target(target, loaded.model, tokenizer=None)
+                explanation = gradproof.explain(loaded.model, loaded.args, loaded.kwargs, target=chosen, **settings)
+                report = explanation.report
+                rows = explanation.to_dict()["rows"]
         output.finish(replace(report, title=f"explanation of {model}"), json, html, rows)
 
 
-def _texts(
-    model: str, text: list[str] | None, data: str | None, column: str, encoding: str | None, notes: list[str]
-) -> list[tuple[int | None, str]]:
-    """Each text, with its line in the file."""
-    if text and data is not None:
+def _validate_sources(model: str, texts: list[str], data: str | None) -> None:
+    if texts and data is not None:
         raise GradproofError("Give either --text or --data.")
-    if model.startswith("hf:") != bool(text or data is not None):
+    has_texts = bool(texts) or data is not None
+    if model.startswith("hf:") != has_texts:
         raise GradproofError(
             'An hf: model needs --text "..." or --data FILE. Any other brings its own inputs, and takes neither.'
         )
-    if text and not all(each.strip() for each in text):
+    if not all(text.strip() for text in texts):
         raise GradproofError("--text is empty, so there is nothing to explain.")
+
+
+def _given_texts(
+    texts: list[str], data: str | None, column: str, encoding: str | None, notes: list[str]
+) -> list[_GivenText]:
     if data is not None:
-        return list(tables.read_column(data, column, encoding, notes))
-    return [(None, each.encode(errors="replace").decode()) for each in text or ()]
+        return [_GivenText(cell.text, cell.line) for cell in tables.read_column(data, column, encoding, notes)]
+    # Bytes of the command line that are not valid text arrive as lone surrogates, which a tokenizer refuses.
+    return [_GivenText(text.encode(errors="replace").decode()) for text in texts]
 
 
-def _target(given: str | None, model: Any, tokenizer: Any) -> Any:
+def _parse_target(given: str | None, model: Any, tokenizer: Any) -> Any:
+    """`--target` as `target=` takes it. A label wins over a number, and a number over a token."""
     if given is None or given == "all":
         return given
-    generates = tokenizer is not None and model.can_generate()
-    known = {} if generates else getattr(getattr(model, "config", None), "id2label", None) or {}
-    labels = {str(label).casefold(): number for number, label in known.items()}
-    if given.casefold() in labels or (given.isdecimal() and len(given) < 18):
-        return labels[given.casefold()] if given.casefold() in labels else int(given)
-    for spelling in [f" {given}"] * (not given.startswith(" ")) + [given] if generates else ():  # the next word
-        if len(ids := tokenizer.encode(spelling, add_special_tokens=False)) == 1:
-            return ids[0]
+    predicts_tokens = tokenizer is not None and model.can_generate()
+    classes = {} if predicts_tokens else _classes_by_label(model)
+    if given.casefold() in classes:
+        return classes[given.casefold()]
+    if given.isdecimal() and len(given) <= _LONGEST_CLASS_NUMBER:
+        return int(given)
+    if predicts_tokens and (token := _single_token(given, tokenizer)) is not None:
+        return token
     raise GradproofError(
-        f"--target {given!r:.60} is not one class or one token of the model." + closest(given.casefold(), labels)
+        f"--target {given!r:.60} is not one class or one token of the model." + closest(given.casefold(), classes)
     )
 
 
-def _explain_texts(
-    model: Any,
-    name: str,
-    texts: list[tuple[int | None, str]],
-    target: str | None,
-    settings: dict[str, Any],
-    notes: list[str],
-) -> tuple[Report, list[dict[str, Any]]]:
-    """Texts of one length go together, so that no work is spent on padding."""
-    import torch
+def _classes_by_label(model: Any) -> dict[str, int]:
+    labels = getattr(getattr(model, "config", None), "id2label", None) or {}
+    return {str(label).casefold(): number for number, label in labels.items()}
 
-    from gradproof._explain.result import conclude
+
+def _single_token(word: str, tokenizer: Any) -> int | None:
+    """The next word of a text has a space before it, and that is another token. So that one is tried first."""
+    spellings = [word] if word.startswith(" ") else [f" {word}", word]
+    for spelling in spellings:
+        ids: list[int] = tokenizer.encode(spelling, add_special_tokens=False)
+        if len(ids) == 1:
+            return ids[0]
+    return None
+
+
+def _explain_texts(
+    model: Any, name: str, texts: list[_GivenText], target: str | None, settings: dict[str, Any], notes: list[str]
+) -> tuple[Report, list[dict[str, Any]]]:
+    """One report for all texts, and their rows in the order in which they were given."""
+    from gradproof._explain.result import Completeness, conclude
     from gradproof._sources import hf
 
-    tokenizer, builder = hf.load_tokenizer(name), ReportBuilder(notes=notes)
-    chosen, encoded = _target(target, model, tokenizer), hf.text_inputs(model, tokenizer, [text for _, text in texts])
-    groups: dict[int, list[int]] = {}
-    for number, (inputs, _) in enumerate(encoded):
-        groups.setdefault(len(inputs["input_ids"]), []).append(number)
-    if cut := [str(number) for number, (_, too_long) in enumerate(encoded) if too_long]:
+    builder = ReportBuilder(notes=notes)
+    tokenizer = hf.load_tokenizer(name)
+    chosen = _parse_target(target, model, tokenizer)
+    encoded = hf.text_inputs(model, tokenizer, [given.text for given in texts])
+    if cut := [str(number) for number, text in enumerate(encoded) if text.was_cut]:
         builder.note(f"Cut to the model's length: row {listing(cut)}.")
+    inputs = [text.inputs for text in encoded]
     rows: list[dict[str, Any]] = []
-    for numbers in [group[start : start + 64] for group in groups.values() for start in range(0, len(group), 64)]:
-        kwargs = {
-            key: torch.tensor([encoded[n][0][key] for n in numbers], device=model.device) for key in encoded[0][0]
-        }
-        result = gradproof.explain(model, (), kwargs, target=chosen, tokenizer=tokenizer, **settings)
-        for row in result.to_dict()["rows"]:
-            line, text = texts[numbers[row["row"]]]
-            rows.append(row | {"row": numbers[row["row"]], "text": text} | ({} if line is None else {"line": line}))
-        for note in result.report.notes:
+    for numbers in _batches_of_equal_length(inputs):
+        kwargs = _stacked(inputs, numbers, model.device)
+        explanation = gradproof.explain(model, (), kwargs, target=chosen, tokenizer=tokenizer, **settings)
+        for row in explanation.to_dict()["rows"]:
+            rows.append(_with_its_text(row, numbers[row["row"]], texts))
+        for note in explanation.report.notes:
             builder.note(note)
     rows.sort(key=lambda row: row["row"])
-    return conclude(
-        [(row["row"], row["delta"], row["reason"]) for row in rows], settings["tolerance"], builder, name
-    ), rows
+    completeness = [Completeness(row["row"], row["delta"], row["reason"]) for row in rows]
+    return conclude(completeness, settings["tolerance"], builder, name), rows
+
+
+def _batches_of_equal_length(inputs: list[dict[str, list[int]]]) -> list[list[int]]:
+    """The numbers of the texts that go together, so that no work is spent on padding."""
+    by_length: dict[int, list[int]] = {}
+    for number, keywords in enumerate(inputs):
+        by_length.setdefault(len(keywords["input_ids"]), []).append(number)
+    return [
+        numbers[start : start + _TEXTS_PER_CALL]
+        for numbers in by_length.values()
+        for start in range(0, len(numbers), _TEXTS_PER_CALL)
+    ]
+
+
+def _stacked(inputs: list[dict[str, list[int]]], numbers: list[int], device: Any) -> dict[str, Any]:
+    """The keyword arguments of these texts, as tensors with a row for each."""
+    import torch
+
+    return {key: torch.tensor([inputs[number][key] for number in numbers], device=device) for key in inputs[0]}
+
+
+def _with_its_text(row: dict[str, Any], number: int, texts: list[_GivenText]) -> dict[str, Any]:
+    """A row of one batch's explanation, under its `number` among all texts."""
+    given = texts[number]
+    row = row | {"row": number, "text": given.text}
+    if given.line is not None:
+        row["line"] = given.line
+    return row

@@ -1,8 +1,9 @@
 """The three ways to name a model: `file.py:name`, `package.module:name` and `hf:ID`."""
 
 import copy
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -16,70 +17,116 @@ _FORMS = "Name a model as file.py:function, package.module:function, hf:ID or hf
 _RETURNS = "(model, args) or (model, args, kwargs)"
 
 
-def load(
-    name: str, dtype: str | None, device: str | None, train: bool, seed: int, inputs: bool = True
-) -> tuple[Any, Any, dict[str, Any]]:
-    """The model with its arguments, cast, moved and set to train as asked. Without `inputs`, it may have none."""
-    seeding.seed_all(seed)
-    cast: torch.dtype | None = None if dtype is None else getattr(torch, dtype)
-    target = None if device is None else arguments.device(device, "--device")
+@dataclass(frozen=True)
+class LoadSettings:
+    """The flags that apply to a model and its inputs. With None, they keep the dtype or the device that they have."""
+
+    dtype: str | None = None
+    device: str | None = None
+    train: bool = False
+    seed: int = 0
+
+    @property
+    def torch_dtype(self) -> torch.dtype | None:
+        """The dtype that `dtype` names."""
+        return None if self.dtype is None else getattr(torch, self.dtype)
+
+
+class LoadedModel(NamedTuple):
+    """A module or a plain function, and what to call it with."""
+
+    model: Any
     args: Any
+    kwargs: dict[str, Any]
+
+
+def load(name: str, settings: LoadSettings, needs_inputs: bool = True) -> LoadedModel:
+    """The model with its arguments, cast, moved and set to train as asked."""
+    seeding.seed_all(settings.seed)
+    device = None if settings.device is None else arguments.device(settings.device, "--device")
+    dtype = settings.torch_dtype
     if name.startswith("hf:"):
-        args = ()
-        model, kwargs = hf.load(name.removeprefix("hf:"), cast, inputs)
-        cast = None  # the model keeps in float32 what it must
+        pretrained, kwargs = hf.load(name.removeprefix("hf:"), dtype, needs_inputs)
+        loaded = LoadedModel(pretrained, (), kwargs)
+        dtype = None  # transformers has cast it, and has kept in float32 what it must
     else:
-        model, args, kwargs = _build(name, seed, inputs)
-    if isinstance(model, nn.Module):
-        model.to(device=target, dtype=cast)
-        if train:
-            model.train()
-    elif train:
+        loaded = _build(name, settings.seed, needs_inputs)
+    if isinstance(loaded.model, nn.Module):
+        loaded.model.to(device=device, dtype=dtype)
+        if settings.train:
+            loaded.model.train()
+    elif settings.train:
         raise GradproofError(f"--train needs a module, and {name} returns a plain function. Leave it out.")
-    moved: dict[int, Tensor] = {}
+    return _with_inputs_moved(loaded, device, dtype)
+
+
+def load_candidate(name: str | None, reference_name: str, reference: Any, settings: LoadSettings) -> Any:
+    """The model to compare with a loaded `reference`: the one called `name`, or else a cast of the reference."""
+    if name is not None or reference_name.startswith("hf:"):  # only transformers knows what a cast must leave alone
+        candidate = load(name or reference_name, settings, needs_inputs=False).model
+    elif isinstance(reference, nn.Module):
+        candidate = copy.deepcopy(reference).to(dtype=settings.torch_dtype)
+    else:
+        candidate = reference
+    if settings.dtype is not None and not _has_parameters(candidate):
+        raise GradproofError(
+            f"--dtype casts a module's parameters, and {name or reference_name} has none. Cast it yourself."
+        )
+    return candidate
+
+
+def _has_parameters(model: object) -> bool:
+    return isinstance(model, nn.Module) and next(model.parameters(), None) is not None
+
+
+def _with_inputs_moved(loaded: LoadedModel, device: torch.device | None, dtype: torch.dtype | None) -> LoadedModel:
+    moved: dict[int, Tensor] = {}  # a tensor that is passed twice stays one tensor
 
     def move(tensor: Tensor) -> Tensor:
-        result = tensor.to(device=target, dtype=cast if tensor.is_floating_point() else None)
-        return moved.setdefault(id(tensor), result)
+        if id(tensor) not in moved:
+            moved[id(tensor)] = tensor.to(device=device, dtype=dtype if tensor.is_floating_point() else None)
+        return moved[id(tensor)]
 
-    args, kwargs = tree.replace((args, kwargs), move)
-    return model, args, kwargs
-
-
-def load_beside(
-    model: Any, name: str, other: str | None, dtype: str | None, device: str | None, train: bool, seed: int
-) -> Any:
-    """The candidate for a reference `model`: the `other` model, or else a cast of the same one."""
-    if other is not None or name.startswith("hf:"):
-        result = load(other or name, dtype, device, train, seed, inputs=False)[0]
-    else:
-        result = copy.deepcopy(model).to(getattr(torch, dtype or "")) if isinstance(model, nn.Module) else model
-    if dtype is not None and not (isinstance(result, nn.Module) and next(result.parameters(), None) is not None):
-        raise GradproofError(f"--dtype casts a module's parameters, and {other or name} has none. Cast it yourself.")
-    return result
+    args, kwargs = tree.replace((loaded.args, loaded.kwargs), move)
+    return LoadedModel(loaded.model, args, kwargs)
 
 
-def _build(name: str, seed: int, inputs: bool) -> tuple[Any, Any, dict[str, Any]]:
-    if not all(name.rpartition(":")):
-        hint = f" For the hub, write hf:{name}." if "/" in name and not name.endswith(".py") else ""
+def _build(name: str, seed: int, needs_inputs: bool) -> LoadedModel:
+    """Call the user's function, which builds the model and its inputs."""
+    result = user_code.forward(_builder_function(name, seed), (), {}, name)
+    if callable(result):
+        if needs_inputs:
+            raise GradproofError(f"{name} must return {_RETURNS}, not a model alone: its inputs are needed here.")
+        return LoadedModel(result, (), {})
+    loaded = _unpacked(result, name)
+    if needs_inputs and not isinstance(loaded.args, Tensor | tuple | list):
+        advice = "`return model, (value,)` for one argument"
+        if isinstance(loaded.args, Mapping):
+            advice = f"`return model, (), kwargs` for keywords, or {advice}"
+        raise GradproofError(
+            f"{name} returns a {type(loaded.args).__name__} as args, which must be a tuple or a tensor. Write {advice}."
+        )
+    return loaded
+
+
+def _builder_function(name: str, seed: int) -> Callable[[], Any]:
+    where, _, attribute = name.rpartition(":")
+    if not where or not attribute:
+        looks_like_hub_id = "/" in name and not name.endswith(".py")
+        hint = f" For the hub, write hf:{name}." if looks_like_hub_id else ""
         raise GradproofError(f"{name!r} names no model. {_FORMS}{hint}")
-    found = seeding.ready_to_call(name, _FORMS, seed)
+    found: object = seeding.import_and_seed(name, _FORMS, seed)
     if isinstance(found, nn.Module) or not callable(found):
         raise GradproofError(f"{name} is a {type(found).__name__}. Name a function that returns {_RETURNS}.")
-    result = user_code.forward(found, (), {}, name)
-    if callable(result):
-        if inputs:
-            raise GradproofError(f"{name} must return {_RETURNS}, not a model alone: its inputs are needed here.")
-        return result, (), {}
+    return found
+
+
+def _unpacked(result: object, name: str) -> LoadedModel:
     if not (isinstance(result, tuple | list) and len(result) in (2, 3) and callable(result[0])):
         raise GradproofError(f"{name} must return {_RETURNS}, not this {type(result).__name__}.")
-    kwargs = result[2] if len(result) == 3 and result[2] is not None else {}
+    model, args, kwargs = result if len(result) == 3 else (*result, None)
+    if kwargs is None:
+        return LoadedModel(model, args, {})
     if not isinstance(kwargs, Mapping):
         raise GradproofError(f"{name} must return {_RETURNS}; its third item is a {type(kwargs).__name__}, not a dict.")
-    if inputs and not isinstance(result[1], Tensor | tuple | list):
-        keywords = "`return model, (), kwargs` for keywords, or " * isinstance(result[1], Mapping)
-        raise GradproofError(
-            f"{name} returns a {type(result[1]).__name__} as args, which must be a tuple or a tensor. "
-            f"Write {keywords}`return model, (value,)` for one argument."
-        )
-    return result[0], result[1], dict(kwargs)
+    return LoadedModel(model, args, dict(kwargs))

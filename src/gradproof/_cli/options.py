@@ -15,6 +15,8 @@ class Dtype(StrEnum):
     float16 = "float16"
 
 
+_LARGEST_SEED = 2**63 - 1
+
 MODEL = (
     "file.py:name or package.module:name (a function that returns (model, args) or (model, args, kwargs)), hf:ID or "
     "hf:FOLDER."
@@ -28,6 +30,6 @@ Train = Annotated[bool, typer.Option("--train", help="Use train mode.")]
 Allow = Annotated[list[str] | None, typer.Option(metavar="GLOB", help="Accept what is deliberate at these sites.")]
 Include = Annotated[list[str] | None, typer.Option(metavar="GLOB", help="Work only on these call sites.")]
 Names = Annotated[str | None, typer.Option(metavar="FILE", help="A JSON or TOML map of module names.")]
-Seed = Annotated[int, typer.Option(min=0, max=2**63 - 1, metavar="N", help="Seeds every random draw.")]
+Seed = Annotated[int, typer.Option(min=0, max=_LARGEST_SEED, metavar="N", help="Seeds every random draw.")]
 Json = Annotated[str | None, typer.Option(metavar="FILE", help="Write the report as JSON; - for stdout.")]
 Html = Annotated[str | None, typer.Option(metavar="FILE", help="Write the report as one HTML file.")]

@@ -16,7 +16,8 @@ from gradproof._views import explanation, terminal
 EXIT_CODES = {"pass": 0, "fail": 1, "inconclusive": 3}
 BAD_INPUT = 2
 
-Rows = list[dict[str, Any]] | None
+ExplainedRows = list[dict[str, Any]] | None
+"""The "rows" of `Explanation.to_dict()`, or None for any other report."""
 
 
 @contextmanager
@@ -27,17 +28,15 @@ def clear_errors() -> Iterator[None]:
     except (typer.Exit, typer.Abort):
         raise
     except Exception as error:
-        print("error: " + "\n".join(map(terminal.printable, words_for(error).splitlines())), file=sys.stderr)
+        print("error: " + "\n".join(map(terminal.printable, describe_error(error).splitlines())), file=sys.stderr)
         raise typer.Exit(BAD_INPUT) from None
 
 
-def words_for(error: Exception) -> str:
+def describe_error(error: Exception) -> str:
     """The message of an error, ours or not."""
-    return (
-        str(error)
-        if isinstance(error, GradproofError)
-        else f"gradproof could not finish. {type(error).__name__}: {error}"
-    )
+    if isinstance(error, GradproofError):
+        return str(error)
+    return f"gradproof could not finish. {type(error).__name__}: {error}"
 
 
 @contextmanager
@@ -72,16 +71,20 @@ def require_file(path: str, what: str) -> None:
         raise GradproofError(f"Cannot write the {what} to {path!r}. Give a file in a folder that exists.")
 
 
-def show(report: Report, rows: Rows = None) -> None:
+def show(report: Report, rows: ExplainedRows = None) -> None:
     """Print a report, with the rows of an explanation if there are any."""
     from rich.console import Console
 
-    console, data = Console(soft_wrap=True, highlight=False), report.to_dict()
-    coloured = bool(console.color_system) and not console.no_color
-    console.print(terminal.styled(explanation.lines(data | {"rows": rows}, coloured) if rows else terminal.lines(data)))
+    console = Console(soft_wrap=True, highlight=False)
+    if rows:
+        coloured = bool(console.color_system) and not console.no_color
+        lines = explanation.lines(report.to_dict() | {"rows": rows}, coloured)
+    else:
+        lines = terminal.lines(report.to_dict())
+    console.print(terminal.styled(lines))
 
 
-def finish(report: Report, json: str | None, html: str | None, rows: Rows = None) -> NoReturn:
+def finish(report: Report, json: str | None, html: str | None, rows: ExplainedRows = None) -> NoReturn:
     """Print or write the report, and exit with its code."""
     more = {"rows": rows} if rows else {}
     if json == "-":

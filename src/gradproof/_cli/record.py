@@ -4,7 +4,7 @@ import re
 import sys
 from enum import StrEnum
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
@@ -12,8 +12,14 @@ from gradproof._cli import output
 from gradproof._report import GradproofError
 from gradproof._views.terminal import printable
 
+if TYPE_CHECKING:
+    from gradproof._traces.capture.script import ScriptRecorder
+
 SETTINGS = {"allow_interspersed_args": False}
 """Everything after the script's name is the script's."""
+
+_STEP_RANGE = re.compile(r"(?P<first>[0-9]{1,17})(?:-(?P<last>[0-9]{1,17}))?")
+_MOST_FRAMES_SHOWN = 20
 
 
 class Detail(StrEnum):
@@ -39,56 +45,70 @@ def command(
 ) -> None:
     """Run a training script as it is, and record it. Options go before the script; what follows it is its own."""
     with output.clear_errors():
-        if not Path(script).is_file():
-            raise GradproofError(f"There is no file {script}. Write: gradproof record --out FOLDER train.py ARGS")
-        if out is None:  # the parser's own message would call it missing even where it follows the script
-            raise GradproofError(
-                "record needs --out before the script's name, since all that follows goes to the script. "
-                f"Write: gradproof record --out FOLDER {script} ARGS"
-            )
-        chosen = None if steps is None else _ranges(steps)
-        from gradproof._report.words import steps_text
+        folder = _require_script_and_folder(script, out)
+        chosen = None if steps is None else _parse_steps(steps)
         from gradproof._traces.capture.scope import Ranges, Scope
         from gradproof._traces.capture.script import ScriptRecorder
 
-        scope = Scope.of(out, chosen and Ranges(chosen), detail.value, include or None, exclude or None, overwrite)
-        recorder, code = ScriptRecorder(scope, model), 0
-        try:
-            with recorder:
-                recorder.run(script, arguments or [])
-        except GradproofError:
-            raise
-        except SystemExit as stop:
-            if stop.code not in (None, 0):
-                code = _failed(script, stop)
-        except Exception as error:
-            code = _failed(script, error)
+        ranges = None if chosen is None else Ranges(chosen)
+        scope = Scope.of(folder, ranges, detail.value, include or None, exclude or None, overwrite)
+        recorder = ScriptRecorder(scope, model)
+        exit_code = _run_script(recorder, script, arguments or [])
         if recorder.written and recorder.models:
-            what = f"{steps_text(recorder.written)} of {' and '.join(recorder.models)}"
-            ranks = f" on rank 0 of {scope.seat.size}" * (scope.seat.size > 1)
-            if not scope.seat.rank:
-                print(printable(f"gradproof recorded {what}{ranks} in {out}."), file=sys.stderr)
-        elif not code:
+            if scope.seat.rank == 0:
+                _print_summary(recorder, scope.seat.size, folder)
+        elif exit_code == 0:  # a script that failed has said why itself
             raise GradproofError(recorder.why_nothing(script))
-        raise typer.Exit(code)
+        raise typer.Exit(exit_code)
 
 
-def _ranges(text: str) -> list[range]:
-    parts = [re.fullmatch(r"([0-9]{1,17})(?:-([0-9]{1,17}))?", part) for part in re.split(r"[,\s]+", text.strip(", "))]
-    found = [range(int(part[1]), int(part[2] or part[1]) + 1) for part in parts if part]
-    if len(found) < len(parts) or not all(found):
-        raise GradproofError(f"--steps takes numbers and rising ranges, such as 0,10,20-25, not {text!r:.60}.")
-    return found
+def _require_script_and_folder(script: str, out: str | None) -> str:
+    """Returns the folder."""
+    if not Path(script).is_file():
+        raise GradproofError(f"There is no file {script}. Write: gradproof record --out FOLDER train.py ARGS")
+    if out is None:  # the parser's own message would call it missing even where it follows the script
+        raise GradproofError(
+            "record needs --out before the script's name, since all that follows goes to the script. "
+            f"Write: gradproof record --out FOLDER {script} ARGS"
+        )
+    return out
 
 
-def _failed(script: str, error: BaseException) -> int:
-    """Show the script's own error as Python would, and return its exit code."""
-    if isinstance(error, SystemExit):
-        if isinstance(error.code, int):
-            return error.code
-        print(error.code, file=sys.stderr)
-        return 1
+def _parse_steps(text: str) -> list[range]:
+    ranges = []
+    for part in re.split(r"[,\s]+", text.strip(", ")):
+        match = _STEP_RANGE.fullmatch(part)
+        steps = range(int(match["first"]), int(match["last"] or match["first"]) + 1) if match else None
+        if not steps:  # a falling range is empty
+            raise GradproofError(f"--steps takes numbers and rising ranges, such as 0,10,20-25, not {text!r:.60}.")
+        ranges.append(steps)
+    return ranges
+
+
+def _run_script(recorder: "ScriptRecorder", script: str, arguments: list[str]) -> int:
+    """Returns the exit code, and shows the script's own error as Python would."""
     from gradproof._run import frames
 
-    print(f"error: {script} raised {frames.describe(error, most=20)}", file=sys.stderr)
-    return output.BAD_INPUT
+    try:
+        with recorder:
+            recorder.run(script, arguments)
+    except GradproofError:
+        raise
+    except SystemExit as stop:
+        if stop.code is None or isinstance(stop.code, int):
+            return stop.code or 0
+        print(stop.code, file=sys.stderr)
+        return 1
+    except Exception as error:
+        print(f"error: {script} raised {frames.describe(error, most=_MOST_FRAMES_SHOWN)}", file=sys.stderr)
+        return output.BAD_INPUT
+    return 0
+
+
+def _print_summary(recorder: "ScriptRecorder", ranks: int, folder: str) -> None:
+    from gradproof._report.words import steps_text
+
+    recorded = f"{steps_text(recorder.written)} of {' and '.join(recorder.models)}"
+    if ranks > 1:
+        recorded += f" on rank 0 of {ranks}"
+    print(printable(f"gradproof recorded {recorded} in {folder}."), file=sys.stderr)

@@ -28,15 +28,24 @@ def command(
     """List a model's tied weights, and check them against what is expected, a checkpoint and rules."""
     with output.clear_errors():
         output.require_writable(json, html)
-        table = None if rules is None else files.read_rules(rules)
-        expected = [[name.strip() for name in group.replace("=", ",").split(",")] for group in tie] if tie else None
+        parsed_rules = None if rules is None else files.read_rules(rules)
+        expected = [_names_in(group) for group in tie] if tie else None
         with output.working():
             announce(f"loading {model}")
             from gradproof._cli import models
 
-            subject, args, kwargs = models.load(model, None, None, False, 0, inputs=shares)
-            inputs = (args, kwargs) if shares else (None, None)
+            loaded = models.load(model, models.LoadSettings(), needs_inputs=shares)
             report = gradproof.check_ties(
-                subject, expected=expected, checkpoint=checkpoint, rules=table, args=inputs[0], kwargs=inputs[1]
+                loaded.model,
+                expected=expected,
+                checkpoint=checkpoint,
+                rules=parsed_rules,
+                args=loaded.args if shares else None,
+                kwargs=loaded.kwargs if shares else None,
             )
         output.finish(replace(report, title=f"ties of {model}"), json, html)
+
+
+def _names_in(group: str) -> list[str]:
+    """From "a,b", or from "a = b" as a report writes a tie."""
+    return [name.strip() for name in group.replace("=", ",").split(",")]

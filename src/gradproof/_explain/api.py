@@ -6,15 +6,16 @@ from typing import Any, Literal
 import torch
 from torch import Tensor, nn
 
-from gradproof._explain.inputs import Inputs, default_baselines
-from gradproof._explain.names import Names
-from gradproof._explain.path import Path
-from gradproof._explain.result import Explanation, conclude
-from gradproof._explain.rows import Row, integrate
-from gradproof._explain.runner import Runner
-from gradproof._explain.subject import Function, undisturbed
-from gradproof._explain.targets import Target
-from gradproof._overrides import announce
+from gradproof._explain.baselines import default_baselines, given_baselines
+from gradproof._explain.batching import find_batching
+from gradproof._explain.eval_mode import FunctionAsModule, eval_mode
+from gradproof._explain.inputs import NamedInputs
+from gradproof._explain.labels import find_labels
+from gradproof._explain.path import IntegrationPath
+from gradproof._explain.result import Completeness, Explanation, conclude
+from gradproof._explain.rows import IntegratedRows, integrate_rows
+from gradproof._explain.runner import LayerRunner
+from gradproof._explain.targets import TargetScorer
 from gradproof._report import GradproofError, ReportBuilder
 from gradproof._report.words import listing
 from gradproof._run import arguments
@@ -55,73 +56,104 @@ def explain(
 
     Raises:
         GradproofError: An argument is wrong, the model raises, or the layers are in series.
+
+    Example:
+        For a linear function, each attribution is the input times its weight.
+
+        >>> import torch
+        >>> import gradproof as gp
+        >>> explanation = gp.explain(lambda x: 2 * x[:, 0] - 3 * x[:, 1], torch.tensor([[1.0, 2.0]]))
+        >>> explanation.attributions["args[0]"].round(decimals=3)
+        tensor([[ 2., -6.]])
     """
     __tracebackhide__ = True
     function = arguments.function(model)
+    _validate(tolerance, batch_size)
+    module = function if isinstance(function, nn.Module) else FunctionAsModule(function)
+    builder = ReportBuilder()
+    with torch.inference_mode(False), eval_mode(module, builder):
+        inputs = NamedInputs(function, *arguments.inputs(args, kwargs))
+        given = given_baselines(inputs, baselines)
+        runner = LayerRunner(module, inputs, TargetScorer(target, inputs, bool(log_probability)), layers)
+        batching = find_batching(runner, lambda lookups: default_baselines(inputs, lookups, module, tokenizer) | given)
+        path = IntegrationPath(runner, batching, batch_size)
+        integrated = integrate_rows(path, tolerance)
+    builder.notes += _notes(path)
+    return _explanation(integrated, path, tokenizer, tolerance, builder, f"explanation of {arguments.title(function)}")
+
+
+def _validate(tolerance: object, batch_size: object) -> None:
     if not isinstance(tolerance, int | float) or not 0 < tolerance < 1:
         raise GradproofError(f"tolerance must be a share between 0 and 1, such as 0.01, not {tolerance!r:.40}.")
     if batch_size is not None and (type(batch_size) is not int or batch_size < 1):
         raise GradproofError(f"batch_size must be a whole number from 1, not {batch_size!r:.40}.")
-    module, builder = function if isinstance(function, nn.Module) else Function(function), ReportBuilder()
-    with torch.inference_mode(False), undisturbed(module, builder):
-        inputs = Inputs(function, *arguments.inputs(args, kwargs))
-        given, runner = (
-            inputs.given_baselines(baselines),
-            Runner(module, inputs, Target(target, inputs, bool(log_probability)), layers),
-        )
-        path = Path(runner, lambda: default_baselines(inputs, runner.lookups, module, tokenizer) | given, batch_size)
-        size, rows, shapes = path.size, list[list[Row]](), dict[str, torch.Size]()
-        while len(rows) < inputs.rows:
-            announce(f"explaining row {len(rows) + 1} of {inputs.rows}")
-            ends = path.ends(len(rows))
-            if shapes and shapes != {name: tensor[0].shape for name, tensor in ends.real.items()}:
-                raise GradproofError(
-                    "The layers' outputs have another shape for later rows. Explain one row at a time."
-                )
-            shapes = {name: tensor[0].shape for name, tensor in ends.real.items()}
-            classes = runner.target.classes(ends.real_scores, ends.rows)
-            rows += map(list, zip(*(integrate(path, ends, column, tolerance) for column in classes.T), strict=True))
-    if path.size < size:
-        builder.note(f"The memory ran out, so the batch was halved to {path.size}.")
-    if runner.target.last_position:
-        builder.note("The output was read as [rows, positions, classes], at the last position that is not masked.")
-    held = [name for name in inputs.tensors if name not in path.baselines and "mask" not in inputs.spoken(name)]
+
+
+def _notes(path: IntegrationPath) -> list[str]:
+    """What was decided on the user's behalf."""
+    notes = []
+    if path.batch_size < path.first_batch_size:
+        notes.append(f"The memory ran out, so the batch was halved to {path.batch_size}.")
+    if path.runner.target.reads_last_position:
+        notes.append("The output was read as [rows, positions, classes], at the last position that is not masked.")
+    inputs = path.runner.inputs
+    held = [name for name in inputs.tensors if name not in path.batching.baselines and not inputs.is_mask(name)]
     if held:
-        builder.note(f"Held at their values, so without attributions: {listing(held)}.")
-    flat = [row for classes in rows for row in classes]
-    lead = (len(rows), len(rows[0])) if runner.target.every else (len(rows),)
-    parts = torch.stack([row.attributions for row in flat]).split([shape.numel() for shape in shapes.values()], 1)
-    attributions = {
-        name: part.reshape(*lead, *shapes[name]).to(ends.real[name].device)
-        for name, part in zip(shapes, parts, strict=True)
-    }
-    for name, lookup in runner.lookups.items() if layers is None else ():
-        if not lookup.inputs and name in attributions and not attributions[name].any() and len(attributions) > 1:
-            del attributions[name]  # a table that only the padding steers, to no effect
-    per_token = {
-        name: each.sum(-1) if name in path.sites and shapes[name] else each for name, each in attributions.items()
-    }
-    figures = {
-        key: torch.tensor([getattr(row, key) for row in flat], dtype=torch.float64).view(lead)
-        for key in ("delta", "value", "baseline_value")
-    }
-    reason = next((row.reason for row in flat if row.reason), None)
-    names = Names(runner, path, {name: each.shape[len(lead) :] for name, each in per_token.items()}, tokenizer)
+        notes.append(f"Held at their values, so without attributions: {listing(held)}.")
+    return notes
+
+
+def _explanation(
+    integrated: IntegratedRows,
+    path: IntegrationPath,
+    tokenizer: Any,
+    tolerance: float,
+    builder: ReportBuilder,
+    title: str,
+) -> Explanation:
+    """Stack the results of all rows and classes into tensors."""
+    results, leading = integrated.results, integrated.leading_shape
+    attributions = _without_idle_tables(integrated.attributions(), path.runner)
+    per_token = _per_token(attributions, path.sites, len(leading))
+    token_shapes = {name: scores.shape[len(leading) :] for name, scores in per_token.items()}
+    labels = find_labels(path.runner, path.sites, token_shapes, tokenizer)
+    completeness = [Completeness(result.row, result.delta, result.reason) for result in results]
+    reason = next(filter(None, (result.reason for result in results)), None)
+
+    def stacked(values: Iterable[float], dtype: torch.dtype = torch.float64) -> Tensor:
+        return torch.tensor(list(values), dtype=dtype).view(leading)
+
     return Explanation(
         attributions=attributions,
         per_token=per_token,
+        delta=stacked(result.delta for result in results),
         converged=reason is None,
         reason=reason,
-        evaluations=sum(row.evaluations for row in flat),
-        target=torch.tensor([row.target for row in flat]).view(lead),
-        report=conclude(
-            [(n, row.delta, row.reason) for n, each in enumerate(rows) for row in each],
-            tolerance,
-            builder,
-            f"explanation of {arguments.title(function)}",
-        ),
-        _reasons=[row.reason for row in flat],
-        _tokens=names.tokens,
-        _label=names.label,
-        **figures,
+        evaluations=sum(result.evaluations for result in results),
+        value=stacked(result.value for result in results),
+        baseline_value=stacked(result.baseline_value for result in results),
+        target=stacked((result.target for result in results), torch.int64),
+        report=conclude(completeness, tolerance, builder, title),
+        _completeness=completeness,
+        _labels=labels,
     )
+
+
+def _without_idle_tables(attributions: dict[str, Tensor], runner: LayerRunner) -> dict[str, Tensor]:
+    """Leave out an embedding that only the padding steers, such as one of positions, where that has no effect."""
+    if runner.has_named_layers:
+        return attributions
+    kept = dict(attributions)
+    for name, lookup in runner.lookups.items():
+        is_idle = not lookup.inputs and name in kept and not kept[name].any()
+        if is_idle and len(kept) > 1:
+            del kept[name]
+    return kept
+
+
+def _per_token(attributions: dict[str, Tensor], sites: Mapping[str, str], leading_dims: int) -> dict[str, Tensor]:
+    """The last dimension of a site's output holds one token's vector. That of an input holds separate columns."""
+    return {
+        name: tensor.sum(-1) if name in sites and tensor.ndim > leading_dims else tensor
+        for name, tensor in attributions.items()
+    }

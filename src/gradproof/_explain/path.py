@@ -1,4 +1,8 @@
-"""The straight path from the baseline to the input, and the value and gradient at any points on it."""
+"""The straight path from the baseline to the input, and the target's value and gradient at any points on it.
+
+The *moving* tensors are those that get attributions: float inputs, and the outputs of the chosen layers. At position
+`t` each of them is `at_baseline + t * (at_input - at_baseline)`. All other inputs keep their real values.
+"""
 
 import gc
 from collections.abc import Callable, Mapping, Sequence
@@ -8,10 +12,9 @@ from typing import NamedTuple, TypeVar
 import torch
 from torch import Tensor
 
-from gradproof._explain import reasons
-from gradproof._explain.quadrature import Point
-from gradproof._explain.runner import Runner, Seen
-from gradproof._explain.targets import RowsError
+from gradproof._explain.batching import ModelBatching, RowLayout, is_out_of_memory
+from gradproof._explain.quadrature import PathSample
+from gradproof._explain.runner import LayerRunner, ObservedForward
 from gradproof._numerics import measures
 from gradproof._report import GradproofError
 from gradproof._run import user_code
@@ -19,244 +22,217 @@ from gradproof._shadow import graph
 
 T = TypeVar("T")
 
-
-class Layout(NamedTuple):
-    """Where a tensor has its rows: along `dim`, with `each` entries for a row."""
-
-    dim: int
-    each: int
-
-    def by_row(self, tensor: Tensor) -> Tensor:
-        """With the rows in dim 0."""
-        moved = tensor.movedim(self.dim, 0)
-        return moved if self.each == 1 else moved.reshape(-1, self.each, *moved.shape[1:])
-
-    def as_in_model(self, tensor: Tensor) -> Tensor:
-        """Undo `by_row`."""
-        return (tensor if self.each == 1 else tensor.flatten(0, 1)).movedim(0, self.dim)
+_LARGEST_DEFAULT_BATCH = 128
+_MOVING_ELEMENTS_PER_BATCH = 2**20
+_POINTS_PER_ROW = 4
+"""Late rounds of refinement want only a few points of each row, and enough rows go together to fill a batch then."""
 
 
-@dataclass
-class Ends:
-    """Some rows at both ends of the path: the scores, and whatever moves, with the rows in dim 0."""
+class PathPosition(NamedTuple):
+    """A row within some `PathEnds`, and a position on its path: 0 at the baseline and 1 at the input."""
+
+    row: int
+    position: float
+
+
+@dataclass(frozen=True)
+class PathEnds:
+    """Some rows at both ends of the path. Each tensor has them in dim 0.
+
+    Attributes:
+        rows: Their numbers among all rows.
+        at_input: The moving tensors by name, as is `at_baseline`.
+    """
 
     rows: Tensor
-    real_scores: Tensor
-    base_scores: Tensor
-    real: dict[str, Tensor]
-    base: dict[str, Tensor]
+    input_scores: Tensor
+    baseline_scores: Tensor
+    at_input: dict[str, Tensor]
+    at_baseline: dict[str, Tensor]
 
 
-class Path:
+class IntegrationPath:
     """Evaluates many points of many rows in each forward.
 
     Attributes:
-        aligned: The model or the target works only on the very rows that it was given, so each forward has those.
-        size: How many points go into one forward. It halves when the memory runs out.
-        layouts: Of all that moves: float inputs, then the outputs of sites.
-        sites: The site of each output.
+        batch_size: How many points go into one forward. It halves when the memory runs out.
+        first_batch_size: What it was at the start.
+        sites: The call site of each output of the chosen layers.
     """
 
-    def __init__(self, runner: Runner, baselines_for: Callable[[], dict[str, Tensor]], size: int | None) -> None:
-        self._runner, self._inputs = runner, runner.inputs
-        self._series_checked, self.size = False, size or 0
-        self._first: tuple[Seen, Seen] | None = None
-        self.baselines: dict[str, Tensor] = {}
-        with torch.no_grad():
-            try:
-                self.aligned, (seen, layouts) = False, self._probe(baselines_for)
-            except (user_code.SubjectError, RowsError) as error:
-                if _out_of_memory(error):
-                    raise GradproofError("The memory runs out with one row. Use a shorter input.") from error
-                self.aligned, (seen, layouts) = True, self._probe_aligned(baselines_for)
-        floats = [n for n, t in self.baselines.items() if t.is_floating_point() and self._inputs.has_rows(n)]
-        floats = [
-            n
-            for n in floats
-            if n not in self._inputs.structural or not torch.equal(self.baselines[n], self._inputs.tensors[n])
-        ]
-        self._floats = [name for name in self._inputs.tensors if name in floats] * (runner.globs is None)
-        self.layouts, self.sites = dict.fromkeys(self._floats, Layout(0, 1)) | layouts, seen.sites
-        if not self.layouts:
+    def __init__(self, runner: LayerRunner, batching: ModelBatching, batch_size: int | None) -> None:
+        self.runner = runner
+        self.batching = batching
+        self.sites = batching.at_input.sites
+        self._inputs = runner.inputs
+        self._moving_inputs = [] if runner.has_named_layers else list(filter(self._moves, self._inputs.tensors))
+        if not self._moving_inputs and not batching.layouts:
             raise GradproofError(
                 "There is nothing to attribute to: no input is a float, and none feeds an embedding module. Name "
                 "the modules whose outputs matter with layers=, and give baselines=."
             )
-        elements = sum(self._inputs.tensors[name][0].numel() for name in self._floats)
-        elements += sum(layout.by_row(seen.outputs[name])[0].numel() for name, layout in layouts.items())
-        self.size = self.size or max(1, min(128, 2**20 // max(elements, 1)))
+        if batching.at_baseline is None:  # not even two rows fit in memory
+            batch_size = 1
+        self.batch_size = self.first_batch_size = batch_size or self._default_batch_size()
+        self._checked_for_series = False
 
-    def ends(self, start: int) -> Ends:
-        """The next rows from `start`: as many as are refined together."""
-        return self._halving(lambda: self._ends(start))
+    def ends(self, first_row: int) -> PathEnds:
+        """The ends of the next rows from `first_row`: as many as are refined together."""
+        return self._halving_on_out_of_memory(lambda: self._ends(first_row))
 
-    def evaluate(self, ends: Ends, classes: Tensor, requests: Sequence[tuple[int, float]]) -> list[Point]:
-        """The point for each (row within `ends`, position from 0 to 1)."""
-        found: dict[tuple[int, float], Point] = {}
-        while waiting := [request for request in requests if request not in found]:
-            found |= self._halving(lambda: self._evaluate_some(ends, classes, waiting))
-        return [found[request] for request in requests]
+    def evaluate(self, ends: PathEnds, classes: Tensor, wanted: Sequence[PathPosition]) -> list[PathSample]:
+        """A sample at each wanted position, of the score of that row's class."""
+        found: dict[PathPosition, PathSample] = {}
+        while waiting := [point for point in wanted if point not in found]:
+            found |= self._halving_on_out_of_memory(lambda: self._evaluate_batch(ends, classes, waiting))
+        return [found[point] for point in wanted]
 
-    def _evaluate_some(
-        self, ends: Ends, classes: Tensor, waiting: list[tuple[int, float]]
-    ) -> dict[tuple[int, float], Point]:
-        positions = dict(waiting)
-        batch = (
-            [(row, positions.get(row, 1.0)) for row in range(len(ends.rows))] if self.aligned else waiting[: self.size]
-        )
-        rows, alphas = (
-            torch.tensor([row for row, _ in batch]),
-            torch.tensor([alpha for _, alpha in batch], dtype=torch.float64),
-        )
-        leaves, steps = {}, {}
-        for name, real in ends.real.items():
-            wide = torch.promote_types(real.dtype, torch.float32)
-            start, stop = (end[rows.to(real.device)].to(wide) for end in (ends.base[name], real))
-            steps[name] = torch.where(start == stop, 0, stop - start)
-            moved = torch.addcmul(start, steps[name], alphas.to(wide).to(start.device).view(-1, *[1] * (real.ndim - 1)))
-            leaves[name] = moved.to(real.dtype).requires_grad_()
+    def _moves(self, name: str) -> bool:
+        """Whether an input gets attributions. A float mask does only if it was given another baseline than itself."""
+        baseline = self.batching.baselines.get(name)
+        if baseline is None or not baseline.is_floating_point() or not self._inputs.has_rows(name):
+            return False
+        return name not in self._inputs.structural or not torch.equal(baseline, self._inputs.tensors[name])
 
-        def change(name: str, natural: Tensor) -> Tensor:
-            if name not in leaves:
-                return natural
-            if not self._series_checked:
-                _refuse_series(name, natural, leaves)
-            moved = self.layouts[name].as_in_model(leaves[name]).clone(memory_format=torch.contiguous_format)
-            if moved.shape != natural.shape:
-                raise GradproofError(f"The shape of {name} changes along the path. Choose other layers=.")
-            return moved
+    def _default_batch_size(self) -> int:
+        outputs = self.batching.at_input.outputs
+        per_row = sum(self._inputs.tensors[name][0].numel() for name in self._moving_inputs)
+        per_row += sum(layout.by_row(outputs[name])[0].numel() for name, layout in self.batching.layouts.items())
+        return max(1, min(_LARGEST_DEFAULT_BATCH, _MOVING_ELEMENTS_PER_BATCH // max(per_row, 1)))
 
-        with torch.enable_grad():
-            tensors = self._inputs.picked(ends.rows[rows]) | {name: leaves[name].clone() for name in self._floats}
-            scores = self._runner.run(tensors, len(batch), change)
-            values = scores.gather(1, classes[rows, None].to(scores.device))[:, 0]
-            gradients = user_code.backward([values], [torch.ones_like(values)], list(leaves.values()))
-        self._series_checked = True
-        parts = [
-            torch.zeros_like(step) if gradient is None else torch.where(step == 0, 0, measures.dense(gradient) * step)
-            for gradient, step in zip(gradients, steps.values(), strict=True)
-        ]
-        densities = torch.cat([part.reshape(len(batch), -1).cpu() for part in parts], 1)
-        figures = zip(
-            values.tolist(), densities.sum(1, dtype=torch.float64).tolist(), map(torch.clone, densities), strict=True
-        )
-        return {request: Point(*each) for request, each in zip(batch, figures, strict=True)}
-
-    def _halving(self, work: Callable[[], T]) -> T:
+    def _halving_on_out_of_memory(self, work: Callable[[], T]) -> T:
         while True:
             try:
                 return work()
             except (GradproofError, RuntimeError, MemoryError) as error:
-                if not _out_of_memory(error):
+                if not is_out_of_memory(error):
                     raise
-                if self.size == 1 or self.aligned:
-                    hint = "Pass fewer rows" if self.aligned else "Use a shorter input or a larger device"
-                    raise GradproofError(f"The memory runs out with the smallest batch. {hint}.") from error
-            self.size //= 2
+                if self.batching.whole_batch_only:
+                    raise GradproofError("The memory runs out with the smallest batch. Pass fewer rows.") from error
+                if self.batch_size == 1:
+                    raise GradproofError(
+                        "The memory runs out with the smallest batch. Use a shorter input or a larger device."
+                    ) from error
+            # Only here is the error gone, whose traceback holds the tensors of the failed forward.
+            self.batch_size //= 2
             gc.collect()
             if torch.cuda.is_initialized():
                 torch.cuda.empty_cache()
 
-    def _ends(self, start: int) -> Ends:
-        count = self._inputs.rows if self.aligned else max(1, self.size // 4)
-        rows = torch.arange(start, min(start + count, self._inputs.rows))
-        tensors = self._inputs.picked(rows), self._inputs.picked(rows, self.baselines)
-        found = [{name: each[name].clone() for name in self._floats} for each in tensors]
-        with torch.no_grad():
-            probed = self._first if self.aligned or self._inputs.rows == 1 else None
-            both = probed or [self._runner.look(each, len(rows)) for each in tensors]
-        for moving, seen in zip(found, both, strict=True):
-            for name in [name for name in self.layouts if name not in self._floats]:
-                if name not in seen.outputs or (
-                    seen.outputs[name].shape[self.layouts[name].dim] % len(rows) and not probed
-                ):
-                    raise GradproofError(
-                        f"{name} does not run alike for all inputs and their baselines. Choose other layers=."
-                    )
-                moving[name] = self.layouts[name].by_row(seen.outputs[name])[: len(rows)]
-        if any(found[0][name].shape != found[1][name].shape for name in self.layouts):
+    def _ends(self, first_row: int) -> PathEnds:
+        total = self._inputs.rows
+        count = total if self.batching.whole_batch_only else max(1, self.batch_size // _POINTS_PER_ROW)
+        rows = torch.arange(first_row, min(first_row + count, total))
+        # Where the first forwards covered all rows, they need not run again.
+        is_known = self.batching.at_baseline is not None and (self.batching.whole_batch_only or total == 1)
+        input_scores, at_input = self._end(rows, {}, self.batching.at_input if is_known else None)
+        baseline_scores, at_baseline = self._end(
+            rows, self.batching.baselines, self.batching.at_baseline if is_known else None
+        )
+        if any(at_input[name].shape != at_baseline[name].shape for name in at_input):
             raise GradproofError("The layers have other shapes at the baseline. Choose other layers= or baselines=.")
-        return Ends(rows, both[0].scores, both[1].scores[: len(rows)], *found)
+        return PathEnds(rows, input_scores, baseline_scores, at_input, at_baseline)
 
-    def _probe(self, baselines_for: Callable[[], dict[str, Tensor]]) -> tuple[Seen, dict[str, Layout]]:
-        """Run the first row alone, then behind its baseline: where do the rows lie, and are they independent?"""
-        first = torch.zeros(1, dtype=torch.int64)
-        alone = self._runner.discover(self._inputs.picked(first), 1)
-        self.baselines = baselines_for()
-        real, base = self._inputs.picked(first), self._inputs.picked(first, self.baselines)
-        both = {n: torch.cat([base[n], t]) if self._inputs.has_rows(n) else base[n] for n, t in real.items()}
-        try:
-            pair = self._runner.look(both, 2)
-        except user_code.SubjectError as error:
-            if not _out_of_memory(error):
-                raise
-            self.size = 1
-            return alone, {name: _guessed(name, output, 1) for name, output in alone.outputs.items()}
-        scores = measures.finite(pair.scores)
-        limit = max(1e-3, 16 * measures.eps(scores.dtype)) * measures.peak(scores)
-        if (
-            scores.shape[1] != alone.scores.shape[1]
-            or measures.peak(scores[1] - measures.finite(alone.scores[0])) > limit
-        ):
-            raise RowsError
-        layouts = {}
-        for name, output in alone.outputs.items():
-            other = pair.outputs.get(name, output.new_empty(0))
-            dims = [
-                dim for dim, sizes in enumerate(zip(output.shape, other.shape, strict=False)) if sizes[0] != sizes[1]
-            ]
-            if len(dims) == 1 and other.ndim == output.ndim and other.shape[dims[0]] == 2 * output.shape[dims[0]]:
-                layout = layouts[name] = Layout(dims[0], output.shape[dims[0]])
-                if layout.each > 1 and measures.distance(
-                    layout.by_row(other)[1:], layout.by_row(output)
-                ) > 0.05 * measures.norm(output):
-                    raise RowsError
-            elif other.shape != output.shape or measures.distance(other, output):
-                raise RowsError
-        self._first = alone, pair
-        return alone, layouts
+    def _end(
+        self, rows: Tensor, replacements: Mapping[str, Tensor], known: ObservedForward | None
+    ) -> tuple[Tensor, dict[str, Tensor]]:
+        """The scores and the moving tensors at one end. A `known` forward may have further rows behind these."""
+        tensors = self._inputs.pick(rows, replacements)
+        moving = {name: tensors[name].clone() for name in self._moving_inputs}  # the model may write to its inputs
+        with torch.no_grad():
+            forward = known or self.runner.observe(tensors, len(rows))
+        for name, layout in self.batching.layouts.items():
+            output = forward.outputs.get(name)
+            if output is None or (known is None and output.shape[layout.dim] % len(rows)):
+                raise GradproofError(
+                    f"{name} does not run alike for all inputs and their baselines. Choose other layers=."
+                )
+            moving[name] = layout.by_row(output)[: len(rows)]
+        return forward.scores[: len(rows)], moving
 
-    def _probe_aligned(self, baselines_for: Callable[[], dict[str, Tensor]]) -> tuple[Seen, dict[str, Layout]]:
-        rows = torch.arange(self._inputs.rows)
-        real = self._runner.discover(self._inputs.picked(rows), len(rows))
-        self.baselines = baselines_for()
-        try:
-            self._first = real, self._runner.look(self._inputs.picked(rows, self.baselines), len(rows))
-        except user_code.SubjectError as error:
-            raise GradproofError(
-                f"The model takes the inputs, but not their baseline. {reasons.PADDING}\n{error}"
-            ) from error
-        return real, {name: _guessed(name, output, len(rows)) for name, output in real.outputs.items()}
+    def _evaluate_batch(
+        self, ends: PathEnds, classes: Tensor, waiting: list[PathPosition]
+    ) -> dict[PathPosition, PathSample]:
+        """As many of the waiting positions as go into one forward and backward."""
+        batch = self._next_batch(waiting, len(ends.rows))
+        rows = torch.tensor([point.row for point in batch])
+        positions = torch.tensor([point.position for point in batch], dtype=torch.float64)
+        leaves, directions = _interpolate(ends, rows, positions)
+        with torch.enable_grad():
+            scores = self._scores_at(leaves, ends.rows[rows])
+            values = scores.gather(1, classes[rows, None].to(scores.device))[:, 0]
+            gradients = user_code.backward([values], [torch.ones_like(values)], list(leaves.values()))
+        integrands = _integrands(gradients, directions)
+        slopes = integrands.sum(1, dtype=torch.float64)
+        return {
+            point: PathSample(value, slope, integrand.clone())  # a view would keep the whole batch alive
+            for point, value, slope, integrand in zip(batch, values.tolist(), slopes.tolist(), integrands, strict=True)
+        }
 
+    def _next_batch(self, waiting: list[PathPosition], rows: int) -> list[PathPosition]:
+        if not self.batching.whole_batch_only:
+            return waiting[: self.batch_size]
+        # Each row must be there once, in its place. One that wants nothing stays at its input.
+        positions = {point.row: point.position for point in waiting}
+        return [PathPosition(row, positions.get(row, 1.0)) for row in range(rows)]
 
-def _guessed(name: str, output: Tensor, rows: int) -> Layout:
-    if rows in output.shape:
-        return Layout(output.shape.index(rows), 1)
-    if output.ndim and not len(output) % rows:
-        return Layout(0, len(output) // rows)
-    raise GradproofError(
-        f"{name} returns the shape {list(output.shape)}, without the {rows} rows. Explain one row at a time."
-    )
+    def _scores_at(self, leaves: dict[str, Tensor], rows: Tensor) -> Tensor:
+        """Run the numbered rows with `leaves` in place of the moving tensors. The model gets copies to write to."""
+
+        def replace(name: str, computed: Tensor) -> Tensor:
+            if name not in leaves:
+                return computed
+            if not self._checked_for_series:
+                _refuse_series(name, computed, leaves)
+            return _in_place_of(computed, name, leaves[name], self.batching.layouts[name])
+
+        tensors = self._inputs.pick(rows) | {name: leaves[name].clone() for name in self._moving_inputs}
+        scores = self.runner.run(tensors, len(rows), replace)
+        self._checked_for_series = True
+        return scores
 
 
-def _refuse_series(name: str, natural: Tensor, leaves: Mapping[str, Tensor]) -> None:
-    behind = {id(leaf) for leaf in graph.leaves_behind([natural.grad_fn])}
+def _interpolate(ends: PathEnds, rows: Tensor, positions: Tensor) -> tuple[dict[str, Tensor], list[Tensor]]:
+    """Each moving tensor at these positions as a leaf of autograd, and its direction: input minus baseline."""
+    leaves = {}
+    directions = []
+    for name, at_input in ends.at_input.items():
+        wide = torch.promote_types(at_input.dtype, torch.float32)
+        start = ends.at_baseline[name][rows.to(at_input.device)].to(wide)
+        stop = at_input[rows.to(at_input.device)].to(wide)
+        direction = torch.where(start == stop, 0, stop - start)  # equal infinities would give NaN
+        position = positions.to(wide).to(start.device).view(-1, *[1] * (at_input.ndim - 1))
+        leaves[name] = torch.addcmul(start, direction, position).to(at_input.dtype).requires_grad_()
+        directions.append(direction)
+    return leaves, directions
+
+
+def _integrands(gradients: Sequence[Tensor | None], directions: Sequence[Tensor]) -> Tensor:
+    """Gradient times direction for all moving elements, in the shape [points, elements]."""
+    parts = []
+    for gradient, direction in zip(gradients, directions, strict=True):
+        if gradient is None:
+            part = torch.zeros_like(direction)
+        else:  # an element that does not move has no attribution, even where its gradient is NaN
+            part = torch.where(direction == 0, 0, measures.dense(gradient) * direction)
+        parts.append(part.reshape(len(part), -1).cpu())
+    return torch.cat(parts, 1)
+
+
+def _in_place_of(computed: Tensor, name: str, leaf: Tensor, layout: RowLayout) -> Tensor:
+    """A copy of `leaf`, laid out as the output that the layer computed."""
+    replacement = layout.as_in_model(leaf).clone(memory_format=torch.contiguous_format)
+    if replacement.shape != computed.shape:
+        raise GradproofError(f"The shape of {name} changes along the path. Choose other layers=.")
+    return replacement
+
+
+def _refuse_series(name: str, computed: Tensor, leaves: Mapping[str, Tensor]) -> None:
+    """Refuse a layer whose output is computed from another moving tensor."""
+    upstream = {id(leaf) for leaf in graph.leaves_behind([computed.grad_fn])}
     for other, leaf in leaves.items():
-        if id(leaf) in behind:
+        if id(leaf) in upstream:
             raise GradproofError(
                 f"{other} and {name} are in series: one feeds the other, so their attributions would count the same "
                 "effect twice. Choose one with layers=, where 'name#0' is a module's first call alone."
             )
-
-
-def _out_of_memory(error: BaseException | None) -> bool:
-    while error is not None:
-        words = str(error).lower() if isinstance(error, RuntimeError) else ""
-        if (
-            isinstance(error, MemoryError | torch.OutOfMemoryError)
-            or "out of memory" in words
-            or "allocate memory" in words
-        ):
-            return True
-        error = error.__cause__
-    return False

@@ -1,154 +1,279 @@
 """Adaptive Simpson's rule for one row.
 
-Each point gives the value as well as the gradient, so every panel knows its own error of completeness exactly.
+The path from 0 to 1 is cut into *panels*, and each is integrated from its two ends and its middle. Each sample has the
+target's value as well as its gradient. So the error of a panel is known exactly: it is the integral of the slope, minus
+the change of the value. The worst panels are split until the errors fit the tolerance.
 """
 
 import math
 from dataclasses import dataclass
+from enum import Enum, auto
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from gradproof._numerics.tolerances import attributions as tolerances
+
 _FIRST_PANELS = 8
-_NARROWEST = 2.0**-22
+_NARROWEST_PANEL = 2.0**-22
+"""float32 could hardly tell the positions within a narrower one apart."""
+
 _MOST_POINTS = 4097
-_FEW = 2048
-"""With so few elements a point costs next to nothing, and one kink moves a larger share of them."""
+_POINTS_PER_SPLIT = 6
+"""Splitting a panel in four takes six new points."""
 
-INSIDE = 2.0**-24
-"""The start is evaluated this far inside, since a baseline of zeros often lies on a kink."""
+_AIM = 0.95
+"""The share of the tolerance to aim for, since the final sum is rounded in another order than the panels' errors."""
+
+_POINTS_TO_BLAME_GRADIENT = 128
+_POINTS_TO_BLAME_ROUNDING = 64
+
+_FEW_ELEMENTS = 2048
+_CAUTION_WITH_FEW_ELEMENTS = 4
+"""With few elements a point costs next to nothing, and one kink moves a larger share of them. So the estimated error of
+the attributions counts this many times."""
+
+_REMOVED_BY_SPLIT = 0.9
+"""About this share of a panel's error goes away when it is split."""
+
+_WORTH_SPLITTING = 30
+"""A panel that is this many times better than the worst waits for a later round."""
+
+_SPLIT_IN_FOUR = 4
+"""A panel this many times over the budget is split in four at once, since a round costs as much as six points."""
 
 
-class Point(NamedTuple):
-    """The target's value, its slope along the path, and each element's part of that slope."""
+class PathSample(NamedTuple):
+    """The target's value at one position, its slope along the path, and each element's part of that slope."""
 
     value: float
     slope: float
-    density: Tensor
+    integrand: Tensor
+
+
+class Obstacle(Enum):
+    """Why more points will not help."""
+
+    NOT_FINITE = auto()
+    WRONG_GRADIENT = auto()
+    JUMP = auto()
+    ROUNDING = auto()
+    OUT_OF_POINTS = auto()
 
 
 @dataclass(eq=False)
 class _Panel:
-    """`blur` estimates the error of the attributions themselves, which may cancel in their sum."""
+    """A stretch of the path.
+
+    Attributes:
+        error: The exact error of the sum of its attributions.
+        attribution_error: An estimate of the errors of the single attributions, which may cancel in that sum.
+    """
 
     start: float
     width: float
     error: float = 0.0
-    blur: float = 0.0
+    attribution_error: float = 0.0
 
     def positions(self, parts: int = 2) -> list[float]:
+        """The ends of so many equal parts. Those of two are what Simpson's rule needs."""
         return [self.start + self.width * index / parts for index in range(parts + 1)]
 
 
-class Integral:
-    """Asks for points until the attributions add up to the change of the target.
+class _PanelSplit(NamedTuple):
+    panel: _Panel
+    parts: int
+
+
+@dataclass(frozen=True)
+class _PanelErrors:
+    """The errors of all panels together, and what is allowed.
 
     Attributes:
-        stuck: Why more points will not help, once that is so.
+        net: By how much the attributions miss the change of the target. It is held to `budget`.
+        gross: The same if no panel's error cancelled another's, and without what rounding explains.
+        attribution_error: The estimate for the single attributions. It is held to `attribution_budget`.
+    """
+
+    net: float
+    gross: float
+    budget: float
+    attribution_error: float
+    attribution_budget: float
+
+    @property
+    def gross_budget(self) -> float:
+        """Errors that happen to cancel make the sum right and not its parts, so the parts' budget applies."""
+        return max(self.budget, 2 * self.attribution_budget)
+
+    @property
+    def sum_fits(self) -> bool:
+        return self.net <= self.budget
+
+    @property
+    def all_fit(self) -> bool:
+        return self.sum_fits and self.gross <= self.gross_budget and self.attribution_error <= self.attribution_budget
+
+    def share_of_budget(self, panel: _Panel) -> float:
+        """How much of a budget one panel takes by itself, by whichever of its two errors takes more."""
+        allowed = self.gross_budget if self.sum_fits else self.budget
+        return max(
+            abs(panel.error) / (allowed or math.inf), panel.attribution_error / (self.attribution_budget or math.inf)
+        )
+
+
+class AdaptiveIntegral:
+    """Asks for samples until the attributions add up to `value - baseline_value`.
+
+    Evaluate the `wanted` positions and pass them to `take`, until none is wanted. The caller does the evaluating, so
+    that it can put the positions of many rows into one forward.
+
+    Attributes:
+        obstacle: Why more points will not help, once that is so.
         evaluations: The points so far.
     """
 
-    def __init__(self, real: float, base: float, eps: float, tolerance: float) -> None:
-        self.real, self.base, self._eps, self._tolerance = real, base, eps, tolerance
-        self.stuck: str | None = None
+    def __init__(self, value: float, baseline_value: float, eps: float, tolerance: float) -> None:
+        self.value = value
+        self.baseline_value = baseline_value
+        self.eps = eps
+        self.tolerance = tolerance
+        self.obstacle: Obstacle | None = None
         self.evaluations = 0
-        self._points: dict[float, Point] = {}
+        self._samples: dict[float, PathSample] = {}
         self._panels = [_Panel(index / _FIRST_PANELS, 1 / _FIRST_PANELS) for index in range(_FIRST_PANELS)]
-        self._splitting: list[tuple[_Panel, int]] = []
-        self._progress: list[tuple[int, float]] = []
-        self._size = 0.0
+        self._splits: list[_PanelSplit] = []
+        self._gross_error_after: dict[int, float] = {}  # by the number of evaluations
+        self._attribution_size = 0.0
         self.wanted = sorted({position for panel in self._panels for position in panel.positions()})
 
-    def take(self, points: list[Point]) -> None:
-        """Take the `wanted` points, and choose the next."""
-        self._points |= zip(self.wanted, points, strict=True)
-        self.evaluations += len(points)
-        care = 4 if points[0].density.numel() <= _FEW else 1
-        fresh = [] if self._splitting else list(self._panels)
-        for parent, parts in self._splitting:
-            children = [_Panel(start, parent.width / parts) for start in parent.positions(parts)[:-1]]
-            change = float((self._integral(children) - self._integral([parent])).abs().sum())
-            for child in children:
-                child.blur = care * change / parts**2 / 4
-            self._panels.remove(parent)
-            self._panels += children
-            fresh += children
-        for panel in fresh:
-            a, m, b = (self._points[position] for position in panel.positions())
-            panel.error = panel.width / 6 * (a.slope + 4 * m.slope + b.slope) - (b.value - a.value)
-            if not self._splitting:
-                panel.blur = care * panel.width / 48 * float((a.density - 2 * m.density + b.density).abs().sum())
-        self._size = float(self.attributions().abs().sum())
-        self._splitting = self._choose()
-        self.wanted = [
-            p for panel, parts in self._splitting for p in panel.positions(2 * parts) if p not in self._points
-        ]
+    def take(self, samples: list[PathSample]) -> None:
+        """Take the samples at the `wanted` positions, and choose the next."""
+        self._samples |= zip(self.wanted, samples, strict=True)
+        self.evaluations += len(samples)
+        caution = _CAUTION_WITH_FEW_ELEMENTS if samples[0].integrand.numel() <= _FEW_ELEMENTS else 1
+        if self._splits:
+            for split in self._splits:
+                self._apply(split, caution)
+        else:
+            self._measure_first_panels(caution)
+        self._attribution_size = float(self.attributions().abs().sum())
+        self._splits = self._next_splits()
+        needed = (position for split in self._splits for position in split.panel.positions(2 * split.parts))
+        self.wanted = [position for position in needed if position not in self._samples]
 
     def attributions(self) -> Tensor:
-        """The integral of each element's density."""
+        """The integral of each element."""
         return self._integral(self._panels)
 
     @property
-    def ends(self) -> tuple[float, float]:
-        """The values with which the path begins and ends."""
-        return self._points[0.0].value, self._points[1.0].value
+    def start_value(self) -> float:
+        """The target at the start of the path. It is `baseline_value` if all that matters to the target moves."""
+        return self._samples[0.0].value
+
+    @property
+    def stop_value(self) -> float:
+        """The target at the end of the path. It is `value` if the model gives the same result again."""
+        return self._samples[1.0].value
+
+    @property
+    def value_size(self) -> float:
+        """The magnitude of the target, on which its rounding depends."""
+        return max(abs(self.value), abs(self.baseline_value))
 
     @property
     def scale(self) -> float:
-        """The change of the target, or where that is mostly rounding, a floor."""
-        return max(abs(self.real - self.base), self._floor)
-
-    @property
-    def _floor(self) -> float:
-        return min(1600 * self._eps, 0.01) * max(abs(self.real), abs(self.base), self._size)
+        """What the tolerance is a share of: the change of the target, or where that is mostly rounding, a floor."""
+        floor = tolerances.smallest_change(self.eps, max(self.value_size, self._attribution_size))
+        return max(abs(self.value - self.baseline_value), floor)
 
     def _integral(self, panels: list[_Panel]) -> Tensor:
-        first = self._points[0.0].density
-        total = torch.zeros_like(first)
+        total = torch.zeros_like(self._samples[0.0].integrand)
         for panel in panels:
             for position, weight in zip(panel.positions(), (1, 4, 1), strict=True):
-                total.add_(self._points[position].density, alpha=weight * panel.width / 6)
+                total.add_(self._samples[position].integrand, alpha=weight * panel.width / 6)
         return total
 
-    def _choose(self) -> list[tuple[_Panel, int]]:
-        errors = [panel.error for panel in self._panels]
-        if not all(map(math.isfinite, [*errors, self.real, self.base])):
-            return self._give_up("non-finite")
-        offset = (self.ends[1] - self.ends[0]) - (self.real - self.base)
-        budget = 0.95 * self._tolerance * self.scale
-        if abs(offset) > budget:  # completeness is out of reach, but the integral is still worth having
-            offset, budget = 0.0, self._tolerance * max(abs(self.ends[1] - self.ends[0]), self.scale)
-        noise = 2 * self._eps * max(abs(self.real), abs(self.base))
-        total, gross = abs(sum(errors) + offset), sum(max(abs(error) - noise, 0.0) for error in errors)
-        blur, blur_budget = sum(panel.blur for panel in self._panels), max(self._tolerance, 16 * self._eps) * self._size
-        # Errors that happen to cancel make the sum right, and not its parts.
-        if total <= budget and gross <= max(budget, 2 * blur_budget) and blur <= blur_budget:
+    def _error(self, panel: _Panel) -> float:
+        start, middle, stop = (self._samples[position] for position in panel.positions())
+        return panel.width / 6 * (start.slope + 4 * middle.slope + stop.slope) - (stop.value - start.value)
+
+    def _measure_first_panels(self, caution: int) -> None:
+        """No coarser result exists yet to compare with, so the curvature tells the error of the attributions."""
+        for panel in self._panels:
+            start, middle, stop = (self._samples[position].integrand for position in panel.positions())
+            second_difference = float((start - 2 * middle + stop).abs().sum())
+            panel.error = self._error(panel)
+            # A quarter of the distance between Simpson's rule and the trapezoid rule on the same three points.
+            panel.attribution_error = caution * panel.width / 48 * second_difference
+
+    def _apply(self, split: _PanelSplit, caution: int) -> None:
+        """Replace a panel with its parts. How much that changes the attributions tells what error is left."""
+        parent, parts = split
+        children = [_Panel(start, parent.width / parts) for start in parent.positions(parts)[:-1]]
+        change = float((self._integral(children) - self._integral([parent])).abs().sum())
+        for child in children:
+            child.error = self._error(child)
+            # At a kink the error shrinks only with the width, and the children share what is left. As for the first
+            # panels, a quarter of that is counted.
+            child.attribution_error = caution * change / parts**2 / 4
+        self._panels.remove(parent)
+        self._panels += children
+
+    def _next_splits(self) -> list[_PanelSplit]:
+        """None once the integral is good enough, or has met an obstacle."""
+        if not all(map(math.isfinite, [self.value, self.baseline_value, *(panel.error for panel in self._panels)])):
+            return self._give_up(Obstacle.NOT_FINITE)
+        errors = self._total_errors()
+        if errors.all_fit:
             return []
-        self._progress.append((self.evaluations, gross))
-        earlier = next(
-            (before for count, before in reversed(self._progress) if 4 * count <= self.evaluations), math.inf
+        self._gross_error_after[self.evaluations] = errors.gross
+        if not errors.sum_fits:
+            if self.evaluations > _POINTS_TO_BLAME_GRADIENT and self._has_stalled(errors.gross):
+                return self._give_up(Obstacle.WRONG_GRADIENT)
+            if self.evaluations > _POINTS_TO_BLAME_ROUNDING and not errors.gross:
+                return self._give_up(Obstacle.ROUNDING)
+        return self._split_worst(errors)
+
+    def _total_errors(self) -> _PanelErrors:
+        change_on_path = self.stop_value - self.start_value
+        missed_by_path = change_on_path - (self.value - self.baseline_value)
+        budget = _AIM * self.tolerance * self.scale
+        if abs(missed_by_path) > budget:  # completeness is out of reach, but the integral is still worth having
+            missed_by_path = 0.0
+            budget = self.tolerance * max(abs(change_on_path), self.scale)
+        noise = tolerances.panel_noise(self.eps, self.value_size)
+        return _PanelErrors(
+            net=abs(sum(panel.error for panel in self._panels) + missed_by_path),
+            gross=sum(max(abs(panel.error) - noise, 0.0) for panel in self._panels),
+            budget=budget,
+            attribution_error=sum(panel.attribution_error for panel in self._panels),
+            attribution_budget=tolerances.attribution_budget(self.tolerance, self.eps, self._attribution_size),
         )
-        if self.evaluations > 128 and total > budget and gross > 0.7 * earlier and max(map(abs, errors)) < gross / 8:
-            return self._give_up("gradient")
-        if not gross and total > budget and self.evaluations > 64:
-            return self._give_up("rounding")
 
-        def badness(panel: _Panel) -> float:
-            allowed = budget if total > budget else max(budget, 2 * blur_budget)
-            return max(abs(panel.error) / (allowed or math.inf), panel.blur / (blur_budget or math.inf))
+    def _has_stalled(self, gross_error: float) -> bool:
+        """Compares with the last round that had at most a quarter of the points."""
+        earlier = [error for count, error in self._gross_error_after.items() if 4 * count <= self.evaluations]
+        worst_panel = max(abs(panel.error) for panel in self._panels)
+        return bool(earlier) and tolerances.has_stalled(gross_error, earlier[-1], worst_panel)
 
-        # The worst panels, until what is left should fit. Splitting one takes about nine tenths of its error away.
-        left, chosen = sum(map(badness, self._panels)), list[tuple[_Panel, int]]()
-        for panel in sorted(self._panels, key=badness, reverse=True)[: (_MOST_POINTS - self.evaluations) // 6]:
-            if panel.width <= _NARROWEST:
-                if abs(panel.error) > budget / 2:
-                    return self._give_up("jump")
-            elif not chosen or (left > 1 and badness(panel) > badness(chosen[0][0]) / 30):
-                chosen.append((panel, 4 if badness(panel) > 4 else 2))  # a round costs as much as six points
-                left -= 0.9 * badness(panel)
-        return chosen or self._give_up("budget")
+    def _split_worst(self, errors: _PanelErrors) -> list[_PanelSplit]:
+        """The worst panels, until what is left should fit the budget."""
+        shares = {panel: errors.share_of_budget(panel) for panel in self._panels}
+        affordable = (_MOST_POINTS - self.evaluations) // _POINTS_PER_SPLIT
+        left = sum(shares.values())
+        splits: list[_PanelSplit] = []
+        for panel in sorted(shares, key=shares.__getitem__, reverse=True)[:affordable]:
+            share = shares[panel]
+            if panel.width <= _NARROWEST_PANEL:
+                if abs(panel.error) > errors.budget / 2:
+                    return self._give_up(Obstacle.JUMP)
+            elif not splits or (left > 1 and share > shares[splits[0].panel] / _WORTH_SPLITTING):
+                splits.append(_PanelSplit(panel, parts=4 if share > _SPLIT_IN_FOUR else 2))
+                left -= _REMOVED_BY_SPLIT * share
+        return splits or self._give_up(Obstacle.OUT_OF_POINTS)
 
-    def _give_up(self, why: str) -> list[tuple[_Panel, int]]:
-        self.stuck = why
+    def _give_up(self, obstacle: Obstacle) -> list[_PanelSplit]:
+        self.obstacle = obstacle
         return []

@@ -2,19 +2,29 @@
 
 import math
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import Tensor
 
+from gradproof._explain.labels import ExplanationLabels
 from gradproof._report import Report, ReportBuilder
 from gradproof._report.report import is_json, to_json, write
-from gradproof._report.words import amount, percent
+from gradproof._report.words import amount, listing, percent
 from gradproof._views import explanation, html, terminal
 
-_MOST_TOKENS = 4096
+_MOST_TOKENS_SHOWN = 4096
+_MOST_COLUMNS_SHOWN = 64
+
+
+class Completeness(NamedTuple):
+    """For one class of one row: its `delta`, and why that is too large, if it is."""
+
+    row: int
+    delta: float
+    reason: str | None
 
 
 @dataclass(frozen=True, kw_only=True, repr=False, eq=False)
@@ -29,6 +39,15 @@ class Explanation:
         evaluations: The points on the paths, each one forward and backward of one row.
         target: The class that was explained; 0 for a function.
         report: A pass if it converged, and else inconclusive.
+
+    Example:
+        >>> import torch
+        >>> import gradproof as gp
+        >>> explanation = gp.explain(lambda x: x[:, 0] * x[:, 1], torch.tensor([[2.0, 3.0]]))
+        >>> explanation.converged, explanation.value.item(), explanation.baseline_value.item()
+        (True, 6.0, 0.0)
+        >>> explanation.per_token["args[0]"].round(decimals=3)
+        tensor([[3., 3.]])
     """
 
     attributions: dict[str, Tensor]
@@ -41,9 +60,8 @@ class Explanation:
     baseline_value: Tensor
     target: Tensor
     report: Report
-    _reasons: list[str | None]
-    _tokens: Callable[[str, int], list[str | None] | None]
-    _label: Callable[[int], str]
+    _completeness: list[Completeness]
+    _labels: ExplanationLabels
 
     @property
     def per_feature(self) -> dict[str, Tensor]:
@@ -61,10 +79,10 @@ class Explanation:
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the explanation to an `.html` or a `.json` file."""
-        write(
-            to_json(self.report, {"rows": list(self._rows())}) if is_json(path) else explanation.page(self.to_dict()),
-            Path(path),
-        )
+        if is_json(path):
+            write(to_json(self.report, {"rows": list(self._rows())}), Path(path))
+        else:
+            write(explanation.page(self.to_dict()), Path(path))
 
     def __str__(self) -> str:
         return terminal.plain(explanation.lines(self.to_dict(), coloured=False))
@@ -76,38 +94,61 @@ class Explanation:
         return html.frame(explanation.page(self.to_dict()))
 
     def _rows(self) -> Iterator[dict[str, Any]]:
-        rows = len(self.delta)
-        figures = {
-            key: getattr(self, key).reshape(rows, -1).tolist() for key in ("target", "value", "baseline_value", "delta")
-        }
-        for row in range(rows):
-            for column, target in enumerate(figures["target"][row]):
-                features = [self._feature(name, row, column) for name in self.per_token]
-                found = {key: values[row][column] for key, values in figures.items()}
-                reason = self._reasons[row * len(figures["target"][row]) + column]
-                yield {"row": row, **found, "reason": reason, "label": self._label(target), "features": features}
-
-    def _feature(self, name: str, row: int, column: int) -> dict[str, Any]:
-        scores = self.per_token[name][row]
-        scores = (scores[column] if self.delta.ndim > 1 else scores).reshape(-1)
-        texts = self._tokens(name, row)
-        columns = texts is None
-        if texts is None:
-            texts = [f"[{index}]" for index in range(len(scores))] if 1 < len(scores) <= 64 else []
-        shown = zip(texts, scores.tolist(), strict=True) if 0 < len(texts) <= _MOST_TOKENS else ()
-        tokens = [{"text": text or "", "score": score} for text, score in shown if text is not None or score]
-        return {"name": name, "total": float(scores.sum()), "tokens": tokens, "columns": columns}
+        """An entry for each class of each row."""
+        targets = self.target.flatten().tolist()
+        values = self.value.flatten().tolist()
+        baseline_values = self.baseline_value.flatten().tolist()
+        scores = {name: tensor.reshape(len(targets), -1) for name, tensor in self.per_token.items()}
+        for index, (row, delta, reason) in enumerate(self._completeness):
+            yield {
+                "row": row,
+                "target": targets[index],
+                "value": values[index],
+                "baseline_value": baseline_values[index],
+                "delta": delta,
+                "reason": reason,
+                "label": self._labels.label(targets[index]),
+                "features": [_feature(name, scores[name][index], self._labels.tokens(name, row)) for name in scores],
+            }
 
 
-def conclude(rows: list[tuple[int, float, str | None]], tolerance: float, builder: ReportBuilder, title: str) -> Report:
-    """The report for each (row, delta, reason why that is too large)."""
-    failing = [row for row in rows if row[2]]
-    if failing:
-        numbers, delta = list(dict.fromkeys(str(number) for number, _, _ in failing)), max(row[1] for row in failing)
-        miss = f"by up to {percent(delta)}" if math.isfinite(delta) else "altogether"
-        where = f"row{'s' * (len(numbers) > 1)} {terminal.listing(numbers)}"
-        builder.doubt(f"The attributions of {where} miss the change of the target {miss}. {failing[0][2]}")
+def _feature(name: str, scores: Tensor, texts: list[str | None] | None) -> dict[str, Any]:
+    """One input or site of one row. Without `texts` for its tokens, its scores are those of numbered columns."""
+    tokens = _columns(scores) if texts is None else _tokens(scores, texts)
+    return {"name": name, "total": float(scores.sum()), "tokens": tokens, "columns": texts is None}
+
+
+def _columns(scores: Tensor) -> list[dict[str, Any]]:
+    if not 1 < len(scores) <= _MOST_COLUMNS_SHOWN:
+        return []
+    return [{"text": f"[{index}]", "score": score} for index, score in enumerate(scores.tolist())]
+
+
+def _tokens(scores: Tensor, texts: list[str | None]) -> list[dict[str, Any]]:
+    """Padding, whose text is None, is shown only where it has a score."""
+    if len(texts) > _MOST_TOKENS_SHOWN:
+        return []
+    scored = zip(texts, scores.tolist(), strict=True)
+    return [{"text": text or "", "score": score} for text, score in scored if text is not None or score]
+
+
+def conclude(results: Sequence[Completeness], tolerance: float, builder: ReportBuilder, title: str) -> Report:
+    """A pass if all results are complete, and else inconclusive."""
+    incomplete = [result for result in results if result.reason]
+    if incomplete:
+        builder.doubt(_describe_miss(incomplete))
     builder.compared(0.0)
-    count = len({row[0] for row in rows})
-    claim = f"The attributions of {count:,} row{'s' * (count > 1)} add up to the change of the target"
-    return builder.finish(title, f"{claim}, within {amount(tolerance)}")
+    count = len({result.row for result in results})
+    rows = "1 row" if count == 1 else f"{count:,} rows"
+    claim = f"The attributions of {rows} add up to the change of the target, within {amount(tolerance)}"
+    return builder.finish(title, claim)
+
+
+def _describe_miss(incomplete: list[Completeness]) -> str:
+    numbers = list(dict.fromkeys(str(result.row) for result in incomplete))
+    noun = "row" if len(numbers) == 1 else "rows"
+    worst = max(result.delta for result in incomplete)
+    extent = f"by up to {percent(worst)}" if math.isfinite(worst) else "altogether"
+    return (
+        f"The attributions of {noun} {listing(numbers)} miss the change of the target {extent}. {incomplete[0].reason}"
+    )

@@ -1,1 +1,1 @@
-"""Other libraries, which are imported here and nowhere else."""
+"""Models and functions from other libraries, which are imported here and nowhere else."""

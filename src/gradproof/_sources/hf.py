@@ -3,7 +3,7 @@
 import inspect
 import math
 import os
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -15,17 +15,36 @@ _TEXTS = [
     "The river rose in the night, so the ferry stayed on the far bank until noon.",
 ]
 _BATCH = len(_TEXTS)
+
+_LONGEST_TEXT = 4096
+"""In tokens, for the user's own texts."""
+
+_MOST_CHARACTERS_PER_TOKEN = 64
+"""A text is cut before it is tokenized, so that a huge one costs no time."""
+
+# The default inputs.
+_LONGEST_SAMPLE = 32
+_FEWEST_DISTINCT_TOKENS = 8
+_RANDOM_TOKENS = 16
+_DECODER_TOKENS = 8
+_IMAGE_SIZE = 224
+_PATCHES_PER_SIDE = 8
+_IMAGE_GRAIN = 0.2
 _SAMPLE_RATE = 16_000
+_LOWEST_PITCH = 150
+_SOUND_NOISE = 0.3
+
+
+class EncodedText(NamedTuple):
+    """The model's keyword arguments for one text, and whether that was cut to the model's length."""
+
+    inputs: dict[str, list[int]]
+    was_cut: bool
 
 
 def load(name: str, dtype: torch.dtype | None, inputs: bool = True) -> tuple[nn.Module, dict[str, Any]]:
     """A model from the hub or a folder, in eval mode, and keyword arguments to call it with. Runs no remote code."""
-    try:
-        import transformers
-    except ImportError as error:
-        raise GradproofError("hf: models need transformers. Install it with: pip install 'gradproof[hf]'") from error
-    transformers.logging.set_verbosity_error()
-    transformers.logging.disable_progress_bar()
+    transformers = _quiet_transformers()
     name = os.path.expanduser(name)
     if not name or (name.startswith((".", os.sep)) and not os.path.isdir(name)):
         raise GradproofError(f"There is no folder {name!r}. Write hf:owner/model, or hf: and a saved model's folder.")
@@ -40,7 +59,17 @@ def load(name: str, dtype: torch.dtype | None, inputs: bool = True) -> tuple[nn.
             f"Cannot load hf:{name}. Check the name and the network, or give a folder from save_pretrained(). "
             f"transformers says: {reason}"
         ) from error
-    return model.eval(), _inputs(transformers, name, model) if inputs else {}
+    return model.eval(), _default_inputs(name, model) if inputs else {}
+
+
+def _quiet_transformers() -> Any:
+    try:
+        import transformers
+    except ImportError as error:
+        raise GradproofError("hf: models need transformers. Install it with: pip install 'gradproof[hf]'") from error
+    transformers.logging.set_verbosity_error()
+    transformers.logging.disable_progress_bar()
+    return transformers
 
 
 def load_tokenizer(name: str) -> Any:
@@ -56,20 +85,20 @@ def load_tokenizer(name: str) -> Any:
     return tokenizer
 
 
-def text_inputs(model: Any, tokenizer: Any, texts: list[str]) -> list[tuple[dict[str, list[int]], bool]]:
-    """For each text, the model's keyword arguments, and whether it was cut to the model's length."""
+def text_inputs(model: Any, tokenizer: Any, texts: list[str]) -> list[EncodedText]:
+    """Each text as the model takes it. A model that generates from an encoder is asked for its first token."""
     accepted = inspect.signature(model.forward).parameters
     if "input_ids" not in accepted:
         raise GradproofError(f"{type(model).__name__} does not take text. Use gp.explain on its own kind of input.")
-    longest = _shortest(4096, tokenizer.model_max_length, _positions(model.config))
+    longest = _shortest(_LONGEST_TEXT, tokenizer.model_max_length, _positions(model.config))
     start = getattr(model.config, "decoder_start_token_id", None) if model.config.is_encoder_decoder else None
     found = []
     for text in texts:
-        encoded = tokenizer(text[: 64 * longest], truncation=True, max_length=longest)
+        encoded = tokenizer(text[: _MOST_CHARACTERS_PER_TOKEN * longest], truncation=True, max_length=longest)
         inputs = {key: value for key, value in encoded.items() if key in accepted}
         if start is not None and model.can_generate():
             inputs["decoder_input_ids"] = [start]
-        found.append((inputs, len(encoded["input_ids"]) == longest))
+        found.append(EncodedText(inputs, was_cut=len(encoded["input_ids"]) == longest))
     return found
 
 
@@ -82,71 +111,87 @@ def _shortest(*limits: int | None) -> int:
     return min(limit for limit in limits if limit is not None and limit > 0)
 
 
-def _inputs(transformers: Any, name: str, model: Any) -> dict[str, Any]:
-    config, generator = model.config, torch.Generator().manual_seed(0)
+def _default_inputs(name: str, model: Any) -> dict[str, Any]:
+    """Keyword arguments with the kinds of input that the model takes, the same on every run."""
+    generator = torch.Generator().manual_seed(0)
     accepted = inspect.signature(model.forward).parameters
-    main = model.main_input_name
-    wanted = [main] if isinstance(main, str) else list(main)
-    if hasattr(config, "text_config") and hasattr(model, "get_image_features") and not model.can_generate():
-        wanted = ["input_ids", "pixel_values"]  # two towers, as in CLIP
-
+    main_names = _main_input_names(model)
     inputs: dict[str, Any] = {}
-    for key in wanted:
+    for key in main_names:
         if key == "input_ids":
-            inputs |= {k: v for k, v in _text(transformers, name, config, generator).items() if k in accepted}
-        elif key == "pixel_values":
-            inputs[key] = _images(config, generator)
-        elif key == "input_values" and not hasattr(config, "num_mel_bins"):
-            inputs[key] = _sound(generator)
-        elif key in ("input_features", "input_values") and hasattr(config, "num_mel_bins"):
-            inputs[key] = _spectrogram(config, generator, time_last=key == "input_features")
+            text = _text(name, model.config, generator)
+            inputs |= {keyword: text[keyword] for keyword in text if keyword in accepted}
         else:
-            raise GradproofError(
-                f"There is no default input for {type(model).__name__}, which takes {key}. Write a function that "
-                "returns (model, args, kwargs), and name it as file.py:function."
-            )
-    if config.is_encoder_decoder and "decoder_input_ids" in accepted:
-        vocabulary = config.get_text_config(decoder=True).vocab_size
-        inputs["decoder_input_ids"] = torch.randint(vocabulary, (len(inputs[wanted[0]]), 8), generator=generator)
+            inputs[key] = _signal(key, model, generator).to(model.dtype)
+    if model.config.is_encoder_decoder and "decoder_input_ids" in accepted:
+        vocabulary = model.config.get_text_config(decoder=True).vocab_size
+        rows = len(inputs[main_names[0]])
+        inputs["decoder_input_ids"] = torch.randint(vocabulary, (rows, _DECODER_TOKENS), generator=generator)
     if "use_cache" in accepted:
         inputs["use_cache"] = False
-    floats = {key: value for key, value in inputs.items() if isinstance(value, Tensor) and value.is_floating_point()}
-    return inputs | {key: value.to(model.dtype) for key, value in floats.items()}
+    return inputs
 
 
-def _text(transformers: Any, name: str, config: Any, generator: torch.Generator) -> dict[str, Tensor]:
+def _main_input_names(model: Any) -> list[str]:
+    if hasattr(model.config, "text_config") and hasattr(model, "get_image_features") and not model.can_generate():
+        return ["input_ids", "pixel_values"]  # two towers, as in CLIP
+    main = model.main_input_name
+    return [main] if isinstance(main, str) else list(main)
+
+
+def _signal(key: str, model: Any, generator: torch.Generator) -> Tensor:
+    """The float input that is called `key`."""
+    if key == "pixel_values":
+        return _images(model.config, generator)
+    if key in ("input_features", "input_values") and hasattr(model.config, "num_mel_bins"):
+        return _spectrogram(model.config, generator, time_last=key == "input_features")
+    if key == "input_values":
+        return _sound(generator)
+    raise GradproofError(
+        f"There is no default input for {type(model).__name__}, which takes {key}. Write a function that returns "
+        "(model, args, kwargs), and name it as file.py:function."
+    )
+
+
+def _text(name: str, config: Any, generator: torch.Generator) -> dict[str, Tensor]:
     """Two sentences, cut to equal length; random tokens for a model that comes without a tokenizer."""
-    text = config.get_text_config()
-    longest = _shortest(32, _positions(config))
+    import transformers
+
+    vocabulary = config.get_text_config().vocab_size
+    longest = _shortest(_LONGEST_SAMPLE, _positions(config))
     try:
         rows = transformers.AutoTokenizer.from_pretrained(name, trust_remote_code=False)(_TEXTS)["input_ids"]
-    except Exception:
+    except Exception:  # any file may be missing
         rows = [[]]
     length = min(longest, *map(len, rows))
-    ids = torch.tensor([row[: length - 1] + row[-1:] for row in rows])
-    if len(ids.unique()) < 8 or ids.max() >= text.vocab_size:
-        ids = torch.randint(text.vocab_size, (_BATCH, min(longest, 16)), generator=generator)
+    ids = torch.tensor([row[: length - 1] + row[-1:] for row in rows])  # the last token may be the end token
+    # A tokenizer that was made from no files knows no word, and one of another model gives ids beyond the table.
+    if len(ids.unique()) < _FEWEST_DISTINCT_TOKENS or ids.max() >= vocabulary:
+        ids = torch.randint(vocabulary, (_BATCH, min(longest, _RANDOM_TOKENS)), generator=generator)
     return {"input_ids": ids, "attention_mask": torch.ones_like(ids)}
 
 
 def _images(config: Any, generator: torch.Generator) -> Tensor:
     """Smooth patches of colour with some grain, on the scale of normalised photographs."""
     vision = getattr(config, "vision_config", None) or getattr(config, "encoder", None) or config
-    size = getattr(vision, "image_size", None) or 224
+    size = getattr(vision, "image_size", None) or _IMAGE_SIZE
     size = (size, size) if isinstance(size, int) else tuple(size)
-    coarse = torch.randn(_BATCH, getattr(vision, "num_channels", 3), 8, 8, generator=generator)
+    channels = getattr(vision, "num_channels", 3)
+    coarse = torch.randn(_BATCH, channels, _PATCHES_PER_SIDE, _PATCHES_PER_SIDE, generator=generator)
     smooth: Tensor = nn.functional.interpolate(coarse, size, mode="bicubic")
-    return smooth + 0.2 * torch.randn(smooth.shape, generator=generator)
+    return smooth + _IMAGE_GRAIN * torch.randn(smooth.shape, generator=generator)
 
 
 def _sound(generator: torch.Generator) -> Tensor:
     """A second of rising tones over noise."""
     time = torch.arange(_SAMPLE_RATE) / _SAMPLE_RATE
-    pitch = 150 * torch.arange(1, _BATCH + 1)[:, None]
-    return (2 * math.pi * pitch * (time + time**2)).sin() + 0.3 * torch.randn(_BATCH, len(time), generator=generator)
+    pitch = _LOWEST_PITCH * torch.arange(1, _BATCH + 1)[:, None]
+    tones = (2 * math.pi * pitch * (time + time**2)).sin()
+    return tones + _SOUND_NOISE * torch.randn(_BATCH, len(time), generator=generator)
 
 
 def _spectrogram(config: Any, generator: torch.Generator, time_last: bool) -> Tensor:
+    """Noise of the one length that such a model takes. Whisper's first layers halve the number of frames."""
     frames = 2 * config.max_source_positions if hasattr(config, "max_source_positions") else config.max_length
     values = 0.5 * torch.randn(1, config.num_mel_bins, frames, generator=generator)
     return values if time_last else values.mT.contiguous()
