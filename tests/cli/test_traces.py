@@ -114,3 +114,8 @@ def test_show(tmp_path):
     assert (result.exit_code, finding["kind"], finding["step"], finding["site"]) == (1, "non-finite-value", 1, "1")
     for words in (["show", tmp_path / "a", "--step", 9], ["show", tmp_path], ["diff", tmp_path / "a", tmp_path / "c"]):
         assert run(*words).exit_code == 2 and "could not finish" not in run(*words).stderr
+
+
+def test_the_help_of_diff_says_what_its_seed_is_for():
+    words = " ".join(CliRunner().invoke(app, ["diff", "--help"]).stdout.split())
+    assert "Seeds the building of REFERENCE" in words and "every random draw" not in words

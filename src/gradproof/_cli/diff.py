@@ -21,7 +21,7 @@ def command(
     device: options.Device = None,
     shadow_device: options.ShadowDevice = None,
     train: options.Train = False,
-    seed: options.Seed = 0,
+    seed: options.ModelSeed = 0,
     json: options.Json = None,
     html: options.Html = None,
 ) -> None:

@@ -31,5 +31,8 @@ Allow = Annotated[list[str] | None, typer.Option(metavar="GLOB", help="Accept wh
 Include = Annotated[list[str] | None, typer.Option(metavar="GLOB", help="Work only on these call sites.")]
 Names = Annotated[str | None, typer.Option(metavar="FILE", help="A JSON or TOML map of module names.")]
 Seed = Annotated[int, typer.Option(min=0, max=_LARGEST_SEED, metavar="N", help="Seeds every random draw.")]
+ModelSeed = Annotated[
+    int, typer.Option(min=0, max=_LARGEST_SEED, metavar="N", help="Seeds the building of REFERENCE, if it is a model.")
+]
 Json = Annotated[str | None, typer.Option(metavar="FILE", help="Write the report as JSON; - for stdout.")]
 Html = Annotated[str | None, typer.Option(metavar="FILE", help="Write the report as one HTML file.")]
