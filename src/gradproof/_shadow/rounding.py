@@ -1,9 +1,14 @@
-"""The reference's shadow, run with the rounding errors that an honest kernel may make."""
+"""The shadow, run with the rounding errors that an honest kernel may make.
+
+How far such a run ends up from the exact one is the yardstick for a real run. `Jitter` makes the errors. A plan, such
+as the one from `roles`, gives a `Rounding` for each operator that makes them, and `Noisy` replays a tape by that plan.
+"""
 
 import functools
 import math
 import random
 from collections.abc import Mapping, Sequence
+from enum import StrEnum, auto
 
 import torch
 from torch import Tensor
@@ -14,6 +19,8 @@ from gradproof._shadow.replay import Replay, Watch, overwrite
 from gradproof._shadow.tape import Buffer, Op, Ref, Rounds, Tape
 
 _STEPS = frozenset(["round", "floor", "ceil", "trunc", "floor_divide", "fmod", "remainder", "frac"])
+"""Operators that jump at exact values."""
+
 _EXACT = _STEPS | frozenset(
     [
         *_torch.COPIES,
@@ -63,50 +70,85 @@ _EXACT = _STEPS | frozenset(
         "zero",
     ]
 )
+"""Operators that only select or move values, or make whole numbers, and so never round."""
+
 _ORDERINGS = frozenset({"sort", "topk", "kthvalue", "median", "mode"})
 _PRODUCTS = frozenset({"mul", "div"})
-_BASIC = _PRODUCTS | {"add", "sub", "rsub"}
-_NUDGE = 1e-30
-_FINEST = 2.0**-50
+_BASIC_ARITHMETIC = _PRODUCTS | {"add", "sub", "rsub"}
+
+_OFF_ZERO = 1e-30
+"""How far a zero moves: enough to pick a side of a kink, and too little to show otherwise."""
+
+_FINEST_EPS = 2.0**-50
+"""Smaller relative errors would mostly be lost to the shadow's own rounding."""
+
+_POOL_SIZE = 2**20 - 3
+"""A prime, so that the errors of a larger tensor do not repeat from row to row."""
+
 _ONE = torch.ones((), dtype=torch.float64, device="cpu")
-_POOL = 2**20 - 3
+
+
+class Rounding(StrEnum):
+    """Where an operator makes rounding errors."""
+
+    RESULT = auto()
+    """In what it returns, and in what it writes in place."""
+    OPERANDS_AND_RESULT = auto()
+    """In what it reads as well, which stands for the steps inside a kernel."""
+    TIES = auto()
+    """Likewise, and the zeros that it reads move too, so that any tie may break either way."""
+    INEXACT_RESULT = auto()
+    """Only in the elements of its result that its dtype cannot hold exactly."""
+    QUOTIENT = auto()
+    """As `INEXACT_RESULT` if it divides by a power of two, or else as `RESULT`: a kernel may use the reciprocal."""
+    NEW_TENSORS = auto()
+    """Only in what it returns, where values too small for its dtype also become zero."""
 
 
 class Jitter:
     """Seeded relative errors of up to `eps / 2`. The opposite `eps` gives the opposite errors."""
 
     def __init__(self, eps: float, seed: int) -> None:
-        self.eps, self._random = math.copysign(max(abs(eps), _FINEST), eps), random.Random(seed)
+        self.eps = math.copysign(max(abs(eps), _FINEST_EPS), eps)
+        self._random = random.Random(seed)
 
     def __call__(self, value: Tensor, zeros: bool = False) -> Tensor:
         """The value with errors. With `zeros`, exact zeros move too, to either side of a kink."""
         if not measures.is_float(value.dtype) or not _torch.is_dense(value):
             return value
-        pool, start = _pool(value.device), self._random.randrange(_POOL // 2)
-        if start + value.numel() > _POOL:
-            pool = pool.repeat((start + value.numel()) // _POOL + 1)
-        errors = pool[start : start + value.numel()].view(value.shape)
+        pool = _pool(value.device)
+        start = self._random.randrange(_POOL_SIZE // 2)
+        stop = start + value.numel()
+        if stop > _POOL_SIZE:
+            pool = pool.repeat(stop // _POOL_SIZE + 1)
+        errors = pool[start:stop].view(value.shape)
         moved = value * torch.add(_ONE, errors, alpha=self.eps)
-        return torch.where(value == 0, errors * math.copysign(_NUDGE, self.eps), moved) if zeros else moved
+        return torch.where(value == 0, errors * math.copysign(_OFF_ZERO, self.eps), moved) if zeros else moved
 
 
 @functools.cache
 def _pool(device: torch.device) -> Tensor:
-    """Errors to take slices of, since drawing new ones costs more than the arithmetic."""
-    values = torch.rand(_POOL, generator=torch.Generator().manual_seed(0), dtype=torch.float64, device="cpu")
+    """Errors from -0.5 to 0.5 to take slices of, since drawing new ones costs more than the arithmetic."""
+    values = torch.rand(_POOL_SIZE, generator=torch.Generator().manual_seed(0), dtype=torch.float64, device="cpu")
     return (values - 0.5).to(device)
 
 
 class Noisy(Replay):
-    """A replay in which all arithmetic on the arguments is rounded, before and after each operator.
+    """A replay in which some operators make rounding errors.
 
-    What only selects or moves values stays exact, and so do constants: a kernel gets no credit for rounding either.
-    `nudged` buffers start off their values, which leaves a gradient free to take any side of a kink.
+    Args:
+        tape: What to run.
+        watch: The listeners, as for any replay.
+        jitter: Makes the errors.
+        roles: The `Rounding` of each operator. One that has none stays exact.
+        nudged: Buffers that start off their values, which leaves a gradient free to take any side of a kink.
     """
 
     def __init__(self, tape: Tape, watch: Watch, jitter: Jitter, roles: Mapping[Op, str], nudged: set[Buffer]) -> None:
         super().__init__(tape, watch=watch)
-        self._jitter, self._roles, self._nudged = jitter, roles, nudged
+        self._jitter = jitter
+        self._roles = roles
+        self._nudged = nudged
 
     def start(self, buffer: Buffer) -> Tensor:
         data = super().start(buffer)
@@ -116,51 +158,101 @@ class Noisy(Replay):
         role = self._roles.get(op)
         if role is None:
             return super().compute(op, tensors)
-        if role in ("both", "ties"):
-            tensors = [
-                t if ref in op.writes else self._jitter(t, role == "ties")
-                for ref, t in zip(op.reads, tensors, strict=True)
-            ]
-        if role == "quotient":  # a kernel may multiply by the reciprocal, which is exact only for a power of two
-            divisor = tensors[1] if len(tensors) > 1 else torch.tensor(op.args[1])
-            role = "inexact" if (divisor.abs().double().frexp().mantissa == 0.5).all() else "result"
+        if role is Rounding.OPERANDS_AND_RESULT or role is Rounding.TIES:
+            tensors = self._rounded_operands(op, tensors, zeros=role is Rounding.TIES)
+        elif role is Rounding.QUOTIENT:
+            role = Rounding.INEXACT_RESULT if _divides_by_power_of_two(op, tensors) else Rounding.RESULT
+
         results = super().compute(op, tensors)
+        if role is not Rounding.NEW_TENSORS:
+            self._round_writes(op, role)
+        # A result with no ref is a view of an argument.
+        return [
+            result if ref is None else self._rounded(result, ref, role)
+            for ref, result in zip(op.outs, results, strict=False)
+        ]
+
+    def _rounded_operands(self, op: Op, tensors: list[Tensor], zeros: bool) -> list[Tensor]:
+        # What the operator changes in place must stay the very tensor of the replay.
+        return [
+            tensor if ref in op.writes else self._jitter(tensor, zeros)
+            for ref, tensor in zip(op.reads, tensors, strict=True)
+        ]
+
+    def _round_writes(self, op: Op, role: str) -> None:
         for ref in op.writes:
             if not ref.buffer.whole:
                 overwrite(self.view(ref), self._rounded(self.view(ref), ref, role))
-        return [r if ref is None else self._rounded(r, ref, role) for ref, r in zip(op.outs, results, strict=False)]
 
     def _rounded(self, value: Tensor, ref: Ref, role: str) -> Tensor:
-        if role == "inexact" and value.is_floating_point() and _torch.is_dense(value):
+        if role is Rounding.INEXACT_RESULT and _is_plain_float(value):
             return torch.where(value.to(ref.dtype) == value, value, self._jitter(value))
+        if role is Rounding.NEW_TENSORS and _is_plain_float(value):
+            value = torch.where(value.to(ref.dtype) == 0, 0, value)
         return self._jitter(value)
 
 
 def roles(tape: Tape, sources: Sequence[Buffer], eps: float) -> dict[Op, str]:
-    """Where each operator rounds: on "both" sides, in its "result", or only where that is "inexact".
+    """The plan for a reference that a kernel of precision `eps` is held to: all arithmetic on `sources` rounds.
 
-    With "ties", zeros move too, and a "quotient" is one of the last two.
-
-    The later rounds of a loop that the reference runs in a finer dtype than `eps` stay
-    exact: it does so because their errors would pile up.
+    Constants stay exact, and so does what only selects or moves values: a kernel gets no credit for rounding either.
+    The later rounds of a loop stay exact too if the reference runs them in a finer dtype than `eps`, since it does
+    that to keep their errors from piling up.
     """
-    moving, found, rounds = set(sources), {}, Rounds()
-    ops = [(op, _torch.schema(op.func).name.removesuffix("_")) for op in tape.ops()]
-    stepped = any(name in _STEPS for _, name in ops)  # an exact half must stay one, to show which way it is rounded
-    for op, name in ops:
-        floats = [ref for ref in op.results if measures.is_float(ref.dtype)]
-        if not any(ref.buffer in moving for ref in op.reads):
+    names = {op: _torch.schema(op.func).name.removesuffix("_") for op in tape.ops()}
+    has_steps = not _STEPS.isdisjoint(names.values())
+    rounds = Rounds()
+    plan: dict[Op, str] = {}
+    for op in _downstream(tape, sources):
+        late_in_loop = op.place.line is not None and rounds.is_late(op)
+        dtype = next((ref.dtype for ref in op.results if measures.is_float(ref.dtype)), None)
+        if dtype is None or _only_selects(op, names[op]):
             continue
-        moving.update(ref.buffer for ref in op.results)
-        looping = op.place.line is not None and rounds.is_late(op)
-        if floats and not _selects(op, name) and not (looping and measures.eps(floats[0].dtype) < eps):
-            found[op] = "inexact" if stepped and name in _BASIC else "result" if name in _PRODUCTS else "both"
-            found[op] = "ties" if name in _ORDERINGS else "quotient" if stepped and name == "div" else found[op]
+        if late_in_loop and measures.eps(dtype) < eps:
+            continue
+        plan[op] = _rounding_of(names[op], has_steps)
+    return plan
+
+
+def _downstream(tape: Tape, sources: Sequence[Buffer]) -> list[Op]:
+    """The operators whose results depend on some buffers."""
+    reached = set(sources)
+    found = []
+    for op in tape.ops():
+        if any(ref.buffer in reached for ref in op.reads):
+            reached.update(ref.buffer for ref in op.results)
+            found.append(op)
     return found
 
 
-def _selects(op: Op, name: str) -> bool:
+def _rounding_of(name: str, has_steps: bool) -> Rounding:
+    if name in _ORDERINGS:
+        return Rounding.TIES
+    # Before a step such as `round`, an exact half must stay one, to show which way it is rounded.
+    if has_steps and name == "div":
+        return Rounding.QUOTIENT
+    if has_steps and name in _BASIC_ARITHMETIC:
+        return Rounding.INEXACT_RESULT
+    # A product passes relative errors on unchanged, so errors in its operands would add nothing.
+    return Rounding.RESULT if name in _PRODUCTS else Rounding.OPERANDS_AND_RESULT
+
+
+def _only_selects(op: Op, name: str) -> bool:
     """Whether each result is one of the inputs. An unstable sort does not count: it may order ties as it likes."""
+    if name in _EXACT:
+        return True
+    if name == "sort":
+        return bool(op.kwargs.get("stable"))
     settings = [value for value in (*op.args, *op.kwargs.values()) if isinstance(value, str | float)]
-    extreme = "amax" in settings or "amin" in settings or (name == "linalg_vector_norm" and math.inf in settings)
-    return name in _EXACT or extreme or (name == "sort" and bool(op.kwargs.get("stable")))
+    if name == "linalg_vector_norm":
+        return math.inf in settings
+    return "amax" in settings or "amin" in settings  # the `reduce` argument of a scatter
+
+
+def _divides_by_power_of_two(op: Op, tensors: list[Tensor]) -> bool:
+    divisor = tensors[1] if len(tensors) > 1 else torch.tensor(op.args[1])
+    return bool((divisor.abs().double().frexp().mantissa == 0.5).all())
+
+
+def _is_plain_float(value: Tensor) -> bool:
+    return value.is_floating_point() and _torch.is_dense(value)
