@@ -1,6 +1,7 @@
 """`check`: everything that needs no reference."""
 
 from collections.abc import Callable, Iterable, Mapping
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -46,6 +47,16 @@ def check(
 
     Raises:
         GradproofError: There is nothing to check, the model raises, or the work is too large.
+
+    Example:
+        >>> import torch
+        >>> import gradproof as gp
+        >>> model = torch.nn.Sequential(torch.nn.Linear(4, 4), torch.nn.Tanh())
+        >>> gp.check(model, torch.ones(2, 4)).verdict
+        'pass'
+        >>> report = gp.check(model, torch.full((2, 4), torch.nan))
+        >>> report.findings[0].kind, report.findings[0].names
+        ('non-finite-value', ('args[0]',))
     """
     __tracebackhide__ = True
     arguments.loss(loss)
@@ -54,8 +65,12 @@ def check(
     with placement.chosen(shadow_device, builder):
         claim = examine(builder, model, args, kwargs, loss=loss, allow=allow, include=include, seed=seed)
     if isinstance(model, nn.Module):
-        ties = audit(model, optimizers)
-        ties.resolutions.clear()  # sound ties say nothing about gradients
-        builder.findings[:0], ties.findings = ties.findings, []
-        builder.absorb(ties)
+        _add_audit_of_ties(builder, audit(model, optimizers))
     return builder.finish(arguments.title(model), claim)
+
+
+def _add_audit_of_ties(builder: ReportBuilder, ties: ReportBuilder) -> None:
+    # A report lists the cause first, and a broken tie may be why a gradient is wrong.
+    builder.findings = ties.findings + builder.findings
+    # Sound ties say nothing about gradients, so they must not count as a comparison that held.
+    builder.absorb(replace(ties, findings=[], resolutions=[]))

@@ -176,6 +176,7 @@ def test_compiled_model_is_judged_as_compiled_and_stays_compiled(factor):
         passes(report)
     else:
         assert "torch.compile" in only_finding(report).message and "0.weight" in report.findings[0].names
+        assert "torch.cond and torch.while_loop" in report.findings[0].message
     before = len(calls)
     model(x)
     assert before > 0 and len(calls) == before + 1

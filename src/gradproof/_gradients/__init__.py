@@ -1,4 +1,4 @@
-"""The gradient check. docs/method.md describes how its parts fit together."""
+"""The gradient check. `stages.py` lists its steps, and docs/method.md describes the method."""
 
 from gradproof._gradients.api import check_gradients, examine
 

@@ -1,22 +1,35 @@
-"""`check_gradients`: validates the call, guards the user's state, and runs the stages."""
+"""`check_gradients`: validates the call, guards the user's state, and runs the stages for each derivative."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 
 from gradproof import _torch
-from gradproof._gradients import exhaustive as jacobian
+from gradproof._gradients import exhaustive as whole_jacobian
 from gradproof._gradients import forward_mode as tangents
 from gradproof._gradients import stages
+from gradproof._gradients.first_runs import NothingToCheckError
 from gradproof._numerics import placement
 from gradproof._overrides import OVERRIDES, announce
-from gradproof._report import GradproofError, Report, ReportBuilder
+from gradproof._report import Finding, GradproofError, Report, ReportBuilder
+from gradproof._report.words import counted
 from gradproof._run import arguments, parts
 from gradproof._run.arguments import Globs
 from gradproof._run.guard import Guard
 from gradproof._run.subject import Subject
+from gradproof._shadow.recording import Recording
+
+
+@dataclass(frozen=True)
+class _GradientOptions:
+    """The arguments of `check_gradients` that say what to check of each subject."""
+
+    allow: tuple[str, ...]
+    order: int
+    forward_mode: bool
+    exhaustive: bool
 
 
 def check_gradients(
@@ -55,14 +68,45 @@ def check_gradients(
 
     Raises:
         GradproofError: There is nothing to check, `fn` raises, or the work is too large.
+
+    Example:
+        >>> import torch
+        >>> import gradproof as gp
+        >>> x = torch.linspace(-1, 1, 5, requires_grad=True)
+        >>> gp.check_gradients(torch.sin, x).verdict
+        'pass'
+
+        This backward forgets a factor of 2:
+
+        >>> class Square(torch.autograd.Function):
+        ...     @staticmethod
+        ...     def forward(ctx, x):
+        ...         ctx.save_for_backward(x)
+        ...         return x * x
+        ...
+        ...     @staticmethod
+        ...     def backward(ctx, grad):
+        ...         return grad * ctx.saved_tensors[0]
+        >>> gp.check_gradients(Square, x).findings[0].message
+        'The gradient that SquareBackward returns is 2.00 times too small.'
     """
     __tracebackhide__ = True
     if order not in (1, 2) or isinstance(order, bool):
         raise GradproofError(f"order must be 1 or 2, not {order!r}.")
     builder = ReportBuilder()
-    options = {"order": order, "forward_mode": forward_mode, "exhaustive": exhaustive}
     with placement.chosen(shadow_device, builder):
-        claim = examine(builder, fn, args, kwargs, allow=allow, include=include, seed=seed, **options)  # type: ignore[arg-type]
+        claim = examine(
+            builder,
+            fn,
+            args,
+            kwargs,
+            allow=allow,
+            include=include,
+            seed=seed,
+            order=order,
+            forward_mode=forward_mode,
+            exhaustive=exhaustive,
+        )
     return builder.finish(f"gradients of {arguments.title(fn)}", claim)
 
 
@@ -80,64 +124,95 @@ def examine(
     forward_mode: bool = False,
     exhaustive: bool = False,
 ) -> str:
-    """Add the gradient check to a draft. Returns what a pass would claim."""
-    function, (args, keywords) = arguments.function(fn), arguments.inputs(args, kwargs)
-    allowed, included = (
-        arguments.globs("allow", allow),
-        None if include is None else arguments.globs("include", include),
-    )
+    """Add the gradient check to a report in the making. Returns what a pass would claim."""
+    function = arguments.function(fn)
+    args, keywords = arguments.inputs(args, kwargs)
+    options = _GradientOptions(arguments.globs("allow", allow), order, forward_mode, exhaustive)
+    included = None if include is None else arguments.globs("include", include)
     seed = arguments.seed(seed)
 
-    count = 0
+    checked_tensors = 0  # it stays so if torch turns out to hide a part of the run
     with _torch.inconclusive_if_blind(builder), Guard(seed) as guard, torch.inference_mode(False), torch.enable_grad():
         whole = Subject(function, args, keywords, guard, seed, loss=loss)
-        for subject in [whole] if included is None else parts.split(whole, included):
-            try:
-                _examine(subject, allowed, builder, order, forward_mode, exhaustive)
-                count += len(subject.leaves)
-                builder.sites += [site for site in subject.sites.called if site["site"] or not subject.root]
-            except stages.NothingToCheckError:
-                if included is None:
-                    raise
-                builder.note(f"{subject.root[0] if subject.root else 'The root'} has no gradient to check.")
-    builder.note_idle(allowed, "surrogate")
+        if included is None:
+            checked_tensors = _check_subject(whole, options, builder)
+        else:
+            checked_tensors = sum(_check_part(part, options, builder) for part in parts.split(whole, included))
+
+    builder.note_idle(options.allow, "surrogate")
     if included is not None:
         builder.note(
             f"Only the call sites {list(included)} were checked, each on the inputs that it gets in the model."
         )
-    what = "first and second derivatives" if order == 2 else "gradients"
-    return (
-        f"The {what} of {count} tensor{'s' * (count != 1)} match finite differences" + " in both modes" * forward_mode
-    )
+    return _claim(checked_tensors, options)
 
 
-def _examine(
-    subject: Subject, allow: tuple[str, ...], builder: ReportBuilder, order: int, forward_mode: bool, exhaustive: bool
-) -> None:
-    before = len(builder.findings)
-    for derivative in range(1, order + 1):
-        recording = stages.run(subject, allow, builder)
-        if recording is not None and len(builder.findings) == before and (exhaustive or OVERRIDES.exhaustive):
-            try:
-                jacobian.check(subject, recording, allow, builder)
-            except jacobian.TooLargeError as error:
-                if exhaustive:
-                    raise
-                builder.note(f"Not checked exhaustively. {str(error).partition(' Use ')[0]}")
-        if derivative == 2:
-            found = builder.findings[before:]
-            builder.findings[before:] = [
-                replace(f, message=f"In the second derivative: {f.message}", evidence=f.evidence | {"order": 2})
-                for f in found
-            ]
-        if recording is None or len(builder.findings) > before:
-            return
-        tape = recording.tape
-        subject.has_opaque = any(node.opaque for node in tape.nodes)
-        if forward_mode and derivative == 1:
+def _claim(checked_tensors: int, options: _GradientOptions) -> str:
+    what = "first and second derivatives" if options.order == 2 else "gradients"
+    modes = " in both modes" if options.forward_mode else ""
+    return f"The {what} of {counted(checked_tensors, 'tensor')} match finite differences{modes}"
+
+
+def _check_part(part: Subject, options: _GradientOptions, builder: ReportBuilder) -> int:
+    """Like `_check_subject`, for one of the call sites that `include=` picked. Not all of them need have a gradient."""
+    try:
+        return _check_subject(part, options, builder)
+    except NothingToCheckError:
+        builder.note(f"{part.root[0] if part.root else 'The root'} has no gradient to check.")
+        return 0
+
+
+def _check_subject(subject: Subject, options: _GradientOptions, builder: ReportBuilder) -> int:
+    """Check each derivative that was asked for. Returns how many tensors that covers."""
+    recording = _check_backward(subject, options, builder)
+    if recording is not None:  # the other derivatives would only inherit a fault of the first
+        subject.has_opaque = any(node.opaque for node in recording.tape.nodes)
+        if options.forward_mode:
             announce("checking forward mode")
-            exact = not (subject.has_opaque or allow or any(cut.documented for cut in tape.cuts if cut.reads))
-            tangents.check(subject, recording, exact, builder)
-            before = len(builder.findings)
-        if derivative < order:
-            subject = subject.second_order()
+            tangents.check(subject, recording, builder, in_shadow=_has_exact_derivative(subject, recording, options))
+        if options.order == 2:
+            _check_second_derivative(subject, options, builder)
+    builder.sites += [site for site in subject.sites.called if site["site"] or not subject.root]
+    return len(subject.leaves)
+
+
+def _check_backward(subject: Subject, options: _GradientOptions, builder: ReportBuilder) -> Recording | None:
+    """Check the backward of a subject. Returns its recording if the check ran to its end and found no fault."""
+    earlier_findings = len(builder.findings)
+    recording = stages.run(subject, options.allow, builder)
+    if recording is None or len(builder.findings) > earlier_findings:
+        return None
+    if options.exhaustive or OVERRIDES.exhaustive:
+        _check_whole_jacobian(subject, recording, options, builder)
+    return recording if len(builder.findings) == earlier_findings else None
+
+
+def _check_whole_jacobian(
+    subject: Subject, recording: Recording, options: _GradientOptions, builder: ReportBuilder
+) -> None:
+    try:
+        whole_jacobian.check(subject, recording, options.allow, builder)
+    except whole_jacobian.TooLargeError as error:
+        if options.exhaustive:
+            raise
+        # The override asks it of every check in a test run, whatever its size.
+        builder.note(f"Not checked exhaustively. {error.reason}")
+
+
+def _has_exact_derivative(subject: Subject, recording: Recording, options: _GradientOptions) -> bool:
+    """Whether the shadow sees the whole forward, and no surrogate may stand in for a part of its derivative."""
+    if subject.has_opaque or options.allow:
+        return False
+    return not any(cut.documented for cut in recording.tape.cuts if cut.reads)
+
+
+def _check_second_derivative(subject: Subject, options: _GradientOptions, builder: ReportBuilder) -> None:
+    """Check the gradient as a function in its own right."""
+    start = len(builder.findings)
+    _check_backward(subject.second_order(), options, builder)
+    builder.findings[start:] = [_in_second_derivative(finding) for finding in builder.findings[start:]]
+
+
+def _in_second_derivative(finding: Finding) -> Finding:
+    message = f"In the second derivative: {finding.message}"
+    return replace(finding, message=message, evidence=finding.evidence | {"order": 2})

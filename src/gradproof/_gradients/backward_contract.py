@@ -1,12 +1,11 @@
-"""Habits of real kernels that one plain backward does not show.
+"""What autograd asks of every backward, and one plain run does not show.
 
-Each custom backward is fed the same gradient packed, strided, expanded and a second time, and must answer alike and
-leave alone what it was given.
+Each custom backward is fed the same gradient packed, strided, expanded and a second time. It must answer alike, and
+leave alone the memory that it was given. It must also be linear where backwards tend to take a shortcut.
 """
 
 import math
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
@@ -14,160 +13,142 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from gradproof import _torch
-from gradproof._gradients.accuracy import HARMLESS
+from gradproof._gradients import nodes
+from gradproof._gradients.real_backward import (
+    Borrowed,
+    ChangeLayout,
+    ChangeValues,
+    FreshForward,
+    Gradients,
+    ObservedBackward,
+)
 from gradproof._numerics import measures
+from gradproof._numerics.tolerances import gradients as tolerances
 from gradproof._report import Finding, Kind, ReportBuilder
-from gradproof._run import memory, user_code
+from gradproof._run import user_code
+from gradproof._run.frames import Line
 from gradproof._run.subject import Subject
-from gradproof._shadow import graph
-from gradproof._shadow.recording import Recording
-from gradproof._shadow.tape import Node, flatten, node_evidence
+from gradproof._shadow.recording import Leaf, Recording
+from gradproof._shadow.tape import Node, node_evidence
 
-_OUTPUTS_TRIED = 4
+_OUTPUTS_LEFT_OUT = 4
+"""How many of a node's outputs are tried as unused."""
 
-Grads = Sequence[Tensor | None]
-Layout = Callable[[Tensor], Tensor]
-Values = Callable[[Grads], Grads]
+_STRIDED_OFFSET = 16
+"""A strided gradient starts this many elements into its storage: not at 0, but aligned as kernels may assume."""
 
+_EXPANDED_SHRINK = 4
+"""Equal values add up where random ones cancel, so an expanded gradient is made smaller lest it overflow."""
 
-@dataclass
-class _Pass:
-    """What each custom node got and returned in one backward, by its number in the forward."""
-
-    incoming: dict[int, Grads] = field(default_factory=dict)
-    returned: dict[int, Grads] = field(default_factory=dict)
-    overwrote: dict[int, str] = field(default_factory=dict)
-    gradients: Grads = ()
+_BORROWED_WORDS = {
+    Borrowed.INPUT: "its input",
+    Borrowed.OUTPUT: "its output",
+    Borrowed.INCOMING_GRADIENT: "its incoming gradient",
+}
 
 
-class _GivenMemory(_torch.FunctionListener):
-    """The memory of each Function's inputs and outputs, which its backward must leave alone."""
+@dataclass(frozen=True)
+class ContractResult:
+    """What the later stages must know of the findings here.
 
-    def __init__(self) -> None:
-        self._storages: dict[Any, list[tuple[str, _torch.StorageWeakRef]]] = {}
+    Attributes:
+        broken: Some backward needs a packed copy of its gradient, if its formula is to be judged.
+        spoils_saved_values: Some backward writes into values of the forward.
+    """
 
-    def inline_checkpoint(self) -> bool:
-        return True  # as in the recording, so that both graphs have the same nodes
-
-    @contextmanager
-    def around_forward(self, call: _torch.FunctionCall) -> Iterator[None]:
-        yield
-        if call.makes_node:
-            tensors = [("its input", tensor) for tensor in flatten(call.args) if tensor.requires_grad]
-            tensors += [("its output", tensor) for tensor in call.outputs.values()]
-            self._storages[call.node] = [
-                (what, _torch.StorageWeakRef(tensor.untyped_storage()))
-                for what, tensor in tensors
-                if _torch.is_dense(tensor)
-            ]
-
-    def of(self, node: Any) -> list[tuple[str, torch.UntypedStorage]]:
-        """The storages that still live, each with words for it."""
-        return [(what, storage) for what, weak in self._storages.get(node, ()) if (storage := _torch.revive(weak))]
+    broken: bool = False
+    spoils_saved_values: bool = False
 
 
-class _Graph:
-    """A fresh real forward, whose backward can be run with chosen gradients at the custom nodes."""
+@dataclass(frozen=True)
+class _Demand:
+    """One thing that a backward must cope with.
 
-    def __init__(self, subject: Subject) -> None:
-        self._subject = subject
-        subject.guard.reset()
-        first = _torch.last_node_number() + 1
-        self._given = _GivenMemory()
-        with _torch.eager(), _torch.FUNCTIONS.installed_if_working(self._given):
-            self._outputs = subject.forward()
-        self.nodes = [node for node in graph.reachable(self._outputs, first) if _torch.is_custom(node)]
+    Attributes:
+        kind: The finding for a backward that does not.
+        failure: Finishes the sentence "MyBackward ..." for it.
+        refusal: Finishes the sentence "A custom backward ..." for one that raises, which is no silent bug.
+    """
 
-    def backward(self, like: _Pass | None = None, layout: Layout = torch.clone, values: Values = list) -> _Pass:
-        """One backward. With `like`, every node gets the values that it got there, so none inherits a fault."""
-        result, prints = _Pass(), {}
-
-        def before(number: int, grads: Grads) -> Grads:
-            result.incoming[number] = like.incoming[number] if like else [graph.packed_copy(grad) for grad in grads]
-            fed = tuple(
-                layout(g) if g is not None and _torch.is_dense(g) else g for g in values(result.incoming[number])
-            )
-            watched = [
-                ("its incoming gradient", g.untyped_storage()) for g in fed if g is not None and _torch.is_dense(g)
-            ]
-            watched += self._given.of(self.nodes[number])
-            prints[number] = [(what, storage, memory.fingerprint(storage)) for what, storage in watched]
-            return fed
-
-        def after(number: int, grads: Grads, _: Grads) -> None:
-            result.returned[number] = [None if grad is None else grad.detach().clone() for grad in grads]
-            for what, storage, fingerprint in prints.pop(number):
-                if memory.fingerprint(storage) != fingerprint:
-                    result.overwrote[number] = what
-
-        with ExitStack() as stack:
-            stack.enter_context(_torch.eager())
-            for number, node in enumerate(self.nodes):
-                hooks = _torch.NodeHooks(node, partial(before, number), partial(after, number))
-                stack.enter_context(_torch.NODE_HOOKS.installed(hooks))
-            self._subject.guard.reseed()
-            result.gradients = self._subject.backward(self._outputs, self._subject.cotangents_for(self._outputs), True)
-        return result
+    kind: Kind
+    failure: str
+    refusal: str = ""
 
 
-def check(subject: Subject, recording: Recording, builder: ReportBuilder) -> dict[tuple[Any, ...], str]:
-    """Add a finding for each bad habit. Returns what each faulty node overwrites, if anything, by `identity`."""
-    nodes = [node for node in recording.tape.nodes if node.custom]
-    if not nodes:
-        return {}
-    first = _Graph(subject)
-    if [_torch.node_name(node) for node in first.nodes] != [node.name for node in nodes]:
+@dataclass(frozen=True)
+class _Breach:
+    """A demand that one node does not meet. `wrong_inputs` is empty for a write, which may harm any of them."""
+
+    demand: _Demand
+    wrong_inputs: list[int] = field(default_factory=list)
+    element: dict[str, Any] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class _Shortcut:
+    """Gradients for which a backward may have a branch. Its result must be `factor` times that for ordinary ones."""
+
+    demand: _Demand
+    special: ChangeValues
+    ordinary: ChangeValues
+    factor: float = 1.0
+
+
+def _layout_demand(article: str, layout: str, after: str) -> _Demand:
+    return _Demand(
+        Kind.GRAD_OUTPUT_LAYOUT,
+        f"returns another gradient when grad_output is {layout}, as it is after {after}. "
+        "Call .contiguous() on it first",
+        f"refuses {article} {layout} grad_output with an error",
+    )
+
+
+def _shortcut_demand(condition: str) -> _Demand:
+    return _Demand(
+        Kind.WRONG_GRADIENT,
+        f"returns a wrong gradient when grad_output {condition}",
+        f"raises when grad_output {condition}",
+    )
+
+
+def _no_write_demand(what: Borrowed) -> _Demand:
+    return _Demand(
+        Kind.BACKWARD_OVERWRITES,
+        f"writes into {_BORROWED_WORDS[what]}, which other parts of the graph, or a second backward, may still need. "
+        "Write to a copy",
+    )
+
+
+_SECOND_RUN = _Demand(
+    Kind.BACKWARD_NOT_REPEATABLE,
+    "returns another gradient when it runs a second time on a retained graph. Leave what it saved unchanged",
+    "refuses a second run with an error",
+)
+_STRIDED = _layout_demand("a", "strided", "a transpose or a slice")
+_EXPANDED = _layout_demand("an", "expanded", "sum() or mean()")
+
+
+def check(subject: Subject, recording: Recording, builder: ReportBuilder) -> ContractResult:
+    """Report each backward that overwrites memory, or whose answer depends on a layout or on an earlier run."""
+    custom_nodes = [node for node in recording.tape.nodes if node.custom]
+    if not custom_nodes:
+        return ContractResult()
+    forward = FreshForward(subject)
+    if not forward.has_nodes(custom_nodes):
         builder.note("Strided gradients and a second backward were not tried: the graph differs from run to run.")
-        return {}
-    share = max(HARMLESS, 4 * measures.eps(recording.lowest_dtype))
-    plain = first.backward()
-    faults: dict[int, tuple[Kind, str, dict[str, Any], list[int] | None]] = {}
-    for number, what in plain.overwrote.items():
-        text = (
-            f"writes into {what}, which other parts of the graph, or a second backward, may still need. Write to a copy"
-        )
-        faults[number] = Kind.BACKWARD_OVERWRITES, text, {}, None
+        return ContractResult()
 
-    def compare(make: Callable[[], tuple[_Pass, _Pass]], kind: Kind, trial: str, text: str) -> None:
-        try:
-            expected, got = make()
-        except user_code.SubjectError as error:
-            builder.note(f"A custom backward refuses {trial} with an error: {error.brief}")
-            return
-        for number, wrong, evidence in _differences(expected, got, plain, share):
-            faults.setdefault(number, (kind, text, evidence, wrong))
+    plain = forward.backward()
+    trials = _ContractTrials(subject, recording, plain, builder)
+    results = [{number: _Breach(_no_write_demand(what)) for number, what in plain.overwrote.items()}]
+    if not plain.spoiled_saved_values:  # or else every node that saved them would seem unrepeatable
+        results.append(trials.second_run(forward))
+    del forward  # hold only one graph at a time
+    results += [trials.strided(), trials.expanded()]
 
-    def again(used: _Graph) -> tuple[_Pass, _Pass]:
-        return plain, used.backward(plain)
-
-    if all(what == "its incoming gradient" for what in plain.overwrote.values()):
-        text = "returns another gradient when it runs a second time on a retained graph. Leave what it saved unchanged"
-        compare(partial(again, first), Kind.BACKWARD_NOT_REPEATABLE, "a second run", text)
-    del first
-    text = "returns another gradient when grad_output is {}, as it is after {}. Call .contiguous() on it first"
-    compare(
-        lambda: (plain, _Graph(subject).backward(plain, _strided)),
-        Kind.GRAD_OUTPUT_LAYOUT,
-        "a strided grad_output",
-        text.format("strided", "a transpose or a slice"),
-    )
-    compare(
-        lambda: (
-            _Graph(subject).backward(plain, lambda grad: _expanded(grad).contiguous()),
-            _Graph(subject).backward(plain, _expanded),
-        ),
-        Kind.GRAD_OUTPUT_LAYOUT,
-        "an expanded grad_output",
-        text.format("expanded", "sum() or mean()"),
-    )
-
-    groups: dict[tuple[Any, ...], list[int]] = {}
-    for number in sorted(faults, reverse=True):
-        groups.setdefault((identity(nodes[number]), faults[number][0]), []).append(number)
-    for numbers in groups.values():
-        builder.findings.append(_finding(recording, [nodes[n] for n in numbers], faults[numbers[0]], plain, share))
-    return {identity(nodes[number]): plain.overwrote.get(number, "") for number in faults}
+    groups = _first_breaches(results, custom_nodes)
+    builder.findings += [trials.finding(group, breach) for breach, group in groups]
+    return ContractResult(bool(groups), plain.spoiled_saved_values)
 
 
 def check_shortcuts(subject: Subject, recording: Recording, sound: list[Node], builder: ReportBuilder) -> None:
@@ -175,117 +156,209 @@ def check_shortcuts(subject: Subject, recording: Recording, sound: list[Node], b
 
     Only `sound` nodes are judged, since a surrogate or a wrong formula need not be linear.
     """
-    nodes = [node for node in recording.tape.nodes if node.custom]
-    most = max((len(node.grad_outputs) for node in sound if node.custom), default=0)
-    trials: list[tuple[Values, Values, float, str]] = []
-    if any(math.prod(mark.ref.shape) == 1 for node in sound for mark in node.grad_outputs.values()):
-        trials.append((partial(_scalars_at, 1), partial(_scalars_at, 2), 0.5, "is exactly 1, as in loss.backward()"))
-    for index in range(min(most, _OUTPUTS_TRIED) if most > 1 else 0):
-        words = f"is missing for output {index}, as it is when that output is not used"
-        trials.append((partial(_without, index, False), partial(_without, index, True), 1.0, words))
-    first = _Graph(subject) if trials else None
-    if first is None or [_torch.node_name(node) for node in first.nodes] != [node.name for node in nodes]:
+    shortcuts = _shortcuts_for(sound)
+    if not shortcuts:
         return
-    plain, share, seen = first.backward(), max(HARMLESS, 4 * measures.eps(recording.lowest_dtype)), set()
-    for special, ordinary, factor, words in trials:
+    custom_nodes = [node for node in recording.tape.nodes if node.custom]
+    forward = FreshForward(subject)
+    if not forward.has_nodes(custom_nodes):
+        return
+    trials = _ContractTrials(subject, recording, forward.backward(), builder)
+    reported = set()
+    for shortcut in shortcuts:
+        for number, breach in trials.shortcut(shortcut).items():
+            node = custom_nodes[number]
+            if node in sound and nodes.backward_code(node) not in reported:
+                reported.add(nodes.backward_code(node))
+                builder.findings.append(trials.finding([node], breach))
+
+
+def _first_breaches(results: list[dict[int, _Breach]], custom_nodes: list[Node]) -> list[tuple[_Breach, list[Node]]]:
+    """Each node's first breach, in the order of the backward, with the nodes that share its code and its kind."""
+    first: dict[int, _Breach] = {}
+    for breaches in results:
+        first = breaches | first
+    groups: dict[tuple[nodes.BackwardCode, Kind], tuple[_Breach, list[Node]]] = {}
+    for number in sorted(first, reverse=True):
+        node = custom_nodes[number]
+        _, group = groups.setdefault((nodes.backward_code(node), first[number].demand.kind), (first[number], []))
+        group.append(node)
+    return list(groups.values())
+
+
+def _shortcuts_for(sound: list[Node]) -> list[_Shortcut]:
+    shortcuts = []
+    if any(math.prod(mark.ref.shape) == 1 for node in sound for mark in node.grad_outputs.values()):
+        demand = _shortcut_demand("is exactly 1, as in loss.backward()")
+        shortcuts.append(_Shortcut(demand, partial(_with_scalars_at, 1), partial(_with_scalars_at, 2), factor=0.5))
+    most_outputs = max((len(node.grad_outputs) for node in sound if node.custom), default=0)
+    if most_outputs > 1:
+        for index in range(min(most_outputs, _OUTPUTS_LEFT_OUT)):
+            demand = _shortcut_demand(f"is missing for output {index}, as it is when that output is not used")
+            missing = partial(_without_output, index, as_zeros=False)
+            shortcuts.append(_Shortcut(demand, missing, partial(_without_output, index, as_zeros=True)))
+    return shortcuts
+
+
+class _ContractTrials:
+    """Pairs of backwards that must agree, in which each node gets the gradients that it got in a `plain` one.
+
+    Each trial returns the breaches by node number.
+    """
+
+    def __init__(self, subject: Subject, recording: Recording, plain: ObservedBackward, builder: ReportBuilder) -> None:
+        self._subject = subject
+        self._recording = recording
+        self._plain = plain
+        self._builder = builder
+        self._limit = tolerances.rounding_limit(measures.eps(recording.lowest_dtype))
+
+    def second_run(self, forward: FreshForward) -> dict[int, _Breach]:
+        """Run again the backward of the forward that gave the plain one."""
+        return self._compare(_SECOND_RUN, lambda: (self._plain, forward.backward(self._plain)))
+
+    def strided(self) -> dict[int, _Breach]:
+        """Feed the same values in another layout."""
+        return self._compare(_STRIDED, lambda: (self._plain, self._backward(layout=_strided)))
+
+    def expanded(self) -> dict[int, _Breach]:
+        """Feed one value for all elements, once packed and once with strides of 0."""
+
+        def run() -> tuple[ObservedBackward, ObservedBackward]:
+            packed = self._backward(layout=lambda grad: _expanded(grad).contiguous())
+            return packed, self._backward(layout=_expanded)
+
+        return self._compare(_EXPANDED, run)
+
+    def shortcut(self, shortcut: _Shortcut) -> dict[int, _Breach]:
+        """Feed the special values of a shortcut, and the ordinary ones."""
+
+        def run() -> tuple[ObservedBackward, ObservedBackward]:
+            special = self._backward(values=shortcut.special)
+            ordinary = self._backward(values=shortcut.ordinary)
+            for number, grads in ordinary.returned.items():
+                ordinary.returned[number] = [None if grad is None else grad * shortcut.factor for grad in grads]
+            return ordinary, special
+
+        return self._compare(shortcut.demand, run)
+
+    def finding(self, group: list[Node], breach: _Breach) -> Finding:
+        """The finding for nodes that run the same code. `breach` is that of the first."""
+        node = group[0]
+        line = node.defined_at or node.place.line
+        if breach.demand.kind is Kind.BACKWARD_OVERWRITES:
+            leaves, evidence = self._harm_of_write(group)
+            line = _overwriting_line(self._recording, node) or line
+        else:
+            leaves, evidence = self._harm_of_wrong_inputs(group, breach)
+        return Finding(
+            kind=breach.demand.kind,
+            message=f"{node.name} {breach.demand.failure}.",
+            site=node.place.site,
+            names=tuple(leaf.name for leaf in leaves),
+            phase="backward",
+            source=nodes.as_source(line),
+            evidence=evidence | node_evidence(group),
+        )
+
+    def _backward(self, layout: ChangeLayout = torch.clone, values: ChangeValues = list) -> ObservedBackward:
+        return FreshForward(self._subject).backward(self._plain, layout, values)
+
+    def _compare(
+        self, demand: _Demand, run: Callable[[], tuple[ObservedBackward, ObservedBackward]]
+    ) -> dict[int, _Breach]:
+        """`run` gives the backward that is expected, and the one on trial."""
         try:
-            got, expected = (_Graph(subject).backward(plain, values=values) for values in (special, ordinary))
+            expected, got = run()
         except user_code.SubjectError as error:
-            builder.note(f"A custom backward raises when grad_output {words}: {error.brief}")
-            continue
-        for number, grads in expected.returned.items():
-            expected.returned[number] = [None if grad is None else grad * factor for grad in grads]
-        for number, wrong, evidence in _differences(expected, got, plain, share):
-            if nodes[number] in sound and identity(nodes[number]) not in seen:
-                seen.add(identity(nodes[number]))
-                fault = Kind.WRONG_GRADIENT, f"returns a wrong gradient when grad_output {words}", evidence, wrong
-                builder.findings.append(_finding(recording, [nodes[number]], fault, plain, share))
+            self._builder.note(f"A custom backward {demand.refusal}: {error.brief}")
+            return {}
+        breaches = {}
+        for number, right in expected.returned.items():
+            wrong = self._wrong_gradients(got.returned.get(number, right), right, self._plain.returned[number])
+            if wrong:
+                first_pair = next(iter(wrong.values()))
+                breaches[number] = _Breach(demand, list(wrong), measures.worst_element(*first_pair))
+        return breaches
+
+    def _wrong_gradients(
+        self, returned: Gradients, right: Gradients, plain: Gradients
+    ) -> dict[int, tuple[Tensor, Tensor]]:
+        """For each input of one node whose gradient differs: what it got, and what it should have."""
+        norms = [0.0 if grad is None else measures.norm(grad) for grad in plain]
+        wrong = {}
+        for index, (got, expected) in enumerate(zip(returned, right, strict=True)):
+            if expected is None:
+                continue
+            if got is None:
+                got = torch.zeros_like(expected)
+            if self._differs(got, expected, tolerances.layout_floor(norms[index], max(norms))):
+                wrong[index] = got, expected
+        return wrong
+
+    def _differs(self, got: Tensor, expected: Tensor, least_size: float = 0.0) -> bool:
+        size = max(measures.norm(measures.finite(measures.dense(expected))), least_size)
+        return measures.distance(got, expected) > self._limit * size
+
+    def _harm_of_wrong_inputs(self, group: list[Node], breach: _Breach) -> tuple[list[Leaf], dict[str, Any]]:
+        edges = [edge for node in group for index, edge in enumerate(node.inputs) if index in breach.wrong_inputs]
+        leaves = self._recording.behind(edges)
+        if edges[0] is None:
+            return leaves, breach.element
+        name = nodes.leaf_name_at(edges[0], leaves) or f"input {breach.wrong_inputs[0]} of {group[0].name}"
+        return leaves, breach.element | {"tensor": name}
+
+    def _harm_of_write(self, group: list[Node]) -> tuple[list[Leaf], dict[str, Any]]:
+        """The leaves that a write harmed in the recording, where no node got a copy. Or else all that it might."""
+        recording = self._recording
+        harmed = []
+        evidence: dict[str, Any] = {}
+        for leaf, got, expected in zip(
+            recording.leaves, recording.native.gradients, self._plain.leaf_gradients, strict=True
+        ):
+            if got is not None and expected is not None and self._differs(got, expected):
+                harmed.append(leaf)
+                evidence = evidence or {"tensor": leaf.name, **measures.worst_element(got, expected)}
+        return harmed or recording.behind(edge for node in group for edge in node.inputs), evidence
 
 
-def _scalars_at(value: int, grads: Grads) -> Grads:
-    return [None if g is None else torch.full_like(g, value) if g.numel() == 1 else g * value for g in grads]
+def _overwriting_line(recording: Recording, node: Node) -> Line | None:
+    borrowed = {mark.ref.buffer for mark in (*node.arguments, *node.outputs.values(), *node.grad_outputs.values())}
+    for op in recording.tape.ops(node.backward):
+        if any(ref.buffer in borrowed for ref in op.writes):
+            return op.place.line
+    return None
 
 
-def _without(index: int, as_zeros: bool, grads: Grads) -> Grads:
-    if sum(grad is not None for grad in grads) < 2:
-        return grads
-    return [g if i != index or g is None else torch.zeros_like(g) if as_zeros else None for i, g in enumerate(grads)]
+def _with_scalars_at(value: int, grads: Gradients) -> Gradients:
+    """Each scalar gradient set to `value`, and the others scaled by it, so that the whole is linear in `value`."""
+
+    def changed(grad: Tensor) -> Tensor:
+        return torch.full_like(grad, value) if grad.numel() == 1 else grad * value
+
+    return [None if grad is None else changed(grad) for grad in grads]
 
 
-def identity(node: Node) -> tuple[Any, ...]:
-    """The same for all nodes that run the same backward, in any recording."""
-    return node.name, node.defined_at
-
-
-def _finding(
-    recording: Recording,
-    nodes: list[Node],
-    fault: tuple[Kind, str, dict[str, Any], list[int] | None],
-    plain: _Pass,
-    share: float,
-) -> Finding:
-    (kind, text, evidence, wrong), node = fault, nodes[0]
-    edges = [edge for each in nodes for i, edge in enumerate(each.inputs) if wrong is None or i in wrong]
-    leaves, line = recording.behind(edges), node.defined_at or node.place.line
-    if wrong and edges[0] is not None:
-        direct = [leaf.name for leaf in leaves if leaf.node is edges[0].node]
-        evidence = evidence | {"tensor": direct[0] if direct else f"input {wrong[0]} of {node.name}"}
-    if kind == Kind.BACKWARD_OVERWRITES:
-        line = _overwriting_line(recording, node) or line
-        pairs = zip(recording.leaves, recording.native.gradients, plain.gradients, strict=True)
-        harmed = [(leaf, a, b) for leaf, a, b in pairs if a is not None and b is not None and _apart(a, b, share)]
-        if harmed:
-            leaves = [leaf for leaf, _, _ in harmed]
-            evidence = {"tensor": leaves[0].name, **measures.worst_element(*harmed[0][1:])}
-    return Finding(
-        kind=kind,
-        message=f"{node.name} {text}.",
-        site=node.place.site,
-        names=tuple(leaf.name for leaf in leaves),
-        phase="backward",
-        source=str(line) if line else None,
-        evidence=evidence | node_evidence(nodes),
-    )
-
-
-def _overwriting_line(recording: Recording, node: Node) -> Any:
-    given = {mark.ref.buffer for mark in (*node.arguments, *node.outputs.values(), *node.grad_outputs.values())}
-    ops = recording.tape.ops(node.backward)
-    return next((op.place.line for op in ops if any(ref.buffer in given for ref in op.writes)), None)
-
-
-def _apart(got: Tensor, expected: Tensor, share: float, floor: float = 0.0) -> bool:
-    return measures.distance(got, expected) > share * max(
-        measures.norm(measures.finite(measures.dense(expected))), floor
-    )
-
-
-def _differences(
-    expected: _Pass, got: _Pass, plain: _Pass, share: float
-) -> Iterator[tuple[int, list[int], dict[str, Any]]]:
-    for number, right in expected.returned.items():
-        # A constant grad_output may cancel to pure rounding, as in a softmax, so the plain pass sets the scale.
-        sizes = [0.0 if grad is None else measures.norm(grad) for grad in plain.returned[number]]
-        floors = [max(size, 0.01 * max(sizes)) for size in sizes]
-        pairs = {
-            i: (torch.zeros_like(b) if a is None else a, b)
-            for i, (a, b) in enumerate(zip(got.returned.get(number, right), right, strict=True))
-            if b is not None
-        }
-        wrong = [i for i, (a, b) in pairs.items() if _apart(a, b, share, floors[i])]
-        if wrong:
-            yield number, wrong, measures.worst_element(*pairs[wrong[0]])
+def _without_output(index: int, grads: Gradients, *, as_zeros: bool) -> Gradients:
+    """The gradients with None or zeros for one output. A node never runs with no gradient at all."""
+    result = list(grads)
+    left_out = grads[index] if index < len(grads) else None
+    if left_out is not None and sum(grad is not None for grad in grads) > 1:
+        result[index] = torch.zeros_like(left_out) if as_zeros else None
+    return result
 
 
 def _strided(grad: Tensor) -> Tensor:
     """The same values, with the dimensions reversed in memory, gaps between them, and an offset."""
     order = list(reversed(range(grad.ndim)))
-    room = grad.new_zeros(2 * grad.numel() + 16)[16::2]
+    room = grad.new_zeros(2 * grad.numel() + _STRIDED_OFFSET)[_STRIDED_OFFSET::2]
     return room.view([grad.shape[dim] for dim in order]).permute(order).copy_(grad)
 
 
 def _expanded(grad: Tensor) -> Tensor:
     """One value at every index. The memory behind it is full size, so a kernel that ignores strides cannot crash."""
     room = grad.new_zeros(grad.numel() + 1)
-    room[0] = grad.reshape(-1)[grad.reshape(-1).abs().argmax()] / 4 if grad.numel() else 0
+    if grad.numel():
+        values = grad.reshape(-1)
+        room[0] = values[values.abs().argmax()] / _EXPANDED_SHRINK
     return room[0].expand(grad.shape)

@@ -1,19 +1,35 @@
-"""Which of the places where values leave the graph really change the gradient."""
+"""Which cuts really change the gradient.
+
+A cut is a place where a value leaves the graph and is used all the same, as after `detach()`. Many do no harm, such as
+that of the maximum in a softmax. One matters if the finite difference changes when it is no longer held.
+"""
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
+from torch import Tensor
 
-from gradproof._gradients import verdict
-from gradproof._gradients.shadow import Shadow
-from gradproof._gradients.step_search import Probe
+from gradproof._gradients import nodes, second_opinion
+from gradproof._gradients.balance import Balance, BasePoint, Variable
+from gradproof._gradients.step_search import DirectionalProbe
 from gradproof._numerics import measures
+from gradproof._numerics.tolerances import gradients as tolerances
 from gradproof._report import Finding, Kind
-from gradproof._shadow.tape import StopGradient
+from gradproof._run.frames import Line
+from gradproof._shadow.recording import Leaf, Recording
+from gradproof._shadow.tape import Buffer, StopGradient
 
+CutLine = list[StopGradient]
+"""The cuts that one line of code makes, one for each of its call sites."""
+
+_LINES_WITH_DETAIL = 3
+"""Showing an element of the lost gradient takes a pass for each line."""
+
+_SAVED = "saved"
 _WAY_OUT = "If that is deliberate, name the call site or the line in allow=."
 _MESSAGES = {
-    "saved": "The backward uses a tensor that the forward saved as a constant, so its own derivative is lost. Save the "
+    _SAVED: "The backward uses a tensor that the forward saved as a constant, so its own derivative is lost. Save the "
     "inputs or outputs, and compute the tensor from them in the backward.",
     "captured": "A Function's forward uses a tensor that is not one of its arguments, so no gradient reaches it. Pass "
     "it to apply().",
@@ -21,73 +37,129 @@ _MESSAGES = {
     + _WAY_OUT,
     "unknown": "This line uses a value that has left the graph, though the result depends on it. " + _WAY_OUT,
 }
-_DETAILED = 3
 
 
-def guilty(shadow: Shadow, probe: Probe, candidates: Sequence[StopGradient]) -> list[list[StopGradient]]:
-    """The lines whose cuts change the derivative, each with all its call sites. `shadow` holds every cut."""
-    lines: dict[object, list[StopGradient]] = {}
-    first_use: dict[object, object] = {}
-    for cut in candidates:
-        key: object = cut.how, cut.place.line
-        if cut.how == "saved":  # one tensor is one cause, however many lines read it
-            op, index = cut.reads[0]
-            key = first_use.setdefault(op.reads[index].buffer, key)
-        lines.setdefault(key, []).append(cut)
-
-    def slope(released: list[list[StopGradient]]) -> float:
-        held = [cut for cut in shadow.cuts if not any(cut in group for group in released)]
-        return shadow.holding(held).measure(probe.point, probe.direction, probe.best.step, 0.0).expected
-
-    held, effects = slope([]), []
-    todo = [list(lines.values())]
-    while todo:
-        groups = todo.pop()
-        effect = slope(groups) - held
-        if not abs(effect) > probe.threshold():
-            continue
-        if len(groups) == 1:
-            effects.append((groups[0], effect))
-        else:
-            todo += [groups[len(groups) // 2 :], groups[: len(groups) // 2]]
-    return [group for group, a in effects if not any(abs(a + b) < 1e-4 * abs(a) for _, b in effects)]
+def lines_that_matter(balance: Balance, probe: DirectionalProbe, candidates: Sequence[StopGradient]) -> list[CutLine]:
+    """The lines among the candidates whose cuts change the derivative. `balance` must hold them all."""
+    if not candidates:
+        return []
+    effects = _effects(balance, probe, _by_line(candidates))
+    # Two lines may undo each other, when one puts back just the gradient that the other loses.
+    return [line for line, effect in effects if not any(tolerances.cancel_out(effect, other) for _, other in effects)]
 
 
-def findings(shadow: Shadow, probe: Probe, groups: list[list[StopGradient]]) -> list[Finding]:
-    """One finding for each line."""
-    point, recording = probe.point, shadow.recording
-    held = verdict.reference(shadow, point) if groups else {}
+def findings(balance: Balance, point: BasePoint, lines: list[CutLine]) -> list[Finding]:
+    """One finding for each line. `balance` must hold them all."""
+    if not lines:
+        return []
+    with_cuts = second_opinion.expected_gradients(balance, point)
     found = []
-    for number, group in enumerate(groups):
-        cut = group[0]
-        reads = [(op.reads[index].buffer, op.position) for each in group for op, index in each.reads]
-        leaves = recording.feeding([buffer for buffer, _ in reads], max(position for _, position in reads))
-        evidence: dict[str, object] = {"how": cut.how, "sites": list(dict.fromkeys(c.place.site for c in group))}
-        if number < _DETAILED and held:
-            free = verdict.reference(shadow.holding([c for c in shadow.cuts if c not in group]), point)
-            lost = {
-                source: measures.distance(held[source], right) / measures.norm(right)
-                for source, right in free.items()
-                if source in held and measures.norm(right) > 1e-11 * max(point.norms.values())
-            }
-            changed = [source for source in lost if lost[source] > 1e-9]
-            if changed and not shadow.injected:
-                leaves = [leaf for leaf in leaves if any(source.node is leaf.node for source in changed)] or leaves
-            if changed:
-                worst = max(changed, key=lost.__getitem__)
-                got = point.gradient(worst)
-                got = torch.zeros_like(free[worst]) if got is None else got
-                evidence |= {"tensor": worst.name, **measures.worst_element(got, free[worst])}
-        plain = f"{cut.how} cuts the gradient here, though the result depends on the value. {_WAY_OUT}"
-        found.append(
-            Finding(
-                kind=Kind.WRONG_GRADIENT if cut.how == "saved" and "index" in evidence else Kind.CUT_GRADIENT,
-                message=_MESSAGES.get(cut.how, plain),
-                site=cut.place.site,
-                names=tuple(leaf.name for leaf in leaves),
-                phase="backward" if cut.how == "saved" else "forward",
-                source=str(cut.place.line) if cut.place.line else None,
-                evidence=evidence,
-            )
-        )
+    for number, line in enumerate(lines):
+        leaves = _leaves_feeding(balance.recording, line)
+        element: dict[str, Any] = {}
+        if with_cuts and number < _LINES_WITH_DETAIL:
+            changed = _gradients_without(line, balance, point, with_cuts)
+            leaves = _narrowed(leaves, balance, list(changed))
+            element = _worst_element(point, with_cuts, changed)
+        found.append(_finding(line, leaves, element))
     return found
+
+
+def _by_line(cuts: Sequence[StopGradient]) -> list[CutLine]:
+    lines: dict[tuple[str, Line | None], CutLine] = {}
+    first_readers: dict[Buffer, tuple[str, Line | None]] = {}
+    for cut in cuts:
+        key = cut.how, cut.place.line
+        if cut.how == _SAVED:  # one saved tensor is one cause, however many lines read it
+            op, index = cut.reads[0]
+            key = first_readers.setdefault(op.reads[index].buffer, key)
+        lines.setdefault(key, []).append(cut)
+    return list(lines.values())
+
+
+def _effects(balance: Balance, probe: DirectionalProbe, lines: list[CutLine]) -> list[tuple[CutLine, float]]:
+    """The lines that change the slope when they are released, and by how much. Halving clears many at a time."""
+
+    def slope_without(released: list[CutLine]) -> float:
+        partly_held = _releasing(balance, [cut for line in released for cut in line])
+        return partly_held.measure(probe.point, probe.direction, probe.best.step).expected
+
+    slope_with_all = slope_without([])
+    effects = []
+    pending = [lines]
+    while pending:
+        batch = pending.pop()
+        effect = slope_without(batch) - slope_with_all
+        if not abs(effect) > probe.threshold:
+            continue
+        if len(batch) == 1:
+            effects.append((batch[0], effect))
+        else:
+            middle = len(batch) // 2
+            pending += [batch[middle:], batch[:middle]]  # the earlier half is taken first
+    return effects
+
+
+def _releasing(balance: Balance, cuts: list[StopGradient]) -> Balance:
+    return balance.holding([cut for cut in balance.held_cuts if cut not in cuts])
+
+
+def _leaves_feeding(recording: Recording, line: CutLine) -> list[Leaf]:
+    reads = [read for cut in line for read in cut.reads]
+    buffers = [op.reads[index].buffer for op, index in reads]
+    return recording.feeding(buffers, max(op.position for op, _ in reads))
+
+
+def _gradients_without(
+    line: CutLine, balance: Balance, point: BasePoint, with_cuts: dict[Variable, Tensor]
+) -> dict[Variable, Tensor]:
+    """The gradients that would be different without a line's cuts, as they would then be."""
+    negligible = tolerances.NEGLIGIBLE_SHARE * max(point.norms.values())
+    changed = {}
+    for variable, whole in second_opinion.expected_gradients(_releasing(balance, line), point).items():
+        if variable not in with_cuts or not measures.norm(whole) > negligible:
+            continue
+        if _share_lost(with_cuts[variable], whole) > tolerances.REAL_SHARE:
+            changed[variable] = whole
+    return changed
+
+
+def _share_lost(with_cuts: Tensor, whole: Tensor) -> float:
+    return measures.distance(with_cuts, whole) / measures.norm(whole)
+
+
+def _narrowed(leaves: list[Leaf], balance: Balance, changed: list[Variable]) -> list[Leaf]:
+    """Of the leaves that feed a cut, those whose gradient it is known to change."""
+    if balance.inner_variables:  # the second opinion stops at a node that was cut out, and misses the leaves behind it
+        return leaves
+    changed_nodes = {variable.node for variable in changed}
+    return [leaf for leaf in leaves if leaf.node in changed_nodes] or leaves
+
+
+def _worst_element(
+    point: BasePoint, with_cuts: dict[Variable, Tensor], changed: dict[Variable, Tensor]
+) -> dict[str, Any]:
+    """The evidence of the tensor that loses the largest share of its gradient, if any does."""
+    if not changed:
+        return {}
+    worst = max(changed, key=lambda variable: _share_lost(with_cuts[variable], changed[variable]))
+    got = point.gradient(worst)
+    if got is None:
+        got = torch.zeros_like(changed[worst])
+    return {"tensor": worst.name, **measures.worst_element(got, changed[worst])}
+
+
+def _finding(line: CutLine, leaves: list[Leaf], element: dict[str, Any]) -> Finding:
+    first = line[0]
+    in_backward = first.how == _SAVED
+    general = f"{first.how} cuts the gradient here, though the result depends on the value. {_WAY_OUT}"
+    return Finding(
+        # A wrong gradient promises an element in its evidence.
+        kind=Kind.WRONG_GRADIENT if in_backward and element else Kind.CUT_GRADIENT,
+        message=_MESSAGES.get(first.how, general),
+        site=first.place.site,
+        names=tuple(leaf.name for leaf in leaves),
+        phase="backward" if in_backward else "forward",
+        source=nodes.as_source(first.place.line),
+        evidence={"how": first.how, "sites": list(dict.fromkeys(cut.place.site for cut in line)), **element},
+    )

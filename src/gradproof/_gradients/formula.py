@@ -1,104 +1,161 @@
-"""The formula check from end to end: judge, and on a failure tell cuts from wrong backwards and locate each."""
+"""The formula check from end to end: judge, and on a failure tell cuts from wrong backwards and locate each.
 
-from collections.abc import Callable
-from typing import NamedTuple
+Locating a gap may show that it is no fault: the user allows the code, or the shadow cannot follow it, or a huge value
+on the way swallowed the step. The check then starts again with that in mind.
+"""
 
-from gradproof._gradients import cuts, diagnose, localize, opaque, step_search
-from gradproof._gradients.shadow import Point, Shadow, Term
-from gradproof._gradients.verdict import Verdict, judge
-from gradproof._gradients.waivers import Waivers, at
+from dataclasses import dataclass
+
+import torch
+
+from gradproof._gradients import cuts, diagnose, localize, nodes, opaque
+from gradproof._gradients.balance import Balance, BasePoint, Term
+from gradproof._gradients.localize import Blame, Suspect
+from gradproof._gradients.step_search import Agreement
+from gradproof._gradients.verdict import FormulaVerdict, judge
+from gradproof._gradients.waivers import Waivers, describe_place
+from gradproof._numerics.tolerances import gradients as tolerances
 from gradproof._overrides import announce
-from gradproof._report import ReportBuilder
+from gradproof._report import Finding, ReportBuilder
 from gradproof._run.subject import Subject
 from gradproof._shadow.recording import Recording
 from gradproof._shadow.tape import Node
 
-_STRAYED = "a Python branch or a shape that depends on rounding"
 
-
-class Checked(NamedTuple):
+@dataclass(frozen=True)
+class FormulaResult:
     """The shadow's point at the user's own inputs, and the nodes that were found wrong."""
 
-    point: Point
+    point: BasePoint
     blamed: set[Node]
 
 
+@dataclass(frozen=True)
+class _LocatedGap:
+    """A gap, divided between cuts and nodes. `balance` and `verdict` are what is left once the cuts are held."""
+
+    cut_findings: list[Finding]
+    balance: Balance
+    verdict: FormulaVerdict
+    blame: Blame
+
+    @property
+    def is_unexplained(self) -> bool:
+        return not self.cut_findings and not self.blame.suspects
+
+
 def check(
-    subject: Subject,
-    recording: Recording,
-    waivers: Waivers,
-    builder: ReportBuilder,
-    explained: Callable[[localize.Suspect], bool],
-) -> Checked:
-    """Report on the formula. Suspects that an earlier finding has `explained` are not repeated."""
-    tape = recording.tape
-    terms: list[Term] = []
-    magnitude = 0.0
+    subject: Subject, recording: Recording, waivers: Waivers, builder: ReportBuilder, *, saved_values_spoiled: bool
+) -> FormulaResult:
+    """Report on the formula.
+
+    With `saved_values_spoiled`, an earlier finding says that a backward overwrites values of the forward. That
+    explains the errors of torch's own nodes, so they are not reported again.
+    """
+    waived: list[Term] = []
+    inner_magnitude = 0.0
     while True:
-        excised = [node for node in tape.nodes if node.opaque or node in waivers.nodes or node in waivers.stock]
-        shadow = Shadow(recording, excised, dict.fromkeys(waivers.cuts + waivers.documented), terms)
-        point = shadow.settle()
-        point.magnitude = max(point.magnitude, magnitude)
-        decided = judge(shadow, point, subject.generator)
-        if not decided.fails:
-            _conclude(decided, builder)
-            return Checked(point, set())
+        cut_out = [node for node in recording.tape.nodes if node.opaque or waivers.covers(node)]
+        balance = Balance(recording, cut_out, waivers.held_cuts, waived)
+        point = balance.base_point(least_magnitude=inner_magnitude)
+        verdict = judge(balance, point, subject.generator)
+        if not verdict.fails:
+            _report_no_fault(verdict, builder)
+            return FormulaResult(point, set())
 
         announce("locating the fault")
-        open_cuts = [cut for cut in tape.cuts if cut.reads and cut not in shadow.cuts]
-        held = shadow.holding(shadow.cuts + open_cuts)
-        lines = cuts.guilty(held, decided.probe, open_cuts) if open_cuts else []
-        found = cuts.findings(held, decided.probe, lines)
-        if lines:
-            shadow, decided = held, judge(held, point, subject.generator)
-        suspects, inner = localize.blame(shadow, decided.probe) if decided.fails else ([], 0.0)
-        if not suspects and not found and inner > 2 * point.magnitude and not magnitude:
-            magnitude = inner
+        gap = _locate(balance, point, verdict, subject.generator)
+        swallowed = tolerances.swallows_step(gap.blame.inner_magnitude, point.magnitude)
+        if gap.is_unexplained and swallowed and not inner_magnitude:
+            inner_magnitude = gap.blame.inner_magnitude
             continue
 
-        visible = [s for s in suspects if s.node.custom and s.edge is None and not s.node.opaque]
-        strayed = {s.node: _STRAYED for s in visible if s.node in decided.probe.point.strayed}
-        for suspect in visible:
-            if diagnose.iterates(tape, suspect.node) and opaque.agrees_at_large(subject, suspect.node, suspect.share):
-                strayed[suspect.node] = "a search that is flat for a small step"
-        accepted = [s for s in suspects if _accepted(s, recording, waivers, builder)]
-        if strayed or accepted:
-            for node, why in strayed.items():
-                node.opaque = why
-            terms += [term._replace(sign=-term.sign) for suspect in accepted for term in suspect.terms]
+        any_made_opaque = _mark_unfollowable_nodes(subject, gap)
+        newly_waived = _waive_allowed(gap.blame.suspects, recording, waivers, builder)
+        if any_made_opaque or newly_waived:
+            waived += newly_waived
             continue
-        fresh = [suspect for suspect in suspects if not explained(suspect)]
-        if fresh or (decided.fails and not suspects):
-            shapes = [(name, tuple(tensor.shape)) for name, tensor in subject.arguments]
-            found += diagnose.findings(shadow, decided, fresh, shapes)
-        builder.findings += found
-        return Checked(point, {suspect.node for suspect in suspects})
+
+        builder.findings += gap.cut_findings + _node_findings(subject, gap, saved_values_spoiled)
+        return FormulaResult(point, {suspect.node for suspect in gap.blame.suspects})
 
 
-def _accepted(suspect: localize.Suspect, recording: Recording, waivers: Waivers, builder: ReportBuilder) -> bool:
-    node = suspect.node
+def _locate(balance: Balance, point: BasePoint, verdict: FormulaVerdict, generator: torch.Generator) -> _LocatedGap:
+    """Cuts come first, since a node that reads a cut value would seem to break the balance."""
+    open_cuts = [cut for cut in balance.tape.cuts if cut.reads and cut not in balance.held_cuts]
+    all_held = balance.holding(balance.held_cuts + open_cuts)
+    lines = cuts.lines_that_matter(all_held, verdict.probe, open_cuts)
+    cut_findings = cuts.findings(all_held, verdict.probe.point, lines)
+    if lines:
+        balance = all_held
+        verdict = judge(all_held, point, generator)
+    blame = localize.blame(balance, verdict.probe) if verdict.fails else Blame([], 0.0)
+    return _LocatedGap(cut_findings, balance, verdict, blame)
+
+
+def _mark_unfollowable_nodes(subject: Subject, gap: _LocatedGap) -> bool:
+    """Make opaque the suspects whose forward a tiny step in float64 misrepresents. Returns whether there were any."""
+    reasons = {}
+    for suspect in gap.blame.suspects:
+        node = suspect.node
+        if suspect.is_hook or not node.custom or node.opaque:
+            continue
+        searches = nodes.iterates(gap.balance.tape, node)
+        if searches and opaque.agrees_at_large_steps(subject, node, suspect.relative_error):
+            reasons[node] = "a search that is flat for a small step"
+        elif node in gap.verdict.probe.point.strayed:
+            reasons[node] = "a Python branch or a shape that depends on rounding"
+    for node, reason in reasons.items():
+        node.opaque = reason
+    return bool(reasons)
+
+
+def _waive_allowed(
+    suspects: list[Suspect], recording: Recording, waivers: Waivers, builder: ReportBuilder
+) -> list[Term]:
+    """Accept the suspects that `allow=` names. Returns the terms that cancel their imbalances."""
+    terms = []
+    for suspect in suspects:
+        where = _where_allowed(suspect.node, recording, waivers)
+        if where is not None:
+            builder.accept(f"{'a hook' if suspect.is_hook else suspect.node.name} {where}")
+            terms += [term._replace(sign=-term.sign) for term in suspect.terms]
+    return terms
+
+
+def _where_allowed(node: Node, recording: Recording, waivers: Waivers) -> str | None:
+    """Words for the place of a node, if `allow=` names it."""
     if node.leaf:
-        leaf = next(leaf for leaf in recording.leaves if leaf.node is node)
-        allowed, where = waivers.allows_tensor(leaf.name), f"on {leaf.name}"
-    else:
-        allowed, where = waivers.allows(node.place, node), at(node.place)
-    if allowed:
-        builder.accept(f"{'a hook' if suspect.edge else node.name} {where}")
-    return allowed
+        name = next(leaf.name for leaf in recording.leaves if leaf.node is node)
+        return f"on {name}" if waivers.allows_tensor(name) else None
+    return describe_place(node.place) if waivers.allows(node.place, node) else None
 
 
-def _conclude(decided: Verdict, builder: ReportBuilder) -> None:
-    if decided.holds:
-        builder.compared(decided.resolution)
-        for note in decided.notes:
+def _node_findings(subject: Subject, gap: _LocatedGap, saved_values_spoiled: bool) -> list[Finding]:
+    if not gap.verdict.fails:  # the cuts were the whole gap
+        return []
+    suspects = gap.blame.suspects
+    if suspects and saved_values_spoiled:
+        suspects = [suspect for suspect in suspects if suspect.node.custom]
+        if not suspects:
+            return []
+    shapes = [(name, tuple(tensor.shape)) for name, tensor in subject.arguments]
+    return diagnose.findings(gap.balance, gap.verdict, suspects, shapes)
+
+
+def _report_no_fault(verdict: FormulaVerdict, builder: ReportBuilder) -> None:
+    """Record a pass, or say why finite differences cannot tell."""
+    if verdict.holds:
+        builder.compared(verdict.resolution)
+        for note in verdict.notes:
             builder.note(note)
-    elif decided.probe.outcome == "undefined":
+    elif verdict.probe.agreement is Agreement.UNDEFINED:
         builder.doubt(
             "The function is NaN or infinite right beside these inputs. Move them off the edge of its domain."
         )
     else:
         builder.doubt(
-            f"Finite differences cannot resolve the gradient to {step_search.COARSEST:.0e} at these inputs: the "
-            "function jumps, is flat beside a kink, or loses its changes to rounding even in float64. "
+            f"Finite differences cannot resolve the gradient to {tolerances.COARSEST_RESOLUTION:.0e} at these inputs: "
+            "the function jumps, is flat beside a kink, or loses its changes to rounding even in float64. "
             "Try other inputs."
         )

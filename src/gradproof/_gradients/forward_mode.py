@@ -1,226 +1,203 @@
-"""Forward-mode derivatives: the tangents of dual numbers against finite differences in the shadow."""
+"""Checks forward-mode derivatives: against finite differences in the shadow, or else against the backward."""
 
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable
+from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.autograd import forward_ad
 
-from gradproof import _torch
-from gradproof._gradients import step_search
-from gradproof._gradients.accuracy import HARMLESS
-from gradproof._gradients.verdict import CONSTANTS
+from gradproof._gradients import dual_numbers, nodes
+from gradproof._gradients.balance import storing
+from gradproof._gradients.dual_numbers import DualRecording, DualResult, Tangents
+from gradproof._gradients.step_search import FIRST_STEP
+from gradproof._gradients.verdict import STEP_OFF
 from gradproof._numerics import measures, patterns
+from gradproof._numerics.tolerances import SEVEN_DIGIT_CONSTANT
+from gradproof._numerics.tolerances import gradients as tolerances
 from gradproof._report import Finding, Kind, ReportBuilder
-from gradproof._run import frames, tree, user_code
-from gradproof._run.frames import Line
-from gradproof._run.subject import Subject, float_outputs
-from gradproof._shadow.recorder import Recorder
-from gradproof._shadow.recording import Recording
-from gradproof._shadow.replay import Replay, Shift, store
-from gradproof._shadow.tape import Mark, Place, Tape
+from gradproof._run import user_code
+from gradproof._run.subject import Subject
+from gradproof._shadow.recording import Leaf, Recording
+from gradproof._shadow.replay import Replay, Shift
+from gradproof._shadow.tape import Mark
 
-_STEP = 2.0**-25
-_STEP_OFF = 1e-4
+_MOST_LEAVES_ONE_BY_ONE = 8
 
-
-class _Dual(NamedTuple):
-    """A result with its tangent: an output, or the result of a custom forward."""
-
-    name: str
-    value: Mark
-    tangent: Mark | None
-    place: Place | None = None
-    line: Line | None = None
+_JudgeTangents = Callable[[Tangents, ReportBuilder], Finding | None]
+"""Returns a finding that names no tensor yet, or else records in the builder how fine the comparison was."""
 
 
-def check(subject: Subject, recording: Recording, exact: bool, builder: ReportBuilder) -> None:
-    """Check the tangents. Without `exact`, as with opaque kernels, they are held to the backward's gradients."""
-    movable = {id(tensor) for _, tensor in subject.arguments}
-    movable |= {id(parameter) for root in subject.sites.roots.values() for parameter in root.parameters()}
-    leaves = [leaf for leaf in recording.leaves if id(leaf.tensor) in movable and not leaf.value.ref.overlaps()]
+@dataclass(frozen=True)
+class _WrongTangent:
+    """`expected` has the finite difference in the wrong elements, and is the same as `got` in the others."""
+
+    result: DualResult
+    got: Tensor
+    expected: Tensor
+
+
+@dataclass(frozen=True)
+class _TangentComparison:
+    """The first wrong tangent of a run, if an output has one, and the coarsest resolution among the outputs."""
+
+    wrong: _WrongTangent | None
+    resolution: float
+
+    @property
+    def is_resolved(self) -> bool:
+        return self.resolution <= tolerances.COARSEST_RESOLUTION
+
+
+def check(subject: Subject, recording: Recording, builder: ReportBuilder, *, in_shadow: bool) -> None:
+    """Check the tangents. Unless `in_shadow`, as with opaque kernels and surrogates, they are held to the backward."""
+    leaves = _leaves_with_tangents(subject, recording)
     if not leaves:
         builder.doubt("Forward mode needs a tensor argument or a parameter that requires a gradient.")
         return
-    tangents = {
-        id(leaf.tensor): measures.random_signs(leaf.tensor, subject.generator) * (measures.rms(leaf.tensor) or 1.0)
-        for leaf in leaves
-    }
-    judge = _in_shadow if exact else _against_backward
+    tangents = {id(leaf.tensor): _random_tangent(leaf.tensor, subject.generator) for leaf in leaves}
+    judge = partial(_against_shadow if in_shadow else _against_backward, subject, recording)
     try:
-        fault = judge(subject, recording, tangents, builder)
-        if fault is None:
-            return
-        alone = leaves[:8] if len(leaves) > 1 else []
-        zeros = {key: torch.zeros_like(tangent) for key, tangent in tangents.items()}
-        each = [zeros | {id(leaf.tensor): tangents[id(leaf.tensor)]} for leaf in alone]
-        names = [
-            leaf.name for leaf, one in zip(alone, each, strict=True) if judge(subject, recording, one, ReportBuilder())
-        ]
+        finding = judge(tangents, builder)
+        if finding is not None:
+            at_fault = _leaves_at_fault(judge, leaves, tangents)
+            builder.findings.append(replace(finding, names=tuple(leaf.name for leaf in at_fault)))
     except user_code.SubjectError as error:
         builder.doubt(f"Forward mode cannot run. {error}")
-        return
-    builder.findings.append(fault(tuple(names) or tuple(leaf.name for leaf in leaves)))
 
 
-Fault = Callable[[tuple[str, ...]], Finding]
+def _leaves_with_tangents(subject: Subject, recording: Recording) -> list[Leaf]:
+    """The leaves that can be swapped for dual numbers. A captured tensor cannot."""
+    swappable = {id(tensor) for _, tensor in subject.arguments}
+    swappable |= {id(parameter) for root in subject.sites.roots.values() for parameter in root.parameters()}
+    return [leaf for leaf in recording.leaves if id(leaf.tensor) in swappable and not leaf.value.ref.overlaps()]
 
 
-@contextmanager
-def _duals(subject: Subject, tangents: dict[int, Tensor]) -> Iterator[tuple[Any, Any]]:
-    """The arguments as dual numbers, with the parameters swapped for dual numbers meanwhile."""
-    made: dict[int, Tensor] = {}
-
-    def dual(tensor: Tensor) -> Tensor:
-        if id(tensor) in tangents and id(tensor) not in made:
-            made[id(tensor)] = forward_ad.make_dual(tensor, tangents[id(tensor)].clone())
-        return made.get(id(tensor), tensor)
-
-    with forward_ad.dual_level(), ExitStack() as stack:
-        for module in {module for root in subject.sites.roots.values() for module in root.modules()}:
-            table = _torch.own_parameters(module)
-            stack.callback(table.update, dict(table))
-            table.update({name: dual(tensor) for name, tensor in table.items() if tensor is not None})
-        yield tree.replace((subject.args, subject.kwargs), dual)
+def _random_tangent(tensor: Tensor, generator: torch.Generator) -> Tensor:
+    return measures.random_signs(tensor, generator) * (measures.rms(tensor) or 1.0)
 
 
-class _DualWatcher(_torch.FunctionListener):
-    """Marks each dual number on the tape: the results of custom forwards as they appear, and then the outputs."""
-
-    def __init__(self, recorder: Recorder) -> None:
-        self.duals: list[_Dual] = []
-        self._recorder = recorder
-        self._last: tuple[_torch.FunctionCall, Place] | None = None
-
-    def add(self, name: str, value: Tensor, tangent: Tensor | None, *where: Any) -> None:
-        dense = tangent is not None and _torch.is_dense(tangent)
-        mark = self._recorder.mark
-        self.duals.append(_Dual(name, mark(value), mark(tangent) if tangent is not None and dense else None, *where))
-
-    @contextmanager
-    def around_forward(self, call: _torch.FunctionCall) -> Iterator[None]:
-        place = self._recorder.place()
-        yield
-        self._last = call, place
-
-    def after_jvp(self, node: Any, tangents: Any) -> None:
-        if self._last is None or self._last[0].node is not node or self._recorder.inside is not None:
-            return
-        call, place = self._last
-        tangents = tangents if isinstance(tangents, tuple) else (tangents,)
-        for number, output in call.outputs.items():
-            if number < len(tangents):  # torch refuses too few in a moment
-                self.add(
-                    call.function.__name__,
-                    output,
-                    tangents[number],
-                    place,
-                    frames.definition(call.function.jvp),
-                )
+def _leaves_at_fault(judge: _JudgeTangents, leaves: list[Leaf], tangents: Tangents) -> list[Leaf]:
+    """The leaves whose tangent alone shows the fault, or all if none does."""
+    if len(leaves) == 1:
+        return leaves
+    zeros = {key: torch.zeros_like(tangent) for key, tangent in tangents.items()}
+    at_fault = []
+    for leaf in leaves[:_MOST_LEAVES_ONE_BY_ONE]:
+        alone = zeros | {id(leaf.tensor): tangents[id(leaf.tensor)]}
+        if judge(alone, ReportBuilder()) is not None:
+            at_fault.append(leaf)
+    return at_fault or leaves
 
 
-def _record(subject: Subject, recording: Recording, tangents: dict[int, Tensor]) -> tuple[Tape, list[_Dual], Any]:
-    subject.guard.reset()
-    recorder = Recorder(subject.guard, subject.sites, recording.options)
-    watcher = _DualWatcher(recorder)
-    with recorder.recording(), _torch.FUNCTIONS.installed_if_working(watcher):
-        with recorder.paused():
-            for leaf in recording.leaves:
-                recorder.meet(leaf.tensor)
-        with _duals(subject, tangents) as (args, kwargs), subject.followed():
-            for name, output in float_outputs(subject.call(args, kwargs)):
-                value, tangent = forward_ad.unpack_dual(output)
-                if output.requires_grad or tangent is not None:
-                    watcher.add(name, value, tangent)
-    refs = {key: node.outputs[0].ref for key, (_, node) in recorder.graph.leaves.items()}
-    return recorder.tape, watcher.duals, refs
+def _against_shadow(
+    subject: Subject, recording: Recording, tangents: Tangents, builder: ReportBuilder
+) -> Finding | None:
+    run = dual_numbers.record(subject, recording, tangents)
+    aside = {key: measures.random_signs(each, subject.generator) * measures.rms(each) for key, each in tangents.items()}
+    comparison = _compare(run, tangents, offset=[])
+    if comparison.wrong or not comparison.is_resolved:  # at a kink any one-sided slope is fair, so look beside it
+        comparison = _compare(run, tangents, offset=_shifts(run, aside, STEP_OFF))
+    if comparison.wrong:
+        return _wrong_tangent_finding(subject, comparison.wrong)
+    if not comparison.is_resolved:
+        builder.doubt("Finite differences cannot resolve the forward-mode tangents at these inputs. Try others.")
+    builder.compared(max(comparison.resolution, SEVEN_DIGIT_CONSTANT))
+    return None
 
 
-def _in_shadow(
-    subject: Subject, recording: Recording, tangents: dict[int, Tensor], builder: ReportBuilder
-) -> Fault | None:
-    tape, duals, refs = _record(subject, recording, tangents)
-    offsets = {key: measures.random_signs(t, subject.generator) * measures.rms(t) for key, t in tangents.items()}
+def _shifts(run: DualRecording, direction: Tangents, amount: float) -> list[Shift]:
+    return [Shift(run.leaves[key], pattern, amount) for key, pattern in direction.items()]
 
-    def values(offset: float, step: float) -> dict[Mark, Tensor]:
-        found: dict[Mark, Tensor] = {}
-        marks = [mark for dual in duals for mark in dual[1:3] if mark is not None]
-        shifts = [Shift(refs[key], tangent, step) for key, tangent in tangents.items()]
-        shifts += [Shift(refs[key], pattern, offset) for key, pattern in offsets.items()]
-        Replay(tape, shifts, {mark: [partial(store, found, mark)] for mark in marks}).run()
-        return found
 
-    def wrong(offset: float) -> tuple[list[tuple[_Dual, Tensor, Tensor]], float]:
-        centre, ahead, behind = (values(offset, step) for step in (0.0, _STEP, -_STEP))
-        faults, coarsest = [], 0.0
-        for dual in duals:
-            value, up, down = centre[dual.value], ahead[dual.value], behind[dual.value]
-            slope, bend = (measures.finite(part / (2 * _STEP)) for part in (up - down, up + down - 2 * value))
-            got = (
-                torch.zeros_like(slope)
-                if dual.tangent is None
-                else torch.where(value.isfinite(), centre[dual.tangent], 0)
-            )
-            typical = float(bend.abs().median()) if bend.numel() else 0.0
-            floor = 30 * typical + 2.0**-48 * measures.rms(value) / _STEP + CONSTANTS * measures.rms(slope)
-            off = ~((got - slope).abs() <= 6 * bend.abs() + CONSTANTS * slope.abs() + floor)
-            if off.any():
-                faults.append((dual, got, torch.where(off, slope, got)))
-            if dual.place is None and measures.rms(got):
-                coarsest = max(coarsest, floor / measures.rms(got))
-        return (faults if any(dual.place is None for dual, _, _ in faults) else []), coarsest
+def _replayed(run: DualRecording, shifts: list[Shift]) -> dict[Mark, Tensor]:
+    """The value and the tangent of every result, in the shadow."""
+    found: dict[Mark, Tensor] = {}
+    marks = [mark for result in run.results for mark in (result.value, result.tangent) if mark is not None]
+    Replay(run.tape, shifts, storing(found, marks)).run()
+    return found
 
-    faults, resolution = wrong(0.0)
-    if faults or resolution > step_search.COARSEST:  # at a kink, any one-sided slope is fair
-        faults, resolution = wrong(_STEP_OFF)
-    if not faults:
-        if resolution > step_search.COARSEST:
-            builder.doubt("Finite differences cannot resolve the forward-mode tangents at these inputs. Try others.")
-        builder.compared(max(resolution, CONSTANTS))
-        return None
-    dual, got, expected = faults[0]
-    cause = patterns.find(got, expected, [(name, tuple(tensor.shape)) for name, tensor in subject.arguments]).describe()
-    what = f"that {dual.name}.jvp returns" if dual.place else f"of {dual.name}"
-    line = dual.line or (dual.place.line if dual.place else None)
-    return lambda names: Finding(
+
+def _compare(run: DualRecording, tangents: Tangents, offset: list[Shift]) -> _TangentComparison:
+    """Hold every tangent to a central difference along the leaves' tangents, at an `offset` from the inputs."""
+    centre, ahead, behind = (
+        _replayed(run, _shifts(run, tangents, step) + offset) for step in (0.0, FIRST_STEP, -FIRST_STEP)
+    )
+    wrong = []
+    coarsest = 0.0
+    for result in run.results:
+        got = _tangent_of(result, centre)
+        slope, is_off, floor = _judge_elements(got, centre[result.value], ahead[result.value], behind[result.value])
+        if is_off.any():
+            wrong.append(_WrongTangent(result, got, torch.where(is_off, slope, got)))
+        if result.is_output and measures.rms(got):
+            coarsest = max(coarsest, floor / measures.rms(got))
+    # A wrong tangent matters only if it reaches an output. Then the first one in the run is the cause.
+    reaches_output = any(each.result.is_output for each in wrong)
+    return _TangentComparison(wrong[0] if reaches_output else None, coarsest)
+
+
+def _tangent_of(result: DualResult, tensors: dict[Mark, Tensor]) -> Tensor:
+    """A result's tangent, with zeros where it has none or its value is infinite."""
+    value = tensors[result.value]
+    if result.tangent is None:
+        return torch.zeros_like(value)
+    return torch.where(value.isfinite(), tensors[result.tangent], 0)
+
+
+def _judge_elements(got: Tensor, centre: Tensor, ahead: Tensor, behind: Tensor) -> tuple[Tensor, Tensor, float]:
+    """The slope of each element, whether its tangent is too far from that, and the error that all of them may have."""
+    slope = measures.finite((ahead - behind) / (2 * FIRST_STEP))
+    bend = measures.finite((ahead + behind - 2 * centre) / (2 * FIRST_STEP))
+    floor = tolerances.tangent_floor(slope, bend, centre, FIRST_STEP)
+    is_close = (got - slope).abs() <= tolerances.tangent_limit(slope, bend, floor)  # never so for NaN
+    return slope, ~is_close, floor
+
+
+def _wrong_tangent_finding(subject: Subject, wrong: _WrongTangent) -> Finding:
+    result = wrong.result
+    shapes = [(name, tuple(tensor.shape)) for name, tensor in subject.arguments]
+    cause = patterns.find(wrong.got, wrong.expected, shapes).describe()
+    whose = f"of {result.name}" if result.is_output else f"that {result.name}.jvp returns"
+    return Finding(
         kind=Kind.WRONG_TANGENT,
-        message=f"The forward-mode tangent {what} {cause}.",
-        site=dual.place.site if dual.place else None,
-        names=names,
+        message=f"The forward-mode tangent {whose} {cause}.",
+        site=result.place.site if result.place else None,
         phase="forward",
-        source=str(line) if line else None,
-        evidence={"tensor": f"the tangent of {dual.name}", **measures.worst_element(got, expected), "cause": cause},
+        source=nodes.as_source(result.line),
+        evidence={
+            "tensor": f"the tangent of {result.name}",
+            **measures.worst_element(wrong.got, wrong.expected),
+            "cause": cause,
+        },
     )
 
 
 def _against_backward(
-    subject: Subject, recording: Recording, tangents: dict[int, Tensor], builder: ReportBuilder
-) -> Fault | None:
-    subject.guard.reset()
-    with _duals(subject, tangents) as (args, kwargs):
-        outputs = dict(float_outputs(subject.call(args, kwargs)))
-        results = [forward_ad.unpack_dual(outputs[name]).tangent for name in subject.output_names]
-    pairs = [(seed, t) for seed, t in zip(subject.cotangents or (), results, strict=True) if t is not None]
-    got = sum(measures.dot(seed, measures.finite(tangent)) for seed, tangent in pairs)
-    moved = [
+    subject: Subject, recording: Recording, tangents: Tangents, builder: ReportBuilder
+) -> Finding | None:
+    """Both modes give the same slope `u · Jv`: one as `u · (Jv)`, and the other as `(uJ) · v`."""
+    at_outputs = zip(subject.cotangents or (), dual_numbers.output_tangents(subject, tangents), strict=True)
+    got = sum(measures.dot(cotangent, measures.finite(each)) for cotangent, each in at_outputs if each is not None)
+    at_leaves = _gradients_with_tangents(recording, tangents)
+    expected = sum(measures.dot(gradient, tangent) for gradient, tangent in at_leaves)
+    change = measures.total(measures.norm(gradient) * measures.rms(tangent) for gradient, tangent in at_leaves)
+    limit = tolerances.mode_limit(measures.eps(recording.lowest_dtype))
+    if abs(got - expected) <= limit * change:
+        builder.compared(limit)
+        return None
+    return Finding(
+        kind=Kind.WRONG_TANGENT,
+        message=f"Forward mode and the backward disagree: along a random direction one gives a slope of {got:.6g}, "
+        f"the other {expected:.6g}. Look at the jvp of the custom operators.",
+        phase="forward",
+        evidence={"got": got, "expected": expected},
+    )
+
+
+def _gradients_with_tangents(recording: Recording, tangents: Tangents) -> list[tuple[Tensor, Tensor]]:
+    return [
         (gradient, tangents[id(leaf.tensor)])
         for leaf, gradient in zip(recording.leaves, recording.native.gradients, strict=True)
         if gradient is not None and id(leaf.tensor) in tangents
     ]
-    expected = sum(measures.dot(*pair) for pair in moved)
-    scale = measures.total(measures.norm(gradient) * measures.rms(tangent) for gradient, tangent in moved)
-    share = max(HARMLESS, 16 * measures.eps(recording.lowest_dtype))
-    if abs(got - expected) <= share * scale:
-        builder.compared(share)
-        return None
-    return lambda names: Finding(
-        kind=Kind.WRONG_TANGENT,
-        message=f"Forward mode and the backward disagree: along a random direction one gives a slope of {got:.6g}, "
-        f"the other {expected:.6g}. Look at the jvp of the custom operators.",
-        names=names,
-        phase="forward",
-        evidence={"got": got, "expected": expected},
-    )

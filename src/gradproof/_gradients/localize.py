@@ -1,8 +1,8 @@
-"""Which node is at fault: the one at which the balance of `shadow.py` breaks.
+"""Which node is at fault: the one at which the balance of `balance.py` breaks.
 
 Along a direction, the change of a node's outputs weighted by the gradient that it got must equal the change of its
 inputs weighted by the gradients that it returned. A node that merely passes on a wrong gradient keeps that balance,
-and the imbalances of all nodes and edges add up to the gap of the whole.
+and the imbalances of all nodes and edges add up to the gap of the whole. A few passes therefore judge them all.
 """
 
 import math
@@ -13,23 +13,37 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from gradproof._gradients.shadow import EPS, Shadow, Term
-from gradproof._gradients.step_search import Probe
+from gradproof._gradients.balance import Balance, Term
+from gradproof._gradients.step_search import DirectionalProbe
 from gradproof._numerics import measures
+from gradproof._numerics.tolerances import gradients as tolerances
 from gradproof._shadow.operators import MASK_LEVEL
 from gradproof._shadow.replay import Watch
 from gradproof._shadow.tape import Edge, Mark, Node
 
+_TermMarks = tuple[Mark, Mark]
 
-@dataclass(eq=False)
+
+@dataclass(frozen=True, eq=False)
 class Suspect:
-    """A node, or with `edge` the way into one, where hooks run and gradients are summed."""
+    """A place that breaks the balance: a node, or with `edge` the way into one, where hooks run.
+
+    Attributes:
+        terms: What enters and leaves it. For a right gradient they sum to zero.
+        imbalance: Their sum.
+        relative_error: The imbalance as a share of the largest term.
+    """
 
     node: Node
-    edge: Edge | None = None
-    terms: list[Term] = field(default_factory=list)
-    imbalance: float = 0.0
-    share: float = 0.0
+    edge: Edge | None
+    terms: list[Term]
+    imbalance: float
+    relative_error: float
+
+    @property
+    def is_hook(self) -> bool:
+        """Whether the gradient changes between two nodes, and not within one."""
+        return self.edge is not None
 
     @property
     def inputs(self) -> list[Edge | None]:
@@ -37,95 +51,202 @@ class Suspect:
         return self.node.inputs if self.edge is None else [self.edge]
 
 
-def blame(shadow: Shadow, probe: Probe) -> tuple[list[Suspect], float]:
-    """The places that break the balance, in the order of the backward.
+@dataclass(frozen=True)
+class Blame:
+    """Where a gap comes from.
 
-    Also the largest product of a value and its gradient on the way: rounding that value may have swallowed the step.
+    Attributes:
+        suspects: In the order of the backward.
+        inner_magnitude: The largest product of a value and its gradient on the way. If there is no suspect, rounding
+            that value may have swallowed the step.
     """
-    waived = {term[:2] for term in shadow.waived}
-    suspects = [s for s in _ledger(shadow) if s.terms and not all(term[:2] in waived for term in s.terms)]
-    fluxes = _fluxes(shadow, probe, {term[:2] for suspect in suspects for term in suspect.terms})
-    guilty = []
-    for suspect in suspects:
-        first, second = (math.fsum(t.sign * fluxes[t[:2]][rung] for t in suspect.terms) for rung in (0, 1))
-        size = max(fluxes[term[:2]][2] for term in suspect.terms)
-        rounding = 4 * EPS * max(fluxes[term[:2]][3] for term in suspect.terms) / probe.best.step
-        suspect.imbalance, suspect.share = first, abs(first) / size if size else 1.0
-        if abs(first) > max(probe.threshold() / 2, 3e-7 * size, rounding) and abs(first - second) <= 0.25 * abs(first):
-            guilty.append(suspect)
-    # Two steps that undo each other, such as scaling a gradient up and down again, are right together.
-    guilty = [a for a in guilty if not any(abs(a.imbalance + b.imbalance) < 1e-4 * abs(a.imbalance) for b in guilty)]
-    guilty.sort(key=lambda suspect: math.inf if suspect.node.leaf else suspect.node.backward.start)
-    return guilty, max((flux[3] for flux in fluxes.values() if math.isfinite(flux[3])), default=0.0)
+
+    suspects: list[Suspect]
+    inner_magnitude: float
 
 
-def _ledger(shadow: Shadow) -> list[Suspect]:
-    """The terms of each node and edge. Nodes on both sides of a value that the tape lacks answer together."""
-    edges: dict[Edge, Suspect] = {}
-    owner: dict[Node, Suspect] = {}
+@dataclass(eq=False)
+class _Account:
+    """The terms that must cancel at one node, or with `edge` on the way into one."""
 
-    def arrive(edge: Edge, gradient: Mark, sign: int) -> None:
+    node: Node
+    edge: Edge | None = None
+    terms: list[Term] = field(default_factory=list)
+
+
+@dataclass(frozen=True)
+class _TermSlope:
+    """One term along the probe's direction.
+
+    Attributes:
+        slope: The gradient times the central difference of the value, at the sharpest step.
+        at_other_step: The same, at the step that confirmed the gap.
+        change: The size that such a slope typically has.
+        product: The norm of the gradient times the value, which is the scale of its rounding errors.
+    """
+
+    slope: float
+    at_other_step: float
+    change: float
+    product: float
+
+
+_UNMEASURED = _TermSlope(math.nan, math.nan, math.nan, math.nan)
+
+
+def blame(balance: Balance, probe: DirectionalProbe) -> Blame:
+    """Find the places that make the gap of a probe."""
+    accounts = _open_accounts(balance)
+    slopes = _term_slopes(balance, probe, {term.marks for account in accounts for term in account.terms})
+    suspects = [suspect for account in accounts if (suspect := _audit(account, slopes, probe))]
+    suspects = sorted(_without_cancelling_pairs(suspects), key=_position_in_backward)
+    products = [slope.product for slope in slopes.values() if math.isfinite(slope.product)]
+    return Blame(suspects, max(products, default=0.0))
+
+
+def _audit(account: _Account, slopes: dict[_TermMarks, _TermSlope], probe: DirectionalProbe) -> Suspect | None:
+    """The account as a suspect, if its terms fail to cancel in the same way at both steps."""
+    signed = [(term.sign, slopes[term.marks]) for term in account.terms]
+    imbalance = math.fsum(sign * term.slope for sign, term in signed)
+    at_other_step = math.fsum(sign * term.at_other_step for sign, term in signed)
+    change = max(term.change for _, term in signed)
+    product = max(term.product for _, term in signed)
+    if not tolerances.breaks_balance(imbalance, probe.threshold, change, product, probe.best.step):
+        return None
+    if not tolerances.gap_repeats(imbalance, at_other_step):
+        return None
+    relative_error = abs(imbalance) / change if change else 1.0
+    return Suspect(account.node, account.edge, account.terms, imbalance, relative_error)
+
+
+def _without_cancelling_pairs(suspects: list[Suspect]) -> list[Suspect]:
+    return [
+        suspect
+        for suspect in suspects
+        if not any(tolerances.cancel_out(suspect.imbalance, other.imbalance) for other in suspects)
+    ]
+
+
+def _position_in_backward(suspect: Suspect) -> float:
+    return math.inf if suspect.node.leaf else suspect.node.backward.start
+
+
+class _Ledger:
+    """Books each gradient twice, with opposite signs: where it comes from, and where it goes.
+
+    Attributes:
+        by_node: Several nodes may share an account.
+    """
+
+    def __init__(self) -> None:
+        self.by_node: dict[Node, _Account] = {}
+        self.by_edge: dict[Edge, _Account] = {}
+
+    def book_edge(self, edge: Edge, gradient: Mark, sign: int) -> None:
+        """Book a gradient that enters an edge (1), or that leaves it for its node (-1)."""
         if edge.value is not None:
-            edges.setdefault(edge, Suspect(edge.node, edge)).terms.append(Term(edge.value, gradient, sign))
+            self.by_edge.setdefault(edge, _Account(edge.node, edge)).terms.append(Term(edge.value, gradient, sign))
 
-    for output in shadow.recording.outputs:
-        if output.edge is not None:
-            arrive(output.edge, output.seed, 1)
-    for node in [*reversed(shadow.tape.nodes), *(leaf.node for leaf in shadow.recording.leaves)]:
-        suspect = owner.setdefault(node, Suspect(node))
+    def book_node(self, node: Node) -> None:
+        """Book what a node got and what it returned."""
+        account = self.by_node.setdefault(node, _Account(node))
         for number, gradient in node.grad_outputs.items():
-            arrive(Edge(node, number), gradient, -1)
+            self.book_edge(Edge(node, number), gradient, -1)
             if number in node.outputs and not node.leaf:
-                suspect.terms.append(Term(node.outputs[number], gradient, 1))
+                account.terms.append(Term(node.outputs[number], gradient, 1))
         for index, gradient in node.grad_inputs.items():
-            edge = node.inputs[index]
-            if edge is not None and edge.value is not None:
-                arrive(edge, gradient, 1)
-                suspect.terms.append(Term(edge.value, gradient, -1))
-            elif edge is not None:
-                other = owner.setdefault(edge.node, suspect)
-                if other is not suspect:
-                    suspect.terms += other.terms
-                    owner.update({key: suspect for key, value in owner.items() if value is other})
-        if node.custom and not suspect.node.custom:
-            suspect.node = node
-    checked = {leaf.node for leaf in shadow.recording.leaves}
-    excised = {owner[node] for node in shadow.excised if node in owner}
-    nodes = [suspect for suspect in dict.fromkeys(owner.values()) if suspect not in excised]
-    return nodes + [suspect for suspect in edges.values() if not suspect.node.leaf or suspect.node in checked]
+            self._book_returned(account, node.inputs[index], gradient)
+        # A shared account is named after a custom node, as the likelier culprit.
+        if node.custom and not account.node.custom:
+            account.node = node
 
-
-def _fluxes(shadow: Shadow, probe: Probe, pairs: set[tuple[Mark, Mark]]) -> dict[tuple[Mark, Mark], list[float]]:
-    """For each value and gradient: the flux at the two sharpest steps, its typical size, and their own product."""
-    point, marks = probe.point, {value for value, _ in pairs}
-    slopes: dict[Mark, list[Tensor]] = {mark: [] for mark in marks}
-    sizes: dict[Mark, Tensor] = {}
-    for reading in probe.readings[:2]:
-        ahead = shadow.values(point, probe.direction, reading.step, marks)
-
-        def difference(mark: Mark, step: float, ahead: dict[Mark, Tensor], behind: Tensor) -> None:
-            slope = measures.finite((ahead.pop(mark) - measures.dense(behind)).div_(2 * step))
-            if mark not in sizes:  # a mask is a constant, and is not rounded
-                size = measures.dense(behind).abs().bfloat16()
-                sizes[mark] = torch.where(size < -MASK_LEVEL, size, 0)
-            slopes[mark].append(slope.to(torch.complex64 if slope.is_complex() else torch.float32))
-
-        watch: Watch = defaultdict(list, {mark: [partial(difference, mark, reading.step, ahead)] for mark in marks})
-        shadow.replay(point, probe.direction, -reading.step, watch).run(shadow.tape.forward_end)
-
-    found: dict[tuple[Mark, Mark], list[float]] = {}
-
-    def weigh(value: Mark, mark: Mark, gradient: Tensor) -> None:
-        gradient = measures.dense(gradient)
-        if gradient.shape != slopes[value][0].shape:
-            found[value, mark] = [math.nan] * 4
+    def _book_returned(self, account: _Account, edge: Edge | None, gradient: Mark) -> None:
+        if edge is None:
             return
-        size = measures.norm(gradient) * measures.rms(slopes[value][0])
-        found[value, mark] = [*(measures.dot(gradient, slope) for slope in slopes[value]), size]
-        found[value, mark].append(measures.norm(gradient * sizes[value]))
+        if edge.value is None:  # the tape lacks the value between the two nodes, so they answer together
+            self._merge(account, edge.node)
+            return
+        self.book_edge(edge, gradient, 1)
+        account.terms.append(Term(edge.value, gradient, -1))
+
+    def _merge(self, account: _Account, node: Node) -> None:
+        other = self.by_node.setdefault(node, account)
+        if other is not account:
+            account.terms += other.terms
+            self.by_node.update({member: account for member, its in self.by_node.items() if its is other})
+
+
+def _book_backward(balance: Balance) -> _Ledger:
+    ledger = _Ledger()
+    for output in balance.recording.outputs:
+        if output.edge is not None:
+            ledger.book_edge(output.edge, output.seed, 1)
+    for node in reversed(balance.tape.nodes):
+        ledger.book_node(node)
+    for leaf in balance.recording.leaves:
+        ledger.book_node(leaf.node)
+    return ledger
+
+
+def _open_accounts(balance: Balance) -> list[_Account]:
+    """The accounts of all nodes and edges, but for those that are cut out, waived or lead to no checked leaf."""
+    ledger = _book_backward(balance)
+    cut_out = {ledger.by_node.get(node) for node in balance.cut_out}
+    checked = {leaf.node for leaf in balance.recording.leaves}
+    waived = {term.marks for term in balance.waived}
+    of_nodes = [account for account in dict.fromkeys(ledger.by_node.values()) if account not in cut_out]
+    of_edges = [account for account in ledger.by_edge.values() if not account.node.leaf or account.node in checked]
+    return [account for account in of_nodes + of_edges if not _is_waived(account, waived)]
+
+
+def _is_waived(account: _Account, waived: set[_TermMarks]) -> bool:
+    return all(term.marks in waived for term in account.terms)
+
+
+def _term_slopes(balance: Balance, probe: DirectionalProbe, terms: set[_TermMarks]) -> dict[_TermMarks, _TermSlope]:
+    """Measure every term, with two forwards for each of two steps, and one backward."""
+    meter = _SlopeMeter()
+    values = {value for value, _ in terms}
+    for difference in probe.differences[:2]:
+        step = difference.step
+        ahead = balance.values(probe.point, probe.direction, step, values)
+        watch: Watch = defaultdict(list, {mark: [partial(meter.difference, mark, step, ahead)] for mark in values})
+        balance.replay(probe.point, probe.direction, -step, watch).run(balance.tape.forward_end)
 
     watch = defaultdict(list)
-    for value, gradient in pairs:
-        watch[gradient].append(partial(weigh, value, gradient))
-    shadow.replay(point, {}, 0.0, watch).run()
-    return found
+    for value, gradient in terms:
+        watch[gradient].append(partial(meter.weigh, value, gradient))
+    balance.replay(probe.point, {}, 0.0, watch).run()
+    return meter.terms
+
+
+class _SlopeMeter:
+    """The listeners of those passes. They keep something of every activation, so they keep it in a narrow dtype."""
+
+    def __init__(self) -> None:
+        self.terms: dict[_TermMarks, _TermSlope] = {}
+        self._slopes: defaultdict[Mark, list[Tensor]] = defaultdict(list)
+        self._sizes: dict[Mark, Tensor] = {}
+
+    def difference(self, value: Mark, step: float, ahead: dict[Mark, Tensor], behind: Tensor) -> None:
+        """Take the central difference of a value, as the pass at `-step` reaches it."""
+        behind = measures.dense(behind)
+        slope = measures.finite((ahead.pop(value) - behind).div_(2 * step))
+        self._slopes[value].append(slope.to(torch.complex64 if slope.is_complex() else torch.float32))
+        if value not in self._sizes:
+            size = behind.abs().bfloat16()
+            self._sizes[value] = torch.where(size < -MASK_LEVEL, size, 0)  # a mask is a constant, and is not rounded
+
+    def weigh(self, value: Mark, gradient_mark: Mark, gradient: Tensor) -> None:
+        """Weigh the differences of a value by a gradient, as the backward reaches that."""
+        gradient = measures.dense(gradient)
+        slope, at_other_step = self._slopes[value]
+        if gradient.shape != slope.shape:
+            self.terms[value, gradient_mark] = _UNMEASURED
+            return
+        self.terms[value, gradient_mark] = _TermSlope(
+            slope=measures.dot(gradient, slope),
+            at_other_step=measures.dot(gradient, at_other_step),
+            change=measures.norm(gradient) * measures.rms(slope),
+            product=measures.norm(gradient * self._sizes[value]),
+        )

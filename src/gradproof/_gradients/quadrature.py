@@ -1,13 +1,12 @@
 """Differences in a kernel's own dtype, for code that the shadow cannot see through.
 
 A small step would drown in rounding, so the step is large: the change of the result along a segment is held against
-the integral of the gradient along it. Five evenly spaced points that the dtype holds exactly give both, and their
-fourth differences measure the noise.
+the integral of the gradient along it. Five evenly spaced points that the dtype holds exactly give both, the integral
+by Boole's rule. Their fourth differences, which vanish for any cubic, measure the noise.
 """
 
 import math
-import statistics
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -15,22 +14,46 @@ import torch
 from torch import Tensor
 
 from gradproof._numerics import measures
+from gradproof._numerics.tolerances import gradients as tolerances
 from gradproof._run import user_code
 from gradproof._run.subject import Results
 
-_BOOLE = (7 / 90, 32 / 90, 12 / 90, 32 / 90, 7 / 90)
-_FOURTH = (1, -4, 6, -4, 1)
-_SIGMAS = 5
-_DIRECTIONS = 4
-_FEW = 16
+InputMoves = dict[int, Tensor]
+"""For each input that moves, by its number, the step between two points. Complex values are pairs of real ones."""
+
+_STEPS_PER_SEGMENT = 4
+
+_FEW_OUTPUTS = 16
+"""The fourth differences of fewer outputs may all be near zero by chance."""
+
+_GRID_HEADROOM = 8
+"""Rounding to the grid may carry a value over a power of two, so its reach is taken this many spacings larger."""
 
 
-@dataclass
-class Kernel:
+class _Abscissa(NamedTuple):
+    """One of the five points: its offset in steps, and its weights in the three sums over them."""
+
+    offset: int
+    in_change: int
+    in_integral: float
+    in_fourth_difference: int
+
+
+_ABSCISSAE = (
+    _Abscissa(-2, -1, 7 / 90, 1),
+    _Abscissa(-1, 0, 32 / 90, -4),
+    _Abscissa(0, 0, 12 / 90, 6),
+    _Abscissa(1, 0, 32 / 90, -4),
+    _Abscissa(2, 1, 7 / 90, 1),
+)
+
+
+@dataclass(frozen=True)
+class OpaqueKernel:
     """Something that can be run, forward and backward, with some of its inputs replaced.
 
     Attributes:
-        run: Takes new values by input number, and the gradients to start from.
+        run: Takes new values by input number, and the cotangents.
         eps: The precision of the coarsest dtype among its inputs and outputs.
     """
 
@@ -40,13 +63,26 @@ class Kernel:
     eps: float
 
 
-class Segment(NamedTuple):
-    """The change of the result along a segment, the gradient's account of it, and how far they may differ."""
+@dataclass(frozen=True)
+class Segment:
+    """One measured segment.
 
+    Attributes:
+        aligned: Each element moves the way its gradient points, so that their effects add up.
+        change: How much the outputs, weighted by the cotangents, change from one end to the other.
+        integral: What the gradient says they do.
+        threshold: How far the two may differ.
+        typical_change: The size that the integral typically has along such a segment.
+        bends: The fourth difference of each weighted output.
+    """
+
+    moves: InputMoves
+    cotangents: list[Tensor]
+    aligned: bool
     change: float
     integral: float
     threshold: float
-    scale: float
+    typical_change: float
     bends: list[Tensor]
 
     @property
@@ -56,208 +92,165 @@ class Segment(NamedTuple):
 
     @property
     def differs(self) -> bool:
-        """Whether the gap is beyond doubt."""
+        """Whether the gap is beyond the segment's own noise."""
         return abs(self.gap) > self.threshold
 
     @property
     def resolution(self) -> float:
-        """The threshold as a share of the change."""
-        return self.threshold / self.scale if self.scale else math.inf if self.threshold else 0.0
+        """The threshold as a share of the typical change."""
+        if self.typical_change:
+            return self.threshold / self.typical_change
+        return math.inf if self.threshold else 0.0
 
 
-class Outcome(NamedTuple):
-    """`resolution` holds for any error, `uniform` for one that scales the whole gradient."""
+class _ExactGrid(NamedTuple):
+    """A centre and a step for one input, such that its dtype holds all five points exactly."""
 
-    resolution: float
-    uniform: float
-    element: dict[str, Any] | None = None
-    ratio: float | None = None
+    centre: Tensor
+    step: Tensor
 
 
-def examine(kernel: Kernel, numbers: Sequence[int], generator: torch.Generator) -> Outcome:
-    """Check the gradient of some inputs together. On a failure, `element` is set, with the input's "number"."""
-    values = {n: measures.finite(measures.real(measures.wide(kernel.inputs[n]))) for n in numbers}
-    gradients = kernel.run({}, kernel.cotangents).gradients
-    slopes = {n: _real(gradients[n], values[n]) for n in numbers}
-
-    def moves(step: float, relative: bool, aligned: bool = False) -> dict[int, Tensor]:
-        result = {}
-        for n, value in values.items():
-            pattern = measures.random_signs(value, generator)
-            pattern = pattern.abs() * slopes[n].sign() if aligned else pattern
-            result[n] = step * pattern * (value.abs() if relative else _spread(value))
-        return result
-
-    trials: list[tuple[Segment, float, bool, dict[int, Tensor]]] = []
-    for relative in (False, True):
-        step = min(kernel.eps**0.2 / 4, 0.125)
-        for _ in range(5):
-            move = moves(step, relative)
-            segment = measure(kernel, move, kernel.cotangents)
-            if segment is not None:
-                trials.append((segment, step, relative, move))
-                if segment.resolution < 300 * kernel.eps**0.8 and kernel.eps < 1e-6:
-                    break
-            if (step := step / 6) < kernel.eps:
-                break
-        if trials and min(trial[0].resolution for trial in trials) < 3 * kernel.eps**0.4:
-            break
-    if not trials:
-        return Outcome(math.inf, math.inf)
-    best, step, relative, move = min(trials, key=lambda trial: trial[0].threshold / trial[1] / _unit(trial))
-
-    cotangents = kernel.cotangents
-    smooth = _without_kinks(kernel.cotangents, best.bends)
-    if smooth is not None and (again := measure(kernel, move, smooth)) and again.resolution < best.resolution / 3:
-        best, cotangents = again, smooth
-    aligned = moves(step, relative, aligned=True)
-    along = measure(kernel, aligned, kernel.cotangents, aligned=True)
-
-    # A gap counts only if a shorter segment shows it too: a jump or a sharp bend would not scale with the length.
-    unsure = 0
-    others = [moves(step, relative) for _ in range(_DIRECTIONS - 1)]
-    segments = [(best, move, cotangents, False), (along, aligned, kernel.cotangents, True)]
-    segments += [(measure(kernel, other, kernel.cotangents), other, kernel.cotangents, False) for other in others]
-    # One fourth difference of a few outputs may be near zero by chance, so then all segments measure the noise.
-    few = _are_few(kernel.cotangents)
-    noise = statistics.median_high([s.threshold for s, *_ in segments if s is not None]) if few else 0.0
-    for segment, direction, weights, lined_up in segments:
-        if segment is not None and segment.differs and abs(segment.gap) > noise:
-            half = measure(kernel, {n: d / 2 for n, d in direction.items()}, weights, aligned=lined_up)
-            slack = 0 if half is None else min(half.threshold, 0.3 * abs(segment.gap))
-            if half is not None and abs(half.gap - segment.gap / 2) <= 0.15 * abs(segment.gap) + slack:
-                ratios = [s.integral / s.change for s in (along, best) if s is not None and s.change]
-                ratio = ratios[0] if ratios and along is not None and along.differs else None
-                if ratio and abs(best.integral - ratio * best.change) > best.threshold * max(1, abs(ratio)):
-                    ratio = None
-                return Outcome(0, 0, _worst_element(kernel, direction, weights, segment.gap), ratio)
-            unsure += 1
-    if unsure > 1:
-        return Outcome(math.inf, math.inf)
-    # The gap along a random direction is the error times a standard normal number, hence the margin.
-    best = best._replace(threshold=max(best.threshold, noise))
-    return Outcome(3 * best.resolution, min(3 * best.resolution, along.resolution if along else math.inf))
-
-
-def measure(
-    kernel: Kernel, moves: dict[int, Tensor], cotangents: list[Tensor], aligned: bool = False
-) -> Segment | None:
+def measure(kernel: OpaqueKernel, moves: InputMoves, cotangents: list[Tensor], aligned: bool = False) -> Segment | None:
     """Integrate along one segment. None if it leaves the kernel's domain."""
-    grids = {n: _grid(kernel.inputs[n], move) for n, move in moves.items()}
-    change, integral, bend_of_sum = 0.0, 0.0, 0.0
-    bends: list[Any] = [0.0] * len(cotangents)
-    slope_bends: dict[int, Any] = dict.fromkeys(moves, 0.0)
-    sizes, level = [], 0.0
-    few, seen = _are_few(cotangents), []
-    for k, weight, fourth in zip(range(-2, 3), _BOOLE, _FOURTH, strict=True):
-        try:
-            run = kernel.run(
-                {n: _like(centre + k * d, kernel.inputs[n]) for n, (centre, d) in grids.items()}, cotangents
-            )
-        except user_code.SubjectError:
+    grids = {number: _exact_grid(kernel.inputs[number], move) for number, move in moves.items()}
+    outputs = _OutputSums(cotangents)
+    slopes = _SlopeSums(grids)
+    for abscissa in _ABSCISSAE:
+        results = _run_at(kernel, grids, abscissa.offset, cotangents)
+        if results is None:
             return None
-        if [output.shape for output in run.outputs] != [seed.shape for seed in cotangents]:
-            return None
-        for i, (output, seed) in enumerate(zip(run.outputs, map(measures.wide, cotangents), strict=True)):
-            weighted = torch.where(seed != 0, (measures.wide(output) * seed.conj()).real, 0)
-            bends[i] = bends[i] + fourth * weighted
-            seen += measures.real(measures.wide(output)[seed != 0]).reshape(-1).tolist() if few else []
-            change += k / 2 * float(weighted.sum()) if abs(k) == 2 else 0.0
-            level = math.hypot(level, measures.norm(weighted)) if k == 0 else level
-        for n, (_, d) in grids.items():
-            slope = _real(run.gradients[n], d) * d
-            slope_bends[n] = slope_bends[n] + fourth * slope
-            integral += 4 * weight * float(slope.sum())
-            bend_of_sum += fourth * float(slope.sum())
-            sizes += [4 * measures.norm(slope)] * (k == 0)
-    noise = measures.total([0.2 * measures.total(map(measures.norm, bends)), 0.25 * kernel.eps * level])
-    noise = measures.total([noise, 0.25 * measures.total(map(measures.norm, slope_bends.values()))])
-    noise = max(noise, 0.3 * _grain(kernel, seen) * measures.total(map(measures.norm, cotangents)))
-    scale = abs(integral) if aligned else measures.total(sizes)
-    threshold = _SIGMAS * noise + 0.3 * abs(bend_of_sum) + max(kernel.eps / 2, 1e-6) * max(scale, abs(change))
-    if not math.isfinite(change + integral + threshold):
+        outputs.add(abscissa, results.outputs)
+        slopes.add(abscissa, results.gradients)
+
+    noise = tolerances.segment_noise(
+        output_bends=measures.total(map(measures.norm, outputs.bends)),
+        slope_bends=measures.total(map(measures.norm, slopes.bends.values())),
+        level=outputs.level,
+        grain=_grain(kernel, outputs.few_values) * measures.total(map(measures.norm, cotangents)),
+        eps=kernel.eps,
+    )
+    typical = abs(slopes.integral) if aligned else measures.total(slopes.typical_changes)
+    threshold = tolerances.segment_threshold(noise, slopes.shared_bend, max(typical, abs(outputs.change)), kernel.eps)
+    if not math.isfinite(outputs.change + slopes.integral + threshold):
         return None
-    return Segment(change, integral, threshold, scale, bends)
+    return Segment(moves, cotangents, aligned, outputs.change, slopes.integral, threshold, typical, outputs.bends)
 
 
-def _are_few(cotangents: list[Tensor]) -> bool:
-    return sum(int(seed.count_nonzero()) for seed in cotangents) < _FEW
+def length(like: Tensor, move: Tensor) -> Tensor:
+    """How far each element of an input really goes from one end of a segment to the other."""
+    return _STEPS_PER_SEGMENT * _exact_grid(like, move).step
 
 
-def _grain(kernel: Kernel, values: list[float]) -> float:
-    """The spacing on which some outputs lie. A difference of large terms keeps theirs, however small it is."""
-    largest = max((measures.peak(measures.finite(tensor)) for tensor in kernel.inputs), default=0.0)
-    if not (largest and values and all(map(math.isfinite, values)) and any(values)):
-        return 0.0
-    grain = 2.0 ** math.ceil(math.log2(largest)) * kernel.eps
-    while any(value % grain for value in values):
-        grain /= 2
-    return grain
+def has_few_outputs(cotangents: list[Tensor]) -> bool:
+    """Whether so few outputs have any weight that a segment's own measure of its noise cannot be trusted."""
+    return sum(int(cotangent.count_nonzero()) for cotangent in cotangents) < _FEW_OUTPUTS
 
 
-def _unit(trial: tuple[Segment, float, bool, dict[int, Tensor]]) -> float:
-    """The typical change for a step of 1, which also exists when the gradient is wrongly zero."""
-    segment, step = trial[:2]
-    return (segment.scale or abs(segment.change) or step) / step
-
-
-def _spread(value: Tensor) -> float:
-    """The scale on which a tensor varies; a large common offset is no reason for a large step."""
-    spread = measures.rms(value - value.mean()) if value.numel() > 8 else 0.0
-    return spread or measures.rms(value) or 1.0
-
-
-def _grid(like: Tensor, move: Tensor) -> tuple[Tensor, Tensor]:
-    """A centre and a step such that all five points are exact in the input's dtype."""
-    value, info = measures.real(measures.wide(like)), torch.finfo(like.dtype)
-    reach = (measures.finite(value).abs() + 2 * move.abs()) * (1 + 8 * info.eps)
-    quantum = torch.exp2(reach.clamp(min=info.tiny).log2().floor()) * info.eps
-    steps = torch.where(value.isfinite(), (move / quantum).round() * quantum, 0)
-    return torch.where(steps == 0, value, (value / quantum).round() * quantum), steps
-
-
-def _like(values: Tensor, like: Tensor) -> Tensor:
-    return (torch.view_as_complex(values.contiguous()) if like.is_complex() else values).to(like.dtype).to(like.device)
-
-
-def _real(gradient: Tensor | None, like: Tensor) -> Tensor:
+def real_gradient(gradient: Tensor | None, like: Tensor) -> Tensor:
+    """A gradient in the form of a move: real, in float64, and zeros for none."""
     return torch.zeros_like(like) if gradient is None else measures.real(measures.wide(gradient))
 
 
-def _without_kinks(cotangents: list[Tensor], bends: list[Tensor]) -> list[Tensor] | None:
-    """The seeds without the few outputs that cross a kink, if such outputs make most of the noise."""
-    masks = [bend.abs() <= 0.1 * measures.rms(bend) for bend in bends]
-    kept, total = sum(int(mask.sum()) for mask in masks), sum(mask.numel() for mask in masks)
-    return (
-        [seed * mask.to(seed.device) for seed, mask in zip(cotangents, masks, strict=True)]
-        if 0.7 * total < kept < total
-        else None
-    )
+class _OutputSums:
+    """Sums over the five points of the outputs, weighted by the cotangents.
+
+    Attributes:
+        change: The last point minus the first, over all elements.
+        bends: The fourth difference of each element.
+        level: The norm at the centre.
+        few_values: If the outputs are few, every value that they took.
+    """
+
+    def __init__(self, cotangents: list[Tensor]) -> None:
+        self.change = 0.0
+        self.bends: list[Any] = [0.0] * len(cotangents)  # tensors, from the first point on
+        self.level = 0.0
+        self.few_values: list[float] = []
+        self._cotangents = cotangents
+        self._few = has_few_outputs(cotangents)
+
+    def add(self, abscissa: _Abscissa, outputs: list[Tensor]) -> None:
+        for number, (output, cotangent) in enumerate(zip(outputs, self._cotangents, strict=True)):
+            values = measures.wide(output)
+            weights = measures.wide(cotangent)
+            weighted = torch.where(weights != 0, (values * weights.conj()).real, 0)  # an infinite output has no weight
+            self.bends[number] = self.bends[number] + abscissa.in_fourth_difference * weighted
+            if abscissa.in_change:
+                self.change += abscissa.in_change * float(weighted.sum())
+            if abscissa.offset == 0:
+                self.level = math.hypot(self.level, measures.norm(weighted))
+            if self._few:
+                self.few_values += measures.real(values[weights != 0]).reshape(-1).tolist()
 
 
-def _worst_element(kernel: Kernel, moves: dict[int, Tensor], cotangents: list[Tensor], gap: float) -> dict[str, Any]:
-    """Halve the segment's support down to one element."""
+class _SlopeSums:
+    """Sums over the five points of each element's slope: its gradient times its step.
 
-    def gap_of(part: dict[int, Tensor]) -> float:
-        segment = measure(kernel, part, cotangents)
-        return 0.0 if segment is None else segment.gap
+    Attributes:
+        integral: Boole's rule, over all elements.
+        bends: The fourth difference of each element.
+        shared_bend: The fourth difference of their sum.
+        typical_changes: For each input, the size that its part of the integral has for random signs.
+    """
 
-    gaps = {n: gap_of({n: move}) for n, move in moves.items()} if len(moves) > 1 else dict.fromkeys(moves, gap)
-    number = max(gaps, key=lambda n: abs(gaps[n]))
-    move, inside = moves[number], gaps[number]
+    def __init__(self, grids: dict[int, _ExactGrid]) -> None:
+        self.integral = 0.0
+        self.bends: dict[int, Any] = dict.fromkeys(grids, 0.0)  # tensors, from the first point on
+        self.shared_bend = 0.0
+        self.typical_changes: list[float] = []
+        self._grids = grids
 
-    def only(low: int, high: int) -> dict[int, Tensor]:
-        part = move.new_zeros(move.numel())
-        part[low:high] = move.reshape(-1)[low:high]
-        return {number: part.view(move.shape)}
+    def add(self, abscissa: _Abscissa, gradients: list[Tensor | None]) -> None:
+        for number, grid in self._grids.items():
+            slopes = real_gradient(gradients[number], grid.step) * grid.step
+            total = float(slopes.sum())
+            self.integral += _STEPS_PER_SEGMENT * abscissa.in_integral * total
+            self.bends[number] = self.bends[number] + abscissa.in_fourth_difference * slopes
+            self.shared_bend += abscissa.in_fourth_difference * total
+            if abscissa.offset == 0:
+                self.typical_changes.append(_STEPS_PER_SEGMENT * measures.norm(slopes))
 
-    low, high = 0, move.numel()
-    while high - low > 1:
-        middle = (low + high) // 2
-        left = gap_of(only(low, middle))
-        low, high, inside = (low, middle, left) if abs(left) >= abs(inside - left) else (middle, high, inside - left)
-    like = kernel.inputs[number]
-    length = 4 * float(_grid(like, only(low, high)[number])[1].reshape(-1)[low])
-    got = float(_real(kernel.run({}, cotangents).gradients[number], move).reshape(-1)[low])
-    index = measures.unravel(low, move.shape)[: like.ndim]
-    return {"number": number, "index": list(index), "got": got, "expected": got + (inside / length if length else 0.0)}
+
+def _run_at(
+    kernel: OpaqueKernel, grids: dict[int, _ExactGrid], offset: int, cotangents: list[Tensor]
+) -> Results | None:
+    """Run the kernel at one point. None if it raises there, or gives outputs of other shapes."""
+    values = {
+        number: _as_input(grid.centre + offset * grid.step, kernel.inputs[number]) for number, grid in grids.items()
+    }
+    try:
+        results = kernel.run(values, cotangents)
+    except user_code.SubjectError:
+        return None
+    same_shapes = [output.shape for output in results.outputs] == [cotangent.shape for cotangent in cotangents]
+    return results if same_shapes else None
+
+
+def _exact_grid(like: Tensor, move: Tensor) -> _ExactGrid:
+    """Round each element's value and move to the dtype's spacing at the furthest point that it reaches."""
+    value = measures.real(measures.wide(like))
+    limits = torch.finfo(like.dtype)
+    reach = (measures.finite(value).abs() + 2 * move.abs()) * (1 + _GRID_HEADROOM * limits.eps)
+    spacing = torch.exp2(reach.clamp(min=limits.tiny).log2().floor()) * limits.eps
+    step = torch.where(value.isfinite(), (move / spacing).round() * spacing, 0)
+    centre = torch.where(step == 0, value, (value / spacing).round() * spacing)
+    return _ExactGrid(centre, step)
+
+
+def _as_input(values: Tensor, like: Tensor) -> Tensor:
+    if like.is_complex():
+        values = torch.view_as_complex(values.contiguous())
+    return values.to(like.dtype).to(like.device)
+
+
+def _grain(kernel: OpaqueKernel, values: list[float]) -> float:
+    """The spacing on which some outputs lie. A difference of large terms keeps theirs, however small it is."""
+    if not any(values) or not all(map(math.isfinite, values)):
+        return 0.0
+    largest = max((measures.peak(measures.finite(tensor)) for tensor in kernel.inputs), default=0.0)
+    if not largest:
+        return 0.0
+    grain: float = 2.0 ** math.ceil(math.log2(largest)) * kernel.eps
+    while any(value % grain for value in values):
+        grain /= 2
+    return grain

@@ -1,125 +1,179 @@
 """Finds the step at which a central difference is sharpest, and judges the backward against it.
 
 A tiny step crosses few kinks, even among millions of ReLUs, and float64 leaves it seven digits. Larger steps are
-for outputs that dwarf their own change.
+for outputs that dwarf their own change. `tolerances.gradients` defines gap, noise, threshold and resolution.
 """
 
 import math
-from dataclasses import dataclass, field
-from typing import Literal
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from enum import Enum, auto
+from functools import partial
 
 from gradproof._gradients import directions
-from gradproof._gradients.shadow import Direction, Point, Reading, Shadow
+from gradproof._gradients.balance import Balance, BasePoint, CentralDifference, Direction
+from gradproof._numerics.tolerances import gradients as tolerances
 
-FLOOR = 1e-7
-"""No gap below this share of the change counts."""
+FIRST_STEP = 2.0**-25
 
-SHARP = 1e-5
-"""A resolution that ends the search."""
+_STEP_RATIO = 32
+_MOST_STEPS = 5
 
-COARSEST = 1e-3
-"""The worst resolution at which the shadow still passes."""
+_OBVIOUS_GAP = 100
+"""A gap of this many thresholds needs no sharper step."""
 
-_FIRST_STEP = 2.0**-25
-_RUNG = 32
-_RUNGS = 5
-_SIGMAS = 6
-_ZERO = 1e-10
+_WORTH_REFINING = tolerances.COARSEST_RESOLUTION / 10
+"""A resolution so near to failing that one more step is tried."""
 
-Outcome = Literal["agrees", "differs", "zero", "blurred", "undefined"]
+_JUST_OVER = 1.01
+
+_Measure = Callable[[float], CentralDifference]
 
 
-@dataclass(eq=False)
-class Probe:
-    """One direction at one point.
+class Agreement(Enum):
+    """What finite differences say of the backward along one direction."""
+
+    AGREES = auto()
+    DIFFERS = auto()
+    ZERO = auto()
+    """Nothing changes along the direction, and the backward says so too."""
+    BLURRED = auto()
+    """There is too much noise to tell."""
+    UNDEFINED = auto()
+    """A step leaves the function's domain."""
+
+
+@dataclass(frozen=True, eq=False)
+class DirectionalProbe:
+    """The central differences along one direction at one point.
 
     Attributes:
-        outcome: "zero" when nothing changes along it, "undefined" when a step leaves the function's domain.
-        readings: The sharpest first.
+        change: The typical size of a slope along such a direction.
+        differences: The sharpest first. With `DIFFERS`, the second is the one that confirmed the gap.
         kinked: The noise does not shrink with the step, so the point lies exactly on a kink or a jump.
     """
 
-    point: Point
+    point: BasePoint
     direction: Direction
-    scale: float
-    outcome: Outcome = "blurred"
-    readings: list[Reading] = field(default_factory=list)
+    change: float
+    agreement: Agreement = Agreement.BLURRED
+    differences: tuple[CentralDifference, ...] = ()
     kinked: bool = False
 
     @property
-    def best(self) -> Reading:
-        """The sharpest reading."""
-        return self.readings[0]
+    def agrees(self) -> bool:
+        """Whether the backward predicts a slope that was measured finely enough."""
+        return self.agreement is Agreement.AGREES
 
-    def threshold(self, reading: Reading | None = None) -> float:
-        """The smallest gap that a reading can tell from zero."""
-        reading = reading or self.best
-        return max(_SIGMAS * math.hypot(reading.noise, reading.rounding), FLOOR * self.scale)
+    @property
+    def holds(self) -> bool:
+        """Whether the backward is right here, if only because nothing changes."""
+        return self.agreement in (Agreement.AGREES, Agreement.ZERO)
+
+    @property
+    def differs(self) -> bool:
+        """Whether two steps show the same gap. At a kink that need not be a fault."""
+        return self.agreement is Agreement.DIFFERS
+
+    @property
+    def best(self) -> CentralDifference:
+        """The sharpest difference."""
+        return self.differences[0]
+
+    @property
+    def threshold(self) -> float:
+        """The smallest gap that the sharpest difference can tell from zero."""
+        return self.threshold_of(self.best)
 
     @property
     def resolution(self) -> float:
         """The threshold, as a share of the change."""
-        if self.outcome == "zero":
-            return FLOOR
-        return self.threshold() / self.scale if self.scale else math.inf
+        if self.agreement is Agreement.ZERO:
+            return tolerances.FINEST_RESOLUTION
+        return self.threshold / self.change if self.change else math.inf
 
-    def shows_gap(self, reading: Reading) -> bool:
-        """Whether a reading is beyond doubt."""
-        return abs(reading.gap) > self.threshold(reading)
+    def threshold_of(self, difference: CentralDifference) -> float:
+        """The smallest gap that a difference can tell from zero."""
+        return tolerances.smallest_gap(difference.noise, difference.rounding, self.change)
+
+    def including(self, difference: CentralDifference) -> "DirectionalProbe":
+        """The probe with one more difference."""
+        return replace(self, differences=tuple(sorted((*self.differences, difference), key=self.threshold_of)))
 
 
-def climb(shadow: Shadow, point: Point, direction: Direction) -> Probe:
-    """Probe along one direction."""
-    probe = Probe(point, direction, directions.scale(point, direction))
-    got = shadow.predict(point.gradient, direction)
+def probe_along(balance: Balance, point: BasePoint, direction: Direction) -> DirectionalProbe:
+    """Judge the backward along one direction."""
+    probe = DirectionalProbe(point, direction, directions.typical_change(point, direction))
+    measure = partial(balance.measure, point, direction, got=balance.predict(point.gradient, direction))
+    first = measure(FIRST_STEP)
+    if not first.is_finite:
+        return replace(probe, agreement=Agreement.UNDEFINED)
+    probe = _search_steps(probe.including(first), measure)
+    probe = _try_step_between(probe, measure)
+    return _judge(probe, measure)
 
-    def read(step: float) -> Reading | None:
-        reading = shadow.measure(point, direction, step, got)
-        if not math.isfinite(reading.gap + reading.noise):
-            return None
-        probe.readings.append(reading)
-        probe.readings.sort(key=probe.threshold)
-        return reading
 
-    def settled() -> bool:
-        return probe.resolution <= SHARP or abs(probe.best.gap) > 100 * probe.threshold() or not probe.threshold()
+def _needs_no_sharper_step(probe: DirectionalProbe) -> bool:
+    if probe.resolution <= tolerances.SHARP_RESOLUTION or not probe.threshold:
+        return True
+    return abs(probe.best.gap) > _OBVIOUS_GAP * probe.threshold
 
-    last = read(_FIRST_STEP)
-    if last is None:
-        probe.outcome = "undefined"
-        return probe
-    factor = _RUNG if last.noise < 30 * last.rounding else 1 / _RUNG
-    for _ in range(_RUNGS - 1):
-        if settled() or (now := read(last.step * factor)) is None:
+
+def _search_steps(probe: DirectionalProbe, measure: _Measure) -> DirectionalProbe:
+    """Move the step up or down for as long as that lowers the threshold."""
+    last = probe.best
+    # A larger step helps against rounding, and a smaller one against curvature and kinks nearby.
+    upwards = tolerances.is_rounding_noise(last.noise, last.rounding)
+    for attempt in range(_MOST_STEPS - 1):
+        if _needs_no_sharper_step(probe):
             break
-        growth = probe.threshold(now) / probe.threshold(last)
-        if 0.8 < growth < 1.25 and now.noise > 30 * now.rounding:
-            probe.kinked = True
+        current = measure(last.step * _STEP_RATIO if upwards else last.step / _STEP_RATIO)
+        if not current.is_finite:
             break
-        if growth > 1:
-            if factor > 1 or len(probe.readings) > 2:
-                break
-            factor, now = _RUNG, last  # rounding, not kinks: go the other way
-        last = now
-    if len(probe.readings) > 1 and not (settled() or probe.kinked) and probe.resolution > COARSEST / 10:
-        read(math.sqrt(probe.readings[0].step * probe.readings[1].step))  # between kinks above and rounding below
+        probe = probe.including(current)
+        growth = probe.threshold_of(current) / probe.threshold_of(last)
+        if tolerances.is_kink(growth, current.noise, current.rounding):
+            return replace(probe, kinked=True)
+        if not growth > 1:
+            last = current
+        elif attempt == 0 and not upwards:
+            upwards = True  # a smaller step made it worse, so the noise was rounding after all
+        else:
+            break
+    return probe
 
-    best = probe.best
-    if probe.scale <= _ZERO and not (best.expected or best.noise):
-        probe.outcome = "zero"  # the outputs do not move at all, and the gradient is the shadow's own rounding
+
+def _try_step_between(probe: DirectionalProbe, measure: _Measure) -> DirectionalProbe:
+    """The best step may lie between the two best so far, with kinks above it and rounding below."""
+    if len(probe.differences) < 2 or probe.kinked or _needs_no_sharper_step(probe):
         return probe
-    if probe.shows_gap(best):
-        other = shadow.measure(point, direction, best.step / 2, got)
-        apart = abs(other.gap - best.gap)
-        if apart <= 0.25 * abs(best.gap):
-            probe.readings.insert(1, other)
-            probe.outcome = "differs"
+    if not probe.resolution > _WORTH_REFINING:
+        return probe
+    best, second = probe.differences[:2]
+    between = measure(math.sqrt(best.step * second.step))
+    return probe.including(between) if between.is_finite else probe
+
+
+def _judge(probe: DirectionalProbe, measure: _Measure) -> DirectionalProbe:
+    """Settle the agreement. A gap counts only if half the step shows it too."""
+    best, *others = probe.differences
+    outputs_stand_still = not (best.expected or best.noise)
+    if outputs_stand_still and tolerances.is_flat(probe.change, 0.0, probe.point.magnitude):
+        return replace(probe, agreement=Agreement.ZERO)
+
+    if abs(best.gap) > probe.threshold:
+        at_half = measure(best.step / 2)
+        if tolerances.gap_repeats(best.gap, at_half.gap):
+            return replace(probe, agreement=Agreement.DIFFERS, differences=(best, at_half, *others))
+        disagreement = abs(at_half.gap - best.gap)
+        if not math.isfinite(disagreement):
             return probe
-        if not math.isfinite(apart):
-            return probe
-        probe.readings[0] = best._replace(noise=max(apart, abs(best.gap) / _SIGMAS * 1.01))
-    if probe.resolution <= COARSEST:
-        probe.outcome = "agrees"
-    elif probe.scale <= _ZERO and probe.threshold() <= 1e-6 * max(point.magnitude, 1.0):
-        probe.outcome = "zero"
+        # The gap was noise that the second difference missed. Raise the noise until it covers the gap.
+        noise = max(disagreement, abs(best.gap) / tolerances.NOISE_MARGIN * _JUST_OVER)
+        probe = replace(probe, differences=(best._replace(noise=noise), *others))
+
+    if probe.resolution <= tolerances.COARSEST_RESOLUTION:
+        return replace(probe, agreement=Agreement.AGREES)
+    if tolerances.is_flat(probe.change, probe.threshold, probe.point.magnitude):
+        return replace(probe, agreement=Agreement.ZERO)
     return probe

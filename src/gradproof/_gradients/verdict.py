@@ -1,208 +1,34 @@
-"""Is the formula right? Chooses the points and directions that settle it, kinks included."""
+"""Is the formula right? Chooses the points and directions that settle it.
+
+One random direction at the user's inputs usually does. The hard case is a kink: `relu` has no derivative at 0, and any
+value from 0 to 1 is a valid gradient there. So a gap at the point counts only if the function is smooth there, and
+otherwise the gradient is checked at a point just beside it.
+"""
 
 import math
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
 
-from gradproof._gradients import directions, step_search
-from gradproof._gradients.shadow import Direction, Point, Shadow, Source
-from gradproof._gradients.step_search import Probe, climb
+from gradproof._gradients import directions, second_opinion
+from gradproof._gradients.balance import Balance, BasePoint, Direction, Move, Variable
+from gradproof._gradients.step_search import Agreement, DirectionalProbe, probe_along
 from gradproof._numerics import measures
+from gradproof._numerics.tolerances import gradients as tolerances
 from gradproof._report.words import listing
-from gradproof._shadow.float64_ops import NoFloat64Error
 
-CONSTANTS = 2e-6
-"""A backward may be off by this much in every element: its constants are often written to 7 digits."""
+STEP_OFF = 1e-4
+"""How far the point beside a kink lies from it, relative to the inputs. That is far beyond a usual step."""
 
-_STEP_OFF = 1e-4
-_TRIALS = 10
+_SMOOTHNESS_TRIALS = 10
+"""A kink may pass each trial by chance. One is enough where other evidence already shows a fault."""
 
+_SECOND_DIRECTION_LENGTH = 4
+"""Long enough that adding the probe's own direction seldom changes which side of a kink an element goes to."""
 
-@dataclass
-class Verdict:
-    """The probe that decided, and what is worth saying about it."""
-
-    probe: Probe
-    resolution: float
-    notes: list[str] = field(default_factory=list)
-    only_at_point: bool = False
-
-    @property
-    def fails(self) -> bool:
-        """Whether the gradient is wrong."""
-        return self.probe.outcome == "differs"
-
-    @property
-    def holds(self) -> bool:
-        """Whether the gradient is right."""
-        return self.probe.outcome in ("agrees", "zero")
-
-
-def judge(shadow: Shadow, point: Point, generator: torch.Generator) -> Verdict:
-    """Decide whether the backward is the derivative of the forward."""
-    verdict = _at_random(shadow, point, generator)
-    if verdict.probe.outcome == "agrees":
-        verdict = _quiet_tensors(shadow, verdict, generator)
-    if verdict.probe.outcome == "zero":
-        verdict.notes.append("The gradient is zero, and finite differences agree. Other inputs would show more.")
-    if shadow.recording.user_backward and (verdict.holds or verdict.fails):
-        verdict = _by_element(shadow, verdict)
-    return verdict
-
-
-def reference(shadow: Shadow, point: Point) -> dict[Source, Tensor]:
-    """The second opinion on each gradient, where there is one."""
-    try:
-        found = shadow.reference(point)
-    except NoFloat64Error:
-        return {}
-    return {source: gradient for source, gradient in found.items() if measures.all_finite(gradient)}
-
-
-def tolerance(shadow: Shadow) -> float:
-    """The relative error in one element that is not yet a fault."""
-    return max([CONSTANTS, *(node.literal_eps / 2 for node in shadow.tape.nodes)])
-
-
-def excess(got: Tensor | None, expected: Tensor, share: float, floor: float = 0.0) -> Tensor:
-    """For each element, its error in units of what is tolerated."""
-    error = (expected if got is None else got - expected).abs()
-    return error / expected.abs().add_(measures.rms(expected)).mul_(share).add_(floor + 1e-300)
-
-
-def mismatches(shadow: Shadow, point: Point, expected: dict[Source, Tensor]) -> dict[Source, float]:
-    """The sources whose gradient is not the expected one, the worst first, with how far off each is."""
-    loudest = max((measures.rms(gradient) for gradient in expected.values()), default=0.0)
-    worst = {
-        source: measures.peak(excess(point.gradient(source), gradient, tolerance(shadow), 1e-11 * loudest))
-        for source, gradient in expected.items()
-    }
-    return {source: worst[source] for source in sorted(worst, key=worst.__getitem__, reverse=True) if worst[source] > 1}
-
-
-def _at_random(shadow: Shadow, point: Point, generator: torch.Generator) -> Verdict:
-    probe = climb(shadow, point, directions.balanced(shadow, point, generator))
-    at_edge = probe.outcome == "undefined"
-    if at_edge:
-        probe = climb(shadow, point, directions.relative(shadow, point, generator))
-    sharp = probe.outcome == "agrees" and not (probe.kinked and probe.resolution > step_search.SHARP)
-    if sharp or probe.outcome == "zero":
-        return Verdict(probe, probe.resolution, [_AT_EDGE] * at_edge)
-
-    near, faded = _step_off(shadow, point, generator, at_edge)
-    beside = climb(shadow, near, (directions.relative if at_edge else directions.balanced)(shadow, near, generator))
-    if probe.outcome == "differs" and _smooth(shadow, probe, generator, 1 if beside.outcome == "differs" else _TRIALS):
-        return Verdict(probe, probe.resolution, only_at_point=beside.outcome == "agrees" and not faded)
-    if beside.outcome == "differs":
-        return Verdict(beside, beside.resolution)
-    trusted = beside.outcome in ("agrees", "zero")
-    if trusted and faded:  # beside the point these have no gradient left to check
-        alone = climb(shadow, point, directions.balanced(shadow, point, generator, faded))
-        if alone.outcome == "differs" and _smooth(shadow, alone, generator, _TRIALS):
-            return Verdict(alone, alone.resolution)
-        trusted = alone.outcome == "agrees"
-    reached = [source for source in shadow.sources if source.gradient is not None]
-    if trusted and 0 < len(reached) < len(shadow.sources):  # such as labels, beside which lies another function
-        alone = climb(shadow, point, directions.balanced(shadow, point, generator, reached))
-        if alone.outcome == "differs" and _smooth(shadow, alone, generator, _TRIALS):
-            return Verdict(alone, alone.resolution)
-    if trusted:
-        along = climb(shadow, point, directions.along_ties(shadow, point, generator))
-        if along.outcome == "differs" and _smooth(shadow, along, generator, _TRIALS, ties=True):
-            return Verdict(along, along.resolution, only_at_point=True)
-        return Verdict(beside, beside.resolution, [_STEPPED_OFF])
-    if probe.outcome == "agrees":
-        return Verdict(probe, probe.resolution)
-    if not at_edge and not faded:
-        last = climb(shadow, point, directions.relative(shadow, point, generator))
-        wrong = last.outcome == "differs" and _smooth(shadow, last, generator, _TRIALS, ties=True)
-        if last.outcome == "agrees" or wrong:
-            return Verdict(last, last.resolution, [_AT_EDGE])
-    probe.outcome = "blurred" if probe.readings else "undefined"
-    return Verdict(probe, math.inf)
-
-
-def _step_off(shadow: Shadow, point: Point, generator: torch.Generator, at_edge: bool) -> tuple[Point, list[Source]]:
-    """A point just beside the given one, and the sources whose gradient vanishes there."""
-    offset = (directions.relative if at_edge else directions.natural)(shadow, point, generator, _STEP_OFF)
-    real = [source for source in shadow.sources if point.norms[source] > 1e-9 * max(point.norms.values())]
-    for sign in (1, -1):
-        near = shadow.settle({source: (pattern, sign * size) for source, (pattern, size) in offset.items()})
-        near.magnitude = max(near.magnitude, point.magnitude)
-        faded = [source for source in real if near.norms[source] < 1e-6 * point.norms[source]]
-        if not faded:
-            break
-    return near, faded
-
-
-def _smooth(shadow: Shadow, probe: Probe, generator: torch.Generator, trials: int, ties: bool = False) -> bool:
-    """Whether the function has a derivative at the point, so that a gap is no matter of choosing a subgradient.
-
-    Its two one-sided slopes must agree, and slopes must add up. A median of ties passes the first test, and each
-    trial of the second by chance.
-    """
-    best, point = probe.best, probe.point
-    if best.noise > 0.01 * abs(best.gap):
-        return False
-    allowed = max(0.02 * abs(best.gap), min(probe.threshold(), 0.3 * abs(best.gap)))
-    for _ in range(trials):
-        tied = directions.along_ties(shadow, point, generator) if ties else {}
-        other: Direction = {}
-        both: Direction = {}
-        for source, (pattern, factor) in probe.direction.items():
-            extra = 4 * (tied[source][0] if ties else pattern * measures.random_signs(pattern.real, generator))
-            other[source], both[source] = (extra, factor), (measures.wide(extra) + pattern, factor)
-        one, two = (shadow.measure(point, direction, best.step / 2, 0.0).expected for direction in (other, both))
-        if not abs(two - one - best.expected) <= 2 * allowed:
-            return False
-    return True
-
-
-def _quiet_tensors(shadow: Shadow, verdict: Verdict, generator: torch.Generator) -> Verdict:
-    """Probe by themselves the tensors whose gradients are too small to show beside the others."""
-    probe = verdict.probe
-    point, negligible = probe.point, 1e-11 * probe.scale
-    quiet = [
-        source
-        for source, (_, factor) in probe.direction.items()
-        if negligible < factor * point.norms[source] < probe.threshold() / step_search.COARSEST / 10
-    ]
-    if not quiet or len(quiet) == len(probe.direction):
-        return verdict
-    alone = climb(shadow, point, directions.balanced(shadow, point, generator, quiet))
-    if alone.outcome == "differs" and _smooth(shadow, alone, generator, 1):
-        return Verdict(alone, alone.resolution)
-    if alone.outcome not in ("agrees", "zero"):
-        names = listing([source.name for source in quiet])
-        verdict.notes.append(f"The gradient of {names} is tiny; it was checked only on the scale of the others.")
-    return verdict
-
-
-def _by_element(shadow: Shadow, verdict: Verdict) -> Verdict:
-    """Hold each element against the second opinion, and let a finite difference settle any dispute."""
-    probe = verdict.probe
-    point = probe.point
-    expected = reference(shadow, point)
-    wrong = mismatches(shadow, point, expected)
-    if verdict.fails:
-        promised = shadow.predict(lambda source: expected.get(source, point.gradient(source)), probe.direction)
-        if not wrong and abs(probe.best.expected - promised) <= probe.threshold():
-            probe.outcome = "agrees"
-            return Verdict(probe, tolerance(shadow), verdict.notes)
-        return verdict
-    for source in list(wrong)[:3]:
-        got = point.gradient(source)
-        far = excess(got, expected[source], tolerance(shadow))
-        index = measures.unravel(int(far.argmax()), far.shape)
-        error = complex(expected[source][index] - (0 if got is None else got[index]))
-        unit = error / abs(error) if expected[source].is_complex() else 1
-        aimed = climb(shadow, point, directions.element(shadow, point, source, index, unit))
-        if aimed.outcome == "differs" and aimed.best.noise <= 0.01 * abs(aimed.best.gap):
-            return Verdict(aimed, aimed.resolution)
-    return verdict
-
+_MOST_DISPUTES = 3
 
 _STEPPED_OFF = (
     "The inputs lie exactly on a kink, such as ReLU at 0 or a tie between maxima, so the formula was checked just "
@@ -212,3 +38,239 @@ _AT_EDGE = (
     "The inputs lie at the edge of the function's domain, so each element was moved in proportion to itself; "
     "the gradients of elements that are exactly 0 were not checked."
 )
+_ZERO_GRADIENT = "The gradient is zero, and finite differences agree. Other inputs would show more."
+
+_DrawDirection = Callable[[BasePoint, Iterable[Variable], torch.Generator], Direction]
+
+
+@dataclass(frozen=True)
+class FormulaVerdict:
+    """The probe that decided, and what is worth saying about it. It may neither hold nor fail.
+
+    Attributes:
+        only_at_point: The gradient is wrong at the user's inputs, but right beside them.
+    """
+
+    probe: DirectionalProbe
+    resolution: float
+    notes: tuple[str, ...] = ()
+    only_at_point: bool = False
+
+    @property
+    def fails(self) -> bool:
+        """Whether the gradient is wrong."""
+        return self.probe.differs
+
+    @property
+    def holds(self) -> bool:
+        """Whether the gradient is right."""
+        return self.probe.holds
+
+    def noting(self, note: str) -> "FormulaVerdict":
+        """The verdict with one more note."""
+        return replace(self, notes=(*self.notes, note))
+
+
+def judge(balance: Balance, point: BasePoint, generator: torch.Generator) -> FormulaVerdict:
+    """Decide whether the backward is the derivative of the forward."""
+    probes = _RandomProbes(balance, generator)
+    verdict = _judge_all_variables(probes, point)
+    if verdict.probe.agrees:
+        verdict = _judge_drowned_variables(probes, verdict)
+    if verdict.probe.agreement is Agreement.ZERO:
+        verdict = verdict.noting(_ZERO_GRADIENT)
+
+    if not balance.recording.user_backward:  # the second opinion would only repeat torch's own backward
+        return verdict
+    if verdict.fails:
+        return _excuse_rounded_constants(balance, verdict)
+    if verdict.holds:
+        return _judge_disputed_elements(balance, verdict)
+    return verdict
+
+
+def _decided_by(probe: DirectionalProbe, *, only_at_point: bool = False) -> FormulaVerdict:
+    return FormulaVerdict(probe, probe.resolution, only_at_point=only_at_point)
+
+
+@dataclass(frozen=True)
+class _RandomProbes:
+    """Probes one balance along seeded random directions."""
+
+    balance: Balance
+    generator: torch.Generator
+
+    def along(
+        self, draw: _DrawDirection, point: BasePoint, variables: list[Variable] | None = None
+    ) -> DirectionalProbe:
+        """Probe along a fresh direction that moves some variables, or all."""
+        moved = self.balance.variables if variables is None else variables
+        return probe_along(self.balance, point, draw(point, moved, self.generator))
+
+    def shows_fault(self, probe: DirectionalProbe, trials: int = _SMOOTHNESS_TRIALS, keep_ties: bool = False) -> bool:
+        """Whether a probe has a gap at a point with a derivative, so that it is no matter of choosing a subgradient.
+
+        There the two one-sided slopes agree, and slopes add up. Both are needed, as a median of ties passes the first.
+        """
+        if not probe.differs or not tolerances.one_sided_slopes_agree(probe.best.noise, probe.best.gap):
+            return False
+        return all(self._slopes_add_up(probe, keep_ties) for _ in range(trials))
+
+    def _slopes_add_up(self, probe: DirectionalProbe, keep_ties: bool) -> bool:
+        """Whether `slope(u + v) = slope(u) + slope(v)`, for the probe's direction u and a random v."""
+        second = self._second_direction(probe, keep_ties)
+        both = {
+            variable: Move(measures.wide(second[variable].pattern) + move.pattern, move.factor)
+            for variable, move in probe.direction.items()
+        }
+        step = probe.best.step / 2
+        second_slope = self.balance.measure(probe.point, second, step).expected
+        joint_slope = self.balance.measure(probe.point, both, step).expected
+        defect = joint_slope - second_slope - probe.best.expected
+        return tolerances.slopes_add_up(defect, probe.best.gap, probe.threshold)
+
+    def _second_direction(self, probe: DirectionalProbe, keep_ties: bool) -> Direction:
+        """Another direction of the same kind as the probe's, with the same factors."""
+        tied = directions.along_ties(probe.point, self.balance.variables, self.generator) if keep_ties else {}
+        second = {}
+        for variable, move in probe.direction.items():
+            if keep_ties:
+                pattern = tied[variable].pattern
+            else:
+                pattern = move.pattern * measures.random_signs(move.pattern.real, self.generator)
+            second[variable] = Move(_SECOND_DIRECTION_LENGTH * pattern, move.factor)
+        return second
+
+
+def _judge_all_variables(probes: _RandomProbes, point: BasePoint) -> FormulaVerdict:
+    """Move everything at once, and look further only if that does not clearly pass."""
+    probe = probes.along(directions.balanced, point)
+    at_edge = probe.agreement is Agreement.UNDEFINED  # as for the root of an input with zeros
+    if at_edge:
+        probe = probes.along(directions.by_element_size, point)
+
+    blunted_by_kink = probe.agrees and probe.kinked and probe.resolution > tolerances.SHARP_RESOLUTION
+    if not probe.holds or blunted_by_kink:
+        return _judge_with_point_beside(probes, probe, at_edge)
+    return _decided_by(probe).noting(_AT_EDGE) if at_edge else _decided_by(probe)
+
+
+def _judge_with_point_beside(probes: _RandomProbes, probe: DirectionalProbe, at_edge: bool) -> FormulaVerdict:
+    """A probe that does not clearly pass may lie on a kink. Just beside the point there is none."""
+    point = probe.point
+    near, faded = _step_off(probes, point, at_edge)
+    beside = probes.along(directions.by_element_size if at_edge else directions.balanced, near)
+
+    if probes.shows_fault(probe, trials=1 if beside.differs else _SMOOTHNESS_TRIALS):
+        return _decided_by(probe, only_at_point=beside.agrees and not faded)
+    if beside.differs:
+        return _decided_by(beside)
+    if beside.holds and (verdict := _judge_on_kink(probes, point, beside, faded)):
+        return verdict
+    if probe.agrees:
+        return _decided_by(probe)
+    if not at_edge and not faded and (verdict := _judge_without_crossing_zero(probes, point)):
+        return verdict
+    agreement = Agreement.BLURRED if probe.differences else Agreement.UNDEFINED
+    return FormulaVerdict(replace(probe, agreement=agreement), math.inf)
+
+
+def _step_off(probes: _RandomProbes, point: BasePoint, at_edge: bool) -> tuple[BasePoint, list[Variable]]:
+    """A point just beside the given one, and the variables whose gradient vanishes there."""
+    variables = probes.balance.variables
+    draw = directions.by_element_size if at_edge else directions.by_tensor_size
+    direction = draw(point, variables, probes.generator)
+    largest = max(point.norms.values(), default=0.0)
+    for distance in (STEP_OFF, -STEP_OFF):  # one side of a kink may be flat
+        near = probes.balance.base_point(directions.scaled(direction, distance), least_magnitude=point.magnitude)
+        faded = [each for each in variables if tolerances.has_faded(point.norms[each], near.norms[each], largest)]
+        if not faded:
+            break
+    return near, faded
+
+
+def _judge_on_kink(
+    probes: _RandomProbes, point: BasePoint, beside: DirectionalProbe, faded: list[Variable]
+) -> FormulaVerdict | None:
+    """The gradient is right beside the point. Check what can still be checked at it. None if that is too little."""
+    if faded:  # beside the point these had no gradient left to check
+        alone = probes.along(directions.balanced, point, faded)
+        if probes.shows_fault(alone):
+            return _decided_by(alone)
+        if not alone.agrees:
+            return None
+
+    # Moving a tensor that gets no gradient, such as the labels, may have led to another function altogether.
+    variables = probes.balance.variables
+    with_gradient = [variable for variable in variables if variable.gradient is not None]
+    if 0 < len(with_gradient) < len(variables):
+        alone = probes.along(directions.balanced, point, with_gradient)
+        if probes.shows_fault(alone):
+            return _decided_by(alone)
+
+    # Along the kink the function is smooth, and every valid subgradient gives the same slope.
+    along_kink = probes.along(directions.along_ties, point)
+    if probes.shows_fault(along_kink, keep_ties=True):
+        return _decided_by(along_kink, only_at_point=True)
+    return _decided_by(beside).noting(_STEPPED_OFF)
+
+
+def _judge_without_crossing_zero(probes: _RandomProbes, point: BasePoint) -> FormulaVerdict | None:
+    """The last resort, for a function that jumps or is steep at zero. None if this cannot tell either."""
+    probe = probes.along(directions.by_element_size, point)
+    if probe.agrees or probes.shows_fault(probe, keep_ties=True):
+        return _decided_by(probe).noting(_AT_EDGE)
+    return None
+
+
+def _judge_drowned_variables(probes: _RandomProbes, verdict: FormulaVerdict) -> FormulaVerdict:
+    """Probe by themselves the tensors whose gradients are too small to show beside the others."""
+    probe = verdict.probe
+    drowned = [
+        variable
+        for variable, move in probe.direction.items()
+        if tolerances.is_drowned(move.factor * probe.point.norms[variable], probe.change, probe.threshold)
+    ]
+    if not drowned or len(drowned) == len(probe.direction):
+        return verdict
+    alone = probes.along(directions.balanced, probe.point, drowned)
+    if probes.shows_fault(alone, trials=1):
+        return _decided_by(alone)
+    if alone.holds:
+        return verdict
+    names = listing([variable.name for variable in drowned])
+    return verdict.noting(f"The gradient of {names} is tiny; it was checked only on the scale of the others.")
+
+
+def _excuse_rounded_constants(balance: Balance, verdict: FormulaVerdict) -> FormulaVerdict:
+    """Pass a gap if the second opinion has none, and no element is further from it than a rounded constant explains."""
+    probe = verdict.probe
+    expected = second_opinion.expected_gradients(balance, probe.point)
+    if second_opinion.disputed_variables(balance.tape, probe.point, expected):
+        return verdict
+    predicted = balance.predict(lambda each: expected.get(each, probe.point.gradient(each)), probe.direction)
+    if abs(probe.best.expected - predicted) <= probe.threshold:
+        resolution = second_opinion.element_tolerance(balance.tape)
+        return FormulaVerdict(replace(probe, agreement=Agreement.AGREES), resolution, verdict.notes)
+    return verdict
+
+
+def _judge_disputed_elements(balance: Balance, verdict: FormulaVerdict) -> FormulaVerdict:
+    """One wrong element may drown in a random direction, so move alone those that the second opinion disputes."""
+    point = verdict.probe.point
+    expected = second_opinion.expected_gradients(balance, point)
+    for variable in second_opinion.disputed_variables(balance.tape, point, expected)[:_MOST_DISPUTES]:
+        probe = probe_along(balance, point, _towards_worst_element(balance, point, variable, expected[variable]))
+        if probe.differs and tolerances.one_sided_slopes_agree(probe.best.noise, probe.best.gap):
+            return _decided_by(probe)
+    return verdict
+
+
+def _towards_worst_element(balance: Balance, point: BasePoint, variable: Variable, expected: Tensor) -> Direction:
+    got = point.gradient(variable)
+    excess = tolerances.element_excess(got, expected, second_opinion.element_tolerance(balance.tape))
+    index = measures.unravel(int(excess.argmax()), excess.shape)
+    if not expected.is_complex():
+        return directions.one_element(point, variable, index)
+    error = complex(expected[index] if got is None else expected[index] - got[index])
+    return directions.one_element(point, variable, index, unit=error / abs(error))

@@ -1,0 +1,161 @@
+"""The first recording and the first real run of a subject, and what makes them unfit to be checked further."""
+
+from dataclasses import dataclass, replace
+
+import torch
+
+from gradproof._numerics import measures
+from gradproof._numerics.tolerances import gradients as tolerances
+from gradproof._overrides import announce
+from gradproof._report import GradproofError, ReportBuilder
+from gradproof._report.words import listing
+from gradproof._run import user_code
+from gradproof._run.subject import Results, Subject, UnsteadyError
+from gradproof._shadow import finite
+from gradproof._shadow.options import Options
+from gradproof._shadow.recording import Recording, record
+from gradproof._shadow.tape import Mark
+
+_FLOAT16_COTANGENT_SCALE = 2.0**-8
+
+_IN_PLACE_ON_LEAF = "leaf Variable that requires grad"
+"""Torch raises a plain RuntimeError for an in-place operator on a leaf, so only its text tells."""
+
+
+class NothingToCheckError(GradproofError):
+    """No tensor requires a gradient, or no output depends on one."""
+
+
+@dataclass(frozen=True)
+class FirstRuns:
+    """A recording, and the `real` run that had no recorder and no hook."""
+
+    recording: Recording
+    real: Results
+
+
+def make(subject: Subject, builder: ReportBuilder) -> FirstRuns | None:
+    """Run the subject both ways. None if there is NaN or infinity, which is then reported.
+
+    Raises:
+        NothingToCheckError: There is no gradient.
+        UnsteadyError: The subject does not repeat itself.
+    """
+    announce("recording a forward and backward")
+    recording = _first_recording(subject)
+    _require_gradient(subject, recording)
+    subject.accumulate = recording.tape.reentrant
+    announce("running the real thing")
+    runs = _finite_runs(subject, FirstRuns(recording, subject.run()), builder)
+    if runs is not None:
+        _require_steady(subject, runs)
+    return runs
+
+
+def output_distance(run: Results, other: Results) -> float:
+    """The norm of the difference between the outputs of two runs."""
+    return measures.total(map(measures.distance, run.outputs, other.outputs))
+
+
+def output_size(run: Results) -> float:
+    """The norm of a run's finite outputs."""
+    return measures.total(measures.norm(measures.finite(output)) for output in run.outputs)
+
+
+def _first_recording(subject: Subject) -> Recording:
+    try:
+        return record(subject, Options())
+    except user_code.SubjectError as error:
+        if subject.copy_arguments or _IN_PLACE_ON_LEAF not in str(error):
+            raise
+        subject.copy_arguments = True
+        return record(subject, Options())
+
+
+def _require_gradient(subject: Subject, recording: Recording) -> None:
+    if not recording.leaves:
+        raise NothingToCheckError(
+            "Nothing requires a gradient. Call .requires_grad_() on the floating-point arguments to check, or "
+            "unfreeze a parameter."
+        )
+    if not recording.outputs:
+        raise NothingToCheckError("The function returns no floating-point tensor, so it has no gradient to check.")
+    # A gradient may well be constant, and then its own gradient is rightly zero.
+    if subject.first_order is None and not _may_depend_on_leaves(recording):
+        raise NothingToCheckError(
+            f"No output depends on {listing([leaf.name for leaf in recording.leaves])}, the tensors that require a "
+            "gradient. Return a result that is computed from them."
+        )
+
+
+def _may_depend_on_leaves(recording: Recording) -> bool:
+    """Whether an output may depend on a leaf, if only by a path that autograd does not know."""
+    if any(output.edge or output.value.ref.buffer.live for output in recording.outputs):
+        return True
+    return bool(recording.tape.escapes) or any(cut.reads for cut in recording.tape.cuts)
+
+
+def _finite_runs(subject: Subject, runs: FirstRuns, builder: ReportBuilder) -> FirstRuns | None:
+    """Report NaN and infinity. Otherwise return runs that have none."""
+    if finite.bad_outputs(runs.real):
+        builder.findings.append(finite.output_finding(subject, record(subject, Options(trace=True)), runs.real))
+        return None
+    if finite.bad_outputs(runs.recording.native):
+        # A recording fills unwritten memory with NaN. This forward reads some, if only to multiply it by 0.
+        runs = replace(runs, recording=record(subject, Options(poison=False)))
+    if finite.bad_gradients(runs.real) and runs.recording.lowest_dtype == torch.float16 and subject.loss is None:
+        runs = _with_smaller_cotangents(subject, runs, builder)
+    if finite.bad_gradients(runs.real) or finite.bad_gradients(runs.recording.native):
+        builder.findings += finite.gradient_findings(_traced(subject, runs.recording), runs.real)
+        return None
+    if not all(map(measures.all_finite, runs.real.outputs)):
+        builder.note("Some outputs are -inf, as masked scores are; no gradient was sent through those elements.")
+    return runs
+
+
+def _with_smaller_cotangents(subject: Subject, runs: FirstRuns, builder: ReportBuilder) -> FirstRuns:
+    """Scale the subject's cotangents down for good, if they alone are why float16 overflows.
+
+    A random gradient of size 1 at every output is far larger than a real one.
+    """
+    cotangents = [cotangent * _FLOAT16_COTANGENT_SCALE for cotangent in subject.cotangents or ()]
+    smaller = subject.seeded(cotangents).run()
+    if finite.bad_gradients(smaller) or _overflows_needlessly(subject, runs.recording, smaller):
+        return runs
+    builder.note(
+        f"float16 overflows for incoming gradients of size 1, so they were scaled by {_FLOAT16_COTANGENT_SCALE:.1g}."
+    )
+    subject.cotangents = cotangents
+    return FirstRuns(record(subject, runs.recording.options), smaller)
+
+
+def _overflows_needlessly(subject: Subject, recording: Recording, smaller: Results) -> bool:
+    """Whether a custom backward overflows on the way to gradients that float16 could hold."""
+    largest = max(measures.peak(measures.dense(grad)) for grad in smaller.gradients if grad is not None)
+    if largest / _FLOAT16_COTANGENT_SCALE > torch.finfo(torch.float16).max:
+        return False
+    tape = _traced(subject, recording).tape
+    for position, spoiled_reads in tape.spoiled.items():
+        entry = tape.entries[position]
+        if position < tape.forward_end or spoiled_reads or isinstance(entry, Mark):  # no overflow begins here
+            continue
+        if entry.node is not None and entry.node.custom:
+            return True
+    return False
+
+
+def _traced(subject: Subject, recording: Recording) -> Recording:
+    """The same recording again, with a note of each entry that makes NaN or infinity."""
+    return record(subject, replace(recording.options, trace=True))
+
+
+def _require_steady(subject: Subject, runs: FirstRuns) -> None:
+    size = output_size(runs.real)
+    eps = measures.eps(runs.recording.lowest_dtype)
+
+    def differs_from(other: Results) -> bool:
+        return tolerances.outputs_differ(output_distance(runs.real, other), size, eps)
+
+    # The recorded run may differ merely because it was not compiled, so a second real run decides.
+    if differs_from(runs.recording.native) and differs_from(subject.run()):
+        raise UnsteadyError("two runs give different outputs")
