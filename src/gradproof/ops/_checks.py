@@ -14,7 +14,7 @@ class OutOfRangeError(GradproofError, IndexError):
     """An index or an offset points outside its tensor."""
 
 
-def settings(combiner: str, padding_idx: int | None, rows: int) -> int | None:
+def check_options(combiner: str, padding_idx: int | None, rows: int) -> int | None:
     """Validate the options. Returns `padding_idx`, counted from the first row."""
     if combiner not in COMBINERS:
         raise GradproofError(f"combiner must be 'sum', 'mean', 'sqrtn' or 'max', not {combiner!r}.")
@@ -25,32 +25,46 @@ def settings(combiner: str, padding_idx: int | None, rows: int) -> int | None:
     return padding_idx + rows if padding_idx < 0 else padding_idx
 
 
-def forms(indices: Tensor, table: Tensor, offsets: Tensor | None, weights: Tensor | None) -> None:
+def check_tensors(indices: Tensor, table: Tensor, offsets: Tensor | None, weights: Tensor | None) -> None:
     """Validate types, shapes and devices."""
-    if not isinstance(indices, Tensor) or indices.dtype not in _INDEX_DTYPES:
-        raise GradproofError(f"indices, the first argument, must be an int32 or int64 tensor, not {_kind(indices)}.")
-    if not isinstance(table, Tensor) or table.dtype not in _TABLE_DTYPES or table.ndim != 2:
-        raise GradproofError(f"table must be a floating-point matrix with a row for each index, not {_kind(table)}.")
-    if offsets is not None and not (
-        isinstance(offsets, Tensor) and offsets.dtype in _INDEX_DTYPES and offsets.ndim == 1
-    ):
+    if not _has_dtype(indices, _INDEX_DTYPES):
         raise GradproofError(
-            f"offsets must be an int32 or int64 vector, not {_kind(offsets)}. Pass weights by keyword."
+            f"indices, the first argument, must be an int32 or int64 tensor, not {_describe(indices)}."
+        )
+    if not _has_dtype(table, _TABLE_DTYPES) or table.ndim != 2:
+        raise GradproofError(
+            f"table must be a floating-point matrix with a row for each index, not {_describe(table)}."
+        )
+    _check_bags(indices, offsets)
+    if weights is not None:
+        _check_weights(weights, indices)
+    for name, tensor in (("indices", indices), ("offsets", offsets), ("weights", weights)):
+        if tensor is not None and tensor.device != table.device:
+            raise GradproofError(f"{name} is on {tensor.device} and the table on {table.device}. Move one of them.")
+
+
+def _check_bags(indices: Tensor, offsets: Tensor | None) -> None:
+    if offsets is not None and not (_has_dtype(offsets, _INDEX_DTYPES) and offsets.ndim == 1):
+        raise GradproofError(
+            f"offsets must be an int32 or int64 vector, not {_describe(offsets)}. Pass weights by keyword."
         )
     if indices.ndim != (2 if offsets is None else 1):
         raise GradproofError(
             f"indices has shape {list(indices.shape)}. Pass a matrix with a bag in each row and no offsets, or a "
             "vector together with the offset at which each bag starts."
         )
-    if weights is not None and not (
-        isinstance(weights, Tensor) and weights.is_floating_point() and weights.shape == indices.shape
-    ):
+
+
+def _check_weights(weights: Tensor, indices: Tensor) -> None:
+    if not (isinstance(weights, Tensor) and weights.is_floating_point() and weights.shape == indices.shape):
         raise GradproofError(
-            f"weights must be a floating-point tensor shaped like indices, {list(indices.shape)}, not {_kind(weights)}."
+            f"weights must be a floating-point tensor shaped like indices, {list(indices.shape)}, "
+            f"not {_describe(weights)}."
         )
-    for name, tensor in (("indices", indices), ("offsets", offsets), ("weights", weights)):
-        if tensor is not None and tensor.device != table.device:
-            raise GradproofError(f"{name} is on {tensor.device} and the table on {table.device}. Move one of them.")
+
+
+def _has_dtype(value: object, dtypes: tuple[torch.dtype, ...]) -> bool:
+    return isinstance(value, Tensor) and value.dtype in dtypes
 
 
 def in_range(indices: Tensor, offsets: Tensor | None, rows: int) -> tuple[Tensor, Tensor | None]:
@@ -64,22 +78,38 @@ def in_range(indices: Tensor, offsets: Tensor | None, rows: int) -> tuple[Tensor
 
 
 def _check_values(indices: Tensor, offsets: Tensor | None, rows: int) -> None:
-    low, high = torch.stack(indices.aminmax()).tolist() if indices.numel() else (0, -1)
+    if indices.numel():
+        _check_index_values(indices, rows)
+    if offsets is not None and len(offsets):
+        _check_offset_values(offsets, len(indices))
+
+
+def _check_index_values(indices: Tensor, rows: int) -> None:
+    low, high = torch.stack(indices.aminmax()).tolist()  # together, so that a GPU is waited for only once
     if low < 0 or high >= rows:
         where = ((indices < 0) | (indices.long() >= rows)).nonzero()[0].tolist()
         raise OutOfRangeError(
             f"indices{where} is {int(indices[tuple(where)])}, but the table has {rows} rows. Indices count from 0; "
             "to pad a bag, set a row aside as padding_idx."
         )
-    if offsets is not None and len(offsets):
-        lengths = offsets.long().diff(append=offsets.new_full((1,), len(indices), dtype=torch.int64))
-        if (offsets[0] != 0) | (lengths.min() < 0):
-            at = 0 if offsets[0] else int((lengths < 0).nonzero()[0])
-            at += bool(lengths[at] < 0 and not offsets[0] and offsets[at] <= len(indices))  # the next one falls
-            raise OutOfRangeError(
-                f"offsets[{at}] is {int(offsets[at])}. Offsets say where each bag starts, so they must begin at 0, "
-                f"never fall, and stay within the {len(indices)} indices."
-            )
+
+
+def _check_offset_values(offsets: Tensor, index_count: int) -> None:
+    lengths = offsets.long().diff(append=offsets.new_full((1,), index_count, dtype=torch.int64))
+    if (offsets[0] != 0) | (lengths.min() < 0):
+        at = _first_bad_offset(offsets, lengths, index_count)
+        raise OutOfRangeError(
+            f"offsets[{at}] is {int(offsets[at])}. Offsets say where each bag starts, so they must begin at 0, "
+            f"never fall, and stay within the {index_count} indices."
+        )
+
+
+def _first_bad_offset(offsets: Tensor, lengths: Tensor, index_count: int) -> int:
+    if offsets[0] != 0:
+        return 0
+    # A bag has a negative length if it starts beyond the indices, or else if the next offset falls.
+    bag = int((lengths < 0).nonzero()[0])
+    return bag if offsets[bag] > index_count else bag + 1
 
 
 @torch.library.custom_op("gradproof::checked_bags", mutates_args=())
@@ -90,11 +120,12 @@ def _checked_copies(indices: Tensor, offsets: Tensor | None, rows: int) -> tuple
 
 
 def _copies(indices: Tensor, offsets: Tensor | None, rows: int) -> tuple[Tensor, Tensor]:
+    # An operator may return neither its inputs nor None.
     return indices.clone(), indices.new_empty(0) if offsets is None else offsets.clone()
 
 
 _checked_copies.register_fake(_copies)
 
 
-def _kind(value: object) -> str:
+def _describe(value: object) -> str:
     return f"{value.dtype} of shape {list(value.shape)}" if isinstance(value, Tensor) else type(value).__name__

@@ -13,6 +13,16 @@ class EmbeddingBag(nn.Module):
 
     Attributes:
         weight: The table, drawn from a standard normal distribution. The row at `padding_idx` is zero.
+
+    Example:
+        >>> import torch
+        >>> import gradproof as gp
+        >>> bags = gp.ops.EmbeddingBag(10, 4, combiner="mean", padding_idx=0)
+        >>> result = bags(torch.tensor([[1, 2, 3], [7, 0, 0]]))
+        >>> result.shape
+        torch.Size([2, 4])
+        >>> torch.equal(result[1], bags.weight[7])  # the padding does not count
+        True
     """
 
     def __init__(
@@ -31,9 +41,11 @@ class EmbeddingBag(nn.Module):
             raise GradproofError(
                 f"A table's sizes must be whole numbers, not {num_embeddings!r} and {embedding_dim!r}."
             )
-        self.num_embeddings, self.embedding_dim = num_embeddings, embedding_dim
-        self.combiner, self.sparse = combiner, sparse
-        self.padding_idx = _checks.settings(combiner, padding_idx, num_embeddings)
+        self.num_embeddings = num_embeddings
+        self.embedding_dim = embedding_dim
+        self.combiner = combiner
+        self.sparse = sparse
+        self.padding_idx = _checks.check_options(combiner, padding_idx, num_embeddings)
         self.weight = nn.Parameter(torch.empty(num_embeddings, embedding_dim, device=device, dtype=dtype))
         self.reset_parameters()
 
@@ -57,8 +69,9 @@ class EmbeddingBag(nn.Module):
         )
 
     def extra_repr(self) -> str:
-        padding = "" if self.padding_idx is None else f", padding_idx={self.padding_idx}"
-        return (
-            f"{self.num_embeddings}, {self.embedding_dim}, combiner={self.combiner!r}{padding}"
-            + ", sparse=True" * self.sparse
-        )
+        text = f"{self.num_embeddings}, {self.embedding_dim}, combiner={self.combiner!r}"
+        if self.padding_idx is not None:
+            text += f", padding_idx={self.padding_idx}"
+        if self.sparse:
+            text += ", sparse=True"
+        return text
