@@ -1,4 +1,4 @@
-"""`check_op` and `OpSpec`: validate the call, guard the user's state, and run the sweep."""
+"""`check_op` and `OpSpec`: turn the arguments into a plan, and run the sweep."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
@@ -6,10 +6,9 @@ from typing import Any
 
 import torch
 
-from gradproof._conformance import grid, run, script
+from gradproof._conformance import as_pytest, kernel_import, run
 from gradproof._conformance.cases import Case
-from gradproof._conformance.plan import Known, Plan
-from gradproof._numerics import measures
+from gradproof._conformance.plan import KnownFailureRule, SweepPlan, plan_for_spec
 from gradproof._report import GradproofError, Report
 from gradproof._run import arguments
 
@@ -29,6 +28,19 @@ class OpSpec:
         known_failures: Maps a reason to the cases that it excuses: a dict such as `{"dtype": torch.float16}`, whose
             values may be lists, or a function of such a dict. Those failures are notes.
         name: What reports call the operator.
+
+    Example:
+        >>> import torch
+        >>> import gradproof as gp
+        >>> spec = gp.OpSpec(
+        ...     lambda x, power: x**power,
+        ...     lambda make, power: (make(4, grad=False), power),
+        ...     options={"power": [2, 3]},
+        ...     dtypes=["float32"],
+        ... )
+        >>> report = gp.check_op(spec, lambda x, power: x * x, devices=["cpu"])
+        >>> report.findings[0].evidence["pattern"]
+        'only for power=3'
     """
 
     def __init__(
@@ -41,11 +53,19 @@ class OpSpec:
         special_values: Sequence[float] | None = None,
         dtypes: Iterable[torch.dtype | str] | None = None,
         exhaustive: bool = False,
-        known_failures: Mapping[str, Known] | None = None,
+        known_failures: Mapping[str, KnownFailureRule] | None = None,
         name: str | None = None,
     ) -> None:
-        self._plan = Plan.of(
-            reference, samples, sizes, options, special_values, dtypes, exhaustive, known_failures, name
+        self._plan = plan_for_spec(
+            reference,
+            samples,
+            sizes=sizes,
+            options=options,
+            specials=special_values,
+            dtypes=dtypes,
+            exhaustive=exhaustive,
+            known_failures=known_failures,
+            name=name,
         )
 
     def __repr__(self) -> str:
@@ -58,32 +78,8 @@ class OpSpec:
 
         A dtype that the kernel refuses is skipped, and one with known failures is an expected failure.
         """
-        try:
-            import pytest
-        except ImportError as error:
-            raise GradproofError("as_test needs pytest. Install it with: pip install pytest") from error
-        plan, kernel = self._plan.on(None, None, devices), arguments.function(candidate, "The candidate")
-        origin = script.origin(kernel)
-
-        def test(dtype: torch.dtype, device: str) -> None:
-            __tracebackhide__ = True
-            report, known = run.check_with_known(plan.narrowed(dtype, device), kernel, arguments.seed(0), origin)
-            totals = {key: sum(cell[key] for cell in report.grid) for key in ("passed", "unsupported")}
-            if report.verdict != "fail" and known:
-                pytest.xfail(" ".join(grid.known_notes(known)))
-            # Only where another dtype is taken: a kernel that refuses everything must not be skipped throughout.
-            if (
-                report.verdict != "fail"
-                and totals["unsupported"]
-                and not totals["passed"]
-                and run.takes_any(plan, kernel)
-            ):
-                pytest.skip(f"the kernel does not support {measures.dtype_name(dtype)} on {device}")
-            report.raise_if_failed()
-
-        pairs = [(dtype, device) for device in plan.all_devices() for dtype in plan.all_dtypes()]
-        ids = [f"{measures.dtype_name(dtype)}-{device}" for dtype, device in pairs]
-        return pytest.mark.parametrize(("dtype", "device"), pairs, ids=ids)(test)
+        plan = self._plan.overridden(devices=devices)
+        return as_pytest.make_test(plan, arguments.function(candidate, "The candidate"))
 
 
 def check_op(
@@ -117,38 +113,65 @@ def check_op(
 
     Raises:
         GradproofError: An argument is invalid, or the reference raises on a sample.
+
+    Example:
+        >>> import torch
+        >>> import gradproof as gp
+        >>> def double(x):
+        ...     out = torch.zeros_like(x)
+        ...     whole = len(x) // 4 * 4  # the remainder is forgotten
+        ...     out[:whole] = 2 * x[:whole]
+        ...     return out
+        >>> report = gp.check_op(lambda x: 2 * x, double, samples=[torch.arange(1.0, 9.0)], dtypes=["float32"])
+        >>> report.verdict
+        'fail'
+        >>> report.findings[0].evidence["pattern"]
+        'only when the last dimension is not a multiple of 4'
     """
     __tracebackhide__ = True
     kernel = arguments.function(candidate, "The candidate")
-    plan = replace(_plan_of(reference, samples, dtypes, devices), shadow_device=shadow_device)
-    return run.check(plan, kernel, arguments.seed(seed), script.origin(kernel))
+    plan = _plan_for(reference, samples, dtypes, devices, shadow_device)
+    return run.check(plan, kernel, arguments.seed(seed), kernel_import.lines_for(kernel)).report
 
 
 def for_command(
     reference: OpSpec | str,
     candidate: Any,
     name: str,
-    dtypes: Any,
-    devices: Any,
+    dtypes: Sequence[str] | None,
+    devices: Sequence[str] | None,
     seed: int,
     shadow_device: str | None,
     crash: tuple[dict[str, Any], str] | None,
 ) -> Report:
-    """`check_op` for a candidate that scripts import as `name`. Given a crash, it only reports that."""
-    kernel, plan = arguments.function(candidate, name), _plan_of(reference, None, dtypes, devices)
-    plan = replace(plan, shadow_device=shadow_device)
-    where, _, attribute = name.rpartition(":")
-    origin = script.importing(where, attribute + ".apply" * (kernel is not candidate))
+    """`check_op` for a candidate that the command has imported as `name`, such as "kernels.py:softmax".
+
+    `crash` holds the fields of the case on which an earlier process died, and how it did. Then only that is reported.
+    """
+    kernel = arguments.function(candidate, name)
+    plan = _plan_for(reference, None, dtypes, devices, shadow_device)
+    module, _, attribute = name.rpartition(":")
+    if kernel is not candidate:  # the name is that of an autograd Function
+        attribute += ".apply"
+    import_lines = kernel_import.lines_for_name(module, attribute)
     if crash is None:
-        return run.check(plan, kernel, seed, origin)
-    case = Case(**{key: tuple(value) if isinstance(value, list) else value for key, value in crash[0].items()})  # type: ignore[arg-type]
-    return run.crashed(plan, kernel, seed, origin, case, crash[1])
+        return run.check(plan, kernel, seed, import_lines).report
+    fields, how = crash
+    return run.report_crash(plan, kernel, seed, import_lines, Case.from_json(fields), how)
 
 
-def _plan_of(reference: Any, samples: Any, dtypes: Any, devices: Any) -> Plan:
+def _plan_for(
+    reference: Callable[..., Any] | OpSpec | str,
+    samples: Sequence[Any] | None,
+    dtypes: Iterable[torch.dtype | str] | None,
+    devices: Iterable[str | torch.device] | None,
+    shadow_device: str | torch.device | None,
+) -> SweepPlan:
     """The plan that the arguments of `check_op` ask for."""
     if callable(samples):
         raise GradproofError("samples= takes a list of calls. Give a function that makes inputs to gp.OpSpec.")
     if isinstance(reference, OpSpec):
-        return reference._plan.on(samples, dtypes, devices)
-    return OpSpec(reference, samples)._plan.on(None, dtypes, devices)
+        plan = reference._plan.overridden(samples, dtypes, devices)
+    else:
+        plan = OpSpec(reference, samples)._plan.overridden(dtypes=dtypes, devices=devices)
+    return replace(plan, shadow_device=shadow_device)

@@ -1,127 +1,107 @@
-"""From the failing cases of a sweep to a few findings, each shrunk, described and with its script."""
+"""A finding for each bug of a kernel, with its evidence and a script that reproduces it."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
+from typing import Any, Literal
 
-from gradproof._conformance import patterns, script, trial
-from gradproof._conformance.bench import Bench
+from gradproof._conformance import conditions, kernel_calls, messages, script
 from gradproof._conformance.cases import Case
-from gradproof._conformance.faults import Fault
-from gradproof._conformance.probe import CLEAR, Probe
-from gradproof._conformance.sampled import Sampled
-from gradproof._conformance.shrink import shrink
-from gradproof._conformance.truth import ReferenceResult
+from gradproof._conformance.failures import KernelFailure
+from gradproof._conformance.grouping import KernelBug, find_bugs
+from gradproof._conformance.reference import ReferenceResult
+from gradproof._conformance.runner import CaseRunner
+from gradproof._conformance.sampled import SampleSpace
 from gradproof._report import Finding, Kind, ReportBuilder
 from gradproof._run import frames
 
-_MOST = 4
-_INCIDENTAL = ("size", "elements", "values", "dtype")
-"""Failures whose patterns differ only along these axes are taken for one bug."""
 
-
-def explain(bench: Bench, tried: Sequence[Case], origin: list[str], builder: ReportBuilder) -> None:
+def add_findings(runner: CaseRunner, tried: Sequence[Case], import_lines: list[str], builder: ReportBuilder) -> None:
     """Add a finding for each distinct failure among the cases that were tried."""
     # If the sweep itself broke off, what failed before may have had the same cause.
-    if not bench.broken:
-        _distinct(bench, tried, origin, builder)
-    if bench.broken:
-        builder.findings.insert(0, finding(bench, *bench.broken, None, origin))
+    if not runner.fatal:
+        _add_bugs(runner, tried, import_lines, builder)
+    # Looking into the bugs runs more cases, and one of those may have been fatal.
+    if runner.fatal:
+        builder.findings.insert(0, finding_for(runner, KernelBug(*runner.fatal), import_lines))
         builder.note("The sweep stopped at the first finding, since later calls would only inherit it.")
 
 
-def _distinct(bench: Bench, tried: Sequence[Case], origin: list[str], builder: ReportBuilder) -> None:
-    """Shrink and describe the failures, for as long as further calls can be trusted."""
-    left = [(case, fault) for case in tried if (fault := bench.outcomes[case].fault) is not None]
-    # The plainest case first, but one that fails clearly before one that only just does.
-    left.sort(key=lambda pair: bench.outcomes[pair[0]].strain < CLEAR)
-    described: dict[object, tuple[Case, Fault, list[patterns.Condition]]] = {}
-    exceptions: dict[object, str] = {}
-    for _ in range(_MOST):
-        if not left:
-            break
-        (found, fault), left = left[0], left[1:]
-        probe = Probe(bench, found)
-        first = next(
-            case
-            for case in tried
-            if case.space == found.space and bench.outcomes[case].status not in ("unsupported", "skipped")
-        )
-        small = shrink(bench, found, probe.clearly, first)
-        conditions = patterns.Search(bench, found, small, Probe(bench, small), tried).conditions()
-        if bench.broken:  # the search was cut short, so its pattern may be false
-            described["cut short"], left = (small, bench.outcomes[small].fault or fault, []), []
-            break
-        left = [
-            (case, other)
-            for case, other in left
-            if other.family != fault.family or not all(c.holds(case) for c in conditions if c.sharp)
-        ]
-        if probe.gradual:  # any other error near the limit is most likely the same loss of precision
-            left = [
-                (c, other) for c, other in left if other.family != fault.family or bench.outcomes[c].strain >= 4 * CLEAR
-            ]
-        shrunk = bench.outcomes[small].fault or fault
-        axes = frozenset((c.axis, c.number) for c in conditions if c.sharp and c.axis not in _INCIDENTAL)
-        key = fault.family, shrunk.names, axes
-        earlier = described.setdefault(key, (small, shrunk, conditions))
-        # Another dtype may have another vector width, and that is neither a second bug nor an exception.
-        if small.dtype == earlier[0].dtype == found.dtype and not all(c.holds(found) for c in earlier[2] if c.sharp):
-            exceptions.setdefault(key, str(bench.inputs(found)))
-    for each, (small, shrunk, conditions) in described.items():
-        builder.findings.append(
-            finding(bench, small, shrunk, patterns.sentence(conditions, exceptions.get(each)), origin)
-        )
-        usual = list(bench.spaces[small.space].sizes.values())
-        if isinstance(bench.spaces[small.space], Sampled) and _parts_equals(usual, small.sizes, conditions):
+def _add_bugs(runner: CaseRunner, tried: Sequence[Case], import_lines: list[str], builder: ReportBuilder) -> None:
+    bugs, left_over = find_bugs(runner, tried)
+    for bug in bugs:
+        builder.findings.append(finding_for(runner, bug, import_lines))
+        if _may_need_equal_sizes(runner, bug):
             builder.note(
                 "Sizes that are equal in the sample were varied apart, since the reference accepts that. If they "
                 "must be equal, make the kernel or the reference raise."
             )
-    if left:
-        builder.note(f"{len(left)} more failing cases were not looked into. Mend these first.")
+    if left_over:
+        builder.note(f"{left_over} more failing cases were not looked into. Mend these first.")
 
 
-def _parts_equals(usual: list[int], sizes: Sequence[int], conditions: list[patterns.Condition]) -> bool:
-    """Whether a failure depends on sizes, and has two that the sample does not tell apart."""
-    return len(set(zip(usual, sizes, strict=True))) > len(set(usual)) and any(c.axis == "size" for c in conditions)
+def _may_need_equal_sizes(runner: CaseRunner, bug: KernelBug) -> bool:
+    """Whether a bug depends on some size, and its case has two sizes apart that are equal in the sample."""
+    space = runner.space_of(bug.case)
+    if not isinstance(space, SampleSpace):
+        return False
+    usual = space.usual_sizes
+    varied_apart = len(set(zip(usual, bug.case.sizes, strict=True))) > len(set(usual))
+    return varied_apart and any(isinstance(need, conditions.AtSizes) and len(need.axes) == 1 for need in bug.conditions)
 
 
-def finding(bench: Bench, case: Case, fault: Fault, pattern: str | None, origin: list[str]) -> Finding:
-    """The finding for one case. It does not call the kernel."""
-    truth = bench.truth(case)
-    assert isinstance(truth, ReferenceResult)
-    named = truth.inputs.tensors()
-    words = bench.describe(case, truth.inputs)
-    message = f"{fault.text[0].upper()}{fault.text[1:]}." + (f" This happens {pattern}." if pattern else "")
-    if fault.kind == Kind.CRASH and any(gradient is not None for gradient in truth.exact[truth.count :]):
-        fault = replace(fault, graph=True, backward=True)  # either direction may have been running
-    text = script.write(
-        fault,
-        truth.inputs.replaced(trial.leaves_of(truth, case)),
-        trial.seeds_of(truth, case),
-        truth.written,
-        bench.before(case),
-        origin,
-        message,
-    )
-    facts = bench.spaces[case.space].facts(case) | {"dtype": case.dtype}
-    evidence = {
-        **fault.evidence,
-        "input": words,
-        "shapes": {name: list(tensor.shape) for name, tensor in named},
-        "case": {
-            key: value if isinstance(value, str | int | float | None) else repr(value) for key, value in facts.items()
-        },
-        **({"pattern": pattern} if pattern else {}),
-        **({"script": text} if text else {}),
-    }
-    function = getattr(bench.kernel, "__self__", None)
-    line = frames.definition(getattr(function, "backward" if fault.backward else "forward", bench.kernel))
+def finding_for(runner: CaseRunner, bug: KernelBug, import_lines: list[str]) -> Finding:
+    """The finding for one bug. It does not call the kernel."""
+    exception = None if bug.exception is None else str(runner.inputs(bug.exception))
+    pattern = conditions.describe_all(bug.conditions, exception)
+    message = messages.failure_message(bug.failure, pattern)
+
+    reference = runner.reference_result(bug.case)
+    assert reference is not None
+    failure = bug.failure
+    if failure.kind == Kind.CRASH and reference.has_gradients:
+        failure = replace(failure, needs_graph=True, backward=True)  # either direction may have been running
+
+    evidence = failure.evidence | _case_evidence(runner, bug.case, reference)
+    if pattern:
+        evidence["pattern"] = pattern
+    if program := script.write(_scripted_call(runner, bug.case, reference), failure, import_lines, message):
+        evidence["script"] = program
+
+    phase: Literal["forward", "backward"] = "backward" if failure.backward else "forward"
     return Finding(
-        kind=fault.kind,
+        kind=failure.kind,
         message=message,
-        names=fault.names,
-        phase=None if fault.kind == Kind.CRASH else "backward" if fault.backward else "forward",
-        source=str(line) if line else None,
+        names=failure.names,
+        phase=None if failure.kind == Kind.CRASH else phase,
+        source=_source_of(runner.kernel, failure),
         evidence=evidence,
     )
+
+
+def _case_evidence(runner: CaseRunner, case: Case, reference: ReferenceResult) -> dict[str, Any]:
+    facts = runner.space_of(case).facts(case) | {"dtype": case.dtype}
+    return {
+        "input": runner.describe(case, reference.inputs),
+        "shapes": {name: list(tensor.shape) for name, tensor in reference.inputs.named_tensors},
+        "case": {key: _as_json(value) for key, value in facts.items()},
+    }
+
+
+def _as_json(value: Any) -> str | int | float | None:
+    return value if isinstance(value, str | int | float | None) else repr(value)
+
+
+def _scripted_call(runner: CaseRunner, case: Case, reference: ReferenceResult) -> script.ScriptedCall:
+    return script.ScriptedCall(
+        inputs=reference.inputs.replaced(kernel_calls.laid_out_leaves(reference.inputs, case)),
+        cotangents=kernel_calls.laid_out_cotangents(reference, case),
+        written=reference.written,
+        other_inputs=runner.earlier_inputs(case),
+    )
+
+
+def _source_of(kernel: Callable[..., Any], failure: KernelFailure) -> str | None:
+    """Where the kernel is defined. For the `apply` of an autograd Function, that is its forward or backward."""
+    owner = getattr(kernel, "__self__", None)
+    line = frames.definition(getattr(owner, "backward" if failure.backward else "forward", kernel))
+    return str(line) if line else None

@@ -1,90 +1,115 @@
 """The gradient check on a sweep's cases: the whole Jacobian, or a backward for which the reference has none."""
 
 from collections.abc import Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
-from gradproof._conformance.bench import Bench
-from gradproof._conformance.cases import PLAIN, Case, eps_of
-from gradproof._conformance.truth import ReferenceResult
+from gradproof._conformance.cases import Case, OpArguments, eps_of
+from gradproof._conformance.runner import CaseRunner
+from gradproof._conformance.sweep import TriedCases, Variation
 from gradproof._gradients import examine
 from gradproof._overrides import OVERRIDES
 from gradproof._report import GradproofError, ReportBuilder
+from gradproof._report.words import counted
 
-_SMALL = 256
+_MOST_COST = 256
+"""The whole Jacobian takes a backward for each element, so its cases are cut down to about this many."""
 
 
-def choose(bench: Bench, tried: dict[Case, str], exhaustive: bool) -> list[Case]:
-    """A case for each option that passed, in the widest dtype that did. What is run to find them joins `tried`."""
-    if any(bench.outcomes[case].fault for case in tried):
-        return []
-    cases = [
+@dataclass(frozen=True)
+class JacobianCases:
+    """The cases `chosen` for the gradient check, and the smaller ones that were `run` to find them."""
+
+    chosen: Sequence[Case] = ()
+    run: Sequence[Case] = ()
+
+
+def choose_cases(runner: CaseRunner, tried: TriedCases, exhaustive: bool) -> JacobianCases:
+    """A case for each option that passed, in the widest dtype that did. None at all if anything failed."""
+    if any(runner.results[case].failure for case in tried):
+        return JacobianCases()
+    widest = _widest_for_each_option(runner, tried)
+    if not (exhaustive or OVERRIDES.exhaustive):
+        return JacobianCases([case for case in widest if runner.results[case].gradients is None])
+
+    chosen, run = [], []
+    for case in widest:
+        if runner.results[case].gradients in (None, "passed"):
+            small, halves = _made_small(runner, case)
+            chosen.append(small)
+            run += halves
+    return JacobianCases(chosen, run)
+
+
+def _widest_for_each_option(runner: CaseRunner, tried: TriedCases) -> list[Case]:
+    passed = [
         case
-        for case, varied in tried.items()
-        if varied in (PLAIN, "options") and bench.outcomes[case].status == "passed"
+        for case, variation in tried.items()
+        if variation in (Variation.NONE, Variation.OPTIONS) and runner.results[case].passed
     ]
     widest: dict[object, Case] = {}
-    for case in sorted(cases, key=lambda case: eps_of(case.dtype)):
+    for case in sorted(passed, key=lambda case: eps_of(case.dtype)):
         widest.setdefault((case.space, case.device, case.choices), case)
-    if exhaustive or OVERRIDES.exhaustive:
-        return [_small(bench, c, tried) for c in widest.values() if bench.outcomes[c].gradients in (None, "passed")]
-    return [case for case in widest.values() if bench.outcomes[case].gradients is None]
+    return list(widest.values())
 
 
-def check(bench: Bench, cases: Sequence[Case], exhaustive: bool, builder: ReportBuilder) -> None:
-    """Hold the kernel's backward to finite differences on the chosen cases."""
-    whole, done = exhaustive or OVERRIDES.exhaustive, 0
-    for case in cases:
-        truth = bench.truth(case)
-        if not isinstance(truth, ReferenceResult) or not any(
-            tensor.requires_grad for _, tensor in truth.inputs.tensors()
-        ):
-            continue
-        alone, words = ReportBuilder(), bench.describe(case, truth.inputs)
-        try:
-            examine(
-                alone,
-                bench.kernel,
-                truth.inputs.args,
-                truth.inputs.kwargs,
-                allow=(),
-                include=None,
-                seed=bench.spaces[0].seed,
-                exhaustive=exhaustive,
-            )
-        except GradproofError as error:
-            alone.doubt(str(error).partition("\n")[0])
-        if alone.findings:
-            builder.findings += [
-                replace(finding, evidence=finding.evidence | {"input": words}) for finding in alone.findings
-            ]
-            return
-        if alone.doubts:
-            builder.doubt(f"The gradient check cannot tell for {words}: {alone.doubts[0]}")
-            return
-        done += 1
-    if done:
-        how = "Every entry of the Jacobian was" if whole else "The reference has no backward, so the kernel's was"
-        builder.note(f"{how} held to finite differences, on {done} input{'s' * (done > 1)}.")
-    elif exhaustive:
-        builder.doubt(
-            "exhaustive=True found no gradient to check. Let the samples require one, and give the kernel a backward."
-        )
-
-
-def _small(bench: Bench, case: Case, tried: dict[Case, str]) -> Case:
-    """Halve the largest size for as long as the kernel takes the result."""
+def _made_small(runner: CaseRunner, case: Case) -> tuple[Case, list[Case]]:
+    """Halve the largest size for as long as the result passes. Also returns all the cases that this ran."""
+    run = []
 
     def passes(half: Case) -> bool:
-        if bench.broken:
+        if runner.fatal:
             return False
-        tried.setdefault(half, "sizes")
-        return bench.run(half).status == "passed"
+        run.append(half)
+        return runner.run(half).passed
 
-    while case.sizes and bench.spaces[case.space].cost(case.sizes) > _SMALL:
-        axes = sorted((axis for axis, size in enumerate(case.sizes) if size > 2), key=lambda axis: -case.sizes[axis])
-        halves = (case.sized(axis, (case.sizes[axis] + 1) // 2) for axis in axes)
+    while case.sizes and runner.cost(case) > _MOST_COST:
+        largest_first = sorted(range(len(case.sizes)), key=case.sizes.__getitem__, reverse=True)
+        halves = [case.halved(axis) for axis in largest_first if case.sizes[axis] > 2]
         smaller = next(filter(passes, halves), None)
         if smaller is None:
             break
         case = smaller
-    return case
+    return case, run
+
+
+def check(runner: CaseRunner, cases: Sequence[Case], exhaustive: bool, builder: ReportBuilder) -> None:
+    """Hold the kernel's backward to finite differences on the chosen cases, up to the first that does not pass."""
+    checked = 0
+    for case in cases:
+        reference = runner.reference_result(case)
+        if reference is None or not reference.inputs.requires_grad:
+            continue
+        words = runner.describe(case, reference.inputs)
+        own = _check_gradients(runner, reference.inputs, exhaustive)
+        if own.findings:
+            builder.findings += [replace(found, evidence=found.evidence | {"input": words}) for found in own.findings]
+            return
+        if own.doubts:
+            builder.doubt(f"The gradient check cannot tell for {words}: {own.doubts[0]}")
+            return
+        checked += 1
+    _say_what_was_checked(checked, exhaustive, builder)
+
+
+def _check_gradients(runner: CaseRunner, inputs: OpArguments, exhaustive: bool) -> ReportBuilder:
+    """The gradient check's own report, whose notes are of no use in a sweep's."""
+    builder = ReportBuilder()
+    seed = runner.spaces[0].seed
+    try:
+        examine(
+            builder, runner.kernel, inputs.args, inputs.kwargs, allow=(), include=None, seed=seed, exhaustive=exhaustive
+        )
+    except GradproofError as error:
+        builder.doubt(str(error).partition("\n")[0])
+    return builder
+
+
+def _say_what_was_checked(checked: int, exhaustive: bool, builder: ReportBuilder) -> None:
+    if checked:
+        whole = exhaustive or OVERRIDES.exhaustive
+        what = "Every entry of the Jacobian was" if whole else "The reference has no backward, so the kernel's was"
+        builder.note(f"{what} held to finite differences, on {counted(checked, 'input')}.")
+    elif exhaustive:
+        builder.doubt(
+            "exhaustive=True found no gradient to check. Let the samples require one, and give the kernel a backward."
+        )

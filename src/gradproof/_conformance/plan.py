@@ -1,38 +1,35 @@
-"""What a sweep is asked to do, validated."""
+"""What a sweep is asked to do: the reference, where its inputs come from, and on which dtypes and devices."""
 
-import inspect
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
-from torch import Tensor
 
-from gradproof._conformance import catalogue, sampled
-from gradproof._conformance.cases import FLOATS, Inputs, Space
-from gradproof._conformance.generated import Generated, as_inputs
+from gradproof._conformance import catalogue, sampled, validation
+from gradproof._conformance.cases import InputSpace, OpArguments
+from gradproof._conformance.generated import GeneratedSpace
 from gradproof._numerics import measures
 from gradproof._report import GradproofError
 from gradproof._run import arguments, user_code
 
-Known = Mapping[str, Any] | Callable[[dict[str, Any]], Any]
-
-_COMPLEX = (torch.complex64, torch.complex128)
-_FACTS = ("dtype", "device", "layout", "special", "phase")
+KnownFailureRule = Mapping[str, Any] | Callable[[dict[str, Any]], Any]
+"""Says which cases a known failure excuses: the values that they have, or a function of a case's facts."""
 
 
 @dataclass(frozen=True, kw_only=True)
-class Plan:
-    """The fields of an `OpSpec`, with either `samples` or a `generator`.
+class SweepPlan:
+    """The validated arguments of `OpSpec` and `check_op`, with either `samples` or a `generator`.
 
     Attributes:
-        lenient: The inputs are the catalogue's, so nobody has said that the kernel has a backward.
-        only: The one dtype to try, without being the user's choice.
+        dtypes: Those that the user named, if any. Likewise `devices`.
+        catalogue_inputs: The generator is the catalogue's own.
+        only_dtype: The one dtype to try, which does not count as named by the user.
     """
 
     name: str
     reference: Callable[..., Any]
-    samples: list[Inputs] = field(default_factory=list)
+    samples: list[OpArguments] = field(default_factory=list)
     generator: Callable[..., Any] | None = None
     sizes: dict[str, int] = field(default_factory=dict)
     options: dict[str, list[Any]] = field(default_factory=dict)
@@ -40,215 +37,179 @@ class Plan:
     dtypes: tuple[torch.dtype, ...] = ()
     devices: tuple[str, ...] = ()
     exhaustive: bool = False
-    known: dict[str, Known] = field(default_factory=dict)
-    lenient: bool = False
-    only: torch.dtype | None = None
+    known_failures: dict[str, KnownFailureRule] = field(default_factory=dict)
+    catalogue_inputs: bool = False
+    only_dtype: torch.dtype | None = None
     shadow_device: str | torch.device | None = None
 
-    @staticmethod
-    def of(
-        reference: Any,
-        samples: Any,
-        sizes: Any,
-        options: Any,
-        specials: Any,
-        dtypes: Any,
-        exhaustive: bool,
-        known: Any,
-        name: str | None,
-    ) -> "Plan":
-        """From the arguments of `OpSpec`."""
-        sizes, options, known = _table(sizes, "sizes"), _table(options, "options"), _table(known, "known_failures")
-        lenient = isinstance(reference, str) and samples is None
-        if isinstance(reference, str):
-            entry = catalogue.find(reference)
-            name, reference = name or reference, entry.reference
-            if lenient:
-                samples, sizes, options = entry.inputs, entry.sizes | sizes, entry.options | options
-                specials = entry.specials if specials is None else specials
-        reference = arguments.function(reference, "The reference")
-        if samples is None:
-            raise GradproofError(
-                "A reference function needs inputs: pass samples=[args, ...]. Or name an operator from the catalogue: "
-                f"{', '.join(catalogue.ENTRIES)}."
-            )
-        plan = Plan(
-            name=name or arguments.title(reference),
-            reference=reference,
-            dtypes=_dtypes(dtypes),
-            exhaustive=exhaustive,
-            known=known,
-            lenient=lenient,
-        )
-        if not all(callable(rule) or isinstance(rule, Mapping) for rule in known.values()):
-            raise GradproofError(
-                "known_failures= maps each reason to a dict such as {'dtype': torch.float16}, or to a function."
-            )
-        if callable(samples):
-            return replace(
-                plan,
-                generator=samples,
-                sizes=sizes,
-                options=_options(samples, sizes, options),
-                specials=_specials(specials),
-            )
-        if sizes or options or specials:
-            raise GradproofError(
-                "sizes=, options= and special_values= need a function (make, **sizes, **options) in place of the "
-                "list of samples."
-            )
-        return replace(plan, samples=_samples(samples))
-
-    def on(self, samples: Any, dtypes: Any, devices: Any) -> "Plan":
+    def overridden(self, samples: Any = None, dtypes: Any = None, devices: Any = None) -> "SweepPlan":
         """With the arguments of `check_op`, which replace the spec's."""
-        plan = replace(self, dtypes=_dtypes(dtypes) or self.dtypes, devices=_devices(devices))
-        return plan if samples is None else replace(plan, samples=_samples(samples), generator=None, lenient=False)
+        plan = replace(self, dtypes=validation.dtypes(dtypes) or self.dtypes, devices=validation.devices(devices))
+        if samples is None:
+            return plan
+        return replace(plan, samples=validation.samples(samples), generator=None, catalogue_inputs=False)
 
-    def narrowed(self, dtype: torch.dtype, device: str) -> "Plan":
+    def narrowed(self, dtype: torch.dtype, device: str) -> "SweepPlan":
         """For one dtype on one device."""
-        return replace(self, only=dtype, devices=(device,))
+        return replace(self, only_dtype=dtype, devices=(device,))
 
-    def spaces(self, seed: int) -> list[Space]:
+    def spaces(self, seed: int) -> list[InputSpace]:
         """One space for the generator, or one for each sample."""
-        spaces: list[Space] = [
-            sampled.space_of(sample, number, seed, self.reference) for number, sample in enumerate(self.samples)
-        ]
-        if self.generator is not None:
+        spaces: list[InputSpace]
+        if self.generator is None:
             spaces = [
-                Generated(
+                sampled.space_of(sample, number, seed, self.reference) for number, sample in enumerate(self.samples)
+            ]
+        else:
+            spaces = [
+                GeneratedSpace(
                     number=0,
                     seed=seed,
                     sizes=self.sizes,
                     options=self.options,
                     specials=self.specials,
                     function=self.generator,
-                    lenient=self.lenient,
-                    plain=self.lenient,
+                    backward_optional=self.catalogue_inputs,
+                    float64_safe=self.catalogue_inputs,
                 )
             ]
-        own = [name for space in spaces for name in (*space.fixed, *space.sizes, *space.options)]
-        names = {*_FACTS, "at_fault", *own}
-        for rule in self.known.values():
+        self._check_names_in_known_failures(spaces)
+        return [replace(space, named_dtypes=space.named_dtypes + self.dtypes) for space in spaces]
+
+    def _check_names_in_known_failures(self, spaces: list[InputSpace]) -> None:
+        """A misspelt name would match no case, and so excuse nothing."""
+        names = {*validation.RESERVED_NAMES, "at_fault"}
+        for space in spaces:
+            names.update(space.constants, space.sizes, space.options)
+        for rule in self.known_failures.values():
             if isinstance(rule, Mapping) and (unknown := [key for key in rule if key not in names]):
                 raise GradproofError(
                     f"known_failures= names {unknown[0]!r}, but a case has only {', '.join(sorted(names))}."
                 )
-        for space in spaces:
-            space.given += self.dtypes
-        return spaces
 
-    def dtypes_for(self, lead: torch.dtype | None) -> list[torch.dtype]:
-        """The dtypes to try for a sample in `lead`, or for the generator. Its own, or float32, comes first."""
-        if lead is not None and not measures.is_float(lead):
-            found = [lead]
-        else:
-            found = list(
-                self.dtypes or dict.fromkeys([lead or FLOATS[0], *(_COMPLEX if lead and lead.is_complex else FLOATS)])
-            )
-            found = [dtype for dtype in found if lead is None or dtype.is_complex or not lead.is_complex]
-        return sorted((d for d in found if self.only in (None, d)), key=lambda dtype: dtype != (lead or FLOATS[0]))
+    def dtypes_for(self, sample: OpArguments | None) -> list[torch.dtype]:
+        """The dtypes to try for a sample, or for the generator. The sample's own, or else float32, comes first."""
+        own = torch.float32 if sample is None else sampled.varied_dtype(sample)
+        dtypes = [dtype for dtype in self._dtypes_in_place_of(own) if self.only_dtype in (None, dtype)]
+        return sorted(dtypes, key=lambda dtype: dtype != own)
+
+    def _dtypes_in_place_of(self, own: torch.dtype) -> list[torch.dtype]:
+        if not measures.is_float(own):
+            return [own]
+        usual = validation.COMPLEX_DTYPES if own.is_complex else validation.REAL_DTYPES
+        dtypes = self.dtypes or dict.fromkeys([own, *usual])
+        return [dtype for dtype in dtypes if dtype.is_complex or not own.is_complex]
+
+    def devices_for(self, sample: OpArguments | None) -> list[str]:
+        """The devices to try for a sample, or for the generator."""
+        if self.devices:
+            return list(self.devices)
+        if sample is not None:
+            return [sample.device]
+        return ["cpu", "cuda"] if torch.cuda.is_available() else ["cpu"]
 
     def all_dtypes(self) -> list[torch.dtype]:
         """Every dtype that some case has."""
-        leads = [None] if self.generator else [sampled.lead_of(sample) for sample in self.samples]
-        return list(dict.fromkeys(dtype for lead in leads for dtype in self.dtypes_for(lead)))
-
-    def devices_for(self, sample: Inputs | None) -> list[str]:
-        """The devices to try for a sample, or for the generator."""
-        usual = ["cpu"] + ["cuda"] * torch.cuda.is_available() if sample is None else [sample.device]
-        return list(self.devices) or usual
+        return list(
+            dict.fromkeys(dtype for sample in self._sample_of_each_space() for dtype in self.dtypes_for(sample))
+        )
 
     def all_devices(self) -> list[str]:
         """Every device that some case has."""
-        samples = [None] if self.generator else self.samples
+        samples = self._sample_of_each_space()
         return list(dict.fromkeys(device for sample in samples for device in self.devices_for(sample)))
 
-    def excuse(self, facts: dict[str, Any]) -> str | None:
-        """The reason for which a case is known to fail."""
-        for reason, rule in self.known.items():
+    def _sample_of_each_space(self) -> list[OpArguments | None]:
+        return [*self.samples] if self.generator is None else [None]
+
+    def known_reason(self, facts: dict[str, Any]) -> str | None:
+        """The reason for which a case with these facts is known to fail, if it is."""
+        for reason, rule in self.known_failures.items():
             if isinstance(rule, Mapping):
-                if all(_matches(facts.get(key), wanted) for key, wanted in rule.items()):
-                    return reason
-            elif user_code.forward(rule, (facts,), {}, f"known_failures[{reason!r}]"):
+                applies = all(_matches(facts.get(key), wanted) for key, wanted in rule.items())
+            else:
+                applies = user_code.forward(rule, (facts,), {}, f"known_failures[{reason!r}]")
+            if applies:
                 return reason
         return None
 
 
-def _matches(value: Any, wanted: Any) -> bool:
-    forms = {repr(value)} | ({repr(measures.dtype_name(value))} if isinstance(value, torch.dtype) else set())
-    choices = [wanted, *wanted] if isinstance(wanted, list | tuple | set | range) else [wanted]
-    return any(repr(choice) in forms or (isinstance(value, int | float) and choice == value) for choice in choices)
+def plan_for_spec(
+    reference: Any,
+    samples: Any,
+    *,
+    sizes: Any,
+    options: Any,
+    specials: Any,
+    dtypes: Any,
+    exhaustive: bool,
+    known_failures: Any,
+    name: str | None,
+) -> SweepPlan:
+    """The plan for the arguments of `OpSpec`, which may be anything until they are checked here."""
+    sizes = validation.string_keyed(sizes, "sizes")
+    options = validation.string_keyed(options, "options")
+    known_failures = validation.string_keyed(known_failures, "known_failures")
 
-
-def _table(value: Any, what: str) -> dict[str, Any]:
-    if value is not None and not (isinstance(value, Mapping) and all(isinstance(key, str) for key in value)):
-        raise GradproofError(f"{what}= must be a dict with strings for keys, not {value!r:.80}.")
-    return dict(value or {})
-
-
-def _options(generator: Callable[..., Any], sizes: dict[str, Any], options: dict[str, Any]) -> dict[str, list[Any]]:
-    for name, size in sizes.items():
-        if type(size) is not int or size < 1:
-            raise GradproofError(f"sizes[{name!r}] must be the usual size, a whole number from 1, not {size!r}.")
-    for name, values in options.items():
-        if not isinstance(values, list | tuple | range) or not values:
-            raise GradproofError(f"options[{name!r}] must be a list of values to try, not {values!r}.")
-    if taken := [name for name in (*sizes, *options) if name in _FACTS or (name in sizes and name in options)]:
+    catalogue_inputs = False
+    if isinstance(reference, str):
+        entry = catalogue.find(reference)
+        name = name or reference
+        reference = entry.reference
+        if samples is None:
+            catalogue_inputs = True
+            samples = entry.inputs
+            sizes = entry.sizes | sizes
+            options = entry.options | options
+            specials = entry.specials if specials is None else specials
+    reference = arguments.function(reference, "The reference")
+    if samples is None:
         raise GradproofError(
-            f"The name {taken[0]!r} is taken. Give each size and option its own, and none of {', '.join(_FACTS)}."
+            "A reference function needs inputs: pass samples=[args, ...]. Or name an operator from the catalogue: "
+            f"{', '.join(catalogue.ENTRIES)}."
         )
-    try:
-        inspect.signature(generator).bind(None, **sizes, **options)
-    except TypeError as error:
-        raise GradproofError(f"The function must take make, and then each size and option by name: {error}.") from error
-    return {name: list(values) for name, values in options.items()}
 
-
-def _specials(values: Any) -> tuple[float, ...]:
-    if values is not None and not (
-        isinstance(values, list | tuple) and all(isinstance(v, int | float) for v in values)
-    ):
-        raise GradproofError(f"special_values= must be a list of numbers, not {values!r:.80}.")
-    return tuple(map(float, values or ()))
-
-
-def _samples(samples: Any) -> list[Inputs]:
-    if isinstance(samples, Tensor | str | Mapping) or not isinstance(samples, Iterable):
-        raise GradproofError(
-            f"samples= must be a list of calls, such as [(x, weight)], not a {type(samples).__name__}."
-        )
-    found = [as_inputs(sample, f"samples[{i}]") for i, sample in enumerate(samples)]
-    if not found:
-        raise GradproofError("samples= is empty, so nothing would be checked. Give at least one call.")
-    for number, sample in enumerate(found):
-        arguments.inputs(sample.args, sample.kwargs)
-        if not sample.tensors():
-            raise GradproofError(
-                f"samples[{number}] holds no tensor. Each sample is one call: write samples=[(x, weight)]."
-            )
-    return found
-
-
-def _listed(value: Any, what: str, single: Any) -> list[Any]:
-    found = (
-        []
-        if value is None
-        else [value]
-        if isinstance(value, single) or not isinstance(value, Iterable)
-        else list(value)
+    plan = SweepPlan(
+        name=name or arguments.title(reference),
+        reference=reference,
+        dtypes=validation.dtypes(dtypes),
+        exhaustive=exhaustive,
+        known_failures=validation.known_failures(known_failures),
+        catalogue_inputs=catalogue_inputs,
     )
-    if value is not None and not found:
-        raise GradproofError(f"{what}= is empty, so nothing would be checked. Leave it out to try the usual ones.")
-    return found
+    return _with_inputs(plan, samples, sizes, options, specials)
 
 
-def _dtypes(value: Any) -> tuple[torch.dtype, ...]:
-    known = {measures.dtype_name(dtype): dtype for dtype in (*FLOATS, *_COMPLEX)}
-    names = [str(item).removeprefix("torch.") for item in _listed(value, "dtypes", str)]
-    if unknown := [name for name in names if name not in known]:
-        raise GradproofError(f"dtypes= takes {', '.join(known)}, not {unknown[0]!r}.")
-    return tuple(dict.fromkeys(known[name] for name in names))
+def _with_inputs(
+    plan: SweepPlan, samples: Any, sizes: dict[str, Any], options: dict[str, Any], specials: Any
+) -> SweepPlan:
+    """`samples` is a list of calls, or a function that makes them."""
+    if callable(samples):
+        return replace(
+            plan,
+            sizes=validation.sizes(sizes),
+            options=validation.options(options),
+            generator=validation.generator(samples, sizes, options),
+            specials=validation.special_values(specials),
+        )
+    if sizes or options or specials:
+        raise GradproofError(
+            "sizes=, options= and special_values= need a function (make, **sizes, **options) in place of the "
+            "list of samples."
+        )
+    return replace(plan, samples=validation.samples(samples))
 
 
-def _devices(value: Any) -> tuple[str, ...]:
-    return tuple(dict.fromkeys(str(arguments.device(item, "the device")) for item in _listed(value, "devices", str)))
+def _matches(value: Any, wanted: Any) -> bool:
+    """Whether a fact about a case is the value that a rule wants, or one of a list of them."""
+    if isinstance(wanted, list | tuple | set | range) and any(_is_same(value, choice) for choice in wanted):
+        return True
+    return _is_same(value, wanted)  # the fact may be a list itself
+
+
+def _is_same(value: Any, wanted: Any) -> bool:
+    if repr(value) == repr(wanted):  # unlike `==`, this finds NaN, and gives an answer for tensors
+        return True
+    if isinstance(value, torch.dtype):
+        return repr(measures.dtype_name(value)) == repr(wanted)
+    return isinstance(value, int | float) and bool(wanted == value)

@@ -3,67 +3,78 @@
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 
-from gradproof._conformance.bench import Bench
-from gradproof._conformance.cases import PLAIN, SEEDS, Case
+from gradproof._conformance.cases import GRAD_OUTPUT, Case
+from gradproof._conformance.layouts import CONTIGUOUS
+from gradproof._conformance.runner import CaseRunner
+from gradproof._conformance.size_rules import bisect_sizes
 from gradproof._conformance.sweep import SIZES
-from gradproof._conformance.truth import ReferenceResult
 
-Fails = Callable[[Case], bool]
+_MOST_ROUNDS = 3
+"""A smaller case may no longer need some variation, so both steps are repeated."""
+
+_TAIL_SIZES = (1, 2, 4, 8)
 
 
-def shrink(bench: Bench, case: Case, fails: Fails, first: Case) -> Case:
-    """Undo each variation that the failure does not need, moving towards the `first` case, and then cut the sizes."""
-    for _ in range(3):
+def shrink(runner: CaseRunner, case: Case, fails: Callable[[Case], bool], plainest: Case) -> Case:
+    """Undo each variation that the failure does not need, moving towards `plainest`, and then cut the sizes."""
+    for _ in range(_MOST_ROUNDS):
         before = case
-        while (simpler := next(filter(fails, _simpler(bench, case, first)), None)) is not None:
+        while (simpler := next(filter(fails, _simpler_cases(runner, case, plainest)), None)) is not None:
             case = simpler
-        for axis in sorted(range(len(case.sizes)), key=lambda axis: -case.sizes[axis]):
-            case = _shorter(case, axis, fails)
+        largest_first = sorted(range(len(case.sizes)), key=case.sizes.__getitem__, reverse=True)
+        for axis in largest_first:
+            case = _without_head(_shortened(case, axis, fails), axis, fails)
         if case == before:
             break
     return case
 
 
-def _simpler(bench: Bench, case: Case, first: Case) -> Iterator[Case]:
-    for change in (
-        {"again": False},
-        {"special": None},
-        {"layout": PLAIN, "target": None},
-        {"dtype": first.dtype},
-        {"device": first.device},
-    ):
-        if (other := replace(case, **change)) != case:
-            yield other
-    for option, choice in enumerate(case.choices):
-        if choice != first.choices[option]:
-            yield case.choosing(option, first.choices[option])
-    truth = bench.truth(case)
-    if case.layout != PLAIN and case.target is None and isinstance(truth, ReferenceResult):
-        for name in [*(name for name, _ in truth.inputs.tensors()), SEEDS]:
+def _simpler_cases(runner: CaseRunner, case: Case, plainest: Case) -> Iterator[Case]:
+    """Each case that is one step simpler."""
+    undone = [
+        replace(case, second_call=False),
+        replace(case, special=None),
+        replace(case, layout=CONTIGUOUS, target=None),
+        replace(case, dtype=plainest.dtype),
+        replace(case, device=plainest.device),
+        *(case.with_choice(option, choice) for option, choice in enumerate(plainest.choices)),
+    ]
+    yield from (other for other in undone if other != case)
+
+    # The layout may be needed on only one of the tensors.
+    reference = runner.reference_result(case)
+    if case.layout != CONTIGUOUS and case.target is None and reference is not None:
+        for name in [*reference.inputs.names, GRAD_OUTPUT]:
             yield replace(case, target=name)
 
 
-def _shorter(case: Case, axis: int, fails: Fails) -> Case:
-    size = case.sizes[axis]
-    low = 0
-    for small in (n for n in SIZES if n < size):
-        if fails(case.sized(axis, small)):
-            size = small
+def _shortened(case: Case, axis: int, fails: Callable[[Case], bool]) -> Case:
+    """The case at the smallest size of one axis that fails."""
+
+    def fails_at(size: int) -> bool:
+        return fails(case.with_size(axis, size))
+
+    # Failure need not be monotonic in the size, so go up through the telling sizes before bisecting.
+    passing = 0
+    failing = case.sizes[axis]
+    for size in SIZES:
+        if size >= failing:
             break
-        low = small
-    size = boundary(low, size, lambda n: fails(case.sized(axis, n)))
-    case = case.sized(axis, size)
-    # If certain values are at fault, they are now at the far end, and what lies before them can go.
-    for keep in (n for n in (1, 2, 4, 8) if n < size):
-        tail = case.moved(axis, size - keep).sized(axis, keep)
-        if not fails(case.sized(axis, keep)) and fails(tail):
+        if fails_at(size):
+            failing = size
+            break
+        passing = size
+    return case.with_size(axis, bisect_sizes(passing, failing, fails_at))
+
+
+def _without_head(case: Case, axis: int, fails: Callable[[Case], bool]) -> Case:
+    """If certain values are at fault, they are at the far end of a shortened axis, and what lies before them can go."""
+    size = case.sizes[axis]
+    for keep in _TAIL_SIZES:
+        if keep >= size:
+            break
+        head = case.with_size(axis, keep)
+        tail = head.shifted(axis, size - keep)
+        if not fails(head) and fails(tail):
             return tail
     return case
-
-
-def boundary(low: int, high: int, holds: Callable[[int], bool]) -> int:
-    """The smallest size above `low` for which something holds that does for `high`, by bisection."""
-    while high - low > 1:
-        middle = (low + high) // 2
-        low, high = (low, middle) if holds(middle) else (middle, high)
-    return high

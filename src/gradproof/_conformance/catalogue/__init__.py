@@ -10,7 +10,7 @@ from gradproof._conformance.catalogue import inputs, references
 from gradproof._report import GradproofError
 
 
-class Entry(NamedTuple):
+class CatalogueEntry(NamedTuple):
     """The fields of an `OpSpec`."""
 
     reference: Callable[..., Any]
@@ -39,7 +39,7 @@ _LOOKUP: dict[str, list[Any]] = {
 }
 
 ENTRIES = {
-    "attention": Entry(
+    "attention": CatalogueEntry(
         references.attention,
         inputs.attention,
         {"batch": 2, "heads": 2, "queries": 9, "width": 16},
@@ -52,7 +52,7 @@ ENTRIES = {
             "magnitude": [1, 6],
         },
     ),
-    "cross_entropy": Entry(
+    "cross_entropy": CatalogueEntry(
         references.cross_entropy,
         inputs.cross_entropy,
         {"rows": 7, "classes": 24},
@@ -67,24 +67,24 @@ ENTRIES = {
         },
         (0.0, -math.inf),
     ),
-    "embedding_bag": Entry(
+    "embedding_bag": CatalogueEntry(
         references.embedding_bag,
         inputs.embedding_bag,
         _BAGS,
         {"mode": ["sum", "mean", "max"], "weighted": [False, True], "include_last_offset": [False, True], **_LOOKUP},
     ),
-    "gelu": Entry(
+    "gelu": CatalogueEntry(
         references.gelu,
         inputs.gelu,
         _ROWS,
         {"approximate": ["none", "tanh"], **_NDIM, "magnitude": [1, 0.001, 30]},
         (0.0, math.nan),
     ),
-    "layer_norm": Entry(
+    "layer_norm": CatalogueEntry(
         references.layer_norm, inputs.layer_norm, _ROWS, {"bias": [True, False], "mean": [0, 30], **_NORM}
     ),
-    "log_softmax": Entry(references.log_softmax, inputs.softmax, _ROWS, _SOFTMAX, (0.0, -math.inf, math.nan)),
-    "matmul": Entry(
+    "log_softmax": CatalogueEntry(references.log_softmax, inputs.softmax, _ROWS, _SOFTMAX, (0.0, -math.inf, math.nan)),
+    "matmul": CatalogueEntry(
         references.matmul,
         inputs.matmul,
         {"m": 9, "k": 24, "n": 10},
@@ -101,22 +101,24 @@ ENTRIES = {
             "signs": ["mixed", "positive"],
         },
     ),
-    "renorm": Entry(
+    "renorm": CatalogueEntry(
         references.renorm,
         inputs.renorm,
         {"slices": 5, "length": 6},
         {"p": [2, 1, 3, math.inf], "dim": [0, 1, -1], "ndim": [2, 3, 4], "magnitude": [1, 0.01, 100]},
     ),
-    "rms_norm": Entry(references.rms_norm, inputs.rms_norm, _ROWS, _NORM),
-    "rope": Entry(
+    "rms_norm": CatalogueEntry(references.rms_norm, inputs.rms_norm, _ROWS, _NORM),
+    "rope": CatalogueEntry(
         references.rope,
         inputs.rope,
         {"batch": 2, "heads": 3, "positions": 5, "width": 16},
         {"interleaved": [False, True], "tables": ["shared", "for each row"]},
     ),
-    "softmax": Entry(references.softmax, inputs.softmax, _ROWS, _SOFTMAX, (0.0, -math.inf, math.nan)),
-    "swiglu": Entry(references.swiglu, inputs.swiglu, _ROWS, {**_NDIM, "magnitude": [1, 0.001, 50]}, (0.0, math.nan)),
-    "weighted_embedding_bag": Entry(
+    "softmax": CatalogueEntry(references.softmax, inputs.softmax, _ROWS, _SOFTMAX, (0.0, -math.inf, math.nan)),
+    "swiglu": CatalogueEntry(
+        references.swiglu, inputs.swiglu, _ROWS, {**_NDIM, "magnitude": [1, 0.001, 50]}, (0.0, math.nan)
+    ),
+    "weighted_embedding_bag": CatalogueEntry(
         references.weighted_embedding_bag,
         inputs.weighted_embedding_bag,
         _BAGS,
@@ -125,7 +127,7 @@ ENTRIES = {
 }
 
 
-def find(name: str) -> Entry:
+def find(name: str) -> CatalogueEntry:
     """The entry of an operator."""
     if name not in ENTRIES:
         raise GradproofError(f"The catalogue has no {name!r}. It has {', '.join(ENTRIES)}.")

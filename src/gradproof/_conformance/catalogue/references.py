@@ -8,6 +8,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
+_GELU_CUBIC = 0.044715
+"""The coefficient of x³ in GELU's approximation by tanh."""
+
+_RENORM_EPS = 1e-7
+"""What torch adds to a norm before it divides by it."""
+
 
 def in_float32(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
     """Compute half precision in float32 and round once at the end, as a good kernel does."""
@@ -38,7 +44,7 @@ def matmul(input: Tensor, other: Tensor) -> Tensor:
 def gelu(input: Tensor, approximate: str = "none") -> Tensor:
     """`F.gelu`."""
     if approximate == "tanh":
-        return input * (1 + torch.tanh(math.sqrt(2 / math.pi) * (input + 0.044715 * input**3))) / 2
+        return input * (1 + torch.tanh(math.sqrt(2 / math.pi) * (input + _GELU_CUBIC * input**3))) / 2
     return input * (1 + torch.erf(input / math.sqrt(2))) / 2
 
 
@@ -48,17 +54,22 @@ def swiglu(gate: Tensor, up: Tensor) -> Tensor:
     return gate * torch.sigmoid(gate) * up
 
 
+def _minus_max(input: Tensor, dim: int) -> Tensor:
+    """A shift that keeps `exp` from overflowing, and changes no softmax."""
+    return input - input.detach().amax(dim, keepdim=True) if input.numel() else input
+
+
 @in_float32
 def log_softmax(input: Tensor, dim: int, *, dtype: torch.dtype | None = None) -> Tensor:
     """`F.log_softmax`."""
-    shifted = input - input.detach().amax(dim, keepdim=True) if input.numel() else input
+    shifted = _minus_max(input, dim)
     return shifted - shifted.exp().sum(dim, keepdim=True).log()
 
 
 @in_float32
 def softmax(input: Tensor, dim: int, *, dtype: torch.dtype | None = None) -> Tensor:
     """`F.softmax`."""
-    powers = (input - input.detach().amax(dim, keepdim=True) if input.numel() else input).exp()
+    powers = _minus_max(input, dim).exp()
     return powers / powers.sum(dim, keepdim=True)
 
 
@@ -84,10 +95,9 @@ def rms_norm(
     if tuple(normalized_shape) != input.shape[-len(normalized_shape) :]:
         raise ValueError(f"normalized_shape {list(normalized_shape)} is not the end of the shape {list(input.shape)}")
     dims = list(range(-len(normalized_shape), 0))
-    result = (
-        input
-        * (input.square().mean(dims, keepdim=True) + (torch.finfo(input.dtype).eps if eps is None else eps)).rsqrt()
-    )
+    if eps is None:
+        eps = torch.finfo(input.dtype).eps
+    result = input * (input.square().mean(dims, keepdim=True) + eps).rsqrt()
     return result if weight is None else result * weight
 
 
@@ -96,7 +106,7 @@ def renorm(input: Tensor, p: float, dim: int, maxnorm: float) -> Tensor:
     """`torch.renorm`: scale down each slice along `dim` whose norm is above `maxnorm`."""
     others = [other for other in range(input.ndim) if other != dim % input.ndim]
     norms = torch.linalg.vector_norm(input, p, others, keepdim=True)
-    return input * torch.where(norms > maxnorm, maxnorm / (norms + 1e-7), 1.0)
+    return input * torch.where(norms > maxnorm, maxnorm / (norms + _RENORM_EPS), 1.0)
 
 
 @in_float32
@@ -110,11 +120,12 @@ def cross_entropy(
     label_smoothing: float = 0.0,
 ) -> Tensor:
     """`F.cross_entropy`, for class indices and for probabilities."""
-    surprise = -log_softmax(input, min(1, input.ndim - 1)).movedim(min(1, input.ndim - 1), -1)
+    class_dim = min(1, input.ndim - 1)
+    surprise = -log_softmax(input, class_dim).movedim(class_dim, -1)
     classes = surprise.shape[-1]
     weight = surprise.new_ones(classes) if weight is None else weight
     if target.is_floating_point():
-        smoothed = target.movedim(min(1, input.ndim - 1), -1) * (1 - label_smoothing) + label_smoothing / classes
+        smoothed = target.movedim(class_dim, -1) * (1 - label_smoothing) + label_smoothing / classes
         losses = (surprise * weight * smoothed).sum(-1)
         total = losses.new_tensor(losses.numel())
     else:
@@ -123,7 +134,8 @@ def cross_entropy(
         losses = surprise.gather(-1, labels[..., None])[..., 0] * weight[labels]
         if label_smoothing:
             losses = (1 - label_smoothing) * losses + label_smoothing * (surprise * weight).mean(-1)
-        losses, total = torch.where(counted, losses, 0), (weight[labels] * counted).sum()
+        losses = torch.where(counted, losses, 0)
+        total = (weight[labels] * counted).sum()
     return {"none": losses, "sum": losses.sum(), "mean": losses.sum() / total}[reduction]
 
 
@@ -165,9 +177,11 @@ def attention(
     if attn_mask is not None and attn_mask.dtype == torch.bool:
         visible = visible & attn_mask
     elif attn_mask is not None:
-        scores, visible = scores + attn_mask, visible & (attn_mask != -math.inf)
+        scores = scores + attn_mask
+        visible = visible & (attn_mask != -math.inf)
     blind = ~visible.any(-1, keepdim=True)
-    return softmax(scores.masked_fill(~visible, -math.inf).masked_fill(blind, 0), -1).masked_fill(blind, 0) @ value
+    scores = scores.masked_fill(~visible, -math.inf).masked_fill(blind, 0)  # a row of -inf would give NaN
+    return softmax(scores, -1).masked_fill(blind, 0) @ value
 
 
 @in_float32
@@ -216,7 +230,9 @@ def _bags(
     weights = table.new_ones(len(indices)) if weights is None else weights.flatten()
     bag = torch.bucketize(torch.arange(len(indices), device=table.device), offsets.long().contiguous(), right=True) - 1
     kept = bag >= 0 if padding_idx is None else (bag >= 0) & (indices != padding_idx % len(table))
-    rows, weights, bag = table.index_select(0, indices[kept]), weights[kept, None], bag[kept]
+    rows = table.index_select(0, indices[kept])
+    weights = weights[kept, None]
+    bag = bag[kept]
 
     def per_bag(values: Tensor) -> Tensor:
         return values.new_zeros(len(offsets), values.shape[1]).index_add(0, bag, values)
@@ -227,5 +243,5 @@ def _bags(
     if combiner == "sum":
         return per_bag(weights * rows)
     total = per_bag({"mean": weights, "sqrtn": weights.square()}[combiner])
-    safe = torch.where(total == 0, 1, total)
+    safe = torch.where(total == 0, 1, total)  # dividing by 0 would give a NaN gradient, even where it is not used
     return torch.where(total == 0, 0, per_bag(weights * rows) / (safe if combiner == "mean" else safe.sqrt()))

@@ -1,0 +1,92 @@
+"""The words for a failure, and for the case in which it shows."""
+
+from collections.abc import Sequence
+
+from gradproof._conformance import layouts
+from gradproof._conformance.cases import Case, InputSpace, OpArguments
+from gradproof._conformance.failures import Circumstance, KernelFailure, KernelSymptom
+from gradproof._numerics import measures
+
+_SYMPTOMS = {
+    KernelSymptom.WRONG_OUTPUT_COUNT: "the kernel returns {got} tensors where the reference returns {expected}",
+    KernelSymptom.NO_GRADIENT: "no gradient reaches {name}",
+    KernelSymptom.STRAY_NAN: "{result} holds NaN where the reference has a number",
+    KernelSymptom.STRAY_INFINITY: "{result} holds infinity where the reference has a number",
+    KernelSymptom.MISSING_NAN: "{result} differs where the reference gives NaN",
+    KernelSymptom.MISSING_INFINITY: "{result} differs where the reference gives infinity",
+    KernelSymptom.MISSING_ZERO: "{result} is not zero where the reference's is",
+    KernelSymptom.WRITES_INTO_INPUT: "the {writer} writes into {name}, which the reference leaves alone",
+    KernelSymptom.WRITES_AROUND_INPUT: (
+        "the {writer} writes outside the elements of {name}, which the reference leaves alone"
+    ),
+    KernelSymptom.REUSES_OUTPUT_MEMORY: (
+        "a second call overwrites the output of the first, so the kernel hands out memory that it reuses"
+    ),
+}
+
+_CIRCUMSTANCES = {
+    Circumstance.WITH_GRAPH: "with arguments that require a gradient, {}",
+    Circumstance.SECOND_BACKWARD: "a second backward on a retained graph differs from the first: {}",
+    Circumstance.AFTER_OTHER_VALUES: "after a call on other values, {}",
+    Circumstance.ONLY_AT_FIRST: "a later call with the same input is right, but at first {}",
+    Circumstance.ONLY_LATER: "the first call is right, but on a later one with the same input {}",
+    Circumstance.CALL_BEFORE_BACKWARD: (
+        "when another call comes between the forward and its backward, {}. Keep what it needs in ctx"
+    ),
+}
+
+
+def failure_message(failure: KernelFailure, when: str | None) -> str:
+    """A finding's message. `when` finishes the sentence "This happens ..."."""
+    text = _symptom(failure)
+    for circumstance in failure.circumstances:
+        text = _CIRCUMSTANCES[circumstance].format(text)
+    message = f"{text[0].upper()}{text[1:]}."
+    return f"{message} This happens {when}." if when else message
+
+
+def _symptom(failure: KernelFailure) -> str:
+    name = failure.names[0] if failure.names else ""
+    result = _result(failure, name)
+    match failure.symptom:
+        case KernelSymptom.CRASH:
+            return "the kernel crashes the process" + ("" if failure.got is None else f" ({failure.got})")
+        case KernelSymptom.WRONG_SHAPE:
+            return f"{result} has shape {list(failure.got)}, not {list(failure.expected)}"
+        case KernelSymptom.WRONG_DTYPE:
+            return f"{result} is {measures.dtype_name(failure.got)}, not {measures.dtype_name(failure.expected)}"
+        case KernelSymptom.WRONG_VALUES:
+            assert failure.pattern is not None
+            return f"{result} {failure.pattern.describe()}"
+        case KernelSymptom.READS_UNWRITTEN_MEMORY:
+            what = result if failure.backward else "the result"
+            return (
+                f"{what} depends on memory that was never written, such as a part of torch.empty that the kernel skips"
+            )
+    writer = "backward" if failure.backward else "kernel"
+    return _SYMPTOMS[failure.symptom].format(
+        name=name, result=result, writer=writer, got=failure.got, expected=failure.expected
+    )
+
+
+def _result(failure: KernelFailure, name: str) -> str:
+    if failure.backward:
+        return f"the gradient of {name}"
+    return f"the new value of {name}" if failure.in_place else f"the {name}"
+
+
+def describe_case(space: InputSpace, case: Case, inputs: OpArguments) -> str:
+    """Such as "(float32[4, 8]), on cuda, args[0] transposed"."""
+    words = [str(inputs)]
+    if case.device != "cpu":
+        words.append(f"on {case.device}")
+    if case.layout in layouts.UNUSUAL:
+        words.append(f"{case.target or 'each tensor'} {layouts.UNUSUAL[case.layout]}")
+    if case.special is not None:
+        words.append(f"with {space.special_value(case)} among the values")
+    return ", ".join(words)
+
+
+def either(words: Sequence[str]) -> str:
+    """Such as "a, b or c"."""
+    return words[0] if len(words) == 1 else f"{', '.join(words[:-1])} or {words[-1]}"
