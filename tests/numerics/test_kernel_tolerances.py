@@ -208,6 +208,14 @@ def test_float8_may_round_once_but_not_to_the_next_value():
     assert 0.125 < limit < 0.25  # its values at 2 are 0.25 apart
 
 
+def test_a_float8_result_is_judged_without_any_wider_float_beside_it():
+    def verdict(factor):
+        spec = gp.OpSpec(lambda ids: ids.to(torch.float8_e4m3fn), lambda make: torch.arange(1, 5), dtypes=["float32"])
+        return gp.check_op(spec, lambda ids: (factor * ids).to(torch.float8_e4m3fn), devices=["cpu"]).verdict
+
+    assert [verdict(1), verdict(2)] == ["pass", "fail"]
+
+
 def test_a_limit_as_large_as_the_value_proves_nothing():
     assert rules.could_have_failed(torch.tensor([0.45, 0.55]), torch.ones(2)).tolist() == [True, False]
 

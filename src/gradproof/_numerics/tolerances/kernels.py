@@ -92,7 +92,9 @@ def kernel_rounding(
         float32_inside: The kernel takes float64, but may work in float32.
         coarse_reference: What counts as exact is only the reference's result in its own dtype.
     """
-    if float32_inside:
+    # A float8 result from integers or float8 alone has no other dtype to go by. It is computed in float32.
+    only_float8 = not eps and measures.is_float(dtype)
+    if float32_inside or only_float8:
         eps = max(eps, measures.eps(torch.float32))
     output_share = eps * _spacings(eps, longest_dim, float32_inside)
     if coarse_reference:
