@@ -182,6 +182,14 @@ def test_compiled_model_is_judged_as_compiled_and_stays_compiled(factor):
     assert before > 0 and len(calls) == before + 1
 
 
+@pytest.mark.parametrize("factor", [1.0, 1.01])
+def test_an_infinite_mask_does_not_excuse_a_compiled_gradient(factor):
+    torch.compiler.reset()
+    mask = torch.full((16, 16), -torch.inf).triu(1)
+    fn = torch.compile(lambda x: (x + mask).softmax(1), backend=counting_backend([], factor))
+    assert gp.check_gradients(fn, randn(16, 16)).verdict == ("pass" if factor == 1 else "fail")
+
+
 @pytest.mark.heavy
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
 @pytest.mark.parametrize("middle", [torch.nn.GELU(), torch.nn.Dropout(0.2)], ids=["gelu", "dropout"])

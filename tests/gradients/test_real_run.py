@@ -78,6 +78,20 @@ def test_honest_backward_in_its_own_dtype_is_not_blamed(dtype, shape, seeds):
             passes(gp.check_gradients(operator, randn(*shape, seed=seed, dtype=dtype, scale=1 + seed), seed=seed))
 
 
+def test_an_infinite_mask_does_not_excuse_a_backward_that_drops_to_half_precision():
+    mask = torch.full((16, 16), -torch.inf).triu(1)
+
+    def masked_softmax(dtype):
+        def backward(x, g):
+            y = x.softmax(1)
+            return (y * (g - (g * y).sum(1, keepdim=True))).to(dtype).float()
+
+        return lambda x: custom(lambda x: x.softmax(1), backward)(x + mask)
+
+    passes(gp.check_gradients(masked_softmax(torch.float32), randn(16, 16)))
+    only_finding(gp.check_gradients(masked_softmax(torch.bfloat16), randn(16, 16)), "inaccurate-gradient")
+
+
 def test_rounding_in_a_stock_operator_is_a_note_with_its_size():
     ids = torch.zeros(5000, dtype=torch.long)
     report = passes(gp.check_gradients(lambda table: F.embedding(ids, table), randn(2, 64, dtype=torch.bfloat16)))
