@@ -12,7 +12,7 @@ from gradproof._overrides import announce
 
 def command(
     model: Annotated[str, typer.Argument(metavar="MODEL", help=options.MODEL)],
-    dtype: Annotated[options.Dtype | None, typer.Option(help="Cast the model and its inputs.")] = None,
+    dtype: Annotated[options.DtypeChoice | None, typer.Option(help="Cast the model and its inputs.")] = None,
     device: options.Device = None,
     shadow_device: options.ShadowDevice = None,
     train: options.Train = False,

@@ -16,11 +16,11 @@ def command(
     candidate: Annotated[
         str | None, typer.Argument(metavar="[CANDIDATE]", help="It may return only a model. By default the reference.")
     ] = None,
-    dtype: Annotated[options.Dtype | None, typer.Option(help="Cast the candidate.")] = None,
+    dtype: Annotated[options.DtypeChoice | None, typer.Option(help="Cast the candidate.")] = None,
     device: options.Device = None,
     shadow_device: options.ShadowDevice = None,
     train: options.Train = False,
-    names: options.Names = None,
+    names: options.NamesFile = None,
     backward: Annotated[bool, typer.Option(help="Compare the gradients too.")] = True,
     allow: options.Allow = None,
     include: options.Include = None,

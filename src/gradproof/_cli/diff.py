@@ -16,7 +16,7 @@ _TRACE = "A folder from record, OLMo's dumps, or a .safetensors or .npz file of 
 def command(
     reference: Annotated[str, typer.Argument(metavar="REFERENCE", help="A trace, or a model as in compare.")],
     candidate: Annotated[str, typer.Argument(metavar="CANDIDATE", help=_TRACE)],
-    names: options.Names = None,
+    names: options.NamesFile = None,
     exact: Annotated[bool, typer.Option("--exact", help="Demand equal bits.")] = False,
     device: options.Device = None,
     shadow_device: options.ShadowDevice = None,

@@ -17,7 +17,9 @@ _NAME = "An operator of the catalogue, such as softmax, or a gp.OpSpec as file.p
 def command(
     name: Annotated[str, typer.Argument(metavar="NAME", help=_NAME)],
     kernel: Annotated[str, typer.Argument(metavar="KERNEL", help="file.py:function or package.module:function.")],
-    dtype: Annotated[list[options.Dtype] | None, typer.Option(help="Try only this dtype. Repeat for several.")] = None,
+    dtype: Annotated[
+        list[options.DtypeChoice] | None, typer.Option(help="Try only this dtype. Repeat for several.")
+    ] = None,
     device: Annotated[list[str] | None, typer.Option(help="Try only this device. Repeat for several.")] = None,
     shadow_device: options.ShadowDevice = None,
     seed: options.Seed = 0,

@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 
-class Dtype(StrEnum):
+class DtypeChoice(StrEnum):
     """The dtypes that a model can be cast to."""
 
     float64 = "float64"
@@ -29,7 +29,7 @@ ShadowDevice = Annotated[
 Train = Annotated[bool, typer.Option("--train", help="Use train mode.")]
 Allow = Annotated[list[str] | None, typer.Option(metavar="GLOB", help="Accept what is deliberate at these sites.")]
 Include = Annotated[list[str] | None, typer.Option(metavar="GLOB", help="Work only on these call sites.")]
-Names = Annotated[str | None, typer.Option(metavar="FILE", help="A JSON or TOML map of module names.")]
+NamesFile = Annotated[str | None, typer.Option(metavar="FILE", help="A JSON or TOML map of module names.")]
 Seed = Annotated[int, typer.Option(min=0, max=_LARGEST_SEED, metavar="N", help="Seeds every random draw.")]
 ModelSeed = Annotated[
     int, typer.Option(min=0, max=_LARGEST_SEED, metavar="N", help="Seeds the building of REFERENCE, if it is a model.")

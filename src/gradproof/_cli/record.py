@@ -29,7 +29,7 @@ class Detail(StrEnum):
     sketch = "sketch"
 
 
-Globs = list[str] | None
+GlobOption = list[str] | None
 
 
 def command(
@@ -38,8 +38,8 @@ def command(
     arguments: Annotated[list[str] | None, typer.Argument(metavar="[ARGS]...", help="Passed on to the script.")] = None,
     steps: Annotated[str | None, typer.Option(metavar="LIST", help="Such as 0,10,20-25. By default all.")] = None,
     detail: Annotated[Detail, typer.Option(help="A sketch keeps about 5 KB of each tensor.")] = Detail.full,
-    include: Annotated[Globs, typer.Option(metavar="GLOB", help="Record only these call sites.")] = None,
-    exclude: Annotated[Globs, typer.Option(metavar="GLOB", help="Leave out these call sites and weights.")] = None,
+    include: Annotated[GlobOption, typer.Option(metavar="GLOB", help="Record only these call sites.")] = None,
+    exclude: Annotated[GlobOption, typer.Option(metavar="GLOB", help="Leave out these call sites and weights.")] = None,
     model: Annotated[str | None, typer.Option(metavar="CLASS", help="Record the first module of this class.")] = None,
     overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace a trace that is there.")] = False,
 ) -> None:

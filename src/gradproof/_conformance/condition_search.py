@@ -14,7 +14,7 @@ from gradproof._conformance.size_rules import MUCH_SMALLER, SizeRule, SizeRuleKi
 from gradproof._conformance.sweep import SIZES
 from gradproof._numerics.tolerances import kernels as tolerances
 
-_Value = TypeVar("_Value")
+_Setting = TypeVar("_Setting")
 
 _SIZES_TO_TRY = (*(size for size in SIZES if size < 200), 6, 12, 24, 48, 96)
 """The sweep's smaller sizes, and some that tell a multiple of a width from a power of two."""
@@ -59,8 +59,8 @@ class ConditionSearch:
         return all(not self._runner.fatal and self._runner.run(other).passed for other in others)
 
     def _failing_among(
-        self, values: Iterable[_Value], change: Callable[[Case, _Value], Case], narrow_pass_counts: bool
-    ) -> list[_Value]:
+        self, values: Iterable[_Setting], change: Callable[[Case, _Setting], Case], narrow_pass_counts: bool
+    ) -> list[_Setting]:
         """The values with which the failure stays, if it goes away with some other. Otherwise they say nothing."""
         verdicts = {}
         for value in values:

@@ -112,13 +112,13 @@ class ReferenceResult:
     def with_rounding(self, eps: float, draw: int, nudge_inputs: bool) -> OpResults:
         """The results with random rounding errors of size `eps`. With `nudge_inputs`, the inputs leave their kinks."""
         self.native()  # a float64-safe reference may not have been recorded yet
-        jitter = rounding.Jitter(eps, derived_seed(self._seed, draw))
+        add_errors = rounding.RoundingErrors(eps, derived_seed(self._seed, draw))
         with suppress(NoFloat64Error, user_code.SubjectError):  # rounding may lead out of the domain
             if self._shadow is None:
-                tensors = [_jittered(tensor, jitter, nudge_inputs) for tensor in self._accepted_inputs.tensors]
+                tensors = [_with_errors(tensor, add_errors, nudge_inputs) for tensor in self._accepted_inputs.tensors]
                 return self._call_directly(tensors, in_float64=not self.coarse)
             only_ties = abs(eps) == tolerances.TIE_BREAKING_EPS
-            return self._shadow.with_rounding(jitter, round_operators=not only_ties, nudge_inputs=nudge_inputs)
+            return self._shadow.with_rounding(add_errors, round_operators=not only_ties, nudge_inputs=nudge_inputs)
         return self.exact
 
     def _use_shadow(self) -> bool:
@@ -260,10 +260,10 @@ def _longest_dim(inputs: OpArguments) -> int:
     return max([1, *(size for tensor in inputs.tensors for size in tensor.shape)])
 
 
-def _jittered(tensor: Tensor, jitter: rounding.Jitter, move_zeros: bool) -> Tensor:
+def _with_errors(tensor: Tensor, add_errors: rounding.RoundingErrors, move_zeros: bool) -> Tensor:
     if not measures.is_float(tensor.dtype):
         return tensor
-    return jitter(measures.wide(tensor), move_zeros).requires_grad_(tensor.requires_grad)
+    return add_errors(measures.wide(tensor), move_zeros).requires_grad_(tensor.requires_grad)
 
 
 def _widened(inputs: OpArguments) -> list[Tensor]:

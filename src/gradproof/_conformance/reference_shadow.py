@@ -59,20 +59,24 @@ class ReferenceShadow:
         self.exact = self._results_of(lambda watch: Replay(tape, (), watch))
         self.elements = max(tape.peak_elements(), _ELEMENTS_PER_OPERATOR * len(tape.entries))
 
-    def with_rounding(self, jitter: rounding.Jitter, *, round_operators: bool, nudge_inputs: bool) -> OpResults:
-        """The results with `jitter`'s errors in the operators' arithmetic, in the inputs, or in both."""
-        roles = self._rounding_roles if round_operators else {}
+    def with_rounding(
+        self, add_errors: rounding.RoundingErrors, *, round_operators: bool, nudge_inputs: bool
+    ) -> OpResults:
+        """The results with random errors in the operators' arithmetic, in the inputs, or in both."""
+        plan = self._rounding_plan if round_operators else {}
         nudged = {leaf.value.ref.buffer for leaf in self._recording.leaves} if nudge_inputs else set()
-        return self._results_of(lambda watch: rounding.Noisy(self._recording.tape, watch, jitter, roles, nudged))
+        return self._results_of(
+            lambda watch: rounding.RoundedReplay(self._recording.tape, watch, add_errors, plan, nudged)
+        )
 
     @functools.cached_property
-    def _rounding_roles(self) -> Mapping[Op, Any]:
+    def _rounding_plan(self) -> Mapping[Op, rounding.Rounding]:
         """How each operator rounds. Only what depends on the arguments or the cotangents does."""
         tape = self._recording.tape
         from_outside = {ref.buffer for op in tape.ops() for ref in op.reads if ref.buffer.key is not None}
         sources = [buffer for buffer in from_outside if buffer.dtype.is_floating_point]
         sources += [output.seed.ref.buffer for output in self._recording.outputs]
-        return rounding.roles(tape, sources, self._eps)
+        return rounding.plan_rounding(tape, sources, self._eps)
 
     def _results_of(self, make_replay: Callable[[Watch], Replay]) -> OpResults:
         values: dict[Mark, Tensor] = {}

@@ -64,7 +64,7 @@ class _SuspectKey:
 
 
 @dataclass(frozen=True)
-class _Symptom:
+class _GradientSymptom:
     """How a fault shows in the variables' gradients. `cause` finishes the sentence "The gradient ..."."""
 
     variables: list[Variable]
@@ -162,7 +162,7 @@ class _GapDiagnosis:
         reached = upstream(edges)
         return [variable for variable in self._balance.variables if variable.node in reached]
 
-    def _symptom(self, candidates: list[Variable], suspect: Suspect | None) -> _Symptom:
+    def _symptom(self, candidates: list[Variable], suspect: Suspect | None) -> _GradientSymptom:
         """Which of the candidates have a wrong gradient, and how."""
         shapes = [*self._shapes, *_input_shapes(suspect)]
         disputed = [variable for variable in candidates if variable in self._disputed]
@@ -170,7 +170,9 @@ class _GapDiagnosis:
             return self._symptom_by_second_opinion(disputed, suspect, shapes)
         return self._symptom_by_bisection(candidates or self._balance.variables, shapes)
 
-    def _symptom_by_second_opinion(self, disputed: list[Variable], suspect: Suspect | None, shapes: Shapes) -> _Symptom:
+    def _symptom_by_second_opinion(
+        self, disputed: list[Variable], suspect: Suspect | None, shapes: Shapes
+    ) -> _GradientSymptom:
         wrong_inputs = self._wrong_inputs_of(suspect)
         shown = self._plainest(disputed, wrong_inputs)
         expected = self._expected[shown]
@@ -180,22 +182,24 @@ class _GapDiagnosis:
         evidence = {"tensor": shown.name, **measures.worst_element(got, expected)}
 
         if suspect is None or not wrong_inputs:
-            return _Symptom(disputed, evidence, patterns.find(got, expected, shapes, _indices(suspect)).describe())
+            return _GradientSymptom(
+                disputed, evidence, patterns.find(got, expected, shapes, _indices(suspect)).describe()
+            )
         # The pattern is clearest right at the node, before later ones mix the elements.
         at_node = wrong_inputs[0]
         pattern = patterns.find(at_node.got, at_node.expected, shapes, _indices(suspect))
         cause = pattern.describe()
         if at_node.got.is_complex() and _lacks_conjugates(self._tape, suspect.node, pattern):
             cause += "; a complex backward needs conjugates, and this one takes none"
-        return _Symptom(disputed, evidence, cause)
+        return _GradientSymptom(disputed, evidence, cause)
 
-    def _symptom_by_bisection(self, candidates: list[Variable], shapes: Shapes) -> _Symptom:
+    def _symptom_by_bisection(self, candidates: list[Variable], shapes: Shapes) -> _GradientSymptom:
         probe = self._verdict.probe
         gaps = bisection.gaps_by_variable(self._balance, probe, candidates)
         worst = max(gaps, key=lambda variable: abs(gaps[variable]))
         wrong = [variable for variable, gap in gaps.items() if variable is worst or abs(gap) > probe.threshold]
         element = bisection.wrong_element(self._balance, probe, worst, gaps[worst])
-        return _Symptom(wrong, {"tensor": worst.name, **element.evidence()}, _describe_element(element, shapes))
+        return _GradientSymptom(wrong, {"tensor": worst.name, **element.evidence()}, _describe_element(element, shapes))
 
     def _plainest(self, disputed: list[Variable], wrong_inputs: list[WrongInputGradient]) -> Variable:
         """The variable that shows the fault most plainly: the node's own input, or the leaf that is furthest off."""

@@ -23,7 +23,7 @@ from gradproof._shadow.tape import Node
 
 
 @dataclass(frozen=True)
-class FormulaResult:
+class CheckedFormula:
     """The shadow's point at the user's own inputs, and the nodes that were found wrong."""
 
     point: BasePoint
@@ -46,7 +46,7 @@ class _LocatedGap:
 
 def check(
     subject: Subject, recording: Recording, waivers: Waivers, builder: ReportBuilder, *, saved_values_spoiled: bool
-) -> FormulaResult:
+) -> CheckedFormula:
     """Report on the formula.
 
     With `saved_values_spoiled`, an earlier finding says that a backward overwrites values of the forward. That
@@ -61,7 +61,7 @@ def check(
         verdict = judge(balance, point, subject.generator)
         if not verdict.fails:
             _report_no_fault(verdict, builder)
-            return FormulaResult(point, set())
+            return CheckedFormula(point, set())
 
         announce("locating the fault")
         gap = _locate(balance, point, verdict, subject.generator)
@@ -77,7 +77,7 @@ def check(
             continue
 
         builder.findings += gap.cut_findings + _node_findings(subject, gap, saved_values_spoiled)
-        return FormulaResult(point, {suspect.node for suspect in gap.blame.suspects})
+        return CheckedFormula(point, {suspect.node for suspect in gap.blame.suspects})
 
 
 def _locate(balance: Balance, point: BasePoint, verdict: FormulaVerdict, generator: torch.Generator) -> _LocatedGap:

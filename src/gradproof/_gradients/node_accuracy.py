@@ -20,7 +20,7 @@ from gradproof._report import Finding, Kind
 from gradproof._report.words import percent
 from gradproof._shadow.recording import Recording
 from gradproof._shadow.replay import Replay, Watch, overwrite, store_copy
-from gradproof._shadow.rounding import Jitter, Noisy, Rounding
+from gradproof._shadow.rounding import RoundedReplay, Rounding, RoundingErrors
 from gradproof._shadow.tape import Mark, Node, Op, Rounds, Tape, node_evidence
 
 _DRAWS_FOR_FEW_ELEMENTS = 8
@@ -83,28 +83,29 @@ class _NodeReplays:
         if in_backward:
             ops += [op for node in self._nodes for op in _straight_line_backward(self._tape, node)]
         returned: dict[Mark, Tensor] = {}
-        jitter = Jitter(eps, seed)
-        Noisy(self._tape, self._watch(returned, jitter), jitter, dict.fromkeys(ops, Rounding.NEW_TENSORS), set()).run()
+        add_errors = RoundingErrors(eps, seed)
+        plan = dict.fromkeys(ops, Rounding.NEW_TENSORS)
+        RoundedReplay(self._tape, self._watch(returned, add_errors), add_errors, plan, set()).run()
         return returned
 
-    def _watch(self, returned: dict[Mark, Tensor], jitter: Jitter | None) -> Watch:
+    def _watch(self, returned: dict[Mark, Tensor], add_errors: RoundingErrors | None) -> Watch:
         given = list(self._tape.recomputed)
         for node in self._nodes:
             given += [*node.arguments, *node.grad_outputs.values()]
         watch: Watch = defaultdict(list)
         for mark in given:
             if mark.native is not None:
-                watch[mark].append(partial(_put_real_value, mark.native, jitter))
+                watch[mark].append(partial(_put_real_value, mark.native, add_errors))
         for node in self._nodes:
             for mark in node.grad_inputs.values():
                 watch[mark].append(partial(store_copy, returned, mark))
         return watch
 
 
-def _put_real_value(real: Tensor, jitter: Jitter | None, target: Tensor) -> None:
+def _put_real_value(real: Tensor, add_errors: RoundingErrors | None, target: Tensor) -> None:
     if target.layout == real.layout == torch.strided:
         value = measures.wide(real)
-        overwrite(target, value if jitter is None else jitter(value))
+        overwrite(target, value if add_errors is None else add_errors(value))
 
 
 def _straight_line_backward(tape: Tape, node: Node) -> list[Op]:

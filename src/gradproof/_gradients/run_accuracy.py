@@ -18,7 +18,7 @@ from gradproof._report import Finding, Kind, ReportBuilder
 from gradproof._report.words import percent
 from gradproof._run.subject import Results
 from gradproof._shadow.recording import Leaf, Recording
-from gradproof._shadow.rounding import Jitter, Noisy, Rounding
+from gradproof._shadow.rounding import RoundedReplay, Rounding, RoundingErrors
 from gradproof._shadow.tape import Mark
 
 _DRAWS_FOR_FEW_ELEMENTS = 4
@@ -131,8 +131,9 @@ def _beyond_rounding(
 def _rounded_gradients(recording: Recording, seed: int) -> dict[Mark, Tensor]:
     gradients: dict[Mark, Tensor] = {}
     watch = storing(gradients, [leaf.gradient for leaf in recording.leaves if leaf.gradient is not None])
-    jitter = Jitter(tolerances.SPACINGS_PER_OPERATOR * measures.eps(recording.lowest_dtype), seed)
-    Noisy(recording.tape, watch, jitter, dict.fromkeys(recording.tape.ops(), Rounding.NEW_TENSORS), set()).run()
+    add_errors = RoundingErrors(tolerances.SPACINGS_PER_OPERATOR * measures.eps(recording.lowest_dtype), seed)
+    plan = dict.fromkeys(recording.tape.ops(), Rounding.NEW_TENSORS)
+    RoundedReplay(recording.tape, watch, add_errors, plan, set()).run()
     return gradients
 
 

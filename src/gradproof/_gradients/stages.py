@@ -24,7 +24,7 @@ from gradproof._gradients import (
 )
 from gradproof._gradients.balance import BasePoint
 from gradproof._gradients.first_runs import FirstRuns
-from gradproof._gradients.formula import FormulaResult
+from gradproof._gradients.formula import CheckedFormula
 from gradproof._gradients.waivers import Waivers
 from gradproof._numerics import measures
 from gradproof._numerics.tolerances import gradients as tolerances
@@ -78,7 +78,7 @@ def _check_runs(subject: Subject, runs: FirstRuns, allow: tuple[str, ...], build
 
 def _check_formula(
     subject: Subject, recording: Recording, allow: tuple[str, ...], saved_values_spoiled: bool, builder: ReportBuilder
-) -> tuple[Recording, Waivers, FormulaResult]:
+) -> tuple[Recording, Waivers, CheckedFormula]:
     """Check the formula. Each operator that turns out to have no float64 form takes a new recording without it."""
     while True:
         _require_room(recording)

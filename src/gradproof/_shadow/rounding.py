@@ -1,14 +1,15 @@
 """The shadow, run with the rounding errors that an honest kernel may make.
 
-How far such a run ends up from the exact one is the yardstick for a real run. `Jitter` makes the errors. A plan, such
-as the one from `roles`, gives a `Rounding` for each operator that makes them, and `Noisy` replays a tape by that plan.
+How far such a run ends up from the exact one is the yardstick for a real run. `RoundingErrors` makes the errors. A
+plan, such as the one from `plan_rounding`, gives a `Rounding` for each operator that makes them, and `RoundedReplay`
+replays a tape by that plan.
 """
 
 import functools
 import math
 import random
 from collections.abc import Mapping, Sequence
-from enum import StrEnum, auto
+from enum import Enum, auto
 
 import torch
 from torch import Tensor
@@ -88,7 +89,7 @@ _POOL_SIZE = 2**20 - 3
 _ONE = torch.ones((), dtype=torch.float64, device="cpu")
 
 
-class Rounding(StrEnum):
+class Rounding(Enum):
     """Where an operator makes rounding errors."""
 
     RESULT = auto()
@@ -105,7 +106,7 @@ class Rounding(StrEnum):
     """Only in what it returns, where values too small for its dtype also become zero."""
 
 
-class Jitter:
+class RoundingErrors:
     """Seeded relative errors of up to `eps / 2`. The opposite `eps` gives the opposite errors."""
 
     def __init__(self, eps: float, seed: int) -> None:
@@ -133,66 +134,68 @@ def _pool(device: torch.device) -> Tensor:
     return (values - 0.5).to(device)
 
 
-class Noisy(Replay):
+class RoundedReplay(Replay):
     """A replay in which some operators make rounding errors.
 
     Args:
         tape: What to run.
         watch: The listeners, as for any replay.
-        jitter: Makes the errors.
-        roles: The `Rounding` of each operator. One that has none stays exact.
+        add_errors: Makes the errors.
+        plan: The `Rounding` of each operator. One that has none stays exact.
         nudged: Buffers that start off their values, which leaves a gradient free to take any side of a kink.
     """
 
-    def __init__(self, tape: Tape, watch: Watch, jitter: Jitter, roles: Mapping[Op, str], nudged: set[Buffer]) -> None:
+    def __init__(
+        self, tape: Tape, watch: Watch, add_errors: RoundingErrors, plan: Mapping[Op, Rounding], nudged: set[Buffer]
+    ) -> None:
         super().__init__(tape, watch=watch)
-        self._jitter = jitter
-        self._roles = roles
+        self._add_errors = add_errors
+        self._plan = plan
         self._nudged = nudged
 
     def start(self, buffer: Buffer) -> Tensor:
         data = super().start(buffer)
-        return self._jitter(data, zeros=True) if buffer in self._nudged else data
+        return self._add_errors(data, zeros=True) if buffer in self._nudged else data
 
     def compute(self, op: Op, tensors: list[Tensor]) -> list[Tensor]:
-        role = self._roles.get(op)
-        if role is None:
+        rounding = self._plan.get(op)
+        if rounding is None:
             return super().compute(op, tensors)
-        if role is Rounding.OPERANDS_AND_RESULT or role is Rounding.TIES:
-            tensors = self._rounded_operands(op, tensors, zeros=role is Rounding.TIES)
-        elif role is Rounding.QUOTIENT:
-            role = Rounding.INEXACT_RESULT if _divides_by_power_of_two(op, tensors) else Rounding.RESULT
+        if rounding is Rounding.OPERANDS_AND_RESULT or rounding is Rounding.TIES:
+            tensors = self._rounded_operands(op, tensors, zeros=rounding is Rounding.TIES)
+        elif rounding is Rounding.QUOTIENT:
+            rounding = Rounding.INEXACT_RESULT if _divides_by_power_of_two(op, tensors) else Rounding.RESULT
 
         results = super().compute(op, tensors)
-        if role is not Rounding.NEW_TENSORS:
-            self._round_writes(op, role)
+        if rounding is not Rounding.NEW_TENSORS:
+            self._round_writes(op, rounding)
         # A result with no ref is a view of an argument.
         return [
-            result if ref is None else self._rounded(result, ref, role)
+            result if ref is None else self._rounded(result, ref, rounding)
             for ref, result in zip(op.outs, results, strict=False)
         ]
 
     def _rounded_operands(self, op: Op, tensors: list[Tensor], zeros: bool) -> list[Tensor]:
         # What the operator changes in place must stay the very tensor of the replay.
         return [
-            tensor if ref in op.writes else self._jitter(tensor, zeros)
+            tensor if ref in op.writes else self._add_errors(tensor, zeros)
             for ref, tensor in zip(op.reads, tensors, strict=True)
         ]
 
-    def _round_writes(self, op: Op, role: str) -> None:
+    def _round_writes(self, op: Op, rounding: Rounding) -> None:
         for ref in op.writes:
             if not ref.buffer.whole:
-                overwrite(self.view(ref), self._rounded(self.view(ref), ref, role))
+                overwrite(self.view(ref), self._rounded(self.view(ref), ref, rounding))
 
-    def _rounded(self, value: Tensor, ref: Ref, role: str) -> Tensor:
-        if role is Rounding.INEXACT_RESULT and _is_plain_float(value):
-            return torch.where(value.to(ref.dtype) == value, value, self._jitter(value))
-        if role is Rounding.NEW_TENSORS and _is_plain_float(value):
+    def _rounded(self, value: Tensor, ref: Ref, rounding: Rounding) -> Tensor:
+        if rounding is Rounding.INEXACT_RESULT and _is_plain_float(value):
+            return torch.where(value.to(ref.dtype) == value, value, self._add_errors(value))
+        if rounding is Rounding.NEW_TENSORS and _is_plain_float(value):
             value = torch.where(value.to(ref.dtype) == 0, 0, value)
-        return self._jitter(value)
+        return self._add_errors(value)
 
 
-def roles(tape: Tape, sources: Sequence[Buffer], eps: float) -> dict[Op, str]:
+def plan_rounding(tape: Tape, sources: Sequence[Buffer], eps: float) -> dict[Op, Rounding]:
     """The plan for a reference that a kernel of precision `eps` is held to: all arithmetic on `sources` rounds.
 
     Constants stay exact, and so does what only selects or moves values: a kernel gets no credit for rounding either.
@@ -202,7 +205,7 @@ def roles(tape: Tape, sources: Sequence[Buffer], eps: float) -> dict[Op, str]:
     names = {op: _torch.schema(op.func).name.removesuffix("_") for op in tape.ops()}
     has_steps = not _STEPS.isdisjoint(names.values())
     rounds = Rounds()
-    plan: dict[Op, str] = {}
+    plan: dict[Op, Rounding] = {}
     for op in _downstream(tape, sources):
         late_in_loop = op.place.line is not None and rounds.is_late(op)
         dtype = next((ref.dtype for ref in op.results if measures.is_float(ref.dtype)), None)

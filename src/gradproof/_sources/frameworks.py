@@ -48,8 +48,13 @@ def from_jax(fn: Callable[..., Any]) -> Callable[..., Any]:
     Tensors become JAX arrays, wherever they are nested, and other arguments stay as they are. 64-bit types are
     switched on for a call with float64 tensors.
 
-    To check a JAX function `gelu`, call `gp.check_gradients(gp.from_jax(gelu), x)` with a torch tensor `x` that
-    requires a gradient.
+    Example:
+        >>> import jax
+        >>> import torch
+        >>> import gradproof as gp
+        >>> x = torch.linspace(-2, 2, 8, requires_grad=True)
+        >>> gp.check_gradients(gp.from_jax(jax.nn.gelu), x).verdict
+        'pass'
     """
     jax = _framework("jax")
     arguments.function(fn, "fn")
@@ -63,8 +68,13 @@ def from_tensorflow(fn: Callable[..., Any]) -> Callable[..., Any]:
     Tensors become TensorFlow tensors, wherever they are nested, and other arguments stay as they are. A gradient
     that comes as `IndexedSlices` is summed into a dense one.
 
-    To check a TensorFlow function `gelu`, call `gp.check_gradients(gp.from_tensorflow(gelu), x)` with a torch tensor
-    `x` that requires a gradient.
+    Example:
+        >>> import tensorflow as tf
+        >>> import torch
+        >>> import gradproof as gp
+        >>> x = torch.linspace(-2, 2, 8, requires_grad=True)
+        >>> gp.check_gradients(gp.from_tensorflow(tf.nn.gelu), x).verdict
+        'pass'
     """
     tf = _framework("tensorflow")
     arguments.function(fn, "fn")
