@@ -1,9 +1,11 @@
 """Both sides of each rule by which the gradient check judges: through the real check first, and then on numbers."""
 
 import math
+from functools import partial
 
 import pytest
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
 
 import gradproof as gp
 from gradproof._numerics.tolerances import gradients as tolerances
@@ -16,6 +18,26 @@ FLOAT64, FLOAT32, BFLOAT16 = (torch.finfo(dtype).eps for dtype in (torch.float64
 def through_numpy(function):
     """The same values, where the shadow cannot see how they are made."""
     return lambda *tensors: function(*(torch.from_numpy(tensor.detach().numpy().copy()) for tensor in tensors))
+
+
+def compiled_with_gradient_times(factor, function):
+    """The function under a compiler that is right in the forward, and scales the gradient."""
+    torch.compiler.reset()
+    return torch.compile(function, backend=lambda graph, _: lambda *args: list(map(scaled(factor), graph(*args))))
+
+
+class FaultyCosine(TorchDispatchMode):
+    """The float32 kernel of `cos`, which the backward of `sin` calls, is off by a relative error."""
+
+    def __init__(self, error):
+        super().__init__()
+        self.error = error
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        result = func(*args, **(kwargs or {}))
+        if func is torch.ops.aten.cos.default and result.dtype == torch.float32:
+            return result * (1 + self.error)
+        return result
 
 
 def test_a_constant_may_be_rounded_to_seven_digits_but_not_to_five():
@@ -39,6 +61,23 @@ def test_an_offset_that_swallows_every_step_makes_the_check_inconclusive():
     x = randn(16, dtype=torch.float64)
     assert 1e-7 < passes(gp.check_gradients(lambda x: x + 1e9, x)).resolution <= 1e-3
     assert gp.check_gradients(lambda x: x + 1e14, x).verdict == "inconclusive"
+
+
+def resolutions_with_offsets(exponents):
+    """Each doubling of an offset doubles the rounding, and so the resolution at any one step. None if inconclusive."""
+    x = randn(16, dtype=torch.float64)
+    reports = [gp.check_gradients(partial(torch.add, other=2.0**exponent), x) for exponent in exponents]
+    return [report.resolution if report.ok else None for report in reports]
+
+
+def test_another_step_is_tried_only_if_the_resolution_is_not_sharp():
+    assert 0.5e-5 < max(resolutions_with_offsets(range(6, 12))) <= 1e-5
+
+
+def test_a_pass_may_be_coarse_but_only_up_to_a_limit():
+    resolutions = resolutions_with_offsets(range(33, 39))
+    assert 0.5e-3 < max(filter(None, resolutions)) <= 1e-3
+    assert resolutions[-1] is None
 
 
 def test_on_a_kink_a_subgradient_passes_and_a_wrong_slope_beside_it_does_not():
@@ -75,15 +114,39 @@ def test_a_layout_may_change_a_gradient_by_rounding_only():
 
 
 def test_the_real_run_may_differ_from_the_eager_one_by_rounding_only():
-    def compiled(factor):
-        torch.compiler.reset()
-        return torch.compile(
-            lambda x: x.sin(), backend=lambda graph, _: lambda *args: list(map(scaled(factor), graph(*args)))
-        )
+    x = randn(16, 16)
+    passes(gp.check_gradients(compiled_with_gradient_times(1 + 5e-5, lambda x: x.sin()), x))
+    only_finding(gp.check_gradients(compiled_with_gradient_times(1 + 2e-4, lambda x: x.sin()), x))
+
+
+def test_each_operator_of_a_real_run_may_lose_a_few_spacings():
+    def sixteen_operators(x):
+        for _ in range(8):
+            x = x * 2 / 2
+        return x
+
+    x = randn(16, 16, dtype=torch.bfloat16)
+    passes(gp.check_gradients(compiled_with_gradient_times(1.1, sixteen_operators), x))
+    only_finding(gp.check_gradients(compiled_with_gradient_times(1.2, sixteen_operators), x))
+
+
+def test_one_of_torchs_own_kernels_is_blamed_only_for_a_gross_error():
+    x = randn(16, 16)
+    with FaultyCosine(0.2):
+        assert "by 20%" in passes(gp.check_gradients(torch.sin, x)).notes[0]
+    with FaultyCosine(0.3):
+        assert "a float32 kernel errs" in only_finding(gp.check_gradients(torch.sin, x)).message
+
+
+def test_terms_that_cancel_in_full_may_all_round_the_same_way():
+    def constant(x):
+        return 1 + x.sin() - x.double().sin()
 
     x = randn(16, 16)
-    passes(gp.check_gradients(compiled(1 + 5e-5), x))
-    only_finding(gp.check_gradients(compiled(1 + 2e-4), x))
+    with FaultyCosine(128 * FLOAT32):
+        passes(gp.check_gradients(constant, x))
+    with FaultyCosine(256 * FLOAT32):
+        only_finding(gp.check_gradients(constant, x))
 
 
 def test_two_runs_may_differ_by_the_order_of_their_sums_only():
@@ -103,13 +166,26 @@ def test_a_value_that_left_torch_counts_once_it_moves_the_outputs():
     only_finding(gp.check_gradients(lambda x: x + 2e-4 * x.mean().item(), x), "cut-gradient")
 
 
-def test_an_opaque_kernel_is_held_to_the_resolution_that_its_pass_states():
-    def sine(factor):
-        return custom(through_numpy(torch.sin), through_numpy(lambda x, g: factor * g * x.cos()))
+def opaque_sine(factor):
+    return custom(through_numpy(torch.sin), through_numpy(lambda x, g: factor * g * x.cos()))
 
+
+def test_an_opaque_kernel_is_held_to_the_resolution_that_its_pass_states():
     x = randn(32, 32)
-    resolution = passes(gp.check_gradients(sine(1 + 1e-7), x)).resolution
-    only_finding(gp.check_gradients(sine(1 + resolution), x))
+    resolution = passes(gp.check_gradients(opaque_sine(1 + 1e-7), x)).resolution
+    only_finding(gp.check_gradients(opaque_sine(1 + resolution), x))
+
+
+def test_the_stated_resolution_is_about_where_errors_of_random_sign_are_seen():
+    x = randn(32, 32)
+    signs = 2.0 * torch.randint(2, x.shape) - 1
+    resolution = passes(gp.check_gradients(opaque_sine(1), x)).resolution
+
+    def times_seen_in_8(error):
+        return sum(not gp.check_gradients(opaque_sine(1 + error * signs), x, seed=seed).ok for seed in range(8))
+
+    assert times_seen_in_8(resolution) == 8
+    assert times_seen_in_8(resolution / 3) < 7
 
 
 @pytest.mark.parametrize(("opaque", "inside", "outside"), [(False, 1e-6, 1e-5), (True, 2e-5, 2e-3)])
@@ -188,6 +264,11 @@ BOUNDARIES = {
         lambda error: error > tolerances.tangent_floor(one(0.0), one(1e-3), one(0.0), 2.0**-25),
         0.02,
         0.04,
+    ),
+    "a tangent outgrows its own noise": (
+        lambda error: error > tolerances.tangent_limit(one(0.0), one(1e-3), 0).item(),
+        5e-3,
+        7e-3,
     ),
     "a node has a part in the gap": (lambda off: tolerances.breaks_balance(off, 1e-3, 1, 0, 1e-8), 4e-4, 6e-4),
     "a loud node has a part in the gap": (lambda off: tolerances.breaks_balance(off, 0, 1e3, 0, 1e-8), 2e-4, 4e-4),

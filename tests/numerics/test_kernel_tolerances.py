@@ -126,9 +126,44 @@ def test_a_gradient_may_take_the_other_side_only_on_a_kink():
     assert [verdict(0.0), verdict(-1e-6)] == ["pass", "fail"]
 
 
+@pytest.mark.parametrize(
+    ("dtype", "result_dtype", "inside", "outside"),
+    [
+        (torch.float32, torch.float32, 60, 70),
+        (torch.bfloat16, torch.bfloat16, 10, 14),
+        (torch.float32, torch.int64, 240, 270),
+    ],
+)
+def test_kinks_are_sought_some_spacings_away(dtype, result_dtype, inside, outside):
+    eps = torch.finfo(dtype).eps
+    assert inside * eps < rules.kink_eps(eps, result_dtype) < outside * eps
+
+
+def test_half_a_jump_in_a_replay_allows_a_whole_one_and_a_smooth_move_allows_none():
+    up, down = torch.tensor([0.5, 0.5]), torch.tensor([0.0, -0.5])
+    assert rules.limit_with_jumps(torch.zeros(2), rules.jumps_at_kinks(up, down, torch.float32)).tolist() == [1, 0]
+
+
+def test_a_boundary_allows_a_whole_number_one_step_however_far_a_replay_moved_it():
+    up, down = torch.tensor([3.0, 0.0]), torch.tensor([-3.0, 0.0])
+    assert rules.limit_with_jumps(torch.zeros(2), rules.jumps_at_kinks(up, down, torch.int64)).tolist() == [1, 0]
+
+
+def test_a_maximum_may_pass_its_gradient_to_any_tied_element_but_not_to_a_close_second():
+    def to_the_last_that_is_close(x, g):
+        close = x >= x.amax() - 2.0**-38
+        return g * (close & (close.cumsum(0) == close.sum()))
+
+    def verdict(second):
+        x = torch.tensor([1.0, second], dtype=torch.float64, requires_grad=True)
+        return check(torch.amax, custom(torch.amax, to_the_last_that_is_close), x).verdict
+
+    assert [verdict(1.0), verdict(1 - 2.0**-40)] == ["pass", "fail"]
+
+
 def test_only_tied_elements_may_share_a_gradient_in_any_way():
     jumps = rules.jumps_with_ties(torch.zeros(2), torch.tensor([1e-6, 4e-6]), torch.ones(2), 1.0)
-    assert jumps[0] == 0 and jumps[1] > 1
+    assert jumps[0] == 0 and 2.5 < jumps[1] < 3.5
 
 
 def test_a_few_huge_elements_do_not_loosen_the_limit_of_the_rest():
@@ -139,6 +174,20 @@ def test_a_few_huge_elements_do_not_loosen_the_limit_of_the_rest():
 
     assert limit_of_last(25) < 200 * EPS
     assert limit_of_last(26) > 1
+
+
+def test_the_typical_size_is_the_root_mean_square_up_to_twice_the_upper_quartile():
+    def typical(last_quarter):
+        return rules.typical_size(torch.cat([ones(75), last_quarter * ones(25)]))
+
+    assert typical(3) == pytest.approx(math.sqrt(3))
+    assert typical(4) == 2  # the root mean square is 2.2
+
+
+def test_the_sample_of_a_large_result_reaches_every_column():
+    size = ones(4096, 2)
+    size[:, 0] = 1e-3
+    assert rules.typical_size(size) == pytest.approx(math.sqrt(0.5), rel=0.01)
 
 
 def test_a_quiet_row_is_held_to_its_own_scale():
@@ -167,6 +216,12 @@ def test_terms_that_cancel_allow_what_rounding_them_costs():
 
     assert verdicts(reference, kernel, torch.ones(16), 1024 * EPS, 1000 * 1024 * EPS) == ["pass", "fail"]
     assert check(torch.clone, kernel(1024 * EPS), torch.ones(16)).verdict == "fail"
+
+
+def test_an_element_without_noise_gets_a_share_of_the_terms_that_cancel_elsewhere():
+    noise = 1024 * EPS * ones(16)
+    noise[0] = 0
+    assert 70 < measured(ones(16), noise)[0] / (1024 * EPS) < 75
 
 
 def test_a_result_that_is_rounded_once_gets_less_of_the_noise():

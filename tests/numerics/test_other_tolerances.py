@@ -7,6 +7,7 @@ from torch import nn
 import gradproof as gp
 from gradproof._explain.quadrature import AdaptiveIntegral, Obstacle, PathSample
 from gradproof._explain.reasons import EndFault, diagnose
+from gradproof._numerics.tolerances import attributions as tolerances
 
 EPS = torch.finfo(torch.float32).eps
 
@@ -89,6 +90,17 @@ def test_an_error_that_more_points_do_not_reduce_is_a_wrong_gradient_only_if_it_
 
     jumps = integrate(steps, lambda t: 1.0)
     assert jumps.obstacle is Obstacle.JUMP and jumps.evaluations > 128
+
+
+@pytest.mark.parametrize(
+    ("error", "share_of_worst_panel", "stalled"), [(0.75, 0.11, True), (0.65, 0.11, False), (0.75, 0.14, False)]
+)
+def test_where_an_error_counts_as_stalled(error, share_of_worst_panel, stalled):
+    assert tolerances.has_stalled(error, 1.0, share_of_worst_panel * error) == stalled
+
+
+def test_in_half_precision_only_a_change_below_a_hundredth_counts_as_rounding():
+    assert 0.9 < tolerances.smallest_change(torch.finfo(torch.bfloat16).eps, 100) < 1.1
 
 
 def test_an_error_that_shrinks_is_refined_until_it_fits():

@@ -12,13 +12,11 @@ Most of that evidence is a finite difference along a direction. These words recu
 
 import math
 
+import torch
 from torch import Tensor
 
 from gradproof._numerics import measures
 from gradproof._numerics.tolerances import CANCELLED_SHARE, EXACT, SEVEN_DIGIT_CONSTANT, is_half, one_rounding
-
-_FLOAT64_EPS = 2.0**-52
-_FLOAT32_EPS = 2.0**-23
 
 _TINY = 1e-300
 """Added to a limit that may be zero, so that no error in units of it is 0 / 0."""
@@ -127,7 +125,7 @@ def tangent_floor(slope: Tensor, bend: Tensor, value: Tensor, step: float) -> fl
     One element's noise may be zero by chance, so the median of all counts too, and so does the rounding of `value`.
     """
     typical_bend = float(bend.abs().median()) if bend.numel() else 0.0
-    rounding = 16 * _FLOAT64_EPS * measures.rms(value) / step
+    rounding = 16 * measures.eps(torch.float64) * measures.rms(value) / step
     return 30 * typical_bend + rounding + SEVEN_DIGIT_CONSTANT * measures.rms(slope)
 
 
@@ -145,7 +143,7 @@ def breaks_balance(imbalance: float, threshold: float, change: float, product: f
     Two nodes may share a gap that only just counts, hence half of its threshold. The node's own `change` may be far
     larger than that of the whole, and so may the `product` of its values and gradients, which rounding works on.
     """
-    rounding = 4 * _FLOAT64_EPS * product / step
+    rounding = 4 * measures.eps(torch.float64) * product / step
     return abs(imbalance) > max(threshold / 2, 3 * FINEST_RESOLUTION * change, rounding)
 
 
@@ -227,7 +225,7 @@ def follows_real_run(distance: float, size: float) -> bool:
 
 def outputs_differ(distance: float, size: float, eps: float) -> bool:
     """Whether two runs differ by more than another order of their sums explains."""
-    return distance > max(100 * _FLOAT32_EPS, 4 * eps) * size
+    return distance > max(100 * measures.eps(torch.float32), 4 * eps) * size
 
 
 def computes_other_values(distance: float, size: float, eps: float) -> bool:
