@@ -86,7 +86,7 @@ def test_float32_inside_float64_gets_little_more_than_its_rounding():
         wrong = copy_that_adds(error)
         return gp.check_op(spec, lambda x: wrong(x) if x.dtype == torch.float64 else x.clone(), devices=["cpu"]).verdict
 
-    assert [verdict(18 * EPS), verdict(22 * EPS)] == ["pass", "fail"]
+    assert [verdict(19 * EPS), verdict(21 * EPS)] == ["pass", "fail"]
 
 
 @pytest.mark.parametrize(("dtype", "inside", "outside"), [(torch.float32, 60, 70), (torch.float16, 3 / 1024, 5 / 1024)])
@@ -162,7 +162,7 @@ def test_a_maximum_may_pass_its_gradient_to_any_tied_element_but_not_to_a_close_
 
 
 def test_only_tied_elements_may_share_a_gradient_in_any_way():
-    jumps = rules.jumps_with_ties(torch.zeros(2), torch.tensor([1e-6, 4e-6]), torch.ones(2), 1.0)
+    jumps = rules.jumps_with_ties(torch.zeros(2), torch.tensor([1.5e-6, 2.5e-6]), torch.ones(2), 1.0)
     assert jumps[0] == 0 and 2.5 < jumps[1] < 3.5
 
 
@@ -234,7 +234,7 @@ def test_a_result_that_is_rounded_once_gets_less_of_the_noise():
 def test_a_kernel_may_be_off_where_the_reference_is():
     own_error = torch.tensor([0.01, 0.0, math.inf], dtype=torch.float64)
     limit = measured(ones(3), own_error=own_error)
-    assert 0.05 < limit[0] < 0.07
+    assert 0.055 < limit[0] < 0.065
     assert 0.03 < limit[1] < 0.05  # the reference is right there by luck
     assert limit[2] == math.inf
 

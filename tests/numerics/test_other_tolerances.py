@@ -8,6 +8,7 @@ import gradproof as gp
 from gradproof._explain.quadrature import AdaptiveIntegral, Obstacle, PathSample
 from gradproof._explain.reasons import EndFault, diagnose
 from gradproof._numerics.tolerances import attributions as tolerances
+from gradproof._numerics.tolerances.ties import share_residual_limit
 
 EPS = torch.finfo(torch.float32).eps
 
@@ -27,6 +28,10 @@ def test_a_hook_that_scales_a_tied_gradient(dtype, error, verdict):
     model[1].weight = model[0].weight
     model[0].weight.register_hook(lambda gradient: (1 + error) * gradient)
     assert gp.check_ties(model, args=torch.randint(20, (4, 6))).verdict == verdict
+
+
+def test_shares_that_cancel_may_miss_their_sum_by_more():
+    assert 350 * EPS < share_residual_limit(EPS, cancellation=100) < 450 * EPS
 
 
 @pytest.mark.parametrize(
