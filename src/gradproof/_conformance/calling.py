@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from gradproof import _torch
 from gradproof._conformance.cases import OpArguments
 from gradproof._numerics import measures
 from gradproof._run import tree, user_code
@@ -54,8 +55,7 @@ def backward(
 def is_missing_backward(error: user_code.SubjectError) -> bool:
     """Whether a backward's error says that it was never written."""
     cause = error.__cause__
-    # For a `custom_op`, torch raises a plain RuntimeError, so only its text tells.
-    return isinstance(cause, NotImplementedError) or "no autograd formula was registered" in str(cause)
+    return isinstance(cause, NotImplementedError) or _torch.is_missing_formula(cause)
 
 
 def identical(a: Tensor | None, b: Tensor | None) -> bool:

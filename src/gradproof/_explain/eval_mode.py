@@ -9,7 +9,7 @@ from torch import nn
 
 from gradproof import _torch
 from gradproof._report import GradproofError, ReportBuilder
-from gradproof._run import subject
+from gradproof._run import reachable
 from gradproof._run.guard import Guard
 
 
@@ -30,7 +30,7 @@ def _modules_of(function: Callable[..., Any]) -> dict[str, nn.Module]:
     if isinstance(owner, nn.Module) and (children := dict(owner.named_children())):
         return children
     captured: dict[str, nn.Module] = {}
-    for name, part in subject.captured(function):
+    for name, part in reachable.captured(function):
         if isinstance(part, nn.Module):
             captured.setdefault(re.sub(r"\W+", "_", name), part)
     return captured

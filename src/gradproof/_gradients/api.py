@@ -166,12 +166,11 @@ def _check_subject(subject: Subject, options: _GradientOptions, builder: ReportB
     """Check each derivative that was asked for. Returns how many tensors that covers."""
     recording = _check_backward(subject, options, builder)
     if recording is not None:  # the other derivatives would only inherit a fault of the first
-        subject.has_opaque = any(node.opaque for node in recording.tape.nodes)
         if options.forward_mode:
             announce("checking forward mode")
-            tangents.check(subject, recording, builder, in_shadow=_has_exact_derivative(subject, recording, options))
+            tangents.check(subject, recording, builder, in_shadow=_has_exact_derivative(recording, options))
         if options.order == 2:
-            _check_second_derivative(subject, options, builder)
+            _check_second_derivative(subject, recording, options, builder)
     builder.sites += [site for site in subject.sites.called if site["site"] or not subject.root]
     return len(subject.leaves)
 
@@ -199,17 +198,23 @@ def _check_whole_jacobian(
         builder.note(f"Not checked exhaustively. {error.reason}")
 
 
-def _has_exact_derivative(subject: Subject, recording: Recording, options: _GradientOptions) -> bool:
+def _has_opaque(recording: Recording) -> bool:
+    return any(node.opaque for node in recording.tape.nodes)
+
+
+def _has_exact_derivative(recording: Recording, options: _GradientOptions) -> bool:
     """Whether the shadow sees the whole forward, and no surrogate may stand in for a part of its derivative."""
-    if subject.has_opaque or options.allow:
+    if _has_opaque(recording) or options.allow:
         return False
     return not any(cut.documented for cut in recording.tape.cuts if cut.reads)
 
 
-def _check_second_derivative(subject: Subject, options: _GradientOptions, builder: ReportBuilder) -> None:
+def _check_second_derivative(
+    subject: Subject, recording: Recording, options: _GradientOptions, builder: ReportBuilder
+) -> None:
     """Check the gradient as a function in its own right."""
     start = len(builder.findings)
-    _check_backward(subject.second_order(), options, builder)
+    _check_backward(subject.second_order(through_opaque=_has_opaque(recording)), options, builder)
     builder.findings[start:] = [_in_second_derivative(finding) for finding in builder.findings[start:]]
 
 

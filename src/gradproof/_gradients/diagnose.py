@@ -1,6 +1,6 @@
 """Turns the places that break the balance into findings: which tensors, which element, and why."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from enum import Enum, auto
 from typing import Any
 
@@ -284,14 +284,9 @@ def _describe_element(element: WrongElement, shapes: Shapes) -> str:
     if ratio.real and abs(ratio.imag) < _AS_GOOD_AS_ZERO:
         # One element is always off by some factor, so that is worth naming only if a size explains it.
         pattern = patterns.scaled(ratio.real, shapes)
-        if _shapes_explain(pattern):
+        if pattern.has_explaining_size:
             return pattern.describe()
     return f"is off by {percent(abs(ratio - 1))} in the element shown"
-
-
-def _shapes_explain(pattern: Pattern) -> bool:
-    """Whether a pattern has more to say with its shapes than without them."""
-    return pattern.describe() != replace(pattern, shapes=()).describe()
 
 
 def _site(tape: Tape, node: Node) -> str | None:

@@ -12,7 +12,7 @@ from gradproof import _torch
 from gradproof._run import frames, tree
 from gradproof._run.frames import Line
 from gradproof._run.subject import Subject, float_outputs
-from gradproof._shadow.recorder import Recorder
+from gradproof._shadow.recorder import TapeRecorder
 from gradproof._shadow.recording import Recording
 from gradproof._shadow.tape import Mark, Place, Ref, Tape
 
@@ -62,7 +62,7 @@ def output_tangents(subject: Subject, tangents: Tangents) -> list[Tensor | None]
 def record(subject: Subject, recording: Recording, tangents: Tangents) -> DualRecording:
     """Record a run in forward mode, with the leaves and options of the `recording` of its backward."""
     subject.guard.reset()
-    recorder = Recorder(subject.guard, subject.sites, recording.options)
+    recorder = TapeRecorder(subject.guard, subject.sites, recording.options)
     watcher = _DualWatcher(recorder)
     with recorder.recording(), _torch.FUNCTIONS.installed_if_working(watcher):
         with recorder.paused():
@@ -98,7 +98,7 @@ def _dual_arguments(subject: Subject, tangents: Tangents) -> Iterator[tuple[Any,
 class _DualWatcher(_torch.FunctionListener):
     """Marks dual numbers on the tape, and by itself those that custom forwards return."""
 
-    def __init__(self, recorder: Recorder) -> None:
+    def __init__(self, recorder: TapeRecorder) -> None:
         self.results: list[DualResult] = []
         self._recorder = recorder
         self._last_call: tuple[_torch.FunctionCall, Place] | None = None

@@ -4,6 +4,7 @@ from dataclasses import dataclass, replace
 
 import torch
 
+from gradproof import _torch
 from gradproof._numerics import measures
 from gradproof._numerics.tolerances import gradients as tolerances
 from gradproof._overrides import announce
@@ -17,9 +18,6 @@ from gradproof._shadow.recording import Recording, record
 from gradproof._shadow.tape import Mark
 
 _FLOAT16_COTANGENT_SCALE = 2.0**-8
-
-_IN_PLACE_ON_LEAF = "leaf Variable that requires grad"
-"""Torch raises a plain RuntimeError for an in-place operator on a leaf, so only its text tells."""
 
 
 class NothingToCheckError(GradproofError):
@@ -66,7 +64,7 @@ def _first_recording(subject: Subject) -> Recording:
     try:
         return record(subject, Options())
     except user_code.SubjectError as error:
-        if subject.copy_arguments or _IN_PLACE_ON_LEAF not in str(error):
+        if subject.copy_arguments or not _torch.is_in_place_on_leaf(error):
             raise
         subject.copy_arguments = True
         return record(subject, Options())

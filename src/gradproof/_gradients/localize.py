@@ -17,7 +17,7 @@ from gradproof._gradients.balance import Balance, Term
 from gradproof._gradients.step_search import DirectionalProbe
 from gradproof._numerics import measures
 from gradproof._numerics.tolerances import gradients as tolerances
-from gradproof._shadow.operators import MASK_LEVEL
+from gradproof._numerics.tolerances.masks import MASK_LEVEL
 from gradproof._shadow.replay import Watch
 from gradproof._shadow.tape import Edge, Mark, Node
 

@@ -12,9 +12,6 @@ from gradproof._shadow.tape import Buffer, Edge, Mark, Node, Op, Tape
 
 _MOST_COMPARISONS_WITHOUT_LOOP = 4
 
-_RANDOM_OPERATOR = "the random"
-"""How the recorder begins `Node.opaque` for a random operator. A node has no other record of that."""
-
 
 class BackwardCode(NamedTuple):
     """The same for all nodes that run the same backward, so that a fault in it is reported once."""
@@ -26,11 +23,6 @@ class BackwardCode(NamedTuple):
 def backward_code(node: Node) -> BackwardCode:
     """Which backward a node runs."""
     return BackwardCode(node.name, node.defined_at)
-
-
-def is_random_draw(node: Node) -> bool:
-    """Whether a node is opaque because its operator draws random numbers."""
-    return node.opaque is not None and node.opaque.startswith(_RANDOM_OPERATOR)
 
 
 def iterates(tape: Tape, node: Node) -> bool:

@@ -17,7 +17,6 @@ from gradproof._gradients import (
     first_runs,
     formula,
     node_accuracy,
-    nodes,
     opaque,
     run_accuracy,
     unchecked,
@@ -137,11 +136,11 @@ def _why_shadow_falls_short(subject: Subject, recording: Recording, real: Result
     if tolerances.computes_other_values(distance, first_runs.output_size(real), measures.eps(recording.lowest_dtype)):
         return "The real run computes other values than the same code run eagerly, as compiled dropout does"
     for node in recording.tape.nodes:
-        if node.opaque and node.recall is None and not nodes.is_random_draw(node):
+        if node.opaque and node.recall is None and not node.random:
             return f"{node.name} is opaque ({node.opaque}) and cannot be called by itself"
     if write := _unowned_write(recording):
         return f"Code outside autograd writes values that are used at {write.place.line or 'the output'}"
-    if subject.first_order is not None and subject.first_order.has_opaque:
+    if subject.through_opaque:
         return "The second derivative goes through an opaque kernel"
     return None
 

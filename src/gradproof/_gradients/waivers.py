@@ -6,7 +6,6 @@ A *surrogate* is a gradient that is not the derivative on purpose, such as a str
 from fnmatch import fnmatchcase
 
 from gradproof import _torch
-from gradproof._gradients import nodes
 from gradproof._report import ReportBuilder
 from gradproof._report.words import listing
 from gradproof._run.sites import Sites
@@ -119,7 +118,7 @@ def _is_deliberate_cut(cut: StopGradient) -> bool:
 def _is_deliberate_node(node: Node) -> bool:
     """Whether a node is torch's own gradient of a random draw, or of fake quantization."""
     if node.opaque:
-        return nodes.is_random_draw(node) and node.defined_at is None
+        return node.random and node.defined_at is None
     operator = _torch.schema(node.op.func).name if node.op else ""
     return "fake_quant" in operator or "obs_fq" in operator
 

@@ -6,30 +6,27 @@ import torch
 from torch import Tensor
 
 from gradproof._numerics import measures
-
-MASK = -9.9e3
-"""A value up to this one may be a mask. The mildest in common use is -1e4, which bfloat16 rounds to -9984."""
-
-HUGE_MASK = -1e8
-"""A value up to this one is surely a mask, even with a score added to it."""
+from gradproof._numerics.tolerances.masks import MASK_LEVEL, MILD_MASK_LEVEL
 
 
 def has_mask(tensor: Tensor) -> bool:
     """Whether some element is low enough to be a mask."""
-    return tensor.is_floating_point() and not float(tensor.min()) > MASK  # true for NaN too, which hides the minimum
+    return (
+        tensor.is_floating_point() and not float(tensor.min()) > MILD_MASK_LEVEL
+    )  # true for NaN too, which hides the minimum
 
 
 def without_masks(got: Tensor, expected: Tensor) -> tuple[Tensor, Tensor]:
     """Both tensors, with zeros wherever both hide, whichever large number each does that with."""
     # A mild mask is known by being the tensor's lowest value. Other values near it are real ones.
-    is_mask = (expected <= HUGE_MASK) | (expected == expected.min())
-    hidden = is_mask & (expected <= MASK) & (got <= MASK)
+    is_mask = (expected <= MASK_LEVEL) | (expected == expected.min())
+    hidden = is_mask & (expected <= MILD_MASK_LEVEL) & (got <= MILD_MASK_LEVEL)
     return torch.where(hidden, 0, got), torch.where(hidden, 0, expected)
 
 
 def may_hold_mask(norm: float) -> bool:
     """Whether a tensor of this norm can hold a mask. Most cannot, which spares a pass over them."""
-    return math.isnan(norm) or norm >= -MASK
+    return math.isnan(norm) or norm >= -MILD_MASK_LEVEL
 
 
 def relative_error(got: Tensor, expected: Tensor, least_rms: float = 0.0) -> float:

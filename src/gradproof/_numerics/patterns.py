@@ -94,6 +94,12 @@ class Pattern:
     region: Region | None = None
     shapes: tuple[tuple[str, tuple[int, ...]], ...] = ()
 
+    @property
+    def has_explaining_size(self) -> bool:
+        """Whether one of the `shapes` holds a size that accounts for the factor."""
+        factor = abs(self.factor)
+        return round(self.factor, 4) != -1 and any(_sizes_that_explain(max(factor, 1 / factor), self.shapes))
+
     def describe(self) -> str:
         """Finish the sentence "The gradient ..."."""
         if self.region is not None:

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from gradproof._numerics import masks, measures, patterns
+from gradproof._numerics.tolerances.masks import MILD_MASK_LEVEL
 from gradproof._report.words import amount, percent
 from gradproof._run import sketch
 from gradproof._run.values import Value
@@ -157,7 +158,7 @@ def _between_sketches(a: Value, b: Value, scales: Scales, size: float) -> Distan
 def _between_unlike_masks(a: Value, b: Value) -> Distance | None:
     """A sketch turns a huge mask into -1 and keeps a mild one. If each side has one kind, only the samples can tell."""
     x, y = a.samples, b.samples
-    hidden = (torch.minimum(x, y) <= masks.MASK) & (torch.maximum(x, y) == -1)
+    hidden = (torch.minimum(x, y) <= MILD_MASK_LEVEL) & (torch.maximum(x, y) == -1)
     if not hidden.any():
         return None
     to_whole = math.sqrt(a.count / len(x))

@@ -18,7 +18,6 @@ from gradproof._numerics import measures
 from gradproof._report import GradproofError
 from gradproof._run import reachable, tree, user_code
 from gradproof._run.guard import Guard
-from gradproof._run.reachable import captured as captured
 from gradproof._run.sites import Sites
 
 
@@ -55,9 +54,6 @@ class Subject:
         prepare: Changes guarded state before each run.
         copy_arguments: The function works in place on an argument, so it gets copies.
         accumulate: The backward must go through `.backward()`.
-
-    These only carry facts from one stage of a gradient check to another:
-        has_opaque: Its check met an opaque kernel.
         one_row: The cotangents pick one row of the Jacobian, so opaque kernels keep the gradients that they got.
     """
 
@@ -67,12 +63,13 @@ class Subject:
     prepare: Callable[[], None] | None = None
     copy_arguments: bool = False
     accumulate: bool = False
-
-    has_opaque: bool = False
     one_row: bool = False
 
     first_order: "Subject | None" = None
     """The subject whose gradient this one is, if `second_order` made it."""
+
+    through_opaque: bool = False
+    """That first order has an opaque kernel."""
 
     def __init__(
         self,
@@ -122,7 +119,7 @@ class Subject:
 
     def _take_in_captured(self, passed: list[tuple[str, Any]]) -> None:
         """Name and guard the modules that the function holds or is passed, and then whatever else it holds."""
-        held = list(captured(self.function))
+        held = list(reachable.captured(self.function))
         modules = reachable.distinct_modules(held + passed)
         for name, module in modules:
             # The paths within a lone module need no prefix, though they may be given with one.
@@ -261,13 +258,14 @@ class Subject:
         other.cotangents = cotangents
         return other
 
-    def second_order(self) -> "Subject":
+    def second_order(self, through_opaque: bool) -> "Subject":
         """The gradient as a function of the leaves and of the cotangents. To check it is to check double backward."""
         cotangents = [cotangent.clone().requires_grad_() for cotangent in self.cotangents or ()]
         for name, cotangent in zip(self.output_names, cotangents, strict=True):
             self._names.add(f"grad_{name}", cotangent)
         second = copy.copy(self)
         second.first_order = self.seeded(cotangents)
+        second.through_opaque = through_opaque
         second.leaves = self.leaves + cotangents
         second.cotangents = None
         second.loss = None

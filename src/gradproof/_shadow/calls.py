@@ -12,7 +12,7 @@ from gradproof._run import tree
 from gradproof._run.capture import Boundary, Capture, Modes
 from gradproof._run.model import Call, CodeLine, MicroBatch, Port, Run
 from gradproof._run.values import Value
-from gradproof._shadow.recorder import Recorder
+from gradproof._shadow.recorder import TapeRecorder
 from gradproof._shadow.tape import Edge, Load, Mark, Op, Tape
 
 
@@ -62,7 +62,7 @@ def span_of(call: Call) -> range:
 class TapeCapture(Capture[TapedCall]):
     """Marks each call's tensors on the recorder's tape, with their real values."""
 
-    def __init__(self, recorder: Recorder) -> None:
+    def __init__(self, recorder: TapeRecorder) -> None:
         super().__init__(Run(micro_batches=[MicroBatch()]))
         self._recorder = recorder
 

@@ -8,8 +8,7 @@ from torch import Tensor
 
 from gradproof import _torch
 from gradproof._numerics import measures, placement
-from gradproof._numerics.tolerances.masks import MASK_LEVEL as MASK_LEVEL
-from gradproof._numerics.tolerances.masks import soft_mask_depth
+from gradproof._numerics.tolerances.masks import MASK_LEVEL, soft_mask_depth
 from gradproof._shadow.tape import flatten
 from gradproof._torch import Schema
 

@@ -39,7 +39,7 @@ _NEEDED = (
 )
 
 
-class Recorder(TapeWriter):
+class TapeRecorder(TapeWriter):
     """Writes what runs under `recording()` to `tape`. Call `end_forward` between the forward and the backward."""
 
     def __init__(self, guard: Guard, sites: Sites, options: Options) -> None:

@@ -16,7 +16,7 @@ from gradproof._shadow import graph
 from gradproof._shadow.calls import TapeCapture, TapedCall
 from gradproof._shadow.float64_ops import NoFloat64Error
 from gradproof._shadow.options import Options
-from gradproof._shadow.recorder import Recorder
+from gradproof._shadow.recorder import TapeRecorder
 from gradproof._shadow.tape import Buffer, Edge, Mark, Node, Tape
 
 
@@ -105,7 +105,7 @@ def upstream(edges: Iterable[Edge | None]) -> set[Node]:
 def record(subject: Subject, options: Options) -> Recording:
     """Run the subject once under the recorder, and complete its list of leaves."""
     subject.reset()
-    recorder = Recorder(subject.guard, subject.sites, options)
+    recorder = TapeRecorder(subject.guard, subject.sites, options)
     with recorder.recording():
         with recorder.paused():
             for tensor in subject.leaves:

@@ -45,6 +45,7 @@ from gradproof._torch.distributed import (
     sharding,
     uses_dtensors,
 )
+from gradproof._torch.errors import is_in_place_on_leaf, is_missing_formula
 from gradproof._torch.functions import FUNCTIONS, FunctionCall, FunctionListener, function_of, in_function_forward
 from gradproof._torch.interception import Around, Interception, NotInterceptedError, inconclusive_if_blind
 from gradproof._torch.kernels import (
@@ -154,6 +155,8 @@ __all__ = [
     "is_custom",
     "is_dense",
     "is_hook_table",
+    "is_in_place_on_leaf",
+    "is_missing_formula",
     "is_saved",
     "is_sharded",
     "is_strided",

@@ -16,7 +16,7 @@ from gradproof._traces.trace import summary
 _NON_FINITE = {Kind.NON_FINITE_VALUE, Kind.NON_FINITE_GRADIENT}
 
 
-class _Seen(NamedTuple):
+class _Steps(NamedTuple):
     shown: Run
     last: Run
 
@@ -44,7 +44,7 @@ def overview(path: str, number: int | None) -> Report:
     return builder.finish(path, claim)
 
 
-def _read_all(source: Source, wanted: int | None, builder: ReportBuilder) -> _Seen:
+def _read_all(source: Source, wanted: int | None, builder: ReportBuilder) -> _Steps:
     audit = replicas.Audit() if isinstance(source, Ranked) else None
     shown = None
     for number in source.steps:
@@ -55,7 +55,7 @@ def _read_all(source: Source, wanted: int | None, builder: ReportBuilder) -> _Se
         if number == wanted or (wanted is None and (shown is None or has_first_finding)):
             shown = run
     assert shown is not None
-    return _Seen(shown, run)
+    return _Steps(shown, run)
 
 
 def _check(run: Run, audit: replicas.Audit | None, builder: ReportBuilder) -> None:

@@ -2,13 +2,12 @@
 
 from collections.abc import Container, Iterator
 from dataclasses import dataclass, replace
-from typing import NamedTuple
 
 from gradproof._compare.alignment import CallPair, TensorPair, WeightPair
 from gradproof._compare.common_causes import OverwritesGradient
 from gradproof._compare.diagnosis import blame_stop
 from gradproof._compare.discrepancy import Cause, Discrepancy, FixedWords, TensorName
-from gradproof._compare.drift.step import StepComparison
+from gradproof._compare.drift.step import MadeTensor, StepComparison
 from gradproof._compare.mismatch import Mismatch
 from gradproof._compare.roles import Role, only_side
 from gradproof._report import Kind
@@ -37,16 +36,8 @@ class StaleGradients(Cause):
         return f"The {self.role} adds this step's gradients to old ones. Call zero_grad() before the backward."
 
 
-class _Effect(FixedWords):
+class _Cut(FixedWords):
     LEFT_GRAPH = "goes no further, since that tensor has left the graph"
-
-
-class _Boundary(NamedTuple):
-    """A tensor that `owner`'s own code made, at the boundary of `at`."""
-
-    owner: CallPair
-    at: CallPair
-    tensor: TensorPair
 
 
 def overwritten(mismatch: Mismatch, reached: Container[CallPair] | None = None) -> Discrepancy | None:
@@ -71,7 +62,7 @@ def left_graph(
             continue
         if all(_outside_graph(given) is None for given in owner.inputs):  # or else it only inherits that
             name = TensorName(tensor.name, child=None if at is owner else at.site, gradient=True)
-            mismatch = Mismatch(alignment=step.alignment, pair=owner, tensor=name, effect=_Effect.LEFT_GRAPH, error=1.0)
+            mismatch = Mismatch(alignment=step.alignment, pair=owner, tensor=name, effect=_Cut.LEFT_GRAPH, error=1.0)
             return blame_stop(mismatch, role)
     return None
 
@@ -102,13 +93,13 @@ def _outside_graph(tensor: TensorPair) -> Role | None:
     return only_side(tensor.ports.map(lambda port: not port.requires_grad))
 
 
-def _boundaries(pair: CallPair) -> Iterator[_Boundary]:
+def _boundaries(pair: CallPair) -> Iterator[MadeTensor]:
     """In the order of the forward."""
     for child in pair.visible_children:
-        yield from (_Boundary(pair, child, tensor) for tensor in child.inputs)
+        yield from (MadeTensor(pair, child, tensor) for tensor in child.inputs)
         if child.reference.grad_mode == child.candidate.grad_mode:
             yield from _boundaries(child)
         else:  # the code around it switched gradients off
-            yield from (_Boundary(pair, child, tensor) for tensor in child.outputs)
+            yield from (MadeTensor(pair, child, tensor) for tensor in child.outputs)
     if not pair.hides_children:  # each result of a reentrant checkpoint requires a gradient, even a constant
-        yield from (_Boundary(pair, pair, tensor) for tensor in pair.outputs)
+        yield from (MadeTensor(pair, pair, tensor) for tensor in pair.outputs)

@@ -2,16 +2,16 @@
 
 import math
 from collections import deque
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 from gradproof._compare import common_causes
 from gradproof._compare.alignment import CallPair, TensorPair, WeightPair
 from gradproof._compare.diagnosis import diagnose
-from gradproof._compare.discrepancy import Discrepancy, TensorName
+from gradproof._compare.discrepancy import Discrepancy
 from gradproof._compare.drift import causes, weights
 from gradproof._compare.drift.causes import Advice, Agreed
 from gradproof._compare.drift.inherited import Inherited, gradient_norm, weight_error
-from gradproof._compare.drift.step import StepComparison, median
+from gradproof._compare.drift.step import MadeTensor, StepComparison, median
 from gradproof._compare.mismatch import Mismatch
 from gradproof._compare.roles import only_side
 from gradproof._compare.site_table import SiteError
@@ -31,24 +31,7 @@ _EXPLAINED = (Kind.DIFFERENT_BATCH, Kind.DIFFERENT_DRAWS)
 """Causes that no rounding and no convention can excuse."""
 
 
-@dataclass(frozen=True)
-class _Made:
-    """A tensor that `owner`'s own code made. It is seen at the boundary of `at`: the owner itself, or a child."""
-
-    owner: CallPair
-    at: CallPair
-    tensor: TensorPair
-
-    @property
-    def is_output(self) -> bool:
-        return self.at is self.owner
-
-    @property
-    def name(self) -> TensorName:
-        return TensorName(self.tensor.name, child=None if self.is_output else self.at.site)
-
-
-class ForwardSearch:
+class DriftSearch:
     """Walks the micro-batches of one step in the order of execution.
 
     Attributes:
@@ -125,10 +108,10 @@ class ForwardSearch:
         return common_causes.first_other_shapes(pair)
 
     def _judge_all(self, owner: CallPair, at: CallPair, tensors: list[TensorPair]) -> Discrepancy | None:
-        faults = (self._judge(_Made(owner, at, tensor)) for tensor in tensors)
+        faults = (self._judge(MadeTensor(owner, at, tensor)) for tensor in tensors)
         return next(filter(None, faults), None)
 
-    def _judge(self, made: _Made) -> Discrepancy | None:
+    def _judge(self, made: MadeTensor) -> Discrepancy | None:
         step, distance = self._step, self._step.values(made.tensor)
         is_float = made.tensor.reference.value.is_float
         limit = self._limit(made) if is_float else 0.0
@@ -146,7 +129,7 @@ class ForwardSearch:
             return found
         return self._unless_crossing(made, limit, noise, found)
 
-    def _note_output(self, made: _Made, limit: float) -> None:
+    def _note_output(self, made: MadeTensor, limit: float) -> None:
         value = made.tensor.reference.value
         if value.count <= value.non_finite:  # NaN matching NaN shows nothing
             return
@@ -159,7 +142,7 @@ class ForwardSearch:
         inherited = self.inherited[owner]
         return rules.noise(max(inherited.error, median(self._recent)), inherited.eps)
 
-    def _limit(self, made: _Made) -> float:
+    def _limit(self, made: MadeTensor) -> float:
         """The relative error that a floating-point tensor may have."""
         inherited = self.inherited[made.owner]
         rms, gradient = max(value.rms for value in made.tensor.values), gradient_norm(self._step, made.tensor)
@@ -171,7 +154,7 @@ class ForwardSearch:
             limit += inherited.error_of_sum(rms, gradient)
         return limit
 
-    def _blame(self, made: _Made, limit: float) -> Discrepancy:
+    def _blame(self, made: MadeTensor, limit: float) -> Discrepancy:
         step, owner = self._step, made.owner
         mismatch = self._mismatch(made, limit)
         if self._is_first_input(made) and not mismatch.changed_weights:
@@ -183,7 +166,7 @@ class ForwardSearch:
             found = found.with_hint(Advice.ORDER_IS_A_GUESS)
         return replace(found, error=mismatch.error)
 
-    def _mismatch(self, made: _Made, limit: float) -> Mismatch:
+    def _mismatch(self, made: MadeTensor, limit: float) -> Mismatch:
         step, owner, values = self._step, made.owner, made.tensor.values
         distance = step.values(made.tensor)
         facts = {"error": distance.relative, "limit": limit, "inherited": self.inherited[owner].error}
@@ -215,13 +198,13 @@ class ForwardSearch:
         sketched = [each for each in step.suspects_of(pair) if each not in whole and step.number == 0]
         return whole + [each for each in sketched if not weights.is_cast(step, each)]
 
-    def _is_first_input(self, made: _Made) -> bool:
+    def _is_first_input(self, made: MadeTensor) -> bool:
         """Whether these are integers that nothing came before, in a dump that has no inputs."""
         inherited, owner = self.inherited[made.owner], made.owner
         nothing_before = not (inherited.largest_rms or inherited.error or owner.inputs or owner.top.inputs)
         return nothing_before and not made.tensor.reference.value.is_float
 
-    def _unless_crossing(self, made: _Made, limit: float, noise: float, found: Discrepancy) -> Discrepancy | None:
+    def _unless_crossing(self, made: MadeTensor, limit: float, noise: float, found: Discrepancy) -> Discrepancy | None:
         """Rounding may have moved a few elements across a jump, such as the edge of a top-k."""
         inherited, reference = self.inherited[made.owner], made.tensor.reference.value
         if reference.is_float:
@@ -236,7 +219,7 @@ class ForwardSearch:
         chance = rules.chance_of_crossing(reference.count, noise, density)
         return count_crossing(self._step, (made.owner.label, "forward"), chance, found, self._builder)
 
-    def _may_be_jumps(self, made: _Made, limit: float, noise: float) -> bool:
+    def _may_be_jumps(self, made: MadeTensor, limit: float, noise: float) -> bool:
         values, distance = made.tensor.values, self._step.values(made.tensor)
         has_jumps = any(made.owner.own_code(lambda call: call.has_jumps)) or self.inherited[made.owner].rerouted
         if not (has_jumps or _is_quantised(values.reference)) or distance.is_scaling(rules.PARTLY_SCALING):
@@ -268,7 +251,7 @@ def _depth_gain(pair: CallPair) -> float:
     return gain * rules.UNRECORDED_LAYERS if is_opaque else gain
 
 
-def _non_finite(made: _Made) -> Discrepancy | None:
+def _non_finite(made: MadeTensor) -> Discrepancy | None:
     values = made.tensor.values
     role = only_side(values.map(lambda value: value.non_finite > 0))
     if role is None:

@@ -4,11 +4,12 @@ import functools
 import statistics
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field, replace
+from typing import NamedTuple
 
 import torch
 
 from gradproof._compare.alignment import Alignment, CallPair, TensorPair, WeightPair
-from gradproof._compare.discrepancy import Discrepancy, FixedWords
+from gradproof._compare.discrepancy import Discrepancy, FixedWords, TensorName
 from gradproof._compare.drift import tracked
 from gradproof._compare.drift.history import History
 from gradproof._compare.roles import CANDIDATE, Both
@@ -23,6 +24,24 @@ _LOWERED = {"tf32": torch.float16, "bf16": torch.bfloat16}
 
 class _Where(FixedWords):
     VALIDATION = "This is in a call without gradients, such as a validation pass."
+
+
+class MadeTensor(NamedTuple):
+    """A tensor that `owner`'s own code made. It is seen at the boundary of `at`: the owner itself, or a child."""
+
+    owner: CallPair
+    at: CallPair
+    tensor: TensorPair
+
+    @property
+    def is_output(self) -> bool:
+        """Whether the owner returns it."""
+        return self.at is self.owner
+
+    @property
+    def name(self) -> TensorName:
+        """As a message about the owner names it."""
+        return TensorName(self.tensor.name, child=None if self.is_output else self.at.site)
 
 
 @dataclass(frozen=True, eq=False)

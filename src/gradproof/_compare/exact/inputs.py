@@ -9,7 +9,8 @@ from torch import Tensor
 from gradproof import _torch
 from gradproof._compare.exact.models import main_weight
 from gradproof._compare.roles import Both, Role, for_both
-from gradproof._numerics import masks, measures, placement
+from gradproof._numerics import measures, placement
+from gradproof._numerics.tolerances.masks import MILD_MASK_LEVEL
 from gradproof._run import tree, user_code
 from gradproof._run.guard import Guard
 from gradproof._run.subject import Subject, float_outputs
@@ -70,7 +71,7 @@ def _adapted(inputs: Any, model: Any, other: Any, input_gradients: bool) -> Any:
 
 def _holds_values(tensor: Tensor) -> bool:
     """Whether it is real data, whose gradient means something. An additive mask is not."""
-    return measures.is_float(tensor.dtype) and _torch.is_dense(tensor) and measures.peak(tensor) < -masks.MASK
+    return measures.is_float(tensor.dtype) and _torch.is_dense(tensor) and measures.peak(tensor) < -MILD_MASK_LEVEL
 
 
 def _share_cotangents(subjects: Both[Subject]) -> None:
@@ -92,7 +93,7 @@ def _outputs(subject: Subject) -> dict[str, Tensor]:
         try:
             result = subject.call()
         except user_code.SubjectError as error:
-            if "leaf Variable that requires grad" not in str(error):  # torch has no class for this error
+            if not _torch.is_in_place_on_leaf(error):
                 raise
             subject.copy_arguments = True
             subject.reset()

@@ -57,7 +57,7 @@ class _Result(NamedTuple):
     recorded: Tensor | None
 
 
-class _Excess(NamedTuple):
+class _BeyondEager(NamedTuple):
     """A result whose real error is well beyond the `honest` one of the recorded run."""
 
     result: _Result
@@ -98,7 +98,7 @@ def _results(model: RecordedModel, real: Results) -> Iterator[_Result]:
         yield _Result(leaf.name, True, leaf.gradient, got, eager)
 
 
-def _excesses(model: RecordedModel, real: Results, exact: ShadowValues) -> Iterator[_Excess]:
+def _excesses(model: RecordedModel, real: Results, exact: ShadowValues) -> Iterator[_BeyondEager]:
     eps = measures.eps(model.precision)
     largest = max((measures.rms(g) for g in model.recording.native.gradients if g is not None), default=0.0)
     for result in _results(model, real):
@@ -114,10 +114,10 @@ def _excesses(model: RecordedModel, real: Results, exact: ShadowValues) -> Itera
         error = relative_error(measures.dense(got), exact[result.mark], least_rms)
         honest = relative_error(measures.dense(result.recorded), exact[result.mark], least_rms)
         if error > MARGIN * max(honest, floor):
-            yield _Excess(result, error, honest, Both(exact[result.mark], got))
+            yield _BeyondEager(result, error, honest, Both(exact[result.mark], got))
 
 
-def _is_beyond_judging(model: RecordedModel, real: Results, excess: _Excess, builder: ReportBuilder) -> bool:
+def _is_beyond_judging(model: RecordedModel, real: Results, excess: _BeyondEager, builder: ReportBuilder) -> bool:
     """A real run that draws other random numbers than the recorded one says nothing."""
     draws = any(isinstance(entry, Load) and entry.random for entry in model.tape.entries)
     if draws and any(call.compiled for call in model.root.walk()):
@@ -136,7 +136,7 @@ def _is_unsteady(model: RecordedModel, first: Results) -> bool:
     return any(relative_error(a, b) > limit for a, b in zip(model.subject.run().outputs, first.outputs, strict=True))
 
 
-def _discrepancy(shadows: Shadows, excess: _Excess) -> Discrepancy:
+def _discrepancy(shadows: Shadows, excess: _BeyondEager) -> Discrepancy:
     model, result = shadows.models.candidate, excess.result
     compiled = {call.site: call for call in model.root.walk() if call.compiled}
     call = compiled[_furthest_from_eager(model.subject, list(compiled))] if compiled else model.root

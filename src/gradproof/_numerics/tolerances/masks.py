@@ -3,6 +3,9 @@
 MASK_LEVEL = -1e8
 """An added constant at or below this is a mask: no score survives beside it in float32."""
 
+MILD_MASK_LEVEL = -9.9e3
+"""A value at or below this may be a mask. The mildest in common use is -1e4, which bfloat16 rounds to -9984."""
+
 _SOFT_MASK_DEPTH = 1e3
 """`exp(-1000)` is exactly zero in float64, so a softmax cannot tell a mask of this depth from a deeper one."""
 

@@ -27,7 +27,7 @@ from gradproof._shadow.options import Options
 from gradproof._shadow.recording import wider_options
 from gradproof._traces.judge import coverage, live_inputs
 from gradproof._traces.judge.live_verdict import SettingsTrial, Verdict
-from gradproof._traces.judge.summary import StepResult, Summary
+from gradproof._traces.judge.summary import StepResult, StepSummary
 from gradproof._traces.store.sources import Source
 
 
@@ -38,7 +38,7 @@ def run(model: nn.Module, source: Source, names: NameMap, builder: ReportBuilder
             'A live reference needs a trace with detail="full". For a sketch, record the reference too.'
         )
     coverage.doubt_unfinished(source, builder)
-    summary = Summary(builder)
+    summary = StepSummary(builder)
     with Guard(0) as guard, torch.inference_mode(False), models.no_fast_path():
         guard.keep(model)
         for result in _results(model, source, names, builder):

@@ -6,7 +6,7 @@ from typing import NamedTuple
 from gradproof._compare import matching
 from gradproof._compare.discrepancy import Discrepancy
 from gradproof._compare.drift import backward, culprits, unrecorded, weight_gradients, weights
-from gradproof._compare.drift.forward import ForwardSearch
+from gradproof._compare.drift.forward import DriftSearch
 from gradproof._compare.drift.gradients import GradientJudge
 from gradproof._compare.drift.history import History
 from gradproof._compare.drift.step import StepComparison
@@ -18,7 +18,7 @@ from gradproof._overrides import announce
 from gradproof._report import ReportBuilder
 from gradproof._run.model import MicroBatch, Run
 from gradproof._traces.judge import batches, coverage, curve, micro_batches, parallel, ranked_steps, scaler, update
-from gradproof._traces.judge.summary import StepResult, Summary
+from gradproof._traces.judge.summary import StepResult, StepSummary
 from gradproof._traces.store.foreign import Flat
 from gradproof._traces.store.sources import Source
 
@@ -33,7 +33,7 @@ def run(sources: Both[Source], names: NameMap, exact: bool, builder: ReportBuild
     for role, source in zip(Role, sources, strict=True):
         if isinstance(source, Flat) and sources[role.other].steps:  # a flat file does not number its one step
             source.steps = sources[role.other].steps[:1]
-    history, summary = History(), Summary(builder)
+    history, summary = History(), StepSummary(builder)
 
     def read(role: Role, number: int) -> Run | None:
         return sources[role].read(number) if number in sources[role].steps else None
@@ -76,7 +76,7 @@ def _compare_step(
 def _compare_model(step: StepComparison, lined_up: list[Both[MicroBatch]], builder: ReportBuilder) -> _Outcome:
     if found := _compare_weights(step, builder):
         return _Outcome(found, [])
-    forward = ForwardSearch(step, builder)
+    forward = DriftSearch(step, builder)
     judge = GradientJudge(step, forward.inherited, builder)
     found = _compare_passes(step, lined_up, forward, judge, builder)
     if found is None:
@@ -100,7 +100,7 @@ def _compare_weights(step: StepComparison, builder: ReportBuilder) -> Discrepanc
 def _compare_passes(
     step: StepComparison,
     lined_up: list[Both[MicroBatch]],
-    forward: ForwardSearch,
+    forward: DriftSearch,
     judge: GradientJudge,
     builder: ReportBuilder,
 ) -> Discrepancy | None:

@@ -29,7 +29,7 @@ class StepResult(NamedTuple):
     point: curve.Point | None = None
 
 
-class Summary:
+class StepSummary:
     """Writes to `builder`. It keeps no step, and of each only a few numbers."""
 
     def __init__(self, builder: ReportBuilder) -> None:

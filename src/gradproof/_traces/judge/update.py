@@ -24,7 +24,7 @@ _PUT_RIGHT = 1000
 Test = Callable[[WeightPair], Discrepancy | None]
 
 
-class _Advice(FixedWords):
+class _UpdateAdvice(FixedWords):
     PUT_RIGHT = "The gradients that the optimizer gets do agree."
     OPTIMIZER_STATE = "Look at the optimizer's code and state, which a resumed run must load."
 
@@ -48,7 +48,7 @@ def with_outcome(step: StepComparison, found: Discrepancy) -> Discrepancy:
     """Say so when a gradient that differs is put right before the optimizer gets it."""
     applied = [each for each in step.weights if all(weight.applied for weight in each.weights)]
     errors = [step.applied_gradients(each).relative for each in applied]
-    return found.with_hint(_Advice.PUT_RIGHT) if errors and max(errors) < found.error / _PUT_RIGHT else found
+    return found.with_hint(_UpdateAdvice.PUT_RIGHT) if errors and max(errors) < found.error / _PUT_RIGHT else found
 
 
 def _is_in_first_groups(weight: Weight, count: int) -> bool:
@@ -161,7 +161,7 @@ def _update(step: StepComparison, weight: WeightPair) -> Discrepancy | None:
     if fault is None:
         other_bits = step.exact and not step.final_values(weight).same_bits
         return Discrepancy(causes.OtherUpdateBits(weight.name), "update") if other_bits else None
-    hint: Describable = _Advice.OPTIMIZER_STATE
+    hint: Describable = _UpdateAdvice.OPTIMIZER_STATE
     if groups is not None and groups.reference.type != groups.candidate.type:
         hint = causes.OtherOptimizer(groups.map(lambda group: group.type), [c.key for c in _changed_settings(groups)])
     evidence = {"error": fault.error, "limit": fault.limit}

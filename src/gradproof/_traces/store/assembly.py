@@ -186,7 +186,7 @@ def _versions_by_part(held: Sequence[Held], reading: Reading, reduction: Reducti
     """For each part, or each term of a part, the distinct values that the ranks hold for it."""
     parts: dict[object, dict[str, _Version]] = {}
     for each, start in zip(held, reading.starts, strict=True):
-        if not each.value.count and math.prod(reading.shape):  # an uneven split may leave a rank nothing
+        if each.value.count == 0 and 0 not in reading.shape:  # an uneven split may leave a rank nothing
             continue
         term = (
             each.value.place and each.value.place.term,
