@@ -18,15 +18,15 @@ from tests.cases.tools import only_finding, passes, scaled
 WIDTH = 8
 
 
-def diff_of(reference, candidate, x):
+def diff_of(reference, candidate, x, live=False, detail="full"):
     with tempfile.TemporaryDirectory() as folder:
         paths = Path(folder, "reference"), Path(folder, "candidate")
         for model, path in zip((reference, candidate), paths, strict=True):
             torch.manual_seed(0)
-            with gp.record(model, path):
+            with gp.record(model, path, detail=detail):
                 model(x).square().mean().backward()
             model.zero_grad()
-        return gp.diff(*paths)
+        return gp.diff(reference if live else paths[0], paths[1])
 
 
 def both_reports(reference, candidate, x):
@@ -282,3 +282,75 @@ def test_the_first_site_with_another_shape_is_named():
     port.head = nn.Linear(WIDTH, 3)
     for report in both_reports(reference, port, x):
         assert only_finding(report, "different-code").site == "head"
+
+
+@pytest.mark.parametrize("fault", ["stray cast", "wrong backward", "half detached", "scaled output"])
+def test_a_live_reference_agrees_too(fault):
+    reference, x = random_model([4, 1]), torch.randn(3, 6, 5)
+    port, (kind, plant) = ported(reference, rename=True, transpose=True), FAULTS[fault]
+    passes(diff_of(reference, port, x, live=True))
+    plant(port.layerb_port.act)
+    assert only_finding(diff_of(reference, port, x, live=True), kind).site == "layerb_port.act"
+
+
+def test_a_square_matrix_that_was_not_transposed_in_loading_gets_a_hint():
+    reference, x = random_model([0]), torch.randn(3, 6, 5)
+    port = ported(reference, rename=False, transpose=True)
+    port.layerb.kernel.data = reference.layerb.weight.detach().clone()
+    for report in both_reports(reference, port, x):
+        assert "layerb.kernel is not: transpose it" in only_finding(report, "different-code").message
+
+
+class Halves(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.left, self.right = nn.Linear(40, 24), nn.Linear(40, 24)
+
+    def forward(self, x):
+        return torch.cat([self.left(x), self.right(x)], -1)
+
+
+def split_and_fused():
+    """The bias comes before a norm, so its gradient is all noise."""
+    reference = named(first=Halves(), norm=nn.BatchNorm1d(48), act=nn.Tanh(), head=nn.Linear(48, 4))
+    port = copy.deepcopy(reference)
+    port.first = nn.Linear(40, 48)
+    for name, weight in port.first.named_parameters():
+        weight.data = torch.cat([getattr(half, name).detach() for half in reference.first.children()])
+    return reference, port
+
+
+@pytest.mark.parametrize("factor", [1.01, 2.0, 0.0, -1.0])
+def test_the_gradient_of_a_fused_weight_is_compared(factor):
+    (reference, port), x = split_and_fused(), torch.randn(32, 40)
+    for report in both_reports(reference, port, x):
+        passes(report)
+    port.first.weight.register_hook(lambda gradient: factor * gradient)
+    reports = [gp.compare(reference, port, x)]
+    if factor != -1:  # a trace has only the norm
+        reports += [diff_of(reference, port, x, detail=detail) for detail in ("full", "sketch")]
+    for report in reports:
+        found = only_finding(report, "different-gradient")
+        assert found.site == "first" and "first.weight" in found.names
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_a_fused_bias_may_drift_on_noise_but_hides_no_larger_fault(seed, tmp_path):
+    def train(model, path, factor=1.0):
+        model, batches = copy.deepcopy(model), torch.randn(4, 32, 40, generator=torch.Generator().manual_seed(seed))
+        optimizer = torch.optim.AdamW(model.parameters())
+        with gp.record(model, tmp_path / path, optimizer=optimizer):
+            for step, x in enumerate(batches):
+                if step == 1:
+                    changing_output(lambda y: factor * y)(model.first)
+                model(x).square().mean().backward()
+                optimizer.step()
+                optimizer.zero_grad()
+        return tmp_path / path
+
+    torch.manual_seed(seed)
+    reference, port = split_and_fused()
+    before = train(reference, "reference")
+    passes(gp.diff(before, train(port, "healthy")))
+    found = only_finding(gp.diff(before, train(port, "faulty", 1.03)), "different-code")
+    assert (found.step, found.site) == (1, "first")

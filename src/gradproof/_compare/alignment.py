@@ -9,13 +9,11 @@ from typing import NamedTuple
 from torch import Tensor
 
 from gradproof._compare.roles import Both, Role, for_both
+from gradproof._numerics.tolerances.comparison import ALIKE_WEIGHTS
 from gradproof._run.distance import rough_distance
 from gradproof._run.model import Call, Description, MicroBatch, Port, Run, Weight
 from gradproof._run.nested import Nested
 from gradproof._run.values import Value
-
-ALIKE_WEIGHTS = 0.05
-"""The `rough_distance` up to which two weights are taken for the same one, after a cast, some drift or a slip."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -200,6 +198,7 @@ class WeightPair:
 
     Attributes:
         by_name: A name led to it, and they have one shape.
+        regrouped: Each side stands for several weights, whose names it has, as when projections are fused.
         homes: The pairs whose own code holds the candidate's weight, in order.
     """
 
@@ -207,6 +206,7 @@ class WeightPair:
     candidate: Weight
     by_name: bool = False
     homes: tuple[CallPair, ...] = ()
+    regrouped: bool = False
 
     @property
     def name(self) -> str:

@@ -6,10 +6,11 @@ from dataclasses import dataclass
 from torch import Tensor
 
 from gradproof._compare import weight_changes
-from gradproof._compare.alignment import ALIKE_WEIGHTS, Alignment, CallPair, Layout, WeightPair, possible_layouts
+from gradproof._compare.alignment import Alignment, CallPair, Layout, WeightPair, possible_layouts
 from gradproof._compare.discrepancy import Cause, Describable, Discrepancy
 from gradproof._compare.roles import Both
 from gradproof._compare.weight_changes import Change, WeightChange
+from gradproof._numerics.tolerances.comparison import ALIKE_WEIGHTS
 from gradproof._numerics.tolerances.drift import OTHER_TENSOR
 from gradproof._report import Kind
 from gradproof._run import evidence
@@ -22,6 +23,7 @@ class OtherWeights(Cause):
     """A weight differs by more than a cast. `change` says how."""
 
     kind = Kind.DIFFERENT_WEIGHTS
+    says_it_all = True
     name: str
     change: Describable
 
@@ -43,7 +45,7 @@ def weights_at_fault(
     if not transposed:
         return list(changed)
     # A slip would make the result another tensor altogether.
-    if alignment.same_class(site) or (error > OTHER_TENSOR and not _stores_transposed(alignment, site)):
+    if alignment.same_class(site) or (error > OTHER_TENSOR and not stores_transposed(alignment, site)):
         return list(dict.fromkeys([*changed, *transposed]))
     return [each for each in changed if each not in transposed]
 
@@ -55,7 +57,7 @@ def _is_transposed_square(weight: WeightPair) -> bool:
     return weight_changes.equal_layout(reference.tensor(), candidate.tensor()) is Layout.TRANSPOSED
 
 
-def _stores_transposed(alignment: Alignment, site: CallPair) -> bool:
+def stores_transposed(alignment: Alignment, site: CallPair) -> bool:
     """Whether another site of the same two classes has a matrix that fits only when transposed."""
 
     def classes(pair: CallPair) -> Both[str]:

@@ -5,11 +5,12 @@ end of this file. The first rule that applies wins. If none does, the search's o
 """
 
 from collections.abc import Callable, Hashable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 
 from gradproof._compare import hints, settings
+from gradproof._compare.alignment import CallPair
 from gradproof._compare.changed_weights import blame_weights, weights_at_fault
 from gradproof._compare.discrepancy import Cause, Describable, Discrepancy
 from gradproof._compare.mismatch import Mismatch, Symptom
@@ -23,10 +24,9 @@ from gradproof._run.values import Value
 
 def diagnose(mismatch: Mismatch, otherwise: Cause, advice: Sequence[Describable] = ()) -> Discrepancy:
     """The cause of a mismatch. `otherwise`, with its `advice`, is what the search can say by itself."""
-    for rule in _BACKWARD_RULES if mismatch.tensor.gradient else _FORWARD_RULES:
-        if found := rule(mismatch):
-            return found
-    return mismatch.blame(otherwise, hints=[*hints.for_site(mismatch), *advice])
+    rules = _BACKWARD_RULES if mismatch.tensor.gradient else _FORWARD_RULES
+    found = next(filter(None, (rule(mismatch) for rule in rules)), None) or mismatch.blame(otherwise, hints=advice)
+    return found if found.cause.says_it_all else replace(found, hints=(*hints.for_site(mismatch), *found.hints))
 
 
 def _other_weights(mismatch: Mismatch) -> Discrepancy | None:
@@ -39,6 +39,7 @@ class OtherDraws(Cause):
     """The site draws random numbers, from another state of the generator."""
 
     kind = Kind.DIFFERENT_DRAWS
+    says_it_all = True
     symptom: Symptom
 
     def describe(self) -> str:
@@ -60,6 +61,7 @@ class StrayCast(Cause):
     """One side rounds to a dtype below the precision that both declare, as with `.bfloat16().float()`."""
 
     kind = Kind.LOST_PRECISION
+    says_it_all = True
     role: Role
     dtype: torch.dtype
     symptom: Symptom
@@ -128,7 +130,7 @@ def _other_mode(mismatch: Mismatch) -> Discrepancy | None:
     changes = settings.changed_settings(mismatch.alignment, mismatch.pair)
     if only_side(draws) is not training and [change.key for change in changes] != [settings.TRAINING]:
         return None
-    return mismatch.blame(OtherMode(training, mismatch.symptom), hints=hints.for_site(mismatch))
+    return mismatch.blame(OtherMode(training, mismatch.symptom))
 
 
 @dataclass(frozen=True)
@@ -183,14 +185,20 @@ def _recorded_stop(mismatch: Mismatch) -> Discrepancy | None:
 def _dead_end(mismatch: Mismatch) -> Discrepancy | None:
     """Torch's own backwards are right. So where no other ran, a gradient differs because an operand took none."""
     pair = mismatch.pair
-    if any(call.dead_ends is None for call in pair.calls) or any(pair.own_code(lambda call: call.custom_backward)):
+    if not _dead_ends_tell(pair):
         return None
-    if any(tensor.reference.requires_grad != tensor.candidate.requires_grad for tensor in pair.inputs):
-        return None  # such an input is a dead end too, and no fault of this site
     counts = pair.own.map(lambda calls: sum(call.dead_ends or 0 for call in calls))
     if counts.reference == counts.candidate:
         return None
     return blame_stop(mismatch, CANDIDATE if counts.candidate > counts.reference else REFERENCE)
+
+
+def _dead_ends_tell(pair: CallPair) -> bool:
+    counted = all(call.dead_ends is not None for call in pair.calls)
+    taped = all(call.stop_gradients is not None for call in pair.calls)  # then each cut is known by itself
+    # An input outside the graph is a dead end too, and no fault of this site.
+    same_inputs = all(tensor.reference.requires_grad == tensor.candidate.requires_grad for tensor in pair.inputs)
+    return counted and not taped and same_inputs and not any(pair.own_code(lambda call: call.custom_backward))
 
 
 def blame_stop(mismatch: Mismatch, role: Role, stop: CodeLine | None = None) -> Discrepancy:

@@ -29,9 +29,14 @@ class FixedWords(Enum):
 
 @dataclass(frozen=True)
 class Cause(ABC):
-    """What is wrong. Each subclass has a kind of finding, the numbers that it needs, and its message."""
+    """What is wrong. Each subclass has a kind of finding, the numbers that it needs, and its message.
+
+    Attributes:
+        says_it_all: The diagnosis adds no hints about the site's settings, classes or spare weights.
+    """
 
     kind: ClassVar[Kind]
+    says_it_all: ClassVar[bool] = False
 
     @abstractmethod
     def describe(self) -> str:

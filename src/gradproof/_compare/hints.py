@@ -3,9 +3,12 @@
 from dataclasses import dataclass
 
 from gradproof._compare import settings
+from gradproof._compare.alignment import Layout, WeightPair, nearest_layout, possible_layouts
+from gradproof._compare.changed_weights import stores_transposed
 from gradproof._compare.discrepancy import Describable
 from gradproof._compare.mismatch import Mismatch
 from gradproof._compare.roles import CANDIDATE, Both, Role
+from gradproof._numerics.tolerances.drift import OTHER_TENSOR
 from gradproof._report.words import listing
 from gradproof._run.model import CodeLine
 from gradproof._run.sites import SettingChange
@@ -59,6 +62,17 @@ class RegroupedWeights:
 
 
 @dataclass(frozen=True)
+class NotTransposed:
+    """A square matrix equals the reference's as it is, in a class that stores its other matrices transposed."""
+
+    name: str
+
+    def describe(self) -> str:
+        """The sentence."""
+        return f"That class stores its other matrices transposed, but {self.name} is not: transpose it when loading."
+
+
+@dataclass(frozen=True)
 class UnrecordedWeights:
     """A trace could not store some of the site's weights."""
 
@@ -90,8 +104,22 @@ def for_site(mismatch: Mismatch) -> list[Describable]:
     found: list[Describable] = [OtherSetting(c) for c in changes[:_MOST_SETTINGS]]
     types = mismatch.modules.map(lambda module: module.type)
     if all(types) and types.reference != types.candidate:
-        found.append(OtherClass(types))
+        found += [OtherClass(types), *_about_square_matrices(mismatch)]
     return found + _about_spare_weights(mismatch) + _about_unrecorded_weights(mismatch)
+
+
+def _about_square_matrices(mismatch: Mismatch) -> list[Describable]:
+    """Loading does not notice that a square matrix needs a transpose, since its shape fits either way."""
+    alignment, site = mismatch.alignment, mismatch.pair
+    if mismatch.error <= OTHER_TENSOR or not stores_transposed(alignment, site):
+        return []
+    return [NotTransposed(each.name) for each in alignment.site_weights[site].pairs if _is_square_as_it_is(each)]
+
+
+def _is_square_as_it_is(weight: WeightPair) -> bool:
+    layouts = possible_layouts(*(value.shape for value in weight.values))
+    nearest = nearest_layout(*weight.values)
+    return Layout.TRANSPOSED in layouts and nearest is not None and nearest[0] is Layout.SAME
 
 
 def _about_spare_weights(mismatch: Mismatch) -> list[Describable]:

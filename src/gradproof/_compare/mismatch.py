@@ -9,6 +9,7 @@ import torch
 from gradproof._compare.alignment import Alignment, CallPair, WeightPair
 from gradproof._compare.discrepancy import Cause, Describable, Discrepancy, TensorName
 from gradproof._compare.roles import Both
+from gradproof._numerics.tolerances import EXACT
 from gradproof._run.model import Description, Weight
 from gradproof._run.rank_errors import RanksAtFault
 from gradproof._run.values import Value
@@ -22,7 +23,9 @@ class Mismatch:
         pair: The site whose own code made the tensor. `pair.own` has what is known of that code.
         effect: How the tensor differs. Its words finish the sentence "The tensor ...".
         error: By how much, relative to its size.
-        values: The tensor on both sides, where it was kept.
+        rounding: The relative error that rounding could have explained. A pattern fits if it leaves less than this.
+        values: The tensor on both sides, as it was judged: exact from the shadow, or as a trace holds it, which may
+            be a sketch or have a scaler's factor. None if a side has no gradient, or if too many tensors were wrong.
         precision: The coarsest dtype that the site is meant to compute in.
         changed_weights: Those of the site's own weights that differ.
         spare_weights: Those that have no counterpart.
@@ -36,6 +39,7 @@ class Mismatch:
     tensor: TensorName
     effect: Describable
     error: float
+    rounding: float = EXACT
     values: Both[Value] | None = None
     precision: torch.dtype = torch.float32
     changed_weights: Sequence[WeightPair] = ()

@@ -154,12 +154,12 @@ class ElementLimits:
         drawn = 0
         for draws in tolerances.NOISE_DRAWS:
             for draw in range(drawn, draws):
-                noise = torch.maximum(noise, self._move(exact.index, exact.rounding.eps, draw).abs())
+                noise = torch.maximum(noise, self._change_under_rounding(exact.index, exact.rounding.eps, draw).abs())
             drawn = draws
             limit = self._measured_limit(exact, typical, noise, own)
             yield limit
 
-        yield tolerances.limit_with_jumps(limit, self._jumps(exact, typical, first_draw=drawn))
+        yield tolerances.limit_with_jumps(limit, self._jumps(exact, typical, first_seed=drawn))
 
     def _reference_rounding(self, exact: _ExactResult) -> tolerances.ReferenceRounding:
         native = self._reference.native()[exact.index]
@@ -175,22 +175,22 @@ class ElementLimits:
         opaque = self._reference.is_gradient(exact.index) and self._reference.is_opaque()
         return tolerances.measured_limit(exact.rounding, exact.size, typical, noise, own, opaque_gradient=opaque)
 
-    def _jumps(self, exact: _ExactResult, typical: float, first_draw: int) -> Tensor:
+    def _jumps(self, exact: _ExactResult, typical: float, first_seed: int) -> Tensor:
         """How far each element may jump when rounding crosses a kink or breaks a tie."""
         eps = tolerances.kink_eps(exact.rounding.eps, exact.dtype)
         jumps = torch.zeros_like(exact.size)
-        for draw in range(first_draw, first_draw + tolerances.KINK_DRAWS):
-            up = self._move(exact.index, eps, draw)
-            down = self._move(exact.index, -eps, draw)
+        for draw in range(first_seed, first_seed + tolerances.KINK_DRAWS):
+            up = self._change_under_rounding(exact.index, eps, draw)
+            down = self._change_under_rounding(exact.index, -eps, draw)
             jumps = torch.maximum(jumps, tolerances.jumps_at_kinks(up, down, exact.dtype))
         if not self._reference.is_gradient(exact.index):
             return jumps
 
-        up = self._move(exact.index, tolerances.TIE_BREAKING_EPS, 0)
-        down = self._move(exact.index, -tolerances.TIE_BREAKING_EPS, 0)
+        up = self._change_under_rounding(exact.index, tolerances.TIE_BREAKING_EPS, 0)
+        down = self._change_under_rounding(exact.index, -tolerances.TIE_BREAKING_EPS, 0)
         return tolerances.jumps_with_ties(jumps, torch.maximum(up.abs(), down.abs()), exact.size, typical)
 
-    def _move(self, index: int, eps: float, draw: int) -> Tensor:
+    def _change_under_rounding(self, index: int, eps: float, draw: int) -> Tensor:
         """How far each element of a result moves under one draw of rounding errors of size `eps`."""
         nudge_inputs = self._reference.is_gradient(index)  # on a kink, a gradient may take either side
         key = eps, draw, nudge_inputs

@@ -106,7 +106,7 @@ def _pattern_dtype(like: Tensor) -> torch.dtype:
 
 
 def _random_pattern(like: Tensor, generator: torch.Generator) -> Tensor:
-    return measures.random_signs(like, generator, _pattern_dtype(like))
+    return measures.random_signed_sizes(like, generator, _pattern_dtype(like))
 
 
 def _finite_value(point: BasePoint, variable: Variable) -> Tensor:

@@ -54,6 +54,7 @@ def check(
     """
     waived: list[Term] = []
     inner_magnitude = 0.0
+    # It is judged again once with a larger step, and after each node that is waived or made opaque. Nodes run out.
     while True:
         cut_out = [node for node in recording.tape.nodes if node.opaque or waivers.covers(node)]
         balance = Balance(recording, cut_out, waivers.held_cuts, waived)

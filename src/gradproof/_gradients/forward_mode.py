@@ -74,7 +74,7 @@ def _leaves_with_tangents(subject: Subject, recording: Recording) -> list[Leaf]:
 
 
 def _random_tangent(tensor: Tensor, generator: torch.Generator) -> Tensor:
-    return measures.random_signs(tensor, generator) * (measures.rms(tensor) or 1.0)
+    return measures.random_signed_sizes(tensor, generator) * (measures.rms(tensor) or 1.0)
 
 
 def _leaves_at_fault(judge: _JudgeTangents, leaves: list[Leaf], tangents: Tangents) -> list[Leaf]:
@@ -94,7 +94,10 @@ def _against_shadow(
     subject: Subject, recording: Recording, tangents: Tangents, builder: ReportBuilder
 ) -> Finding | None:
     run = dual_numbers.record(subject, recording, tangents)
-    aside = {key: measures.random_signs(each, subject.generator) * measures.rms(each) for key, each in tangents.items()}
+    aside = {
+        key: measures.random_signed_sizes(each, subject.generator) * measures.rms(each)
+        for key, each in tangents.items()
+    }
     comparison = _compare(run, tangents, offset=[])
     if comparison.wrong or not comparison.is_resolved:  # at a kink any one-sided slope is fair, so look beside it
         comparison = _compare(run, tangents, offset=_shifts(run, aside, STEP_OFF))

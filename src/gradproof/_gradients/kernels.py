@@ -99,6 +99,6 @@ def _cotangents(subject: Subject, node: Node, outputs: list[Tensor]) -> list[Ten
         if subject.one_row:
             cotangent = measures.dense(mark.native).to(output.device)
         else:
-            cotangent = measures.random_signs(output, subject.generator)
+            cotangent = measures.random_signed_sizes(output, subject.generator)
         cotangents.append(torch.where(output.isfinite(), cotangent, 0).contiguous())
     return cotangents

@@ -148,7 +148,10 @@ class _Ledger:
             self.by_edge.setdefault(edge, _Account(edge.node, edge)).terms.append(Term(edge.value, gradient, sign))
 
     def book_node(self, node: Node) -> None:
-        """Book what a node got and what it returned."""
+        """Add a node's terms to its balance: +1 for each gradient that it got, and -1 for each that it returned.
+
+        Each gradient also counts, with the other sign, in the balance of the edge that it travels on.
+        """
         account = self.by_node.setdefault(node, _Account(node))
         for number, gradient in node.grad_outputs.items():
             self.book_edge(Edge(node, number), gradient, -1)

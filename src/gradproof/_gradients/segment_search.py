@@ -88,7 +88,7 @@ class _RandomMoves:
         """A move with random signs, or if `aligned` with those of the gradient."""
         moves = {}
         for number, value in self._values.items():
-            pattern = measures.random_signs(value, self._generator)
+            pattern = measures.random_signed_sizes(value, self._generator)
             if aligned:
                 pattern = pattern.abs() * self._gradients[number].sign()
             moves[number] = step.size * pattern * (value.abs() if step.per_element else _spread(value))

@@ -137,7 +137,7 @@ class _RandomProbes:
             if keep_ties:
                 pattern = tied[variable].pattern
             else:
-                pattern = move.pattern * measures.random_signs(move.pattern.real, self.generator)
+                pattern = move.pattern * measures.random_signed_sizes(move.pattern.real, self.generator)
             second[variable] = Move(_SECOND_DIRECTION_LENGTH * pattern, move.factor)
         return second
 
@@ -192,7 +192,10 @@ def _step_off(probes: _RandomProbes, point: BasePoint, at_edge: bool) -> tuple[B
 def _judge_on_kink(
     probes: _RandomProbes, point: BasePoint, beside: DirectionalProbe, faded: list[Variable]
 ) -> FormulaVerdict | None:
-    """The gradient is right beside the point. Check what can still be checked at it. None if that is too little."""
+    """The gradient is right beside the point. Check what can still be checked at it. None if that is too little.
+
+    `beside` is the probe that agreed just off the kink. `faded` are the variables whose gradient vanishes there.
+    """
     if faded:  # beside the point these had no gradient left to check
         alone = probes.along(directions.balanced, point, faded)
         if probes.shows_fault(alone):

@@ -175,7 +175,7 @@ def heatmap(error: Tensor) -> dict[str, Any]:
     return {"shape": list(error.shape), "cells": [[float(f"{cell:.2g}") for cell in row] for row in grid.tolist()]}
 
 
-def random_signs(like: Tensor, generator: torch.Generator, dtype: torch.dtype | None = None) -> Tensor:
+def random_signed_sizes(like: Tensor, generator: torch.Generator, dtype: torch.dtype | None = None) -> Tensor:
     """Packed values of either sign and of size 0.5 to 1.5.
 
     Unlike Gaussian values, none is near zero, so no element is left out of a probe by chance.
@@ -188,7 +188,7 @@ def random_signs(like: Tensor, generator: torch.Generator, dtype: torch.dtype | 
 
 def incoming_gradient(output: Tensor, generator: torch.Generator, held_by: torch.dtype | None = None) -> Tensor:
     """A random gradient to start a backward from, 0 at infinite outputs, whose values `held_by` holds too."""
-    seed = random_signs(output, generator, None if output.is_complex() else held_by).to(output.dtype)
+    seed = random_signed_sizes(output, generator, None if output.is_complex() else held_by).to(output.dtype)
     if output.numel() == 1 and not output.is_complex():  # well away from 1, so that ignoring it shows
         seed = seed.sign() + seed / 2
     return seed if all_finite(output) else torch.where(output.isfinite(), seed, 0)

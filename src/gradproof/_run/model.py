@@ -63,8 +63,8 @@ class Call(Nested):
         overwrites_gradient: That backward wrote into its incoming gradient.
         coarsest_dtype: The coarsest floating-point dtype that it was seen to compute in, and `coarsest_source` where.
         stop_gradients: Where it takes values out of the graph. Only a tape shows these; else None.
-        dead_ends: How many operands in its graph take no gradient. A trace counts these instead, since each
-            `detach` leaves one. None if they were not counted.
+        dead_ends: How many operands in its graph take no gradient. Each `detach` leaves one, so where a
+            trace is compared these stand in. None if they were not counted.
     """
 
     site: str

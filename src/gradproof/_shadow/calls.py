@@ -13,7 +13,7 @@ from gradproof._run.capture import Boundary, Capture, Modes
 from gradproof._run.model import Call, CodeLine, MicroBatch, Port, Run
 from gradproof._run.values import Value
 from gradproof._shadow.recorder import TapeRecorder
-from gradproof._shadow.tape import Edge, Load, Mark, Op, Tape
+from gradproof._shadow.tape import Edge, Load, Mark, Node, Op, Tape
 
 
 @dataclass(eq=False, kw_only=True)
@@ -121,11 +121,12 @@ def _describe_own_code(calls: dict[str, TapedCall], tape: Tape) -> None:
         elif isinstance(entry, Load) and entry.random and entry.place.site in calls:
             calls[entry.place.site].draws_random = True
     for node in tape.nodes:
-        if node.custom and node.place.site in calls:
-            calls[node.place.site].custom_backward = True
+        if node.place.site in calls:
+            _note_node(calls[node.place.site], node)
     stops = _stop_gradients(tape)
     for site, call in calls.items():
         call.stop_gradients = stops.get(site, [])
+        call.dead_ends = call.dead_ends or 0
 
 
 def _stop_gradients(tape: Tape) -> dict[str, list[CodeLine]]:
@@ -136,6 +137,12 @@ def _stop_gradients(tape: Tape) -> dict[str, list[CodeLine]]:
             source = None if cut.place.line is None else str(cut.place.line)
             found.setdefault(cut.place.site, []).append(CodeLine(cut.documented or cut.how, source))
     return found
+
+
+def _note_node(call: Call, node: Node) -> None:
+    call.custom_backward |= node.custom
+    if node.grad_outputs and not node.custom and not node.leaf:  # the backward ran it
+        call.dead_ends = (call.dead_ends or 0) + sum(edge is None for edge in node.inputs)
 
 
 def _note_dtypes(call: Call, op: Op) -> None:

@@ -39,7 +39,7 @@ def _at_outputs(judge: GradientJudge, pair: CallPair, outer_error: float) -> Inc
     incoming = Incoming(max(judge.forward[pair].error, judge.step.largest_error(pair.outputs)))
     arrived = [tensor for tensor in pair.outputs if _has_gradients(tensor)]
     for tensor in arrived:
-        _take(judge, incoming, tensor, with_error=not tensor.mixed)
+        _add_incoming(judge, incoming, tensor, inherit_error=not tensor.mixed)
     compared = sum(not tensor.mixed for tensor in arrived)
     recorded = max(sum(port.gradient is not None for port in call.outputs.values()) for call in pair.calls)
     if not arrived or recorded > compared:  # some of its gradients could not be compared
@@ -52,22 +52,26 @@ def _take_from_child(judge: GradientJudge, pair: CallPair, child: CallPair) -> N
     # A gradient that is tiny and all noise must not excuse everything after it.
     least_share = 0.0 if inner is None else rules.NOISE_SHARE
     for tensor in filter(_has_gradients, child.outputs):
-        _take(judge, incoming, tensor, not tensor.mixed, least_share)
+        _add_incoming(judge, incoming, tensor, not tensor.mixed, least_share)
     for tensor in filter(_has_gradients, child.inputs):
-        _take(judge, incoming, tensor, True, least_share)
+        _add_incoming(judge, incoming, tensor, True, least_share)
     unseen = any(tensor.mixed for tensor in child.inputs) or len(child.inputs) < len(child.candidate.inputs)
     if unseen and inner is not None:
         incoming.error = max(incoming.error, inner.error)
 
 
-def _take(
-    judge: GradientJudge, incoming: Incoming, tensor: TensorPair, with_error: bool, least_share: float = 0.0
+def _add_incoming(
+    judge: GradientJudge, incoming: Incoming, tensor: TensorPair, inherit_error: bool, least_share: float = 0.0
 ) -> None:
-    """One more gradient comes back. Its error is measured against at least `least_share` of the largest one."""
+    """Update `incoming` with one more gradient that comes back.
+
+    Its error is measured against at least `least_share` of the largest gradient so far. It is inherited only with
+    `inherit_error`, which is off for a mixed gradient, since that may rightly hold other things on each side.
+    """
     apart = judge.step.gradients(tensor)
     incoming.norm = max(incoming.norm, apart.size)
     incoming.influence = max(incoming.influence, apart.size * tensor.reference.value.rms)
-    if with_error and apart.error:
+    if inherit_error and apart.error:
         incoming.error = max(incoming.error, apart.error / max(apart.size, least_share * incoming.norm))
 
 

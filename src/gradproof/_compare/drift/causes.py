@@ -14,6 +14,10 @@ class Agreed(Enum):
 
     NOTHING_RECORDED = "The code before this point, which was not recorded, is at fault: {}."
     INPUTS_AND_WEIGHTS = "This site's inputs and weights agree, but {}."
+    INPUTS_AND_SOME_WEIGHTS = (
+        "This site's inputs agree, but {}. Some of its weights could not be compared, so look at them and at their "
+        "updates as well as the code."
+    )
     INPUTS = "This site's input agrees, but {}. The dump has no weights, so look at them as well as the code."
     EARLIER_SITES = "This is the first site to differ: {}. Look at its code, its weights and the code that feeds it."
 

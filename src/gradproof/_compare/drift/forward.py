@@ -8,7 +8,7 @@ from gradproof._compare import common_causes
 from gradproof._compare.alignment import CallPair, TensorPair, WeightPair
 from gradproof._compare.diagnosis import diagnose
 from gradproof._compare.discrepancy import Discrepancy
-from gradproof._compare.drift import causes, weights
+from gradproof._compare.drift import causes, untracked, weights
 from gradproof._compare.drift.causes import Advice, Agreed
 from gradproof._compare.drift.inherited import Inherited, gradient_norm, weight_error
 from gradproof._compare.drift.step import MadeTensor, StepComparison, median
@@ -73,7 +73,7 @@ class DriftSearch:
         inherited = Inherited(measures.eps(step.precision(pair)), rerouted=pair.uneven)
         inherited.error = weight_error(step, pair, self._updated)
         if self._has_unseen_weights(pair):
-            inherited.error = max(inherited.error, self._weight_drift)
+            inherited.error = max(inherited.error, self._weight_drift, untracked.bias_drift(step, pair))
         compared = [tensor for tensor in pair.inputs if all(value.has_data for value in tensor.values)]
         for tensor in compared:
             inherited.take(step, tensor)
@@ -176,6 +176,7 @@ class DriftSearch:
             tensor=made.name,
             effect=distance,
             error=distance.relative,
+            rounding=limit,
             values=values,
             precision=step.precision(owner),
             changed_weights=self._changed_buffers(owner) + self._changed_suspects(owner),
@@ -264,7 +265,7 @@ def _agreed(step: StepComparison, pair: CallPair) -> Agreed:
     if pair.outside:
         return Agreed.NOTHING_RECORDED
     if step.complete:
-        return Agreed.INPUTS_AND_WEIGHTS
+        return Agreed.INPUTS_AND_SOME_WEIGHTS if any(step.untracked_of(pair)) else Agreed.INPUTS_AND_WEIGHTS
     return Agreed.INPUTS if pair.inputs else Agreed.EARLIER_SITES
 
 

@@ -108,16 +108,20 @@ class GradientJudge:
             tensor=gradient.name,
             effect=distance if reference is not None and reference.norm else _Effect.ZERO_IN_REFERENCE,
             error=distance.relative,
+            rounding=limit,
+            values=None if reference is None or candidate is None else Both(reference, candidate),
+            precision=step.precision(gradient.owners[0]),
             ranks=ranks_at_fault(reference, candidate, step.scales),
             evidence=facts | evidence.worst_element(reference, candidate, step.scales),
         )
 
     def _blame(self, mismatch: Mismatch, distance: Distance, limit: float) -> Discrepancy:
-        if distance.relative <= limit:
+        if distance.relative <= limit:  # only a demand for equal bits gets here
             return mismatch.blame(causes.OtherBits(mismatch.symptom))
         reached = self.incoming.keys()
         if found := culprits.overwritten(mismatch, reached):
             return found
+        # A cut takes out a part of a gradient, so one that is merely scaled has another cause.
         if not distance.is_factor() and (found := culprits.left_graph(self.step, mismatch.pair, reached)):
             return found
         general = _general_cause(mismatch.pair, mismatch.symptom)

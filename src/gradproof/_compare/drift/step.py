@@ -12,11 +12,11 @@ from gradproof._compare.alignment import Alignment, CallPair, TensorPair, Weight
 from gradproof._compare.discrepancy import Discrepancy, FixedWords, TensorName
 from gradproof._compare.drift import tracked
 from gradproof._compare.drift.history import History
-from gradproof._compare.roles import CANDIDATE, Both
+from gradproof._compare.roles import CANDIDATE, Both, Role, for_both
 from gradproof._numerics import measures
 from gradproof._report import Kind
 from gradproof._run.distance import Distance, Meter, Scales
-from gradproof._run.model import Call, Run
+from gradproof._run.model import Call, Run, Weight
 
 _LOWERED = {"tf32": torch.float16, "bf16": torch.bfloat16}
 """What a float32 operator rounds like under each of torch's precision flags. TF32 has the digits of float16."""
@@ -105,6 +105,17 @@ class StepComparison:
         """See `SortedWeights`."""
         return [each for each in self._sorted_weights.suspects if pair in each.homes]
 
+    def untracked_of(self, pair: CallPair) -> Both[list[Weight]]:
+        """The parameters of a pair's own code that are not among `weights`, on each side."""
+        site = self.alignment.site_weights[pair]
+
+        def of_side(role: Role) -> list[Weight]:
+            own = [each.weights[role] for each in site.pairs] + site.spare[role]
+            parameters = [weight for weight in own if weight.value.is_float and not weight.buffer]
+            return [weight for weight in parameters if weight.name not in self._tracked_names[role]]
+
+        return for_both(of_side)
+
     def values(self, tensor: TensorPair | WeightPair) -> Distance:
         """Between the two sides of a tensor, or of a weight at the start of the step."""
         return self.meter.distance(*tensor.values)
@@ -177,6 +188,10 @@ class StepComparison:
     @functools.cached_property
     def _sorted_weights(self) -> tracked.SortedWeights:
         return tracked.sort_weights(self.alignment)
+
+    @functools.cached_property
+    def _tracked_names(self) -> Both[set[str]]:
+        return for_both(lambda role: {each.weights[role].name for each in self.weights})
 
     @functools.cached_property
     def _weights_by_site(self) -> dict[CallPair, list[WeightPair]]:

@@ -4,7 +4,6 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from gradproof._compare.alignment import (
-    ALIKE_WEIGHTS,
     Alignment,
     Layout,
     TensorPair,
@@ -12,6 +11,7 @@ from gradproof._compare.alignment import (
     nearest_layout,
     possible_layouts,
 )
+from gradproof._numerics.tolerances.comparison import ALIKE_WEIGHTS
 from gradproof._run.distance import rough_distance
 from gradproof._run.model import Weight
 from gradproof._run.values import Value

@@ -1,11 +1,12 @@
 """The gradients of the parameters, once all that leads to them agrees."""
 
 import math
+from collections.abc import Iterable
 from dataclasses import replace
 
 from gradproof._compare.alignment import CallPair, WeightPair
 from gradproof._compare.discrepancy import Discrepancy, TensorName
-from gradproof._compare.drift import culprits
+from gradproof._compare.drift import culprits, untracked
 from gradproof._compare.drift.causes import Advice
 from gradproof._compare.drift.gradients import Gradient, GradientJudge, Incoming
 from gradproof._compare.drift.step import StepComparison, median
@@ -21,15 +22,18 @@ def first_fault(judge: GradientJudge) -> Discrepancy | None:
         return None
     weights = [each for each in reversed(step.weights) if not each.candidate.buffer]
     usual_error = median(incoming.error for incoming in judge.incoming.values())
-    faults = {each: found for each in weights if (found := _judge(judge, each, usual_error))}
+    faults = {
+        each: found for each in weights + untracked.regrouped(step) if (found := _judge(judge, each, usual_error))
+    }
     if not faults:
         return None
     if found := culprits.stale(list(faults)):
         return found
     first = _first_cause(step, faults)
     if len({found.site for found in faults.values()}) > 2 and len(faults) > len(weights) / 2:
-        return replace(first, pair=None, source=None, names=_names(list(faults))).with_hint(Advice.MOST_GRADIENTS)
-    return replace(first, names=_names([each for each, found in faults.items() if found.site == first.site]))
+        first = replace(first, pair=None, source=None).with_hint(Advice.MOST_GRADIENTS)
+        return replace(first, names=_names(faults))
+    return replace(first, names=_names(each for each, found in faults.items() if found.site == first.site))
 
 
 def _first_cause(step: StepComparison, faults: dict[WeightPair, Discrepancy]) -> Discrepancy:
@@ -56,10 +60,9 @@ def _judge(judge: GradientJudge, weight: WeightPair, usual_error: float) -> Disc
         # Nothing was seen of the gradients around it, so the other weights' must tell what to expect.
         uncancelled, gain = max(uncancelled, rules.GROWTH * _usual_norm(judge.step, weight)), rules.GROWTH
     gradients = weight.weights.map(lambda each: each.gradient)
-    found = judge.judge(
-        Gradient(TensorName(weight.name, gradient=True), gradients, owners, inherited, uncancelled, gain)
-    )
-    if found is not None and len(weight.reference.names) != len(weight.candidate.names):
+    name = TensorName(" and ".join(_names([weight])), gradient=True)
+    found = judge.judge(Gradient(name, gradients, owners, inherited, uncancelled, gain))
+    if found is not None and not weight.regrouped and len(weight.reference.names) != len(weight.candidate.names):
         return found.with_hint(Advice.TIED_IN_ONE)
     return found
 
@@ -85,5 +88,5 @@ def _usual_norm(step: StepComparison, weight: WeightPair) -> float:
     return rms * math.sqrt(weight.reference.value.count)
 
 
-def _names(weights: list[WeightPair]) -> tuple[str, ...]:
-    return tuple(each.name for each in weights)
+def _names(weights: Iterable[WeightPair]) -> tuple[str, ...]:
+    return tuple(name for each in weights for name in (each.candidate.names if each.regrouped else [each.name]))

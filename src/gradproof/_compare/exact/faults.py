@@ -23,6 +23,7 @@ from gradproof._numerics import masks, measures, patterns
 from gradproof._report import Kind
 from gradproof._report.words import amount
 from gradproof._run.distance import Distance
+from gradproof._run.values import Value
 from gradproof._shadow.calls import mark_of
 from gradproof._shadow.tape import Node, Op, Ref
 
@@ -102,7 +103,7 @@ def of_forward(shadows: Shadows, fault: ForwardFault, expected: ShadowValues) ->
         tensor=TensorName(tensor.name, child=None if at is pair else at.site),
         effect=_forward_effect(fault, right),
         error=fault.error,
-        values=tensor.values,
+        values=None if fault.got is None else Both(right, fault.got).map(Value.of),
         precision=shadows.precision,
         changed_weights=weights.changed,
         spare_weights=weights.spare,
@@ -126,6 +127,7 @@ def of_backward(shadows: Shadows, fault: BackwardFault) -> Discrepancy:
         tensor=fault.tensor,
         effect=patterns.find(got, expected, [("it", tuple(got.shape))]) if measures.norm(expected) else _NotZero(),
         error=fault.error,
+        values=fault.values.map(Value.of),
         precision=shadows.precision,
         names=fault.weights,
         source=_backward_line(shadows, fault.pair, node),

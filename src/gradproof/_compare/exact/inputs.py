@@ -121,7 +121,7 @@ def _are_alike(a: Tensor, b: Tensor) -> bool:
 def _cotangent(outputs: Both[Tensor], reference: Subject) -> Tensor:
     """1 for a loss, or else random values that every dtype holds exactly. 0 wherever either output is infinite."""
     output, is_loss = outputs.candidate, reference.loss is not None
-    values = torch.ones_like(output) if is_loss else measures.random_signs(output, reference.generator)
+    values = torch.ones_like(output) if is_loss else measures.random_signed_sizes(output, reference.generator)
     values = measures.real(values).bfloat16().float()
     if output.is_complex():
         values = torch.view_as_complex(values)

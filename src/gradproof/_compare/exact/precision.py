@@ -1,9 +1,11 @@
 """Is the candidate as accurate? Each site's real error, beside the reference's in the same precision."""
 
 import math
-from collections.abc import Hashable, Mapping
+from collections.abc import Hashable
 from dataclasses import dataclass
 from typing import Any
+
+from torch import Tensor
 
 from gradproof._compare.alignment import CallPair, TensorPair
 from gradproof._compare.discrepancy import TensorName
@@ -30,7 +32,7 @@ class LocalError:
     Attributes:
         key: Names the tensor by the reference alone.
         honest: The reference's error there, in the same precision.
-        evidence: The worst element, if the error is beyond its `limit`.
+        values: The exact tensor and the real one, if the error is beyond its `limit`.
     """
 
     pair: CallPair
@@ -39,7 +41,14 @@ class LocalError:
     error: float
     honest: float
     limit: float
-    evidence: Mapping[str, Any]
+    values: Both[Tensor] | None
+
+    @property
+    def evidence(self) -> dict[str, Any]:
+        """The worst element."""
+        if self.values is None or not measures.is_float(self.values.candidate.dtype):
+            return {}
+        return measures.worst_element(self.values.candidate, self.values.reference)
 
     @property
     def too_large(self) -> bool:
@@ -77,9 +86,8 @@ def measure(
         exact, real = each.values
         yardstick = honest_error(eps, honest_errors.get(_key(each)), each.tensor.gradient)
         limit = error_limit(eps, yardstick, real.numel(), each.tensor.gradient)
-        describe = each.error > limit and measures.is_float(real.dtype)
-        evidence = measures.worst_element(real.to(exact.device), exact) if describe else {}
-        found[_key(each)] = LocalError(each.pair, each.tensor, each.key, each.error, yardstick, limit, evidence)
+        values = Both(exact.clone(), real.to(exact.device)) if each.error > limit else None
+        found[_key(each)] = LocalError(each.pair, each.tensor, each.key, each.error, yardstick, limit, values)
 
     local_error.measure(shadows, run, shadows.weights.finer(), thorough, judge)
     return list(found.values())

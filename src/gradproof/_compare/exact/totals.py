@@ -29,8 +29,14 @@ class DiffersAtTheWeight(Cause):
 
     kind = Kind.DIFFERENT_GRADIENT
     name: str
+    regrouped: bool = False
 
     def describe(self) -> str:
+        if self.regrouped:
+            return (
+                f"The regrouped weights of this site, such as {self.name}, get other gradients than the weights that "
+                "they replace. Look for a detach, a hook or a custom backward on them."
+            )
         return (
             f"Each use of {self.name} agrees, but its gradient differs. Look for a weight that is tied in only one of "
             "the models, for a hook on it, or at the backward that computes it."
@@ -53,18 +59,23 @@ def differing(shadows: Shadows, values: Both[ShadowValues]) -> dict[str, float]:
         both = gradient_flow.comparable(gradients, each)
         return 0.0 if both is None else relative_error(both.candidate, both.reference, least_rms)
 
-    def joint_norm(site: CheckedSite, role: Role) -> float:
-        gradients = (gradient(weight, role) for weight in site.spare[role])
-        return measures.total(measures.norm(each) for each in gradients if each is not None)
-
-    def of_regrouped(site: CheckedSite) -> float:
-        """Their elements lie in another order, so only the norms can be compared."""
-        ours, theirs = joint_norm(site, REFERENCE), joint_norm(site, CANDIDATE)
-        return abs(ours - theirs) / (max(ours, least_rms) or 1.0)
-
     errors = {each.candidate.name: of_pair(each) for each in shadows.weights.pairs if _are_trained(each)}
-    errors |= {site.spare.candidate[-1].name: of_regrouped(site) for site in _regrouped_and_trained(shadows)}
+    for site in _regrouped_and_trained(shadows):
+        gradients = Both(*([gradient(weight, role) for weight in site.spare[role]] for role in Role))
+        errors |= dict.fromkeys((weight.name for weight in site.spare.candidate), _of_regrouped(gradients, least_rms))
     return {name: error for name, error in errors.items() if error > EXACT}
+
+
+def _of_regrouped(gradients: Both[list[Tensor | None]], least_rms: float) -> float:
+    """Their elements lie in another order, so only sums over all of them can be compared.
+
+    The norm shows a wrong scale. The sum of cubes keeps the signs.
+    """
+    present = gradients.map(lambda side: [measures.real(each) for each in side if each is not None])
+    norms = present.map(lambda side: measures.total(map(measures.norm, side)))
+    cubes = present.map(lambda side: sum(float(each.pow(3).sum()) for each in side))
+    size = max(norms.reference, least_rms) or 1.0
+    return max(abs(norms.reference - norms.candidate) / size, abs(cubes.reference - cubes.candidate) / size**3)
 
 
 def beyond_their_parts(shadows: Shadows, expected: ShadowValues, located: BackwardResult) -> dict[str, float]:
@@ -90,7 +101,12 @@ def blame_weights_themselves(shadows: Shadows, errors: dict[str, float]) -> list
         return []
     names = tuple(name for name, error in errors.items() if error > _NAMED_SHARE * worst)
     site = _first_reader(shadows, names[0])
-    return [Discrepancy(DiffersAtTheWeight(names[0]), "backward", site, names, evidence={"gap": errors[names[0]]})]
+    regrouped = any(weight.name == names[0] for weight in shadows.weights.sites[site].spare.candidate)
+    return [
+        Discrepancy(
+            DiffersAtTheWeight(names[0], regrouped), "backward", site, names, evidence={"gap": errors[names[0]]}
+        )
+    ]
 
 
 def _are_trained(each: CheckedWeights) -> bool:

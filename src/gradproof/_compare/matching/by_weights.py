@@ -7,8 +7,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from gradproof._compare.alignment import ALIKE_WEIGHTS, Layout
+from gradproof._compare.alignment import Layout
 from gradproof._compare.roles import CANDIDATE, REFERENCE, Both, Role
+from gradproof._numerics.tolerances.comparison import ALIKE_WEIGHTS
 from gradproof._run.model import Call, Run, Weight
 from gradproof._run.values import Value
 

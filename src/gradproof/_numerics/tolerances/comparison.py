@@ -13,6 +13,9 @@ from torch import Tensor
 from gradproof._numerics import measures
 from gradproof._numerics.tolerances import EXACT, FEW_ELEMENTS, is_double, is_half, one_rounding
 
+ALIKE_WEIGHTS = 0.05
+"""Two weights are taken for the same one, after a cast, some drift or a slip, up to this `|a - b| / (|a| + |b|)`."""
+
 VISIBLE = EXACT / 100
 """A fault of the size `EXACT` may have faded to this by the time it leaves a site further out."""
 

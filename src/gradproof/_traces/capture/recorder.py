@@ -238,7 +238,7 @@ class Recorder:
     def _observe(self, optimizer: Optimizer) -> None:
         if self._watcher is not None:
             self._watcher.safely(self._watcher.weights.find)
-            self._watcher.safely(self._watcher.weights.at_optimizer, optimizer)
+            self._watcher.safely(self._watcher.weights.before_optimizer_step, optimizer)
 
     def _count(self, optimizer: Optimizer, skipped: bool) -> None:
         if skipped and self._number not in self._skips[-1:]:

@@ -38,7 +38,9 @@ class Scope:
         included = None if include is None else arguments.globs("include", include)
         excluded = () if exclude is None else arguments.globs("exclude", exclude)
         root = folder.as_path(path, "The trace's folder").absolute()
-        scope = cls(Sites({}), root, _steps(steps), detail, included, excluded, bool(overwrite), placement.seat())
+        scope = cls(
+            Sites({}), root, _validated_steps(steps), detail, included, excluded, bool(overwrite), placement.seat()
+        )
         folder.require_free(root, scope.overwrite, scope.seat)
         return scope
 
@@ -58,13 +60,13 @@ class Ranges:
         return any(step in each for each in self._ranges)
 
 
-def _steps(steps: Any) -> Container[int] | None:
-    if (
-        steps is None
-        or isinstance(steps, Ranges)
-        or (isinstance(steps, range) and steps and min(steps[0], steps[-1]) >= 0)
-    ):
+def _validated_steps(steps: Any) -> Container[int] | None:
+    """None stands for all. A range stays a range, since it may be huge."""
+    if steps is None or isinstance(steps, Ranges):
         return steps
+    if isinstance(steps, range) and steps and min(steps[0], steps[-1]) >= 0:
+        return steps
+    # An empty or negative range, like any text, counts as one item that is no number.
     listed = list(steps) if isinstance(steps, Iterable) and not isinstance(steps, str | range) else [steps]
     if not listed or not all(hasattr(s, "__index__") and not isinstance(s, bool) and s >= 0 for s in listed):
         raise GradproofError(

@@ -15,7 +15,8 @@ from gradproof._run.sites import names_by_tensor
 from gradproof._run.values import Value
 from gradproof._traces.capture.scope import Scope
 
-_SWITCHES = {"params", "foreach", "fused", "capturable", "differentiable"}
+_NOT_SETTINGS = {"params", "foreach", "fused", "capturable", "differentiable"}
+"""Keys of a parameter group that do not change what the optimizer computes."""
 
 
 class WeightWatcher:
@@ -55,19 +56,19 @@ class WeightWatcher:
             else:
                 weight.gradient = self._store(tensor.grad, False)
 
-    def at_optimizer(self, optimizer: torch.optim.Optimizer) -> None:
-        """Store what an optimizer works with."""
+    def before_optimizer_step(self, optimizer: torch.optim.Optimizer) -> None:
+        """Store an optimizer's settings, and the gradients that it is about to get."""
         scale = getattr(optimizer, "grad_scale", None)  # a fused optimizer unscales by itself
         for group in optimizer.param_groups:
-            keys = [key for key in optimizer.defaults if key in group and key not in _SWITCHES]
+            keys = [key for key in optimizer.defaults if key in group and key not in _NOT_SETTINGS]
             self._step.groups.append(Description(type(optimizer).__name__, plain({key: group[key] for key in keys})))
             for tensor in group["params"]:
                 if (weight := self._weights.get(tensor)) is None:
-                    self._note_stranger(tensor)
+                    self._note_parameter_outside_model(tensor)
                 else:
                     weight.group = len(self._step.groups) - 1
                     if tensor.grad is not None:
-                        self._apply(tensor, weight, 1.0 if scale is None else float(scale))
+                        self._store_applied_gradient(tensor, weight, 1.0 if scale is None else float(scale))
 
     def finish(self) -> None:
         """Store the weights as the step leaves them."""
@@ -81,7 +82,7 @@ class WeightWatcher:
                 weight.applied_scale = self._step.scale
         for tensor, weight in self._with_gradients():
             if weight.applied is None and weight.gradient is not None:
-                self._apply(tensor, weight, self._step.scale)
+                self._store_applied_gradient(tensor, weight, self._step.scale)
 
     def _add(self, tensor: Tensor, names: list[str]) -> None:
         value = self._store(tensor)
@@ -91,13 +92,13 @@ class WeightWatcher:
         self._weights[tensor] = Weight(names, value, not isinstance(tensor, nn.Parameter), tensor.requires_grad)
         self._step.weights.append(self._weights[tensor])
 
-    def _note_stranger(self, tensor: Tensor) -> None:
+    def _note_parameter_outside_model(self, tensor: Tensor) -> None:
         text = "The optimizer also trains tensors outside the model, which were not recorded."
         records_all = self._scope.include is None and not self._scope.exclude
         if records_all and text not in self._step.notes and _torch.is_dense(tensor):
             self._step.notes.append(text)
 
-    def _apply(self, tensor: Tensor, weight: Weight, scale: float) -> None:
+    def _store_applied_gradient(self, tensor: Tensor, weight: Weight, scale: float) -> None:
         weight.applied, weight.applied_scale = self._store(tensor.grad), scale
         if weight.applied is None:
             return

@@ -1,13 +1,13 @@
 """From the errors that a live reference measured in a trace, to the first cause."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from torch import nn
 
 from gradproof._compare import compare, settings
 from gradproof._compare.alignment import CallPair, WeightPair
 from gradproof._compare.diagnosis import diagnose
-from gradproof._compare.discrepancy import Cause, Discrepancy
+from gradproof._compare.discrepancy import Cause, Discrepancy, TensorName
 from gradproof._compare.drift import culprits, weights
 from gradproof._compare.drift.step import StepComparison
 from gradproof._compare.exact import own_code
@@ -18,6 +18,8 @@ from gradproof._compare.site_table import SiteError
 from gradproof._numerics.tolerances.drift import may_be_rerouting
 from gradproof._report import Finding, GradproofError, Kind, ReportBuilder
 from gradproof._run import sites
+from gradproof._run.distance import distance
+from gradproof._run.values import Value
 from gradproof._shadow.tape import Mark
 from gradproof._traces.judge.live_inputs import Arguments
 
@@ -106,18 +108,29 @@ class Verdict:
 
     def _mismatch(self, error: LocalError) -> Mismatch:
         step, pair = self._step, self._pair_of(error)
+        assert error.values is not None
+        values, tensor = error.values.map(Value.of), self._as_candidate_names_it(error.tensor)
+        apart = distance(*values)
         return Mismatch(
             alignment=step.alignment,
             pair=pair,
-            tensor=error.tensor,
-            effect=Excess(error.error, error.honest, step.precision(pair)),
+            tensor=tensor,
+            effect=apart if apart.is_factor() else Excess(error.error, error.honest, step.precision(pair)),
             error=error.error,
-            values=next((each.values for each in pair.outputs if each.name == error.tensor.label), None),
+            rounding=error.limit,
+            values=values,
             precision=step.precision(pair),
+            names=tuple(each.name for each in step.weights_of(pair) if each.name == tensor.name),
             changed_weights=self._changed_weights(pair),
             spare_weights=step.alignment.site_weights[pair].spare,
             evidence={"error": error.error, "honest": error.honest, **error.evidence},
         )
+
+    def _as_candidate_names_it(self, tensor: TensorName) -> TensorName:
+        sites = {call.site: pair.site for call, pair in self._pairs.items()}
+        weights = {each.reference.name: each.name for each in self._step.weights}
+        child = None if tensor.child is None else sites[tensor.child]
+        return replace(tensor, name=weights.get(tensor.name, tensor.name), child=child)
 
     def _changed_weights(self, pair: CallPair) -> list[WeightPair]:
         """After step 0 the reference has taken the trace's."""
