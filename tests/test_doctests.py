@@ -25,13 +25,15 @@ def examples():
     for path in sorted(PACKAGE.rglob("*.py")):
         if ">>>" in path.read_text(encoding="utf-8"):
             name = ".".join(path.relative_to(PACKAGE.parent).with_suffix("").parts).removesuffix(".__init__")
-            found = doctest.DocTestFinder().find(importlib.import_module(name), globs={})
-            yield from (test for test in found if test.examples and test.name.split(".")[-1] not in NEED_A_FRAMEWORK)
+            for test in doctest.DocTestFinder().find(importlib.import_module(name)):
+                if not PUBLIC.keys().isdisjoint(test.name.split(".")):
+                    test.globs = {}  # so that it works when a user pastes it
+                if test.examples and test.name.split(".")[-1] not in NEED_A_FRAMEWORK:
+                    yield test
 
 
 @pytest.mark.parametrize("example", list(examples()), ids=lambda example: example.name)
 def test_example(example, tmp_path, monkeypatch):
-    """It starts with no names, so it works when a reader pastes it."""
     monkeypatch.chdir(tmp_path)
     output = []
     result = doctest.DocTestRunner(verbose=False, optionflags=doctest.ELLIPSIS).run(example, out=output.append)

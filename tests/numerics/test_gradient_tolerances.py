@@ -9,6 +9,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import gradproof as gp
 from gradproof._numerics.tolerances import gradients as tolerances
+from gradproof._numerics.tolerances import rounding_of_difference
 from tests.cases.awkward_cases import custom
 from tests.cases.tools import only_finding, passes, randn, scaled
 
@@ -280,7 +281,7 @@ BOUNDARIES = {
     "the two modes disagree in bfloat16": (lambda error: error > tolerances.mode_limit(BFLOAT16), 0.1, 0.15),
     "an error outgrows emulated rounding": (lambda error: tolerances.exceeds_rounding(error, 1e-3), 3e-3, 5e-3),
     "an error outgrows kinks": (lambda error: tolerances.exceeds_kinks(error, 1e-3), 1.5e-3, 2.5e-3),
-    "a loss outgrows cancellation": (lambda error: error > tolerances.cancellation_credit(BFLOAT16, 10), 0.1, 0.2),
+    "a loss outgrows cancellation": (lambda error: error > rounding_of_difference(BFLOAT16, 10), 0.1, 0.2),
     "a zero gradient is 10% off": (lambda error: error > 0.1 * tolerances.gradient_size(0, 100, 1), 5e-4, 2e-3),
     "a quiet result is 10% off": (lambda error: error > 0.1 * tolerances.layout_floor(0, 1), 5e-4, 2e-3),
     "the shadow follows the real run": (lambda distance: tolerances.follows_real_run(distance, 10), 0.02, 0.005),

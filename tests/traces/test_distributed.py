@@ -250,7 +250,7 @@ def test_sketches_of_shards_add_up(shape, data):
     total = 0
     for start, piece in zip([0, *edges], whole.tensor_split(edges, dim), strict=True):
         frame = shards.Frame(list(shape), [start * (other == dim) for other in range(len(shape))])
-        total = total + shards.part(Value.of(piece.contiguous), None, frame)
+        total = total + shards.part(Value.of(piece.contiguous()), None, frame)
     torch.testing.assert_close(total, sketch.summarise(whole, sketched=True).sketch, rtol=1e-4, atol=1e-3)
 
 

@@ -311,3 +311,11 @@ def test_live_reference_against_a_reentrant_block_that_uses_one_of_its_outputs(f
         candidate(randn(32, 16).detach()).square().sum().backward()
     report = gp.diff(reference, tmp_path / "run")
     assert (report.ok, [f.site for f in report.findings]) == ((True, []) if factor == 1 else (False, ["end"]))
+
+
+def test_a_call_with_no_included_site_does_not_lose_the_step(tmp_path):
+    model = nn.ModuleDict({"first": nn.Linear(4, 4), "second": nn.Linear(4, 4)})
+    with gp.record(model, tmp_path, include=["second"]):
+        model.second(model.first(torch.ones(2, 4))).sum().backward()
+    trace = gp.open_trace(tmp_path)
+    assert trace.sites(0) == ["second"] and trace.output_gradient(0, "second").eq(1).all()

@@ -116,6 +116,11 @@ class Discrepancy:
         """The same, with one more sentence."""
         return replace(self, hints=(*self.hints, hint))
 
+    def without_site(self) -> "Discrepancy":
+        """The same, for a cause that shows in many sites. The evidence still tells the first."""
+        first = {} if self.pair is None or self.pair.outside else {"reference_site": self.pair.reference.site}
+        return replace(self, pair=None, source=None).with_evidence(**first)
+
     def with_ranks(self, ranks: RanksAtFault | None) -> "Discrepancy":
         """The same, with the ranks that show it."""
         return replace(self, ranks=ranks)

@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 
 from gradproof._numerics.tolerances import attributions as tolerances
+from gradproof._numerics.tolerances import rounding_of_difference
 
 _FIRST_PANELS = 8
 _NARROWEST_PANEL = 2.0**-22
@@ -243,7 +244,7 @@ class AdaptiveIntegral:
         if abs(missed_by_path) > budget:  # completeness is out of reach, but the integral is still worth having
             missed_by_path = 0.0
             budget = self.tolerance * max(abs(change_on_path), self.scale)
-        noise = tolerances.panel_noise(self.eps, self.value_size)
+        noise = rounding_of_difference(self.eps, self.value_size)  # no splitting can remove that
         return _PanelErrors(
             net=abs(sum(panel.error for panel in self._panels) + missed_by_path),
             gross=sum(max(abs(panel.error) - noise, 0.0) for panel in self._panels),

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from gradproof._gradients import nodes
 from gradproof._numerics import measures
-from gradproof._numerics.tolerances import FEW_ELEMENTS, one_rounding
+from gradproof._numerics.tolerances import FEW_ELEMENTS, one_rounding, rounding_of_difference
 from gradproof._numerics.tolerances import gradients as tolerances
 from gradproof._report import Finding, Kind
 from gradproof._report.words import percent
@@ -150,7 +150,7 @@ def _credited(
 ) -> _ReturnedGradient:
     """The gradient with credit for one draw: in full for rounding before the backward, and up to a limit within it."""
     inherited = measures.distance(before_backward, gradient.exact)
-    limit = tolerances.cancellation_credit(eps, _sound_term_size(gradient.node, gradient.mark))
+    limit = rounding_of_difference(eps, _sound_term_size(gradient.node, gradient.mark))
     own = min(measures.distance(throughout, gradient.exact), limit)
     explained = math.hypot(gradient.last_rounding, max(inherited, own))
     return replace(gradient, explained=max(gradient.explained, explained))

@@ -44,6 +44,15 @@ class Trace:
     Attributes:
         steps: The numbers of the recorded steps, in order.
         detail: "full" or "sketch".
+
+    Example:
+        >>> import torch, gradproof as gp
+        >>> model = torch.nn.Linear(8, 2)
+        >>> with gp.record(model, "run", detail="sketch"):
+        ...     output = model(torch.ones(512, 8))
+        >>> summary = gp.open_trace("run").summary(0, "")["args[0]"]
+        >>> summary["shape"], round(summary["rms"], 3)
+        ([512, 8], 1.0)
     """
 
     def __init__(self, path: str | os.PathLike[str]) -> None:

@@ -31,7 +31,7 @@ def first_fault(judge: GradientJudge) -> Discrepancy | None:
         return found
     first = _first_cause(step, faults)
     if len({found.site for found in faults.values()}) > 2 and len(faults) > len(weights) / 2:
-        first = replace(first, pair=None, source=None).with_hint(Advice.MOST_GRADIENTS)
+        first = first.without_site().with_hint(Advice.MOST_GRADIENTS)
         return replace(first, names=_names(faults))
     return replace(first, names=_names(each for each, found in faults.items() if found.site == first.site))
 

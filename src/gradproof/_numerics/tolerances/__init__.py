@@ -34,3 +34,8 @@ def is_half(eps: float) -> bool:
 def one_rounding(eps: float) -> float:
     """The usual error of a tensor that was rounded once: each element is off by up to `eps / 2`."""
     return eps / 4
+
+
+def rounding_of_difference(eps: float, size: float) -> float:
+    """The most that is lost by subtracting two rounded numbers of this size. It is an absolute error."""
+    return 2 * eps * size

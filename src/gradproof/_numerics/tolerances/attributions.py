@@ -17,11 +17,6 @@ def smallest_change(eps: float, size: float) -> float:
     return min(_FLOOR_SPACINGS * eps, _LARGEST_FLOOR) * size
 
 
-def panel_noise(eps: float, size: float) -> float:
-    """The error of a panel that splitting cannot remove: the target is rounded at both of its ends."""
-    return 2 * eps * size
-
-
 def rerun_noise(eps: float, size: float) -> float:
     """How far the target may move when its row runs again in another batch, where sums run in another order."""
     return 4 * eps * size

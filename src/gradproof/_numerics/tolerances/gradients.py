@@ -200,11 +200,6 @@ def exceeds_kinks(error: float, kinks: float) -> bool:
     return error > 2 * kinks
 
 
-def cancellation_credit(eps: float, term_size: float) -> float:
-    """The most that a backward may lose by subtracting two rounded terms of this size."""
-    return 2 * eps * term_size
-
-
 def gradient_size(norm: float, count: int, largest: float) -> float:
     """What the error of a gradient with `count` elements is relative to. `largest` is a root mean square."""
     return max(norm, CANCELLED_SHARE * largest * math.sqrt(count))

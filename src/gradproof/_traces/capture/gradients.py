@@ -153,6 +153,8 @@ class GradientWatcher:
         """Walk the graph that the outermost call has built, and hook each edge that leaves a call."""
         boundaries, owners = _Boundaries(self._spans), self._owners
         self.forget()
+        if not owners:  # `include=` left out every site of this call
+            return
         starts = [number for number, _ in owners]
         for node, number in _nodes_behind(boundaries.output_nodes(), range(starts[0] + 1, starts[-1] + 1)):
             _, owner = owners[bisect.bisect_left(starts, number) - 1]

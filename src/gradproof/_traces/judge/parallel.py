@@ -134,7 +134,7 @@ def _wrong_reduction(step: StepComparison, found: Discrepancy, weight: WeightPai
         return None
     alike = [each for each in step.weights if rules.is_same_factor(measure(each).ratio, distance.ratio)]
     if len({each.candidate.owners[0] for each in alike}) > 1:
-        found = replace(found, pair=None, source=None, names=tuple(each.name for each in alike))
+        found = replace(found.without_site(), names=tuple(each.name for each in alike))
     found = replace(found, cause=cause, phase="backward", hints=(), ranks=_in_run(found.ranks, cause.role))
     return found.with_evidence(cause="reduction")
 
