@@ -117,7 +117,9 @@ def test_port_that_loaded_nothing():
     reference, port = ported()
     for weight in port.parameters():
         weight.data.normal_(0, 0.05)
-    assert gp.compare(reference, port, IDS).findings[0].site == "tok"
+    report = gp.compare(reference, port, IDS)
+    assert report.findings[0].site == "tok"
+    assert {row["site"]: row["status"] for row in report.sites}["trunk.5.mixer"] != "unmatched"
 
 
 def test_names_settle_what_the_weights_would_get_wrong():
@@ -130,6 +132,7 @@ def test_names_settle_what_the_weights_would_get_wrong():
         ("trunk.2.mixer.wv", "layers.2.attn.v_proj"),
         ("trunk.2.mixer.wk", "layers.2.attn.k_proj"),
     ]
+    assert "holds the values of the reference's layers.2.attn.k_proj.weight" in report.findings[0].message
     assert any("led to no call site of the candidate: typo" in note for note in report.notes)
 
 

@@ -6,15 +6,14 @@ from dataclasses import dataclass
 from torch import Tensor
 
 from gradproof._compare import weight_changes
-from gradproof._compare.alignment import Alignment, CallPair, Layout, WeightPair, possible_layouts
+from gradproof._compare.alignment import Alignment, CallPair, Layout, WeightPair, nearest_layout, possible_layouts
 from gradproof._compare.discrepancy import Cause, Describable, Discrepancy
 from gradproof._compare.roles import Both
 from gradproof._compare.weight_changes import Change, WeightChange
-from gradproof._numerics.tolerances.comparison import ALIKE_WEIGHTS
 from gradproof._numerics.tolerances.drift import OTHER_TENSOR
 from gradproof._report import Kind
 from gradproof._run import evidence
-from gradproof._run.distance import distance, rough_distance
+from gradproof._run.distance import distance
 from gradproof._run.rank_errors import ranks_at_fault
 
 
@@ -99,6 +98,5 @@ def _lookalikes(alignment: Alignment, pair: WeightPair) -> Iterator[tuple[str, T
     got = pair.candidate.value
     for weight in alignment.runs.reference.weights:
         value = weight.value
-        comparable = weight.name != pair.reference.name and value.whole and value.form == got.form
-        if comparable and rough_distance(value, got) <= ALIKE_WEIGHTS:
+        if weight.name != pair.reference.name and value.whole and nearest_layout(value, got) is not None:
             yield weight.name, value.tensor()

@@ -7,7 +7,7 @@ from gradproof._compare.alignment import CallPair, pair_tensors
 from gradproof._compare.matching import by_name, by_order
 from gradproof._compare.matching.by_weights import WeightIndex
 from gradproof._compare.names import NameMap
-from gradproof._compare.roles import CANDIDATE, REFERENCE, Both, Role, for_both
+from gradproof._compare.roles import CANDIDATE, REFERENCE, Both, Role, for_both, only_side
 from gradproof._run.distance import distance, rough_distance
 from gradproof._run.model import Call, Port, Run
 
@@ -89,7 +89,7 @@ class CallMatcher:
             shares, one_for_one = dict(overlaps), len(level.unmatched.reference) == len(level.unmatched.candidate)
             matches = by_order.in_order(level.unmatched, lambda c: self._score(c, shares.get(c, 0.0), one_for_one))
             level.take(matches, by_name=False)
-        return {call for side in level.unmatched for call in side if call.children}
+        return _likely_wrappers(level.unmatched)
 
     def _has_order(self, pair: CallPair) -> bool:
         """Order says nothing where only some calls were recorded, or where other experts ran."""
@@ -125,6 +125,15 @@ def _rows_differ(calls: Both[Call]) -> bool:
     ours, theirs = calls.reference.outputs, calls.candidate.outputs
     shapes = [(ours[name].value.shape, theirs[name].value.shape) for name in ours if name in theirs]
     return any(a != b and a[1:] == b[1:] for a, b in shapes)
+
+
+def _likely_wrappers(unmatched: Both[list[Call]]) -> set[Call]:
+    """The side with fewer calls has probably grouped them, as a `Sequential` does. So it is opened first."""
+    with_children = unmatched.map(lambda side: {call for call in side if call.children})
+    fewer = only_side(unmatched.map(lambda side: len(side) < max(map(len, unmatched))))
+    if fewer is not None and with_children[fewer]:
+        return with_children[fewer]
+    return with_children.reference | with_children.candidate
 
 
 def _around_named(unmatched: Both[list[Call]], named: dict[Call, Call]) -> set[Call]:
