@@ -354,3 +354,14 @@ def test_a_fused_bias_may_drift_on_noise_but_hides_no_larger_fault(seed, tmp_pat
     passes(gp.diff(before, train(port, "healthy")))
     found = only_finding(gp.diff(before, train(port, "faulty", 1.03)), "different-code")
     assert (found.step, found.site) == (1, "first")
+
+
+@pytest.mark.parametrize("factor", [0.99, 1.01, 2.0])
+def test_a_constant_factor_on_zeros_is_a_wrong_gradient_and_no_cut(factor):
+    reference, x = random_model([4]), torch.randn(3, 6, 5)
+    for weight in reference.layerb.down.parameters():
+        weight.data.zero_()
+    port = copy.deepcopy(reference)
+    changing_output(lambda y: factor * y)(port.layerb.down)
+    for report in both_reports(reference, port, x):
+        assert only_finding(report, "different-gradient").site == "layerb.down"

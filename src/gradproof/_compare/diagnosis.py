@@ -17,7 +17,9 @@ from gradproof._compare.mismatch import Mismatch, Symptom
 from gradproof._compare.roles import CANDIDATE, REFERENCE, Both, Role, only_side
 from gradproof._numerics import measures
 from gradproof._numerics.patterns import Pattern, Relation
+from gradproof._numerics.tolerances.drift import may_be_cut
 from gradproof._report import Kind
+from gradproof._run.distance import Distance
 from gradproof._run.model import Call, CodeLine
 from gradproof._run.values import Value
 
@@ -186,6 +188,9 @@ def _dead_end(mismatch: Mismatch) -> Discrepancy | None:
     """Torch's own backwards are right. So where no other ran, a gradient differs because an operand took none."""
     pair = mismatch.pair
     if not _dead_ends_tell(pair):
+        return None
+    # A constant is a dead end too, as in `1.01 * x`.
+    if isinstance(mismatch.effect, Distance) and mismatch.effect.is_factor() and not may_be_cut(mismatch.effect.ratio):
         return None
     counts = pair.own.map(lambda calls: sum(call.dead_ends or 0 for call in calls))
     if counts.reference == counts.candidate:

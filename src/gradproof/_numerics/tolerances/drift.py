@@ -208,3 +208,8 @@ def is_same_factor(ratio: float, factor: float) -> bool:
 def replicas_updated_apart(error: float, eps: float, weight: float, update: float) -> bool:
     """Whether replicas that got one gradient differ by more than rounding of the weight, and a share of the step."""
     return update > 0 and error > max(4 * eps * weight, 0.01 * update)
+
+
+def may_be_cut(factor: float) -> bool:
+    """Whether a gradient can be this multiple of the right one because one of a few equal paths was cut."""
+    return 0 < factor < 0.9
