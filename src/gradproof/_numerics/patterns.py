@@ -226,7 +226,7 @@ def _are_repeated_rows(wrong: Tensor, index: Tensor) -> bool:
     rows = wrong.reshape(len(wrong), -1).any(1)
     if not index.numel() or int(index.min()) < 0 or int(index.max()) >= len(rows):
         return False
-    return torch.equal(rows, index.reshape(-1).bincount(minlength=len(rows)) > 1)
+    return torch.equal(rows, index.to(rows.device).reshape(-1).bincount(minlength=len(rows)) > 1)
 
 
 def _at_an_end(wrong: Tensor, dim: int) -> Region | None:
