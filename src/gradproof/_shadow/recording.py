@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Iterable
+from contextlib import nullcontext
 from dataclasses import dataclass, replace
 
 import torch
@@ -120,7 +121,8 @@ def record(subject: Subject, options: Options) -> Recording:
             subject.leaves = subject.in_order(_independent([tensor for tensor, _ in recorder.graph.leaves.values()]))
             edges = [recorder.graph.edge(output) for output in outputs]
         ends = [Output(*parts) for parts in zip(values, map(recorder.seed, cotangents), edges, strict=True)]
-        with subject.sites.recomputation() as paths:
+        # Patching module calls takes time for each subclass of nn.Module, which a small check would feel.
+        with subject.sites.recomputation() if options.calls else nullcontext(set[str | None]()) as paths:
             gradients = subject.backward(outputs, cotangents)
         leaves = [Leaf(subject.name(t), t, recorder.graph.leaves[id(t)][1]) for t in subject.leaves]
         for leaf, gradient in zip(leaves, gradients, strict=True):
