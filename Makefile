@@ -9,7 +9,8 @@ PYTEST := OMP_NUM_THREADS=1 $(BIN)/python $(PARALLEL)
 DEFAULT := -m "not heavy and not cuda"
 # What another release is most likely to break.
 QUICK := tests/releases tests/gradients/test_cases.py tests/gradients/test_cuts.py tests/traces/test_record.py \
-	tests/sources/test_hf.py tests/cli/test_check.py tests/test_pytest_plugin.py::test_a_failed_assert_shows_the_whole_report
+	tests/sources/test_hf.py tests/cli/test_check.py tests/test_pytest_plugin.py::test_a_failed_assert_shows_the_whole_report \
+	--deselect tests/releases/test_interceptions.py::test_without_one_a_verdict_is_right_or_names_the_release
 
 .PHONY: demo test test-all test-matrix test-upgrade test-cuda test-wheel lint bench
 

@@ -50,6 +50,7 @@ def test_healthy():
     assert {name.partition("(")[0] for name in shown} == {"direct", "attribute", "variable"}
 
 
+@pytest.mark.heavy
 def test_flags_apply_to_every_check(pytester):
     body = """
 def test_seed():

@@ -104,6 +104,7 @@ def test_bad_input(run, words, message):
     assert "Traceback" not in result.output and "\x1b" not in result.output
 
 
+@pytest.mark.heavy
 def test_demo_finds_each_planted_bug(run):
     result = run("demo")
     assert result.exit_code == 0

@@ -49,6 +49,7 @@ def test_pass(folder):
     assert '<table class="cases">' in (folder / "a.html").read_text()
 
 
+@pytest.mark.heavy
 def test_failure_with_its_script(folder):
     done = op("my kernels.py:spec", "my kernels.py:wrong", "--script", "again.py", cwd=folder)
     assert done.returncode == 1 and "the last dimension is 16 or more" in " ".join(done.stdout.split())
@@ -57,6 +58,7 @@ def test_failure_with_its_script(folder):
     assert run(folder / "again.py").returncode == 0
 
 
+@pytest.mark.heavy
 def test_a_crash_names_its_input(folder):
     done = op("my kernels.py:spec", "my kernels.py:crashing", "--script", "again.py", "--json", "-", cwd=folder)
     (finding,) = json.loads(done.stdout)["findings"]

@@ -8,7 +8,7 @@ from tests.cases.divergence_cases import BENIGN, BUGS
 from tests.cases.tools import passes
 
 
-@pytest.mark.parametrize("name", BUGS)
+@pytest.mark.parametrize("name", sweeps.one_in(2, BUGS))
 def test_bug_is_one_finding_at_its_site(name):
     report = gp.compare(*BUGS[name]["make"]())
     assert [(f.site, f.phase) for f in report.findings] == [(BUGS[name]["culprit"], BUGS[name]["phase"])], str(report)

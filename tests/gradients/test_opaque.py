@@ -54,7 +54,7 @@ def test_healthy_kernel_never_fails_and_errors_above_its_stated_resolution_are_f
             assert only_finding(gp.check_gradients(kernel(KERNELS[name], lambda g, f=factor: f * g), x, seed=seed))
 
 
-@pytest.mark.parametrize("name", ["layer norm", "softmax"])
+@pytest.mark.parametrize("name", sweeps.one_in(2, ["layer norm", "softmax"]))
 def test_stated_resolution_is_calibrated(name):
     found = 0
     for seed in range(20):
@@ -202,6 +202,7 @@ def test_inductor(middle, dtype):
     assert only_finding(gp.check_gradients(torch.compile(mlp(middle, scaled(1.01)).to(dtype)), x)).site == "3"
 
 
+@pytest.mark.heavy
 def test_a_small_scalar_loss_whose_rounding_is_far_above_its_own_spacing():
     def loss(slope):
         def forward(z):

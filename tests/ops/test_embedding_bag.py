@@ -24,6 +24,7 @@ def test_formulas_by_hand():
     assert gp.ops.embedding_bag(indices, -table, combiner="max").item() == -1
 
 
+@pytest.mark.heavy
 def test_passes_its_own_sweep():
     report = passes(gp.check_op("weighted_embedding_bag", gp.ops.embedding_bag))
     assert not any(cell["unsupported"] for cell in report.grid)
