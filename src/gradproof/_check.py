@@ -9,7 +9,7 @@ from torch import nn
 
 from gradproof._gradients import examine
 from gradproof._numerics import placement
-from gradproof._report import Report, ReportBuilder
+from gradproof._report import Coverage, Report, ReportBuilder
 from gradproof._run import arguments
 from gradproof._ties import audit
 
@@ -73,4 +73,4 @@ def _add_audit_of_ties(builder: ReportBuilder, ties: ReportBuilder) -> None:
     # A report lists the cause first, and a broken tie may be why a gradient is wrong.
     builder.findings = ties.findings + builder.findings
     # Sound ties say nothing about gradients, so they must not count as a comparison that held.
-    builder.absorb(replace(ties, findings=[], resolutions=[]))
+    builder.absorb(replace(ties, findings=[], coverage=Coverage(), resolutions=[]))

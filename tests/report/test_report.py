@@ -8,12 +8,15 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import gradproof as gp
-from gradproof._report import Kind, ReportBuilder
+from gradproof._report import Item, Kind, Part, ReportBuilder
 from tests.cases.tools import ROOT
 
 
 def report(findings=(), doubts=(), resolutions=()):
-    return ReportBuilder(list(findings), [], list(doubts), list(resolutions)).finish("title", "All is well")
+    builder = ReportBuilder(findings=list(findings), doubts=list(doubts))
+    for number, resolution in enumerate(resolutions):
+        builder.coverage.verify([Item(Part.OUTPUT, f"output[{number}]", "forward")], resolution)
+    return builder.finish("title", "All is well")
 
 
 FINDING = gp.Finding(kind=Kind.WRONG_GRADIENT, message="Wrong.", site="", evidence={"got": math.nan, "expected": 1j})

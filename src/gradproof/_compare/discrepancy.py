@@ -8,7 +8,7 @@ from typing import Any, ClassVar, Protocol
 
 from gradproof._compare.alignment import CallPair
 from gradproof._report import Finding, Kind
-from gradproof._report.report import Phase
+from gradproof._report.coverage import Phase
 from gradproof._run.rank_errors import RanksAtFault
 
 

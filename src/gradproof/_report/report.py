@@ -1,4 +1,4 @@
-"""`Report` and `Finding`, and the `ReportBuilder` that a check fills in on its way."""
+"""`Report` and `Finding`, and how they are written to files."""
 
 import json
 import math
@@ -7,14 +7,13 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any, Literal
 
+from gradproof._report.coverage import Phase
 from gradproof._report.errors import GradproofError
-from gradproof._report.words import counted
 from gradproof._views import html, terminal
 
 JSON_VERSION = 1
 
 Verdict = Literal["pass", "fail", "inconclusive"]
-Phase = Literal["input", "forward", "backward", "update"]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -63,8 +62,11 @@ class Report:
         verdict: "fail" beats "inconclusive" beats "pass".
         summary: The verdict in one sentence: how fine a pass is, or why the check cannot tell.
         findings: The cause first. Empty unless the verdict is "fail".
+        warnings: What is probably a mistake, but may be meant. They leave the verdict alone.
         notes: Worth knowing, but not wrong.
         resolution: The smallest relative error that the check would have seen, at its coarsest part.
+        coverage: What became of each output, tensor and call site: dicts with "part", "name", "phase", "status",
+            "resolution" and "reason". A pass has something "verified", and nothing that is "not checked".
         sites: The call sites in the order of execution, each a dict with "site", "type" and "depth". A comparison
             adds "status", and where measured "error", "honest" and "gap".
         drift: For two recorded runs, how far apart they are at each step: dicts with "step", and where measured
@@ -87,8 +89,10 @@ class Report:
     verdict: Verdict
     summary: str
     findings: list[Finding] = field(default_factory=list)
+    warnings: list[Finding] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
     resolution: float | None = None
+    coverage: list[dict[str, Any]] = field(default_factory=list)
     sites: list[dict[str, Any]] = field(default_factory=list)
     drift: list[dict[str, Any]] = field(default_factory=list)
     ties: list[dict[str, Any]] = field(default_factory=list)
@@ -133,7 +137,8 @@ def from_dict(data: dict[str, Any]) -> Report:
     """The report that another process of this release wrote as JSON."""
     fields = dict(data)
     del fields["version"]
-    fields["findings"] = [Finding(**finding | {"names": tuple(finding["names"])}) for finding in data["findings"]]
+    for key in ("findings", "warnings"):
+        fields[key] = [Finding(**finding | {"names": tuple(finding["names"])}) for finding in data[key]]
     return Report(**fields)
 
 
@@ -174,91 +179,3 @@ def _for_json(value: Any) -> Any:
     if isinstance(value, float) and not math.isfinite(value):
         return str(value)
     return value
-
-
-@dataclass
-class ReportBuilder:
-    """A report in the making. Without a recorded comparison it cannot become a pass.
-
-    Attributes:
-        doubts: Why parts of the check cannot tell. Any of them makes the verdict inconclusive, unless it is a fail.
-        resolutions: For each comparison that held, the smallest relative error that it would have seen.
-        accepted: The differences that `allow=` accepted.
-
-    The other attributes become those of the `Report`.
-    """
-
-    findings: list[Finding] = field(default_factory=list)
-    notes: list[str] = field(default_factory=list)
-    doubts: list[str] = field(default_factory=list)
-    resolutions: list[float] = field(default_factory=list)
-    sites: list[dict[str, Any]] = field(default_factory=list)
-    drift: list[dict[str, Any]] = field(default_factory=list)
-    ties: list[dict[str, Any]] = field(default_factory=list)
-    grid: list[dict[str, Any]] = field(default_factory=list)
-    accepted: list[str] = field(default_factory=list)
-
-    def note(self, text: str) -> None:
-        """Add something worth knowing, once."""
-        if text not in self.notes:
-            self.notes.append(text)
-
-    def accept(self, what: str) -> None:
-        """Note a difference that `allow=` accepts."""
-        self.note(f"Accepted by allow=: {what}.")
-        self.accepted.append(what)
-
-    def note_idle(self, allow: tuple[str, ...], what: str) -> None:
-        """Say so if `allow=` was given and accepted no such thing."""
-        if allow and not self.accepted:
-            self.note(f"allow={list(allow)} matched no {what}.")
-
-    def doubt(self, text: str) -> None:
-        """Say why a part of the check cannot tell."""
-        if text not in self.doubts:
-            self.doubts.append(text)
-
-    def compared(self, resolution: float) -> None:
-        """Record a comparison that held, and how fine it was."""
-        self.resolutions.append(resolution)
-
-    def absorb(self, other: "ReportBuilder") -> None:
-        """Take over what another builder holds, apart from its drift and its grid."""
-        self.findings += other.findings
-        self.resolutions += other.resolutions
-        self.sites += other.sites
-        self.ties += other.ties
-        self.accepted += other.accepted
-        self.notes += [note for note in other.notes if note not in self.notes]
-        self.doubts += [doubt for doubt in other.doubts if doubt not in self.doubts]
-
-    def finish(self, title: str, claim: str) -> Report:
-        """Settle the verdict. `claim` is what a pass says, without its resolution."""
-        verdict: Verdict
-        resolution = None
-        notes = self.doubts + self.notes
-        if self.findings:
-            verdict = "fail"
-            summary = f"{counted(len(self.findings), 'finding')}."
-        elif self.doubts:
-            verdict = "inconclusive"
-            summary = notes.pop(0)  # the first doubt
-        elif not self.resolutions:
-            verdict = "inconclusive"
-            summary = "Nothing was compared."
-        else:
-            verdict = "pass"
-            resolution = max(self.resolutions)
-            summary = f"{claim}, at a resolution of {resolution:.0e}." if resolution else f"{claim}."
-        return Report(
-            title=title,
-            verdict=verdict,
-            summary=summary,
-            findings=self.findings,
-            notes=notes,
-            resolution=resolution,
-            sites=self.sites,
-            drift=self.drift,
-            ties=self.ties,
-            grid=self.grid,
-        )

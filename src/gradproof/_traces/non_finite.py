@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from gradproof._report import Finding, Kind
-from gradproof._report.report import Phase
+from gradproof._report.coverage import Phase
 from gradproof._run.model import Call, MicroBatch, Run
 from gradproof._run.rank_errors import ranks_at_fault
 from gradproof._run.values import Value

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from gradproof._numerics.tolerances import drift as rules
 from gradproof._report import Finding, Kind
-from gradproof._report.report import Phase
+from gradproof._report.coverage import Phase
 from gradproof._report.words import amount
 from gradproof._run.distance import Distance, distance
 from gradproof._run.model import Run, Weight

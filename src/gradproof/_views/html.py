@@ -7,7 +7,7 @@ from html import escape
 from importlib import resources
 from typing import Any
 
-from gradproof._views import terminal
+from gradproof._views import coverage, terminal
 
 
 def page(report: Mapping[str, Any]) -> str:
@@ -25,6 +25,9 @@ def page(report: Mapping[str, Any]) -> str:
     text: str = template("report.html").render(
         report=report,
         findings=findings,
+        warnings=[{**warning, "facts": list(terminal.facts(warning))} for warning in report["warnings"]],
+        covered=coverage.one_line(report["coverage"]),
+        coverage=coverage.gaps_first(report["coverage"]),
         grid=terminal.grid(report["grid"]),
         measured=any("error" in site for site in report["sites"]),
         data=json.dumps(for_script, separators=(",", ":")).replace("<", "\\u003c"),  # no "</script>" can end it

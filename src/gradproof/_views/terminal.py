@@ -4,6 +4,8 @@ import textwrap
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
+from gradproof._views import coverage
+
 if TYPE_CHECKING:
     from rich.text import Text
 
@@ -90,9 +92,14 @@ def lines(report: Mapping[str, Any]) -> Iterator[StyledLine]:
     verdict = report["verdict"]
     yield [(verdict.upper(), _COLOURS[verdict]), ("  " + printable(report["title"]), "bold")]
     yield from paragraph(report["summary"], indent=2)
+    if report["coverage"]:
+        yield [(f"  coverage: {coverage.one_line(report['coverage'])}", "dim")]
     for number, finding in enumerate(report["findings"], 1):
         yield []
-        yield from _finding_lines(number, finding)
+        yield from _finding_lines(f"{number}.", "bold red", finding)
+    for warning in report["warnings"]:
+        yield []
+        yield from _finding_lines("warning:", "bold yellow", warning)
     if report["grid"]:
         yield []
         for line in table(grid(report["grid"])).splitlines():
@@ -103,8 +110,8 @@ def lines(report: Mapping[str, Any]) -> Iterator[StyledLine]:
             yield from paragraph(note, indent=2, label="note: ", style="dim")
 
 
-def _finding_lines(number: int, finding: Mapping[str, Any]) -> Iterator[StyledLine]:
-    yield [(f"  {number}. ", ""), (finding["kind"], "bold red")]
+def _finding_lines(label: str, style: str, finding: Mapping[str, Any]) -> Iterator[StyledLine]:
+    yield [(f"  {label} ", ""), (finding["kind"], style)]
     yield from paragraph(finding["message"], indent=5)
     for label, value in facts(finding):
         yield [(f"     {label:<11}", "dim"), (printable(value), "")]

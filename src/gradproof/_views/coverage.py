@@ -1,0 +1,45 @@
+"""A report's coverage, arranged for the terminal and the page."""
+
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+Row = Mapping[str, Any]
+
+_WORST_FIRST = ["failed", "not checked", "excluded", "not applicable", "verified"]
+
+
+def one_line(rows: Sequence[Row]) -> str:
+    """Such as "1 output, 4 weights and 3 sites verified; 2 weights not applicable"."""
+    counts = _counts(rows)
+    order = ["verified", *_WORST_FIRST[:-1]]
+    return "; ".join(f"{_parts(counts[status])} {status}" for status in order if counts[status])
+
+
+def gaps_first(rows: Sequence[Row]) -> list[Row]:
+    """The rows, with those on top that a reader has to act on."""
+    return sorted(rows, key=lambda row: _WORST_FIRST.index(row["status"]))
+
+
+def _counts(rows: Sequence[Row]) -> dict[str, Counter[str]]:
+    """How many of each part have each status. A site or tensor counts once, though it has a row for each phase."""
+    # A frozen weight whose value was verified counts as verified, and one with any gap does not.
+    precedence = ["failed", "not checked", "excluded", "verified", "not applicable"]
+    statuses: dict[tuple[str, str], list[str]] = {}
+    for row in rows:
+        statuses.setdefault((row["part"], row["name"]), []).append(row["status"])
+    counts: dict[str, Counter[str]] = {status: Counter() for status in precedence}
+    for (part, _), found in statuses.items():
+        counts[min(found, key=precedence.index)][part] += 1
+    return counts
+
+
+def _parts(counts: Counter[str]) -> str:
+    *others, last = [_counted(part, count) for part, count in counts.items()]
+    return f"{', '.join(others)} and {last}" if others else last
+
+
+def _counted(part: str, count: int) -> str:
+    if part == "run":
+        return "a part of the run"
+    return f"{count} {part}" if count == 1 else f"{count} {part}s"
