@@ -11,9 +11,11 @@ from gradproof._gradients import examine
 from gradproof._numerics import placement
 from gradproof._report import Coverage, Report, ReportBuilder
 from gradproof._run import arguments
+from gradproof._run.interrupts import interruptible
 from gradproof._ties import audit
 
 
+@interruptible
 def check(
     model: Callable[..., Any],
     args: Any,
@@ -63,7 +65,9 @@ def check(
     optimizers = arguments.optimizers(optimizer)
     builder = ReportBuilder()
     with placement.chosen(shadow_device, builder):
-        claim = examine(builder, model, args, kwargs, loss=loss, allow=allow, include=include, seed=seed)
+        claim = examine(
+            builder, model, args, kwargs, loss=loss, optimizers=optimizers, allow=allow, include=include, seed=seed
+        )
     if isinstance(model, nn.Module):
         _add_audit_of_ties(builder, audit(model, optimizers))
     return builder.finish(arguments.title(model), claim)

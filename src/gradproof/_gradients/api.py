@@ -1,23 +1,35 @@
 """`check_gradients`: validates the call, guards the user's state, and runs the stages for each derivative."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import torch
 
 from gradproof import _torch
+from gradproof._gradients import (
+    behind_zeros,
+    caches,
+    coverage,
+    far_strides,
+    idle_nodes,
+    learning_signal,
+    other_calls,
+    stages,
+    unchecked,
+)
 from gradproof._gradients import exhaustive as whole_jacobian
 from gradproof._gradients import forward_mode as tangents
-from gradproof._gradients import stages
+from gradproof._gradients.checked import CheckedRun
 from gradproof._gradients.first_runs import NothingToCheckError
 from gradproof._numerics import placement
 from gradproof._overrides import OVERRIDES, announce
-from gradproof._report import Finding, GradproofError, Report, ReportBuilder
-from gradproof._report.words import counted
+from gradproof._report import Coverage, Finding, GradproofError, Report, ReportBuilder
 from gradproof._run import arguments, parts
 from gradproof._run.arguments import Globs
 from gradproof._run.guard import Guard
+from gradproof._run.interrupts import interruptible
 from gradproof._run.subject import Subject
 from gradproof._shadow.recording import Recording
 
@@ -30,8 +42,10 @@ class _GradientOptions:
     order: int
     forward_mode: bool
     exhaustive: bool
+    optimizers: Sequence[torch.optim.Optimizer]
 
 
+@interruptible
 def check_gradients(
     fn: Callable[..., Any],
     args: Any,
@@ -120,6 +134,7 @@ def examine(
     include: Globs | None,
     seed: int,
     loss: Callable[[Any], Any] | None = None,
+    optimizers: Sequence[torch.optim.Optimizer] = (),
     order: int = 1,
     forward_mode: bool = False,
     exhaustive: bool = False,
@@ -127,63 +142,88 @@ def examine(
     """Add the gradient check to a report in the making. Returns what a pass would claim."""
     function = arguments.function(fn)
     args, keywords = arguments.inputs(args, kwargs)
-    options = _GradientOptions(arguments.globs("allow", allow), order, forward_mode, exhaustive)
+    options = _GradientOptions(arguments.globs("allow", allow), order, forward_mode, exhaustive, optimizers)
     included = None if include is None else arguments.globs("include", include)
     seed = arguments.seed(seed)
 
-    checked_tensors = 0  # it stays so if torch turns out to hide a part of the run
     with _torch.inconclusive_if_blind(builder), Guard(seed) as guard, torch.inference_mode(False), torch.enable_grad():
         whole = Subject(function, args, keywords, guard, seed, loss=loss)
         if included is None:
-            checked_tensors = _check_subject(whole, options, builder)
+            _check_subject(whole, options, builder)
         else:
-            checked_tensors = sum(_check_part(part, options, builder) for part in parts.split(whole, included))
-
+            _check_parts(whole, included, options, builder)
     builder.note_idle(options.allow, "surrogate")
-    if included is not None:
-        builder.note(
-            f"Only the call sites {list(included)} were checked, each on the inputs that it gets in the model."
-        )
-    return _claim(checked_tensors, options)
+    return coverage.claim(builder.coverage, order)
 
 
-def _claim(checked_tensors: int, options: _GradientOptions) -> str:
-    what = "first and second derivatives" if options.order == 2 else "gradients"
-    modes = " in both modes" if options.forward_mode else ""
-    return f"The {what} of {counted(checked_tensors, 'tensor')} match finite differences{modes}"
+def _check_parts(whole: Subject, included: tuple[str, ...], options: _GradientOptions, builder: ReportBuilder) -> None:
+    """Check each call site that `include=` picked by itself. Not all of them need have a gradient."""
+    everything = Coverage()
+    for part in parts.split(whole, included):
+        if not everything.entries:  # the whole model has just run
+            coverage.expect(whole, everything)
+        own = ReportBuilder()
+        try:
+            _check_subject(part, options, own)
+        except NothingToCheckError:
+            builder.note(f"{part.root[0] if part.root else 'The root'} has no gradient to check.")
+        else:
+            builder.absorb(own)
+    left_out = [item for item in everything.entries if item not in builder.coverage.entries]
+    builder.coverage.exclude(left_out, "include= leaves it out.")
+    builder.note(f"Only the call sites {list(included)} were checked, each on the inputs that it gets in the model.")
 
 
-def _check_part(part: Subject, options: _GradientOptions, builder: ReportBuilder) -> int:
-    """Like `_check_subject`, for one of the call sites that `include=` picked. Not all of them need have a gradient."""
-    try:
-        return _check_subject(part, options, builder)
-    except NothingToCheckError:
-        builder.note(f"{part.root[0] if part.root else 'The root'} has no gradient to check.")
-        return 0
-
-
-def _check_subject(subject: Subject, options: _GradientOptions, builder: ReportBuilder) -> int:
-    """Check each derivative that was asked for. Returns how many tensors that covers."""
-    recording = _check_backward(subject, options, builder)
-    if recording is not None:  # the other derivatives would only inherit a fault of the first
-        if options.forward_mode:
-            announce("checking forward mode")
-            tangents.check(subject, recording, builder, in_shadow=_has_exact_derivative(recording, options))
-        if options.order == 2:
-            _check_second_derivative(subject, recording, options, builder)
+def _check_subject(subject: Subject, options: _GradientOptions, builder: ReportBuilder) -> None:
+    """Check the derivatives at the user's own point, and then whatever that point hides."""
+    subject.writes_are_outputs = True
+    coverage.expect(subject, builder.coverage)
+    checked = _check_derivatives(subject, options, builder)
     builder.sites += [site for site in subject.sites.called if site["site"] or not subject.root]
-    return len(subject.leaves)
+    if checked is None:
+        return
+    caches.check(subject, checked, builder)
+    if not builder.findings:
+        checked = behind_zeros.check(subject, checked, partial(_check_derivatives, subject, options), builder)
+    if checked is not None and not builder.findings:
+        _check_the_rest(subject, checked, options, builder)
 
 
-def _check_backward(subject: Subject, options: _GradientOptions, builder: ReportBuilder) -> Recording | None:
-    """Check the backward of a subject. Returns its recording if the check ran to its end and found no fault."""
-    earlier_findings = len(builder.findings)
-    recording = stages.run(subject, options.allow, builder)
-    if recording is None or len(builder.findings) > earlier_findings:
+def _check_the_rest(subject: Subject, checked: CheckedRun, options: _GradientOptions, builder: ReportBuilder) -> None:
+    """The gradients are right. Look at the code that they did not reach, and at whether the model can learn."""
+    idle_nodes.check(subject, checked, builder)
+    learning_signal.check_registered(subject, checked, options.optimizers, builder)
+    learning_signal.check_draws(checked, builder)
+    unchecked.warn_of_nan(subject, builder)
+    unchecked.account(subject, checked, builder)
+
+
+def _check_derivatives(subject: Subject, options: _GradientOptions, builder: ReportBuilder) -> CheckedRun | None:
+    """Check each derivative that was asked for. None unless they all held."""
+    checked = _check_backward(subject, options, builder)
+    coverage.expect(subject, builder.coverage)
+    if checked is None:  # the other derivatives would only inherit a fault of the first
         return None
-    if options.exhaustive or OVERRIDES.exhaustive:
-        _check_whole_jacobian(subject, recording, options, builder)
-    return recording if len(builder.findings) == earlier_findings else None
+    coverage.tick_off(subject, checked, builder.coverage)
+    other_calls.check(subject, checked, builder)
+    far_strides.check(subject, checked, builder)
+    if builder.findings:
+        return None
+    if options.forward_mode:
+        announce("checking forward mode")
+        tangents.check(subject, checked.recording, builder, in_shadow=_has_exact_derivative(checked.recording, options))
+    if options.order == 2:
+        _check_second_derivative(subject, checked.recording, options, builder)
+    return None if builder.findings or builder.doubts else checked
+
+
+def _check_backward(subject: Subject, options: _GradientOptions, builder: ReportBuilder) -> CheckedRun | None:
+    """Check the backward of a subject. None unless it held."""
+    earlier_findings = len(builder.findings)
+    checked = stages.run(subject, options.allow, builder)
+    if checked is not None and (options.exhaustive or OVERRIDES.exhaustive):
+        _check_whole_jacobian(subject, checked.recording, options, builder)
+    return checked if len(builder.findings) == earlier_findings and not builder.doubts else None
 
 
 def _check_whole_jacobian(
@@ -214,7 +254,9 @@ def _check_second_derivative(
 ) -> None:
     """Check the gradient as a function in its own right."""
     start = len(builder.findings)
-    _check_backward(subject.second_order(through_opaque=_has_opaque(recording)), options, builder)
+    second = _check_backward(subject.second_order(through_opaque=_has_opaque(recording)), options, builder)
+    if second is not None:
+        coverage.coarsen(builder.coverage, second.coarsest)
     builder.findings[start:] = [_in_second_derivative(finding) for finding in builder.findings[start:]]
 
 

@@ -13,6 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from gradproof import _torch
 from gradproof._gradients import nodes
 from gradproof._gradients.real_backward import (
     Borrowed,
@@ -124,6 +125,12 @@ _SECOND_RUN = _Demand(
     "returns another gradient when it runs a second time on a retained graph. Leave what it saved unchanged",
     "refuses a second run with an error",
 )
+_SECOND_FORWARD = _Demand(
+    Kind.WRONG_GRADIENT,
+    "returns a wrong gradient when another forward has run before it. It reads state that each forward replaces, such "
+    "as an activation on the module. Keep that on ctx",
+    "raises when another forward has run before it",
+)
 _STRIDED = _layout_demand("a", "strided", "a transpose or a slice")
 _EXPANDED = _layout_demand("an", "expanded", "sum() or mean()")
 
@@ -173,6 +180,19 @@ def check_shortcuts(subject: Subject, recording: Recording, sound: list[Node], b
                 builder.findings.append(trials.finding([node], breach))
 
 
+def spoiled_by(
+    subject: Subject, recording: Recording, second_forward: Callable[[], None], builder: ReportBuilder
+) -> list[tuple[Node, Finding]]:
+    """Each backward that answers differently once `second_forward` has run after its own forward."""
+    custom_nodes = [node for node in recording.tape.nodes if node.custom]
+    forward = FreshForward(subject)
+    if not custom_nodes or not forward.has_nodes(custom_nodes):
+        return []
+    trials = _ContractTrials(subject, recording, forward.backward(), builder)
+    groups = _first_breaches([trials.after(second_forward)], custom_nodes)
+    return [(group[0], trials.finding(group, breach)) for breach, group in groups]
+
+
 def _first_breaches(results: list[dict[int, _Breach]], custom_nodes: list[Node]) -> list[tuple[_Breach, list[Node]]]:
     """Each node's first breach, in the order of the backward, with the nodes that share its code and its kind."""
     first: dict[int, _Breach] = {}
@@ -216,6 +236,17 @@ class _ContractTrials:
     def second_run(self, forward: FreshForward) -> dict[int, _Breach]:
         """Run again the backward of the forward that gave the plain one."""
         return self._compare(_SECOND_RUN, lambda: (self._plain, forward.backward(self._plain)))
+
+    def after(self, second_forward: Callable[[], None]) -> dict[int, _Breach]:
+        """Run another forward between a forward and its backward."""
+
+        def run() -> tuple[ObservedBackward, ObservedBackward]:
+            forward = FreshForward(self._subject)
+            with _torch.eager():
+                second_forward()
+            return self._plain, forward.backward(self._plain)
+
+        return self._compare(_SECOND_FORWARD, run)
 
     def strided(self) -> dict[int, _Breach]:
         """Feed the same values in another layout."""

@@ -79,6 +79,7 @@ class BasePoint:
         norms: The norm of each variable's gradient.
         products: The norm of each variable times its gradient, which is the scale of its rounding errors.
         magnitude: The same for all the terms together.
+        busy: Nodes that got a gradient other than zero.
         strayed: Nodes in which the shadow would take another branch than the real run took.
     """
 
@@ -89,6 +90,7 @@ class BasePoint:
     norms: dict[Variable, float] = field(default_factory=dict)
     products: dict[Variable, float] = field(default_factory=dict)
     magnitude: float = 0.0
+    busy: set[Node] = field(default_factory=set)
     strayed: set[Node] = field(default_factory=set)
 
     def value(self, variable: Variable) -> Tensor:
@@ -255,7 +257,7 @@ class Balance:
         return made
 
     def _watch_for(self, point: BasePoint) -> Watch:
-        """The listeners that apply a point's offset, and fill in its tensors and the nodes that strayed."""
+        """The listeners that apply a point's offset, and fill in its tensors and its sets of nodes."""
         marks = {mark for term in self.terms for mark in term.marks}
         marks |= {variable.gradient for variable in self.variables if variable.gradient is not None}
         marks |= {variable.value for variable in self.inner_variables}
@@ -264,6 +266,8 @@ class Balance:
             if variable in point.offset:
                 watch[variable.value].insert(0, partial(_add_move, point.offset[variable]))
         for node in self.tape.nodes:
+            for mark in node.grad_outputs.values():
+                watch[mark].append(partial(_note_if_busy, point, node))
             for mark in node.steering:
                 watch[mark].append(partial(_note_if_strayed, point, node, mark))
         return watch
@@ -355,6 +359,11 @@ def _add_move(move: Move, target: Tensor) -> None:
 
 def _write_moved(centre: Tensor, move: Move | None, step: float, target: Tensor) -> None:
     overwrite(target, centre if move is None else torch.add(centre, move.pattern, alpha=move.factor * step))
+
+
+def _note_if_busy(point: BasePoint, node: Node, gradient: Tensor) -> None:
+    if node not in point.busy and measures.any_nonzero(gradient):
+        point.busy.add(node)
 
 
 def _note_if_strayed(point: BasePoint, node: Node, mark: Mark, value: Tensor) -> None:

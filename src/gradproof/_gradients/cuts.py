@@ -35,6 +35,8 @@ _MESSAGES = {
     "it to apply().",
     "non-differentiable": "A Function's result depends on its inputs but carries no gradient, and is used further on. "
     + _WAY_OUT,
+    "create_graph": "This line takes a gradient without create_graph=True, so nothing learns from what is computed "
+    "from it, such as a gradient penalty. Pass create_graph=True. " + _WAY_OUT,
     "unknown": "This line uses a value that has left the graph, though the result depends on it. " + _WAY_OUT,
 }
 

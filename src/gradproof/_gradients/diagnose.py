@@ -28,6 +28,9 @@ _AS_GOOD_AS_ZERO = 1e-6
 _SOLVER_TOLERANCE = 1e-3
 """Below this relative error, the message says that an iterative forward may have stopped early."""
 
+_FAR_WORSE = 10
+"""The error along one random direction varies by chance, but seldom by this factor."""
+
 _FACTOR_DECIMALS = ((1.0095, 2), (1.0005, 4), (1.0, 6))
 """From which size on two factors are told apart by how many decimals. A message shows as many."""
 
@@ -83,7 +86,15 @@ def findings(balance: Balance, verdict: FormulaVerdict, suspects: list[Suspect],
     groups: dict[_SuspectKey, list[Suspect]] = {}
     for suspect in suspects:
         groups.setdefault(diagnosis.key(suspect), []).append(suspect)
-    return [diagnosis.finding(key.culprit, group) for key, group in groups.items()]
+    return [diagnosis.finding(key.culprit, _worst_in_front(group)) for key, group in groups.items()]
+
+
+def _worst_in_front(group: list[Suspect]) -> list[Suspect]:
+    """The first suspect stands for all, so it must not hide one that is far worse."""
+    worst = max(group, key=lambda suspect: suspect.relative_error)
+    if worst.relative_error <= _FAR_WORSE * group[0].relative_error:
+        return group
+    return [worst, *(suspect for suspect in group if suspect is not worst)]
 
 
 class _GapDiagnosis:

@@ -11,7 +11,7 @@ from torch.autograd import forward_ad
 from gradproof import _torch
 from gradproof._run import frames, tree
 from gradproof._run.frames import Line
-from gradproof._run.subject import Subject, float_outputs
+from gradproof._run.subject import Subject
 from gradproof._shadow.recorder import TapeRecorder
 from gradproof._shadow.recording import Recording
 from gradproof._shadow.tape import Mark, Place, Ref, Tape
@@ -55,7 +55,7 @@ def output_tangents(subject: Subject, tangents: Tangents) -> list[Tensor | None]
     """The tangent of each output, from a real run."""
     subject.guard.reset()
     with _dual_arguments(subject, tangents) as (args, kwargs):
-        outputs = dict(float_outputs(subject.call(args, kwargs)))
+        outputs = dict(subject.all_outputs(args, kwargs))
         return [forward_ad.unpack_dual(outputs[name]).tangent for name in subject.output_names]
 
 
@@ -69,7 +69,7 @@ def record(subject: Subject, recording: Recording, tangents: Tangents) -> DualRe
             for leaf in recording.leaves:
                 recorder.meet(leaf.tensor)
         with _dual_arguments(subject, tangents) as (args, kwargs), subject.followed():
-            for name, output in float_outputs(subject.call(args, kwargs)):
+            for name, output in subject.all_outputs(args, kwargs):
                 value, tangent = forward_ad.unpack_dual(output)
                 if output.requires_grad or tangent is not None:
                     watcher.add(name, value, tangent)

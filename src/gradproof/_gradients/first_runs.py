@@ -5,10 +5,11 @@ from dataclasses import dataclass, replace
 import torch
 
 from gradproof import _torch
+from gradproof._gradients import first_call, real_gradients
 from gradproof._numerics import measures
 from gradproof._numerics.tolerances import gradients as tolerances
 from gradproof._overrides import announce
-from gradproof._report import GradproofError, ReportBuilder
+from gradproof._report import Finding, GradproofError, ReportBuilder
 from gradproof._report.words import listing
 from gradproof._run import user_code
 from gradproof._run.subject import Results, Subject, UnsteadyError
@@ -33,7 +34,7 @@ class FirstRuns:
 
 
 def make(subject: Subject, builder: ReportBuilder) -> FirstRuns | None:
-    """Run the subject both ways. None if there is NaN or infinity, which is then reported.
+    """Run the subject both ways. None if there is NaN or infinity, or a faulty first call, which is then reported.
 
     Raises:
         NothingToCheckError: There is no gradient.
@@ -45,9 +46,19 @@ def make(subject: Subject, builder: ReportBuilder) -> FirstRuns | None:
     subject.accumulate = recording.tape.reentrant
     announce("running the real thing")
     runs = _finite_runs(subject, FirstRuns(recording, subject.run()), builder)
-    if runs is not None:
-        _require_steady(subject, runs)
+    if runs is None:
+        return None
+    _require_steady(subject, runs)
+    if finding := _first_call_finding(subject, runs):
+        builder.findings.append(finding)
+        return None
     return runs
+
+
+def differ_in_outputs(run: Results, other: Results, recording: Recording) -> bool:
+    """Whether two runs of a recording's subject differ by more than another order of their sums explains."""
+    eps = measures.eps(recording.lowest_dtype)
+    return tolerances.outputs_differ(output_distance(run, other), output_size(other), eps)
 
 
 def output_distance(run: Results, other: Results) -> float:
@@ -148,12 +159,23 @@ def _traced(subject: Subject, recording: Recording) -> Recording:
 
 
 def _require_steady(subject: Subject, runs: FirstRuns) -> None:
-    size = output_size(runs.real)
-    eps = measures.eps(runs.recording.lowest_dtype)
-
-    def differs_from(other: Results) -> bool:
-        return tolerances.outputs_differ(output_distance(runs.real, other), size, eps)
+    def differs(other: Results) -> bool:
+        return differ_in_outputs(other, runs.real, runs.recording)
 
     # The recorded run may differ merely because it was not compiled, so a second real run decides.
-    if differs_from(runs.recording.native) and differs_from(subject.run()):
+    if differs(runs.recording.native) and differs(subject.run()):
         raise UnsteadyError("two runs give different outputs")
+
+
+def _first_call_finding(subject: Subject, runs: FirstRuns) -> Finding | None:
+    """If only the first recording is unlike the real run, then its being the first call is the cause."""
+    if _is_like_real(runs.recording, runs.real):
+        return None
+    second = record(subject, runs.recording.options)
+    return first_call.finding(subject, runs.recording, second) if _is_like_real(second, runs.real) else None
+
+
+def _is_like_real(recording: Recording, real: Results) -> bool:
+    if len(recording.leaves) != len(real.gradients) or differ_in_outputs(recording.native, real, recording):
+        return False
+    return not real_gradients.changed(recording, recording.native.gradients, real.gradients)

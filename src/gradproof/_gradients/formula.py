@@ -24,10 +24,11 @@ from gradproof._shadow.tape import Node
 
 @dataclass(frozen=True)
 class CheckedFormula:
-    """The shadow's point at the user's own inputs, and the nodes that were found wrong."""
+    """The shadow's point at the user's own inputs, the nodes that were found wrong, and the last verdict."""
 
     point: BasePoint
     blamed: set[Node]
+    verdict: FormulaVerdict
 
 
 @dataclass(frozen=True)
@@ -62,7 +63,7 @@ def check(
         verdict = judge(balance, point, subject.generator)
         if not verdict.fails:
             _report_no_fault(verdict, builder)
-            return CheckedFormula(point, set())
+            return CheckedFormula(point, set(), verdict)
 
         announce("locating the fault")
         gap = _locate(balance, point, verdict, subject.generator)
@@ -78,7 +79,7 @@ def check(
             continue
 
         builder.findings += gap.cut_findings + _node_findings(subject, gap, saved_values_spoiled)
-        return CheckedFormula(point, {suspect.node for suspect in gap.blame.suspects})
+        return CheckedFormula(point, {suspect.node for suspect in gap.blame.suspects}, verdict)
 
 
 def _locate(balance: Balance, point: BasePoint, verdict: FormulaVerdict, generator: torch.Generator) -> _LocatedGap:
@@ -120,6 +121,8 @@ def _waive_allowed(
         where = _where_allowed(suspect.node, recording, waivers)
         if where is not None:
             builder.accept(f"{'a hook' if suspect.is_hook else suspect.node.name} {where}")
+            if not suspect.node.leaf:
+                waivers.allowed_sites.append(suspect.node.place.site)
             terms += [term._replace(sign=-term.sign) for term in suspect.terms]
     return terms
 
@@ -145,9 +148,8 @@ def _node_findings(subject: Subject, gap: _LocatedGap, saved_values_spoiled: boo
 
 
 def _report_no_fault(verdict: FormulaVerdict, builder: ReportBuilder) -> None:
-    """Record a pass, or say why finite differences cannot tell."""
+    """Add the notes of a pass, or say why finite differences cannot tell."""
     if verdict.holds:
-        builder.compared(verdict.resolution)
         for note in verdict.notes:
             builder.note(note)
     elif verdict.probe.agreement is Agreement.UNDEFINED:

@@ -1,5 +1,6 @@
 """Checks forward-mode derivatives: against finite differences in the shadow, or else against the backward."""
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
@@ -7,7 +8,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from gradproof._gradients import dual_numbers, nodes
+from gradproof._gradients import coverage, dual_numbers, nodes
 from gradproof._gradients.balance import storing
 from gradproof._gradients.dual_numbers import DualRecording, DualResult, Tangents
 from gradproof._gradients.step_search import FIRST_STEP
@@ -24,8 +25,8 @@ from gradproof._shadow.tape import Mark
 
 _MOST_LEAVES_ONE_BY_ONE = 8
 
-_JudgeTangents = Callable[[Tangents, ReportBuilder], Finding | None]
-"""Returns a finding that names no tensor yet, or else records in the builder how fine the comparison was."""
+_JudgeTangents = Callable[[Tangents], Finding | float]
+"""Returns a finding that names no tensor yet, or else the resolution of the comparison."""
 
 
 @dataclass(frozen=True)
@@ -58,12 +59,27 @@ def check(subject: Subject, recording: Recording, builder: ReportBuilder, *, in_
     tangents = {id(leaf.tensor): _random_tangent(leaf.tensor, subject.generator) for leaf in leaves}
     judge = partial(_against_shadow if in_shadow else _against_backward, subject, recording)
     try:
-        finding = judge(tangents, builder)
-        if finding is not None:
+        result = judge(tangents)
+        if isinstance(result, Finding):
             at_fault = _leaves_at_fault(judge, leaves, tangents)
-            builder.findings.append(replace(finding, names=tuple(leaf.name for leaf in at_fault)))
+            builder.findings.append(replace(result, names=tuple(leaf.name for leaf in at_fault)))
+        elif result == math.inf:
+            builder.doubt("Finite differences cannot resolve the forward-mode tangents at these inputs. Try others.")
+        else:
+            _tick_off(subject, recording, leaves, result, builder)
     except user_code.SubjectError as error:
         builder.doubt(f"Forward mode cannot run. {error}")
+
+
+def _tick_off(
+    subject: Subject, recording: Recording, moved: list[Leaf], resolution: float, builder: ReportBuilder
+) -> None:
+    for leaf in recording.leaves:
+        item = coverage.of_tensor(subject, leaf.tensor, "forward")
+        if leaf not in moved:
+            builder.coverage.skip([item], "A captured or expanded tensor cannot be given a tangent.")
+        elif leaf.gradient is not None:
+            builder.coverage.verify([item], resolution)
 
 
 def _leaves_with_tangents(subject: Subject, recording: Recording) -> list[Leaf]:
@@ -85,14 +101,12 @@ def _leaves_at_fault(judge: _JudgeTangents, leaves: list[Leaf], tangents: Tangen
     at_fault = []
     for leaf in leaves[:_MOST_LEAVES_ONE_BY_ONE]:
         alone = zeros | {id(leaf.tensor): tangents[id(leaf.tensor)]}
-        if judge(alone, ReportBuilder()) is not None:
+        if isinstance(judge(alone), Finding):
             at_fault.append(leaf)
     return at_fault or leaves
 
 
-def _against_shadow(
-    subject: Subject, recording: Recording, tangents: Tangents, builder: ReportBuilder
-) -> Finding | None:
+def _against_shadow(subject: Subject, recording: Recording, tangents: Tangents) -> Finding | float:
     run = dual_numbers.record(subject, recording, tangents)
     aside = {
         key: measures.random_signed_sizes(each, subject.generator) * measures.rms(each)
@@ -103,10 +117,7 @@ def _against_shadow(
         comparison = _compare(run, tangents, offset=_shifts(run, aside, STEP_OFF))
     if comparison.wrong:
         return _wrong_tangent_finding(subject, comparison.wrong)
-    if not comparison.is_resolved:
-        builder.doubt("Finite differences cannot resolve the forward-mode tangents at these inputs. Try others.")
-    builder.compared(max(comparison.resolution, SEVEN_DIGIT_CONSTANT))
-    return None
+    return max(comparison.resolution, SEVEN_DIGIT_CONSTANT) if comparison.is_resolved else math.inf
 
 
 def _shifts(run: DualRecording, direction: Tangents, amount: float) -> list[Shift]:
@@ -176,9 +187,7 @@ def _wrong_tangent_finding(subject: Subject, wrong: _WrongTangent) -> Finding:
     )
 
 
-def _against_backward(
-    subject: Subject, recording: Recording, tangents: Tangents, builder: ReportBuilder
-) -> Finding | None:
+def _against_backward(subject: Subject, recording: Recording, tangents: Tangents) -> Finding | float:
     """Both modes give the same slope `u · Jv`: one as `u · (Jv)`, and the other as `(uJ) · v`."""
     at_outputs = zip(subject.cotangents or (), dual_numbers.output_tangents(subject, tangents), strict=True)
     got = sum(measures.dot(cotangent, measures.finite(each)) for cotangent, each in at_outputs if each is not None)
@@ -187,8 +196,7 @@ def _against_backward(
     change = measures.total(measures.norm(gradient) * measures.rms(tangent) for gradient, tangent in at_leaves)
     limit = tolerances.mode_limit(measures.eps(recording.lowest_dtype))
     if abs(got - expected) <= limit * change:
-        builder.compared(limit)
-        return None
+        return min(limit, tolerances.LOST_ERROR)
     return Finding(
         kind=Kind.WRONG_TANGENT,
         message=f"Forward mode and the backward disagree: along a random direction one gives a slope of {got:.6g}, "

@@ -26,14 +26,22 @@ class _NodeFault:
     fault: KernelFault
 
 
-def check_nodes(subject: Subject, recording: Recording, opaque_nodes: list[Node], builder: ReportBuilder) -> None:
-    """Call each kernel again, on the inputs that it had in the run. All calls of one are reported together."""
+def check_nodes(
+    subject: Subject, recording: Recording, opaque_nodes: list[Node], builder: ReportBuilder
+) -> dict[Node, float]:
+    """Call each kernel again, on the inputs that it had in the run. Returns the resolution of each node that held.
+
+    All calls of one kernel are reported together.
+    """
     groups: dict[nodes.BackwardCode, list[Node]] = {}
     for node in reversed(opaque_nodes):
         if node.recall is not None:
             groups.setdefault(nodes.backward_code(node), []).append(node)
+    resolutions: dict[Node, float] = {}
     for group in groups.values():
-        _check_calls(subject, recording, group, builder)
+        if resolution := _check_calls(subject, recording, group, builder):
+            resolutions |= dict.fromkeys(group, resolution)
+    return resolutions
 
 
 def agrees_at_large_steps(subject: Subject, node: Node, error: float) -> bool:
@@ -50,20 +58,23 @@ def agrees_at_large_steps(subject: Subject, node: Node, error: float) -> bool:
     )
 
 
-def check_whole(subject: Subject, recording: Recording, why: str, builder: ReportBuilder) -> None:
-    """Check the real run from end to end, with differences in its own dtype. `why` says what made that necessary."""
+def check_whole(subject: Subject, recording: Recording, why: str, builder: ReportBuilder) -> float | None:
+    """Check the real run from end to end, with differences in its own dtype. Returns the resolution if it holds.
+
+    `why` says what made that necessary.
+    """
     kernel = kernels.of_subject(subject, recording)
     results = [segment_search.examine(kernel, numbers, subject.generator) for numbers in _leaves_to_move(recording)]
     faults = [result for result in results if isinstance(result, KernelFault)]
     if faults:
         builder.findings.append(_whole_run_finding(subject, recording, faults, why))
-    else:
-        resolutions = [result for result in results if isinstance(result, KernelResolution)]
-        _report_no_fault(why, resolutions, kernel.eps, builder)
+        return None
+    resolutions = [result for result in results if isinstance(result, KernelResolution)]
+    return _report_no_fault(why, resolutions, kernel.eps, builder) if resolutions else None
 
 
-def _check_calls(subject: Subject, recording: Recording, calls: list[Node], builder: ReportBuilder) -> None:
-    """Check the nodes of one kernel, an input at a time."""
+def _check_calls(subject: Subject, recording: Recording, calls: list[Node], builder: ReportBuilder) -> float | None:
+    """Check the nodes of one kernel, an input at a time. Returns the resolution if they hold."""
     faults = []
     resolutions = []
     eps = 0.0
@@ -83,7 +94,8 @@ def _check_calls(subject: Subject, recording: Recording, calls: list[Node], buil
     elif resolutions:
         first = calls[0]
         why = f"{first.name} {describe_place(first.place)} is opaque ({first.opaque})"
-        _report_no_fault(why, resolutions, eps, builder)
+        return _report_no_fault(why, resolutions, eps, builder)
+    return None
 
 
 def _inputs_to_move(kernel: OpaqueKernel) -> list[int]:
@@ -102,20 +114,20 @@ def _leaves_to_move(recording: Recording) -> list[list[int]]:
     return [[number] for number in numbers]
 
 
-def _report_no_fault(why: str, resolutions: list[KernelResolution], eps: float, builder: ReportBuilder) -> None:
-    """Record a pass at the coarsest of the resolutions, or say that it is too coarse."""
+def _report_no_fault(why: str, resolutions: list[KernelResolution], eps: float, builder: ReportBuilder) -> float | None:
+    """Note and return the coarsest of the resolutions, or say that it is too coarse."""
     wrong_scale = max(resolution.wrong_scale for resolution in resolutions)
     if not tolerances.kernel_is_resolved(wrong_scale, eps):
         builder.doubt(f"{why}, and differences in its own dtype are too noisy to judge it. Try a wider dtype.")
-        return
+        return None
     wrong_scale = max(wrong_scale, tolerances.FINEST_RESOLUTION)
     any_error = max(resolution.any_error for resolution in resolutions)
     any_error = max(min(any_error, 1.0), tolerances.FINEST_RESOLUTION)
-    builder.compared(any_error)
     builder.note(
         f"{why}, so it was checked in its own dtype. That sees a wrong scale from {wrong_scale:.0e}, and "
         f"any other error from {any_error:.0e} of the whole gradient."
     )
+    return min(any_error, tolerances.LOST_ERROR)  # a gradient that is lost has a wrong scale, which was seen
 
 
 def _node_finding(subject: Subject, recording: Recording, faults: list[_NodeFault]) -> Finding:

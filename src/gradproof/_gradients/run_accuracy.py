@@ -4,63 +4,44 @@ A recording runs compiled code eagerly and reentrant checkpoints as plain code. 
 has no recorder and no hook, is held against the shadow, with emulated rounding as the yardstick.
 """
 
-import math
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 import torch
 from torch import Tensor
 
+from gradproof._gradients import checkpoints, nodes, rounding_cost
 from gradproof._gradients.balance import BasePoint, storing
+from gradproof._gradients.rounding_cost import LeafGradient
 from gradproof._numerics import measures, patterns
 from gradproof._numerics.tolerances import FEW_ELEMENTS, is_half
 from gradproof._numerics.tolerances import gradients as tolerances
 from gradproof._report import Finding, Kind, ReportBuilder
-from gradproof._report.words import percent
-from gradproof._run.subject import Results
+from gradproof._run.subject import Results, Subject
 from gradproof._shadow.recording import Leaf, Recording
 from gradproof._shadow.rounding import RoundedReplay, Rounding, RoundingErrors
 from gradproof._shadow.tape import Mark
 
 _DRAWS_FOR_FEW_ELEMENTS = 4
 
-_NOTED_SPACINGS = 2
-"""Rounding that costs more than this many spacings of the dtype is worth a note."""
 
-
-@dataclass(frozen=True)
-class _LeafGradient:
-    """One leaf's gradient in the real run, beside the shadow's.
-
-    Attributes:
-        error: The norm of their difference.
-        eager_error: The same for the recorded run, which was eager.
-        size: What both errors are relative to.
-    """
-
-    leaf: Leaf
-    real: Tensor | None
-    exact: Tensor
-    error: float
-    eager_error: float
-    size: float = math.nan
-
-
-def check(recording: Recording, point: BasePoint, real: Results, seed: int, builder: ReportBuilder) -> None:
-    """Report real gradients that rounding does not explain, or else note how much it costs."""
+def check(subject: Subject, recording: Recording, point: BasePoint, real: Results, builder: ReportBuilder) -> bool:
+    """Report real gradients that rounding does not explain, or else say what it costs. Returns whether they hold."""
     eps = measures.eps(recording.lowest_dtype)
     gradients = _leaf_gradients(recording, point, real)
     suspicious = [gradient for gradient in gradients if _is_worse_than_eager(gradient, eps)]
     eager_is_right = bool(suspicious)
     if not suspicious:
         suspicious = _grossly_wrong(gradients, recording, point, real)
-    wrong = _beyond_rounding(suspicious, recording, seed, eager_is_right)
+    wrong = _beyond_rounding(suspicious, recording, subject.seed, eager_is_right)
     if wrong:
-        builder.findings.append(_finding(recording, wrong, eager_is_right))
-    elif not recording.tape.softened:
-        _note_rounding(gradients, recording, builder)
+        builder.findings.append(_finding(subject, recording, wrong, eager_is_right))
+        return False
+    if recording.tape.softened or subject.one_row:
+        return True
+    return rounding_cost.report(subject, recording, gradients, builder)
 
 
-def _leaf_gradients(recording: Recording, point: BasePoint, real: Results) -> list[_LeafGradient]:
+def _leaf_gradients(recording: Recording, point: BasePoint, real: Results) -> list[LeafGradient]:
     gradients = []
     for leaf, eager, got in zip(recording.leaves, recording.native.gradients, real.gradients, strict=True):
         if leaf.gradient is not None:
@@ -70,7 +51,7 @@ def _leaf_gradients(recording: Recording, point: BasePoint, real: Results) -> li
         else:
             continue
         if exact.numel():
-            gradients.append(_measured(leaf, got, eager, exact))
+            gradients.append(_measured(leaf, got, eager, exact, recording.tape.softened))
     largest = max((measures.rms(gradient.exact) for gradient in gradients), default=0.0)
     return [
         replace(gradient, size=tolerances.gradient_size(measures.norm(gradient.exact), gradient.exact.numel(), largest))
@@ -78,7 +59,10 @@ def _leaf_gradients(recording: Recording, point: BasePoint, real: Results) -> li
     ]
 
 
-def _measured(leaf: Leaf, real: Tensor | None, eager: Tensor | None, exact: Tensor) -> _LeafGradient:
+def _measured(leaf: Leaf, real: Tensor | None, eager: Tensor | None, exact: Tensor, softened: bool) -> LeafGradient:
+    if softened and eager is not None:  # the shadow is another function, so the eager run has to stand in for it
+        error = measures.norm(eager) if real is None else measures.distance(real, eager)
+        return LeafGradient(leaf, real, exact, error, eager_error=0.0)
     error = measures.norm(exact) if real is None else measures.distance(real, exact)
     if eager is None:
         eager_error = 0.0
@@ -86,17 +70,17 @@ def _measured(leaf: Leaf, real: Tensor | None, eager: Tensor | None, exact: Tens
         eager_error = error  # the usual case, which spares a pass in float64
     else:
         eager_error = measures.distance(eager, exact)
-    return _LeafGradient(leaf, real, exact, error, eager_error)
+    return LeafGradient(leaf, real, exact, error, eager_error)
 
 
-def _is_worse_than_eager(gradient: _LeafGradient, eps: float) -> bool:
+def _is_worse_than_eager(gradient: LeafGradient, eps: float) -> bool:
     matters = gradient.error > tolerances.rounding_limit(eps) * gradient.size
     return matters and tolerances.exceeds_rounding(gradient.error, gradient.eager_error)
 
 
 def _grossly_wrong(
-    gradients: list[_LeafGradient], recording: Recording, point: BasePoint, real: Results
-) -> list[_LeafGradient]:
+    gradients: list[LeafGradient], recording: Recording, point: BasePoint, real: Results
+) -> list[LeafGradient]:
     """The gradients that are far off in the eager run too, where only a faulty kernel can be the reason."""
     # Half precision may honestly lose that much, and with a gentler mask the shadow is another function.
     if is_half(measures.eps(recording.lowest_dtype)) or recording.tape.softened:
@@ -114,8 +98,8 @@ def _has_real_outputs(recording: Recording, point: BasePoint, real: Results) -> 
 
 
 def _beyond_rounding(
-    suspicious: list[_LeafGradient], recording: Recording, seed: int, eager_is_right: bool
-) -> list[_LeafGradient]:
+    suspicious: list[LeafGradient], recording: Recording, seed: int, eager_is_right: bool
+) -> list[LeafGradient]:
     """The gradients that are much further off than they get when every operator of the shadow rounds."""
     if not suspicious:
         return []
@@ -124,7 +108,8 @@ def _beyond_rounding(
     return [
         gradient
         for gradient in suspicious
-        if tolerances.exceeds_rounding(gradient.error, _explained_error(gradient, draws, eager_is_right))
+        if gradient.real is None  # rounding may shrink a gradient, but does not make it None
+        or tolerances.exceeds_rounding(gradient.error, _explained_error(gradient, draws, eager_is_right))
     ]
 
 
@@ -137,7 +122,7 @@ def _rounded_gradients(recording: Recording, seed: int) -> dict[Mark, Tensor]:
     return gradients
 
 
-def _explained_error(gradient: _LeafGradient, draws: list[dict[Mark, Tensor]], eager_is_right: bool) -> float:
+def _explained_error(gradient: LeafGradient, draws: list[dict[Mark, Tensor]], eager_is_right: bool) -> float:
     mark = gradient.leaf.gradient
     if mark is None:
         return 0.0
@@ -148,25 +133,20 @@ def _explained_error(gradient: _LeafGradient, draws: list[dict[Mark, Tensor]], e
     return moved
 
 
-def _note_rounding(gradients: list[_LeafGradient], recording: Recording, builder: ReportBuilder) -> None:
-    size = measures.total(gradient.size for gradient in gradients)
-    share = measures.total(gradient.error for gradient in gradients) / size if size else 0.0
-    if share > tolerances.rounding_limit(measures.eps(recording.lowest_dtype), _NOTED_SPACINGS):
-        worst = max(gradients, key=lambda gradient: gradient.error / gradient.size)
-        builder.note(
-            f"Rounding in {measures.dtype_name(recording.lowest_dtype)} moves the real gradients by {percent(share)} "
-            f"from the exact ones; most for {worst.leaf.name}, by {percent(worst.error / worst.size)}."
-        )
-
-
-def _finding(recording: Recording, wrong: list[_LeafGradient], eager_is_right: bool) -> Finding:
+def _finding(subject: Subject, recording: Recording, wrong: list[LeafGradient], eager_is_right: bool) -> Finding:
     worst = max(wrong, key=lambda gradient: gradient.error / (measures.norm(gradient.exact) or gradient.error))
     name = worst.leaf.name
     got = torch.zeros_like(worst.exact) if worst.real is None else worst.real
     cause = patterns.find(got, worst.exact, [(name, tuple(worst.exact.shape))]).describe()
+    if eager_is_right and recording.tape.reentrant:
+        advice, place = checkpoints.advise(subject, recording)
+    else:
+        advice, place = _where_to_look(recording, eager_is_right), None
     return Finding(
         kind=Kind.WRONG_GRADIENT,
-        message=f"In the real run the gradient of {name} {cause}: {_where_to_look(recording, eager_is_right)}.",
+        message=f"In the real run the gradient of {name} {cause}: {advice}.",
+        site=place.site if place else None,
+        source=nodes.as_source(place.line) if place else None,
         names=tuple(gradient.leaf.name for gradient in wrong),
         phase="backward",
         evidence={"tensor": name, **measures.worst_element(got, worst.exact), "cause": cause},
@@ -177,11 +157,6 @@ def _where_to_look(recording: Recording, eager_is_right: bool) -> str:
     if not eager_is_right:
         dtype = measures.dtype_name(recording.lowest_dtype)
         return f"the same operators are right in float64, and rounding does not explain it, so a {dtype} kernel errs"
-    if recording.tape.reentrant:
-        return (
-            "it is right without reentrant checkpointing, which needs an argument that requires a gradient and "
-            "the same random draws twice. Use use_reentrant=False"
-        )
     return (
         "it is right when the same code runs eagerly, so look at torch.compile, at torch.cond and torch.while_loop, "
         "which torch compiles by itself, or at what differs between calls"

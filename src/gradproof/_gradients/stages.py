@@ -19,9 +19,9 @@ from gradproof._gradients import (
     node_accuracy,
     opaque,
     run_accuracy,
-    unchecked,
 )
 from gradproof._gradients.balance import BasePoint
+from gradproof._gradients.checked import CheckedRun
 from gradproof._gradients.first_runs import FirstRuns
 from gradproof._gradients.formula import CheckedFormula
 from gradproof._gradients.waivers import Waivers
@@ -36,8 +36,8 @@ from gradproof._shadow.recording import Recording, record, wider_options
 from gradproof._shadow.tape import Load, Node
 
 
-def run(subject: Subject, allow: tuple[str, ...], builder: ReportBuilder) -> Recording | None:
-    """Check a subject. Returns its recording, unless the check stopped early."""
+def run(subject: Subject, allow: tuple[str, ...], builder: ReportBuilder) -> CheckedRun | None:
+    """Check a subject. None if that found a fault or cannot tell, which the builder then says."""
     try:
         runs = first_runs.make(subject, builder)
         return None if runs is None else _check_runs(subject, runs, allow, builder)
@@ -49,8 +49,8 @@ def run(subject: Subject, allow: tuple[str, ...], builder: ReportBuilder) -> Rec
         return None
 
 
-def _check_runs(subject: Subject, runs: FirstRuns, allow: tuple[str, ...], builder: ReportBuilder) -> Recording:
-    """Stages 2 to 5. Returns the recording that was judged, which need not be the first."""
+def _check_runs(subject: Subject, runs: FirstRuns, allow: tuple[str, ...], builder: ReportBuilder) -> CheckedRun | None:
+    """Stages 2 to 5. The recording that is judged need not be the first."""
     earlier_findings = len(builder.findings)
     recording = runs.recording
 
@@ -64,15 +64,43 @@ def _check_runs(subject: Subject, runs: FirstRuns, allow: tuple[str, ...], build
     waivers.describe(builder)
     escapes.check(subject, recording, waivers, builder)
 
-    checked_nodes = _check_nodes(subject, recording, waivers, result.blamed, builder)
+    sound_nodes, kernel_resolutions = _check_nodes(subject, recording, waivers, result.blamed, builder)
 
     # Any fault so far would show again in what follows.
     if len(builder.findings) == earlier_findings:
-        backward_contract.check_shortcuts(subject, recording, checked_nodes, builder)
-    if len(builder.findings) == earlier_findings:
-        _check_real_run(subject, recording, runs.real, waivers, result.point, builder)
-        unchecked.note(subject, recording, builder)
-    return recording
+        backward_contract.check_shortcuts(subject, recording, sound_nodes, builder)
+    if len(builder.findings) > earlier_findings:
+        return None
+    of_real_run = _check_real_run(subject, recording, runs.real, waivers, result.point, builder)
+    if of_real_run is None or not result.verdict.holds:
+        return None
+    resolution = max(result.verdict.resolution, of_real_run)
+    return _summarise(recording, runs.real, waivers, result, resolution, kernel_resolutions)
+
+
+def _summarise(
+    recording: Recording,
+    real: Results,
+    waivers: Waivers,
+    result: CheckedFormula,
+    resolution: float,
+    kernel_resolutions: dict[Node, float],
+) -> CheckedRun:
+    """Keep what the account needs, so that the shadow's tensors can be freed."""
+    # On a kink the point beside it was judged too, where a ReLU at 0 may be open.
+    points = (result.point, result.verdict.probe.point)
+    nonzero = {variable.node for point in points for variable, norm in point.norms.items() if norm}
+    tested = {node for point in points for node in point.busy} | set(kernel_resolutions)
+    drowned = {variable.node: own for variable, own in result.verdict.drowned.items() if variable.node.leaf}
+    return CheckedRun(
+        recording=recording,
+        real=real,
+        waivers=waivers,
+        resolution=resolution,
+        coarser=kernel_resolutions | drowned,
+        with_gradient=[leaf for leaf in recording.leaves if leaf.node in nonzero],
+        idle_nodes=[node for node in recording.tape.nodes if node.grad_outputs and node not in tested],
+    )
 
 
 def _check_formula(
@@ -98,18 +126,18 @@ def _require_room(recording: Recording) -> None:
 
 def _check_nodes(
     subject: Subject, recording: Recording, waivers: Waivers, blamed: set[Node], builder: ReportBuilder
-) -> list[Node]:
-    """Check the opaque and the custom nodes in their own dtype. Returns the nodes that this covered."""
+) -> tuple[list[Node], dict[Node, float]]:
+    """Check the opaque and the custom nodes in their own dtype. Returns them, and the opaque ones' resolutions."""
     ran = [node for node in recording.tape.nodes if node.grad_outputs and not waivers.covers(node)]
     opaque_nodes = [node for node in ran if node.opaque]
     if opaque_nodes:
         announce("checking opaque kernels in their own dtype")
-        opaque.check_nodes(subject, recording, opaque_nodes, builder)
+    resolutions = opaque.check_nodes(subject, recording, opaque_nodes, builder)
 
     announce("measuring the rounding of the real run")
     right_formulas = [node for node in ran if _is_visible_custom_node(node) and node not in blamed]
     builder.findings += node_accuracy.findings(recording, right_formulas, subject.seed)
-    return right_formulas + opaque_nodes
+    return right_formulas + opaque_nodes, resolutions
 
 
 def _is_visible_custom_node(node: Node) -> bool:
@@ -119,15 +147,16 @@ def _is_visible_custom_node(node: Node) -> bool:
 
 def _check_real_run(
     subject: Subject, recording: Recording, real: Results, waivers: Waivers, point: BasePoint, builder: ReportBuilder
-) -> None:
+) -> float | None:
+    """Returns how finely the real run was checked, where 0 is as finely as the formula. None unless it held."""
     why = _why_shadow_falls_short(subject, recording, real)
     if why is None:
-        run_accuracy.check(recording, point, real, subject.seed, builder)
-    elif waivers.nodes or waivers.held_cuts:
+        return 0.0 if run_accuracy.check(subject, recording, point, real, builder) else None
+    if waivers.nodes or waivers.held_cuts:
         builder.doubt(f"{why}, and a check of the whole run cannot leave its surrogates out. Check the parts alone.")
-    else:
-        announce("checking the whole run in its own dtype")
-        opaque.check_whole(subject, recording, why, builder)
+        return None
+    announce("checking the whole run in its own dtype")
+    return opaque.check_whole(subject, recording, why, builder)
 
 
 def _why_shadow_falls_short(subject: Subject, recording: Recording, real: Results) -> str | None:

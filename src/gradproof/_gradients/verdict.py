@@ -7,7 +7,7 @@ otherwise the gradient is checked at a point just beside it.
 
 import math
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 import torch
 from torch import Tensor
@@ -49,12 +49,14 @@ class FormulaVerdict:
 
     Attributes:
         only_at_point: The gradient is wrong at the user's inputs, but right beside them.
+        drowned: The variables whose gradient was checked only on the scale of the others, with their own resolution.
     """
 
     probe: DirectionalProbe
     resolution: float
     notes: tuple[str, ...] = ()
     only_at_point: bool = False
+    drowned: dict[Variable, float] = field(default_factory=dict)
 
     @property
     def fails(self) -> bool:
@@ -242,6 +244,8 @@ def _judge_drowned_variables(probes: _RandomProbes, verdict: FormulaVerdict) -> 
     if alone.holds:
         return verdict
     names = listing([variable.name for variable in drowned])
+    own = {each: probe.threshold / (probe.direction[each].factor * probe.point.norms[each]) for each in drowned}
+    verdict = replace(verdict, drowned=own)
     return verdict.noting(f"The gradient of {names} is tiny; it was checked only on the scale of the others.")
 
 

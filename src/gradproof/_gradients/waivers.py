@@ -18,6 +18,7 @@ class Waivers:
     Attributes:
         allowed_nodes: The custom nodes that `allow=` names.
         allowed_cuts: The cuts that it names.
+        allowed_sites: The call sites of both, and of the hooks that it turns out to name.
         deliberate_nodes: Torch's own nodes that are surrogates.
         deliberate_cuts: The cuts that torch makes on purpose, and reads of a leaf's memory through another tensor.
     """
@@ -32,6 +33,8 @@ class Waivers:
         self.allowed_cuts = [cut for cut in used_cuts if self.allows(cut.place)]
         self.deliberate_nodes = list(filter(_is_deliberate_node, tape.nodes))
         self.deliberate_cuts = list(filter(_is_deliberate_cut, used_cuts))
+        own_cuts = [cut for cut in self.allowed_cuts if not _is_deliberate_cut(cut)]
+        self.allowed_sites = sorted(_sites_of(self.allowed_nodes, own_cuts))
 
     @property
     def nodes(self) -> list[Node]:

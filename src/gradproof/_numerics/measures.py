@@ -59,6 +59,12 @@ def all_finite(tensor: Tensor) -> bool:
     return bool(tensor.sum().isfinite()) or bool(tensor.isfinite().all())
 
 
+def any_nonzero(tensor: Tensor) -> bool:
+    """Whether some element is not zero. The first one usually tells, which saves reading the others."""
+    tensor = dense(tensor)
+    return tensor.numel() > 0 and bool(tensor[(0,) * tensor.ndim].item() or peak(tensor))
+
+
 def norm(tensor: Tensor) -> float:
     """The Euclidean norm."""
     tensor = real(dense(tensor.detach()))

@@ -10,7 +10,7 @@ import operator
 import random
 import weakref
 from collections import deque
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from types import TracebackType
 from typing import Any, NamedTuple, Self
 
@@ -19,7 +19,7 @@ import torch
 from torch import Tensor, nn
 
 from gradproof import _torch
-from gradproof._run import memory, tree
+from gradproof._run import interrupts, memory, tree
 
 _NUMPY_SEEDS = 2**32
 
@@ -28,6 +28,11 @@ class _SavedStorage(NamedTuple):
     weak: _torch.StorageWeakRef
     contents: Tensor
     fingerprint: memory.Fingerprint
+
+
+def _saved(storage: torch.UntypedStorage) -> _SavedStorage:
+    contents = memory.converted(memory.flat(storage, torch.uint8), torch.uint8)
+    return _SavedStorage(_torch.StorageWeakRef(storage), contents, memory.fingerprint(storage))
 
 
 class Guard:
@@ -58,6 +63,7 @@ class Guard:
         self._kept: dict[int, Any] = {}  # by `id`, which holding the object keeps from being given to another
         self._kept_tensors = _torch.WeakIdKeyDictionary()
         self._storages: dict[int, _SavedStorage] = {}
+        self._other_starts: dict[int, _SavedStorage] = {}
         self._undo: list[Callable[[], None]] = []
         self._accelerators: dict[torch.device, Tensor] = {}  # the state of each one's generator
 
@@ -69,15 +75,33 @@ class Guard:
 
     def __exit__(self, kind: type | None, error: BaseException | None, trace: TracebackType | None) -> None:
         try:
+            self._other_starts = {}
             self._restore()
         except KeyboardInterrupt:  # Ctrl-C must not leave the model half restored
+            self._other_starts = {}
             self._restore()
             raise
 
     def reset(self) -> None:
         """Undo the last run, and seed the global generators for the next."""
+        interrupts.raise_swallowed()
         self._restore()
         self.reseed()
+
+    @contextlib.contextmanager
+    def starting_from(self, values: Mapping[Tensor, Tensor]) -> Iterator[None]:
+        """A context in which each run starts with other values in some tensors."""
+        self._restore()
+        try:
+            for tensor, value in values.items():
+                self.keep_tensor(tensor)
+                tensor.data.copy_(value)  # through `.data`, which leaves the version that the user's graphs have saved
+            storages = [tensor.untyped_storage() for tensor in values]
+            self._other_starts = {_torch.storage_id(storage): _saved(storage) for storage in storages}
+            yield
+        finally:
+            self._other_starts = {}
+            self._restore()
 
     def reseed(self) -> None:
         """Make the global generators repeat their draws."""
@@ -139,9 +163,8 @@ class Guard:
         """Remember the bytes of a storage. Returns them, and their fingerprint."""
         key = _torch.storage_id(storage)
         if key not in self._storages:
-            contents = memory.converted(memory.flat(storage, torch.uint8), torch.uint8)
-            self._storages[key] = _SavedStorage(_torch.StorageWeakRef(storage), contents, memory.fingerprint(storage))
-        saved = self._storages[key]
+            self._storages[key] = _saved(storage)
+        saved = self._other_starts.get(key, self._storages[key])
         return saved.contents, saved.fingerprint
 
     def _keep_container(self, value: Any) -> None:
@@ -174,7 +197,7 @@ class Guard:
         torch.clear_autocast_cache()  # it may hold casts of weights that have just been put back
 
     def _restore_storages(self) -> None:
-        for key, saved in reversed(list(self._storages.items())):
+        for key, saved in reversed((self._storages | self._other_starts).items()):
             storage = _torch.revive(saved.weak)
             size = len(saved.contents)
             if storage is None:  # it has been freed, so nobody can see it any more

@@ -20,6 +20,7 @@ from gradproof._run.sites import join
 # A global may lead to the whole program, so the search stops early. What it misses is still met during the run.
 _MAX_FUNCTION_DEPTH = 2
 _MAX_CONTAINER_DEPTH = 2
+_MAX_ATTRIBUTE_DEPTH = 3
 
 
 class TensorNames:
@@ -39,6 +40,9 @@ class TensorNames:
             self.add(f"a captured tensor of shape {list(tensor.shape)}", tensor)
         name, _ = self._by_id[id(tensor)]
         return name
+
+    def __contains__(self, tensor: Tensor) -> bool:
+        return id(tensor) in self._by_id
 
     def items(self) -> list[tuple[str, Tensor]]:
         """Every tensor that has a name, in the order in which they got them."""
@@ -101,6 +105,22 @@ def distinct_modules(values: Iterable[tuple[str, Any]]) -> list[tuple[str, nn.Mo
         if isinstance(value, nn.Module):
             found[id(value)] = found.pop(id(value), (name, value))
     return list(found.values())
+
+
+def in_plain_containers(prefix: str, root: nn.Module) -> Iterator[tuple[str, nn.Module | nn.Parameter]]:
+    """The layers and parameters that a model keeps in a plain list, dict or object, where torch does not see them.
+
+    Example:
+        >>> model = nn.Module()
+        >>> model.hidden = [nn.ReLU()]
+        >>> list(in_plain_containers("", model))
+        [('hidden[0]', ReLU())]
+    """
+    for path, module in root.named_modules():
+        for attribute, value in _torch.plain_attributes(module).items():
+            for name, part in tree.walk(value, join(prefix, root, f"{path}.{attribute}"), depth=_MAX_ATTRIBUTE_DEPTH):
+                if isinstance(part, nn.Module | nn.Parameter):
+                    yield name, part
 
 
 def module_tensors(prefix: str, module: nn.Module) -> Iterator[tuple[str, Tensor]]:

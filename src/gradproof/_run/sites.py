@@ -68,11 +68,13 @@ class Sites:
 
     Attributes:
         called: The call sites of the last run in order, as a report lists them.
+        in_other_threads: The paths of the modules that another thread called during that run.
     """
 
     def __init__(self, roots: Mapping[str, nn.Module]) -> None:
         self.stack: Stack = ("",)
         self.called: list[dict[str, Any]] = []
+        self.in_other_threads: list[str] = []
         self._paths: dict[int, str] = {}
         self._aliases: dict[str, list[str]] = {}
         self.roots: dict[str, nn.Module] = {}
@@ -137,8 +139,11 @@ class Sites:
         thread, counter = threading.get_ident(), SiteCounter()
 
         def around(module: nn.Module, call: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-            if threading.get_ident() != thread or _torch.running_node() is not None:
+            if _torch.running_node() is not None:
                 return call(*args, **kwargs)  # recomputation in a backward is no new call
+            if threading.get_ident() != thread:
+                self._note_other_thread(module)
+                return call(*args, **kwargs)
             if on_call is not None and self.path(module) is None:
                 on_call(module, args, kwargs)
             before, path = self.stack, self.path(module)
@@ -156,10 +161,16 @@ class Sites:
                 self.stack = before
 
         self.stack = ("", *start)
+        self.in_other_threads = []
         root = self.roots.get("")
         self.called = [_entry(self.stack, None if start or root is None else _torch.unwrapped(root))]
         with _torch.MODULE_CALLS.installed(around):
             yield
+
+    def _note_other_thread(self, module: nn.Module) -> None:
+        """A call of the root itself is another user of the same model, and no part of this run."""
+        if path := self.path(module):
+            self.in_other_threads.append(path)
 
 
 def settings(module: nn.Module) -> dict[str, Any]:

@@ -10,13 +10,14 @@ from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
 from gradproof import _torch
 from gradproof._numerics import measures
 from gradproof._report import GradproofError
-from gradproof._run import reachable, tree, user_code
+from gradproof._run import far_views, reachable, tree, user_code
 from gradproof._run.guard import Guard
 from gradproof._run.sites import Sites
 
@@ -46,6 +47,9 @@ class Subject:
         leaves: The tensors whose gradients are checked. The first recording completes the list.
         output_names: The names of the outputs that the last forward returned.
         left_out: The names of its floating-point outputs that are not among those.
+        plain_outputs: The names of the floating-point numbers and NumPy arrays among its outputs.
+        passed_modules: The modules among `args` and `kwargs`, by name.
+        far_strides: The real strides of each argument whose elements lie far apart. It gets a packed copy of those.
 
     A check may set these to change how it runs:
         role: What an error calls it.
@@ -54,6 +58,7 @@ class Subject:
         prepare: Changes guarded state before each run.
         copy_arguments: The function works in place on an argument, so it gets copies.
         accumulate: The backward must go through `.backward()`.
+        writes_are_outputs: An argument that the function writes a differentiable result into counts as an output.
         one_row: The cotangents pick one row of the Jacobian, so opaque kernels keep the gradients that they got.
     """
 
@@ -63,6 +68,7 @@ class Subject:
     prepare: Callable[[], None] | None = None
     copy_arguments: bool = False
     accumulate: bool = False
+    writes_are_outputs: bool = False
     one_row: bool = False
 
     first_order: "Subject | None" = None
@@ -84,36 +90,35 @@ class Subject:
     ) -> None:
         self.function = function
         self.args, self.kwargs = _as_leaves((args, kwargs))
+        self.far_strides = _far_strides((args, kwargs), (self.args, self.kwargs))
         self.loss = loss
         self.guard = guard
         self.seed = seed
         self.generator = torch.Generator().manual_seed(seed)
         self.output_names: list[str] = []
         self.left_out: list[str] = []
+        self.plain_outputs: list[str] = []
         self._names = reachable.TensorNames()
 
         outer, site = within or (None, "")
         self.sites: Sites = outer.sites if outer else Sites({})
         self.root: tuple[str, ...] = (site,) if site else ()
 
-        passed = self._walk_arguments(site)
+        passed = _walk_arguments(self.args, self.kwargs, self.root)
         self.arguments = [(name, value) for name, value in passed if isinstance(value, Tensor)]
+        self.passed_modules = reachable.distinct_modules(passed)
         self._take_in_arguments()
         if outer is None:
             self._take_in_captured(passed)
         else:
-            self._take_in_from_outer(outer, passed)
+            self._take_in_from_outer(outer)
         self.leaves = self._evident_leaves()
 
     # What it reaches. The order of these steps decides which of its names a tensor keeps.
 
-    def _walk_arguments(self, site: str) -> list[tuple[str, Any]]:
-        """Everything within `args` and `kwargs`, by name."""
-        prefix = f"{site}." if site else ""
-        return [*tree.walk(self.args, f"{prefix}args"), *tree.walk(self.kwargs, f"{prefix}kwargs")]
-
     def _take_in_arguments(self) -> None:
         for name, tensor in self.arguments:
+            refuse_nested(name, tensor)
             self._names.add(name, tensor)
         self.guard.keep((self.args, self.kwargs))
 
@@ -131,11 +136,11 @@ class Subject:
                 self.guard.keep_tensor(value)
             self.guard.keep_generator(value)
 
-    def _take_in_from_outer(self, outer: "Subject", passed: list[tuple[str, Any]]) -> None:
+    def _take_in_from_outer(self, outer: "Subject") -> None:
         """The outer subject has named and guarded the whole model, so only the modules that are passed may be new."""
         for name, tensor in outer.named():
             self._names.add(name, tensor)
-        for name, module in reachable.distinct_modules(passed):
+        for name, module in self.passed_modules:
             self.adopt(name, module)
 
     def _evident_leaves(self) -> list[Tensor]:
@@ -159,13 +164,29 @@ class Subject:
         def on_call(module: nn.Module, args: Any, kwargs: Any) -> None:
             if self.sites.path(module) is None and next(module.parameters(), None) is not None:
                 with _torch.unobserved():
-                    needs_prefix = "" in self.sites.roots or len(self.sites.stack) > 1
-                    self.adopt(type(module).__name__ if needs_prefix else "", module)
+                    self.adopt(self._prefix_of_stray(module), module)
 
         return self.sites.follow(on_call, self.root, around_site)
 
+    def _prefix_of_stray(self, module: nn.Module) -> str:
+        """A name for a module that is no submodule of a known one: the way to it if there is one, or else its class."""
+        if name := self._name_in_plain_container(module):
+            return name
+        needs_prefix = "" in self.sites.roots or len(self.sites.stack) > 1
+        return type(module).__name__ if needs_prefix else ""
+
+    def _name_in_plain_container(self, wanted: nn.Module | Tensor) -> str | None:
+        """Such as `hidden[0]`. The search is slow, so it is left until something without a name turns up."""
+        for prefix, root in self.sites.roots.items():
+            for name, found in reachable.in_plain_containers(prefix, root):
+                if found is wanted:
+                    return name
+        return None
+
     def name(self, tensor: Tensor) -> str:
         """What findings call a tensor."""
+        if tensor not in self._names and (name := self._name_in_plain_container(tensor)):
+            self._names.add(name, tensor)
         return self._names.of(tensor)
 
     def named(self) -> list[tuple[str, Tensor]]:
@@ -198,11 +219,15 @@ class Subject:
 
         `around_root(site, module, run, args, kwargs)` makes the call in its place, by calling `run`.
         """
-        if args is None:
-            args, kwargs = self.args, self.kwargs
-        if self.copy_arguments:
-            args, kwargs = tree.replace((args, kwargs), _writable)
+        return self._call_on(*self._inputs(args, kwargs), around_root)
 
+    def _inputs(self, args: Any, kwargs: Any) -> tuple[Any, Any]:
+        """The very arguments that the function gets."""
+        inputs = (self.args, self.kwargs) if args is None else (args, kwargs)
+        result: tuple[Any, Any] = tree.replace(inputs, _writable) if self.copy_arguments else inputs
+        return result
+
+    def _call_on(self, args: Any, kwargs: Any, around_root: Callable[..., Any] | None) -> Any:
         def run(*args: Any, **kwargs: Any) -> Any:
             return user_code.forward(self.function, args, kwargs, self.role)
 
@@ -218,12 +243,23 @@ class Subject:
         """The outputs that the check is about."""
         if self.first_order is not None:
             return self._gradients_as_outputs(self.first_order)
-        floats = float_outputs(self.call(around_root=around_root))
+        floats = self.all_outputs(around_root=around_root)
         chosen = self._choose_outputs(floats)
         self.output_names = [name for name, _ in chosen]
         self.left_out = [name for name, _ in floats if name not in self.output_names]
         # A copy is a use, so a result that was detached last of all shows as a cut.
         return [output if output.requires_grad else output.clone() for _, output in chosen]
+
+    def all_outputs(
+        self, args: Any = None, kwargs: Any = None, around_root: Callable[..., Any] | None = None
+    ) -> list[tuple[str, Tensor]]:
+        """Call the function, and name each floating-point tensor that it hands back."""
+        args, kwargs = self._inputs(args, kwargs)
+        watched = _walk_arguments(args, kwargs, self.root) if self.writes_are_outputs and self.loss is None else []
+        nodes = [(name, part, part.grad_fn) for name, part in watched if isinstance(part, Tensor)]
+        result = self._call_on(args, kwargs, around_root)
+        self.plain_outputs = [name for name, part in tree.walk(result, "output") if _is_plain_float(part)]
+        return float_outputs(result, [(name, tensor) for name, tensor, before in nodes if tensor.grad_fn is not before])
 
     def _choose_outputs(self, floats: list[tuple[str, Tensor]]) -> list[tuple[str, Tensor]]:
         """The `selection`, or else those that require a gradient. If none does, all: their gradient may be cut."""
@@ -244,11 +280,17 @@ class Subject:
         return measures.incoming_gradient(output, self.generator) if self.loss is None else torch.ones_like(output)
 
     def backward(
-        self, outputs: Sequence[Tensor], cotangents: Sequence[Tensor], retain: bool = False
+        self,
+        outputs: Sequence[Tensor],
+        cotangents: Sequence[Tensor],
+        retain: bool = False,
+        onto: Sequence[Tensor | None] | None = None,
     ) -> list[Tensor | None]:
-        """The gradient of each leaf."""
+        """The gradient of each leaf. With `onto`, it is added to what an earlier backward would have left."""
         retain = retain or not all(leaf.is_leaf for leaf in self.leaves)  # the user's own graph must survive
-        return user_code.backward(outputs, cotangents, self.leaves, retain=retain, accumulate=self.accumulate)
+        return user_code.backward(
+            outputs, cotangents, self.leaves, retain=retain, accumulate=self.accumulate, onto=onto
+        )
 
     # Subjects made from it. They share its names, sites and guard.
 
@@ -257,6 +299,21 @@ class Subject:
         other = copy.copy(self)
         other.cotangents = cotangents
         return other
+
+    def on_other_arguments(self, change: Callable[[Tensor], Tensor]) -> "Subject":
+        """The same subject, with `change` applied to each tensor among its arguments. It is only for real runs."""
+        changed = {id(tensor): change(tensor) for _, tensor in self.arguments}
+        other = copy.copy(self)
+        other.args, other.kwargs = tree.snapshot((self.args, self.kwargs), lambda tensor: changed[id(tensor)])
+        other.leaves = [changed.get(id(leaf), leaf) for leaf in self.leaves]
+        return other
+
+    def with_far_strides(self) -> "Subject":
+        """The same subject, on arguments that are laid out as the user's are. It is only for real runs."""
+        strides = self.far_strides
+        return self.on_other_arguments(
+            lambda each: far_views.with_strides(each, strides[each]) if each in strides else each
+        )
 
     def second_order(self, through_opaque: bool) -> "Subject":
         """The gradient as a function of the leaves and of the cotangents. To check it is to check double backward."""
@@ -282,13 +339,35 @@ class Subject:
         return [measures.dense(grad).clone() for _, grad in pairs]
 
 
-def float_outputs(result: Any) -> list[tuple[str, Tensor]]:
-    """Each floating-point tensor of a result once, with its name."""
+def _walk_arguments(args: Any, kwargs: Any, root: tuple[str, ...]) -> list[tuple[str, Any]]:
+    """Everything within `args` and `kwargs`, by name."""
+    prefix = f"{root[0]}." if root else ""
+    return [*tree.walk(args, f"{prefix}args"), *tree.walk(kwargs, f"{prefix}kwargs")]
+
+
+def float_outputs(result: Any, written: Sequence[tuple[str, Tensor]] = ()) -> list[tuple[str, Tensor]]:
+    """Each floating-point tensor of a result once, with its name, and then each `written` argument."""
     found: dict[int, tuple[str, Tensor]] = {}
-    for name, tensor in tree.tensors(result, "output"):
+    for name, tensor in [*tree.tensors(result, "output"), *written]:
+        refuse_nested(name, tensor)
         if measures.is_float(tensor.dtype):
             found.setdefault(id(tensor), (name, tensor))
     return [(name, measures.dense(tensor)) for name, tensor in found.values()]
+
+
+def _is_plain_float(value: Any) -> bool:
+    if isinstance(value, np.ndarray | np.generic):
+        return np.issubdtype(value.dtype, np.inexact)
+    return isinstance(value, float | complex)
+
+
+def refuse_nested(name: str, tensor: Tensor) -> None:
+    """The tape knows a tensor by its shape and strides, and a nested one has neither."""
+    if tensor.is_nested:
+        raise GradproofError(
+            f"{name} is a nested tensor, which gradproof cannot follow. Check the same code on a padded batch with a "
+            "mask, or on one sequence at a time."
+        )
 
 
 def _apply_loss(loss: Callable[[Any], Any], result: Any) -> Tensor:
@@ -309,8 +388,20 @@ def _as_leaves(value: Any) -> Any:
     leaves: dict[int, Tensor] = {}
 
     def as_leaf(tensor: Tensor) -> Tensor:
+        if far_views.is_small_part(tensor):
+            return leaves.setdefault(id(tensor), far_views.packed(tensor))
         if tensor.is_leaf and (_torch.view_base(tensor) is None or not tensor.requires_grad):
             return tensor
         return leaves.setdefault(id(tensor), tensor.detach().requires_grad_())
 
     return tree.replace(value, as_leaf)
+
+
+def _far_strides(given: Any, taken: Any) -> dict[Tensor, tuple[int, ...]]:
+    """For each packed copy among the `taken` arguments, the strides of the `given` one if those are huge."""
+    pairs = zip(tree.tensors(given), tree.tensors(taken), strict=True)
+    return {
+        packed: view.stride()
+        for (_, view), (_, packed) in pairs
+        if far_views.is_small_part(view) and far_views.is_far_flung(view)
+    }

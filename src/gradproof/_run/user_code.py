@@ -53,11 +53,12 @@ def backward(
     create_graph: bool = False,
     retain: bool = False,
     accumulate: bool = False,
+    onto: Sequence[Tensor | None] | None = None,
 ) -> list[Tensor | None]:
     """The gradient of each leaf. Each `.grad` stays as it was.
 
     `accumulate` goes through `.backward()`, which reentrant checkpointing needs. It is not the default because it
-    fires hooks that may step an optimizer.
+    fires hooks that may step an optimizer. `onto` is what each `.grad` holds beforehand, and is part of the result.
     """
     pairs = [(output, cotangent) for output, cotangent in zip(outputs, cotangents, strict=True) if output.requires_grad]
     if not pairs or not leaves:
@@ -65,24 +66,27 @@ def backward(
     roots, grads = zip(*pairs, strict=True)
     retain = retain or create_graph
     try:
-        with _grads_set_aside(leaves):
+        with _grads_replaced(leaves, onto or [None] * len(leaves)):
             if accumulate:
                 torch.autograd.backward(roots, grads, retain_graph=retain, create_graph=create_graph)
                 return [_accumulated(leaf) for leaf in leaves]
             returned = torch.autograd.grad(roots, leaves, grads, retain, create_graph, allow_unused=True)
             # A backward that runs a backward of its own leaves that part in `.grad`.
             return [_sum(part, _accumulated(leaf)) for part, leaf in zip(returned, leaves, strict=True)]
+    except GradproofError:
+        raise
     except Exception as error:
         raise _blamed("The backward", error) from error
 
 
 @contextmanager
-def _grads_set_aside(leaves: Sequence[Tensor]) -> Iterator[None]:
-    """Empty each `.grad` for a while."""
+def _grads_replaced(leaves: Sequence[Tensor], grads: Sequence[Tensor | None]) -> Iterator[None]:
+    """Put something else in each `.grad` for a while."""
     saved = [(leaf, leaf.grad) for leaf in leaves if leaf.is_leaf]
     try:
-        for leaf, _ in saved:
-            leaf.grad = None
+        for leaf, grad in zip(leaves, grads, strict=True):
+            if leaf.is_leaf:
+                leaf.grad = grad
         yield
     finally:
         for leaf, grad in saved:

@@ -20,12 +20,24 @@ _SIZE = 0.1
 """Of the branch's output, relative to its input. Small enough to keep a trained model in its usual range."""
 
 
+def is_plain(tensor: Tensor) -> bool:
+    """Whether a tensor has floating-point values of its own, for which others could stand."""
+    return _torch.is_dense(tensor) and measures.is_float(tensor.dtype) and tensor.numel() > 0
+
+
 def is_zero(tensor: Tensor) -> bool:
     """Whether a tensor has floating-point values, and all of them are zero."""
-    if not _torch.is_dense(tensor) or not measures.is_float(tensor.dtype) or not tensor.numel():
-        return False
+    return _is_filled_with(tensor, 0)
+
+
+def is_ones(tensor: Tensor) -> bool:
+    """Whether all its values are 1, as those of a fresh norm's gain."""
+    return _is_filled_with(tensor, 1)
+
+
+def _is_filled_with(tensor: Tensor, value: float) -> bool:
     # One element settles it for nearly every weight, which saves reading the model.
-    return not tensor.detach()[(0,) * tensor.ndim].item() and not measures.peak(tensor.detach())
+    return is_plain(tensor) and tensor.detach()[(0,) * tensor.ndim].item() == value and bool((tensor == value).all())
 
 
 def random_like(weight: Tensor, generator: torch.Generator) -> Tensor:

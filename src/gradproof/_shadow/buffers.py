@@ -11,8 +11,10 @@ from torch import Tensor
 
 from gradproof import _torch
 from gradproof._numerics import placement
+from gradproof._report import GradproofError
 from gradproof._run import memory
 from gradproof._run.guard import Guard
+from gradproof._run.subject import refuse_nested
 from gradproof._shadow.tape import Buffer, Ref
 
 # Each use of a tensor earns the right to fingerprint this many elements of its buffer.
@@ -90,6 +92,8 @@ class BufferTable:
 
     def _whole_ref(self, tensor: Tensor, made: bool) -> Ref:
         if tensor not in self._whole:
+            if _torch.is_wrapper(tensor):
+                _require_own_memory(tensor)
             initial = None if made else placement.copied(tensor)
             device = placement.device_for(tensor.device)
             self._whole[tensor] = Buffer(tensor.dtype, 0, device, initial=initial, whole=True)
@@ -137,6 +141,16 @@ class BufferTable:
         enough = credit >= buffer.size or buffer in self._exposed
         self._credit[buffer] = 0 if enough else credit
         return enough
+
+
+def _require_own_memory(wrapper: Tensor) -> None:
+    """A subclass that only wraps other tensors has no values to copy, and torch crashes at the attempt."""
+    refuse_nested("A value inside the function", wrapper)
+    if not _torch.has_memory(wrapper):
+        raise GradproofError(
+            f"A value inside the function is a {type(wrapper).__name__}, a tensor subclass that gradproof cannot "
+            "follow. Check the same code on plain tensors."
+        )
 
 
 def buffer_key(tensor: Tensor) -> tuple[int, torch.dtype]:

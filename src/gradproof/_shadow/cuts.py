@@ -39,6 +39,7 @@ class CutWatcher:
         self._aliases = _torch.WeakIdKeyDictionary()
         self._no_grad_at: Place | None = None  # where the user's Python switched gradients off, while they are off
         self._made_in: dict[Buffer, Node] = {}  # the custom forward that computed each buffer
+        self._first_order: dict[Buffer, Place] = {}  # results of a backward, within the forward, that made no graph
         self._arguments: set[Buffer] = set()  # of the custom forward that is running
 
     @contextmanager
@@ -88,6 +89,8 @@ class CutWatcher:
             self._made_in[buffer] = inside
         elif torch.is_grad_enabled():  # an in-place operator draws an alias back into the graph
             self._aliases.pop(tensor, None)
+        elif not self._tape.forward_end and _torch.running_node() is not None:
+            self._first_order[buffer] = self._place()
 
     def returned(self, tensor: Tensor) -> None:
         """A custom forward returns this tensor, so it joins the graph even if it is a detached alias."""
@@ -100,7 +103,7 @@ class CutWatcher:
             return None  # torch's own backward formulas account for the constants that they read
         alias: _Alias | None = self._aliases.get(tensor)
         cut: StopGradient | None
-        if alias is not None and not (alias.unpacked and tensor.requires_grad):
+        if alias is not None and not (alias.unpacked and (tensor.requires_grad or buffer in self._first_order)):
             cut = alias.cut
         elif inside is not None:
             cut = self._cut_in_custom_forward(buffer, inside)
@@ -122,6 +125,8 @@ class CutWatcher:
         if tensor.requires_grad or not torch.is_grad_enabled() or buffer in self.resolved:
             return None
         # The tensor is live and requires no gradient, though we did not see it leave the graph.
+        if buffer in self._first_order:
+            return self._cut_at("create_graph", self._first_order[buffer])
         if buffer in self._made_in:
             how = "saved" if in_backward else "non-differentiable"
         else:

@@ -229,7 +229,7 @@ class OperatorWatcher(_torch.Mode):
             mask = operators.softened_mask(call.schema, call.tensors, live)
             if mask is not None:
                 refs[mask.argument] = buffers.constant(mask.values)
-                self._tape.softened = True
+                self._tape.softened |= mask.hides_a_row
 
     def _note_altered_gradient(self, call: _OperatorCall, reads: _OperatorReads) -> None:
         """An option such as an embedding's `padding_idx` cuts a part of the first argument's gradient on purpose."""

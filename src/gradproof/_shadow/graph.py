@@ -35,19 +35,21 @@ def reachable(outputs: Sequence[Tensor], first: int) -> list[TorchNode]:
     return sorted(found, key=_torch.node_number)
 
 
-def leaves_behind(nodes: Sequence[TorchNode | None]) -> Iterator[Tensor]:
-    """The leaves that a gradient reaches from these nodes."""
+def all_nodes(nodes: Sequence[TorchNode | None]) -> set[TorchNode]:
+    """These nodes and all that a gradient reaches from them, however old."""
     seen: set[TorchNode] = set()
     todo = list(nodes)
     while todo:
         node = todo.pop()
-        if node is None or node in seen:
-            continue
-        seen.add(node)
-        todo.extend(parent for parent, _ in node.next_functions)
-        leaf = _torch.leaf_of(node)
-        if leaf is not None:
-            yield leaf
+        if node is not None and node not in seen:
+            seen.add(node)
+            todo.extend(parent for parent, _ in node.next_functions)
+    return seen
+
+
+def leaves_behind(nodes: Sequence[TorchNode | None]) -> Iterator[Tensor]:
+    """The leaves that a gradient reaches from these nodes."""
+    return (leaf for leaf in map(_torch.leaf_of, all_nodes(nodes)) if leaf is not None)
 
 
 def packed_copy(grad: Tensor | None) -> Tensor | None:

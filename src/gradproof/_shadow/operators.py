@@ -69,10 +69,14 @@ def steering(schema: Schema, tensors: list[Tensor]) -> list[int]:
 
 
 class SoftenedMask(NamedTuple):
-    """Gentler `values` for the additive mask that is tensor number `argument` of an operator."""
+    """Gentler `values` for the additive mask that is tensor number `argument` of an operator.
+
+    They leave a softmax as it is, unless the mask `hides_a_row` in full.
+    """
 
     argument: int
     values: Tensor
+    hides_a_row: bool
 
 
 def softened_mask(schema: Schema, tensors: list[Tensor], live: list[bool]) -> SoftenedMask | None:
@@ -91,7 +95,7 @@ def softened_mask(schema: Schema, tensors: list[Tensor], live: list[bool]) -> So
     largest_score = max(measures.peak(measures.finite(tensor)) for tensor in scores)
     # The logarithm keeps the order of masks of different depths, such as the sum of two.
     softened = -soft_mask_depth(largest_score) * (1 + (mask / MASK_LEVEL).log())
-    return SoftenedMask(index, torch.where(masked, softened, mask))
+    return SoftenedMask(index, torch.where(masked, softened, mask), bool((mask <= MASK_LEVEL).all(-1).any()))
 
 
 def _added_constant(schema: Schema, live: list[bool]) -> int | None:

@@ -13,7 +13,7 @@ from gradproof._numerics import measures
 from gradproof._report import GradproofError
 from gradproof._run.model import Run
 from gradproof._run.subject import Results, Subject
-from gradproof._shadow import graph
+from gradproof._shadow import graph, threads
 from gradproof._shadow.calls import TapeCapture, TapedCall
 from gradproof._shadow.float64_ops import NoFloat64Error
 from gradproof._shadow.options import Options
@@ -115,6 +115,7 @@ def record(subject: Subject, options: Options) -> Recording:
         around = capture.around if options.calls else None
         with subject.followed(around):
             outputs = subject.forward(around)
+        threads.require_modules_seen(subject)
         values = recorder.end_forward(outputs)
         with recorder.paused():
             cotangents = subject.cotangents_for(outputs)
@@ -128,6 +129,7 @@ def record(subject: Subject, options: Options) -> Recording:
         for leaf, gradient in zip(leaves, gradients, strict=True):
             if gradient is not None:
                 leaf.node.grad_outputs[0] = recorder.mark(gradient)
+    threads.require_graph_seen(subject, [leaf.tensor for leaf in leaves if leaf.gradient is not None])
     natives = [mark.native for mark in values if mark.native is not None]
     run = capture.finish(paths) if options.calls else None
     return Recording(recorder.tape, leaves, ends, Results(natives, gradients), options, run)

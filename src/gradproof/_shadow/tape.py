@@ -260,6 +260,7 @@ class StopGradient:
             "captured": a custom forward reads a live tensor that is not its argument;
             "saved": a backward reads what its forward computed, as a constant;
             "non-differentiable": a result of a custom forward that has no gradient is used further on;
+            "create_graph": the forward takes a gradient without `create_graph=True`, and uses it;
             "alias": a tensor that is older than the run shares its memory with a checked one;
             "option": an option of an operator, such as `padding_idx`, alters its gradient;
             "unknown": none of these.
@@ -313,7 +314,7 @@ class Tape:
         steering: Masks and counts that decided a shape or a Python branch, likewise.
         recomputed: The arguments of custom forwards that checkpointing ran again, with their real values.
         spoiled: For each position that produced NaN or infinity, its reads that had some already.
-        softened: An additive mask is gentler on the tape than it was in the real run.
+        softened: An additive mask that hides a whole row is gentler on the tape, which is so another function.
         widened: A half-precision product was computed in float32, so a real run may round it the other way.
         reentrant: A reentrant checkpoint ran as plain code.
         compiled: A compiled function ran as plain code. Only looked for when products may be widened.

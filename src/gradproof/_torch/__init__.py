@@ -63,6 +63,7 @@ from gradproof._torch.modules import (
     is_saved,
     own_modules,
     own_parameters,
+    plain_attributes,
     rebind,
     unwrapped,
     wrapper_name,
@@ -82,6 +83,7 @@ from gradproof._torch.operators import (
 from gradproof._torch.optimizers import NEW_OPTIMIZERS, OPTIMIZER_STEPS, SCALER_STEPS, StepHooks
 from gradproof._torch.portable import PORTABLE
 from gradproof._torch.tensors import (
+    has_memory,
     is_dense,
     is_strided,
     is_wrapper,
@@ -145,6 +147,7 @@ __all__ = [
     "float32_precisions",
     "function_of",
     "has_float64",
+    "has_memory",
     "hook_first",
     "in_compiled_function",
     "in_function_forward",
@@ -173,6 +176,7 @@ __all__ = [
     "overloads",
     "own_modules",
     "own_parameters",
+    "plain_attributes",
     "plain_kernels",
     "raised_in_control_flow",
     "rebind",

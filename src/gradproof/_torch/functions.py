@@ -65,6 +65,16 @@ class FunctionCall:
         }
 
     @property
+    def is_checkpoint(self) -> bool:
+        """Whether this is torch's reentrant checkpoint."""
+        return self.function is CheckpointFunction
+
+    @property
+    def preserves_rng_state(self) -> bool:
+        """For a checkpoint, whether it repeats its random draws."""
+        return bool(self.args[1])
+
+    @property
     def wraps_library_operator(self) -> bool:
         """Whether `torch.library` made the Function for a custom operator. It cannot be applied by itself."""
         return bool(self.function.__name__.startswith("GeneratedBackwardFor_"))

@@ -38,6 +38,14 @@ def own_modules(module: nn.Module) -> dict[str, Any]:
     return module._modules
 
 
+_BASE_ATTRIBUTES = frozenset(vars(nn.Module()))
+
+
+def plain_attributes(module: nn.Module) -> dict[str, Any]:
+    """What the user's code has put on a module, apart from parameters, buffers, children and hooks."""
+    return {key: value for key, value in vars(module).items() if key not in _BASE_ATTRIBUTES}
+
+
 def is_hook_table(attribute: str) -> bool:
     """Whether a module keeps hooks under this attribute."""
     return "_hooks" in attribute

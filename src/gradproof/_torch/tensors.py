@@ -31,6 +31,14 @@ def is_wrapper(tensor: Tensor) -> bool:
     return type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__
 
 
+def has_memory(tensor: Tensor) -> bool:
+    """Whether a tensor holds its values itself, as opposed to a subclass that only wraps others."""
+    try:
+        return tensor.untyped_storage().data_ptr() != 0
+    except RuntimeError:
+        return False
+
+
 def view_base(tensor: Tensor) -> Tensor | None:
     """The tensor that autograd takes this one for a view of."""
     return tensor._base

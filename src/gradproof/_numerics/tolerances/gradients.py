@@ -180,6 +180,13 @@ GROSS_ERROR = 0.25
 """A real gradient that is this far from the shadow's is looked into, even if the recorded run had the same one."""
 
 
+USELESS_ERROR = 0.5
+"""A real result that is this far from the exact one is of no use, even if rounding explains it. It cannot pass."""
+
+LOST_ERROR = 0.9
+"""The same for the gradient of one tensor among many, which half precision may well move by tens of per cent."""
+
+
 def rounding_limit(eps: float, spacings: float = ROUNDING_MARGIN) -> float:
     """The relative error up to which two computations of one gradient agree: a few spacings of their dtype."""
     return max(HARMLESS_ERROR, spacings * eps)
@@ -203,6 +210,19 @@ def exceeds_kinks(error: float, kinks: float) -> bool:
 def gradient_size(norm: float, count: int, largest: float) -> float:
     """What the error of a gradient with `count` elements is relative to. `largest` is a root mean square."""
     return max(norm, CANCELLED_SHARE * largest * math.sqrt(count))
+
+
+def cancels_to_noise(exact: float, error: float, largest: float, eps: float) -> bool:
+    """Whether a real gradient is the rounding of terms that cancel. All three sizes are root mean squares.
+
+    A gradient that is merely small keeps its digits. An `eps` of 1e-6 in a denominator leaves a few of them.
+    """
+    return exact <= 1e-5 * largest and error > (1.0 if is_half(eps) else 0.01) * exact
+
+
+def is_stale_copy(distance: float, size: float) -> bool:
+    """Whether a tensor was made from a weight, by a cast and perhaps some steps ago. Unrelated ones differ by 140%."""
+    return distance < 0.1 * size
 
 
 def layout_floor(own_norm: float, largest_norm: float) -> float:

@@ -1,0 +1,91 @@
+"""Checks a second time, with other values in the weights whose present ones hide a fault.
+
+No gradient passes back through a weight that is all zero, so any backward before it seems right. A custom backward
+that forgets a bias of zeros, or a gain of ones, is right too. Both are so only until the first step of training.
+"""
+
+from collections.abc import Callable
+from dataclasses import replace
+
+from torch import Tensor, nn
+
+from gradproof._gradients import coverage
+from gradproof._gradients.checked import CheckedRun
+from gradproof._overrides import announce
+from gradproof._report import Finding, Kind, ReportBuilder
+from gradproof._report.words import listing
+from gradproof._run import user_code, zero_weights
+from gradproof._run.subject import Subject
+from gradproof._shadow.buffers import buffer_key
+
+CheckAgain = Callable[[ReportBuilder], CheckedRun | None]
+
+_OUT_OF_DOMAIN = (Kind.NON_FINITE_VALUE, Kind.NON_FINITE_GRADIENT)
+"""Our values may be ones that the weight never takes, so these findings say nothing about the model."""
+
+
+def check(subject: Subject, first: CheckedRun, check_again: CheckAgain, builder: ReportBuilder) -> CheckedRun | None:
+    """Look behind the weights that hide something. Returns the run that saw more, or None if it found a fault."""
+    weights = _hiding_weights(subject, first)
+    if not weights:
+        return first
+    names = [subject.name(weight) for weight in weights]
+    announce("checking again with the zero weights random")
+    own = ReportBuilder()
+    second = _with_other_values(subject, weights, check_again, own)
+    if findings := [finding for finding in own.findings if finding.kind not in _OUT_OF_DOMAIN]:
+        builder.findings += [_with_explanation(finding, names) for finding in findings]
+        return None
+    if second is None:
+        _leave_open(subject, first, names, builder)
+        return first
+    builder.coverage.absorb(own.coverage)
+    for accepted in own.accepted:
+        builder.accept(accepted)
+    builder.note(f"Checked a second time with random values in {listing(names)}, whose own would hide a fault.")
+    return second
+
+
+def _hiding_weights(subject: Subject, checked: CheckedRun) -> list[Tensor]:
+    """The weights to replace. Most fresh models have biases of zeros, so those alone are no reason to look again."""
+    used = _used_weights(subject, checked)
+    zeros = [weight for weight in used if zero_weights.is_zero(weight)]
+    if any(node.custom for node in checked.recording.tape.nodes):
+        return zeros + [weight for weight in used if weight.requires_grad and zero_weights.is_ones(weight)]
+    hides_something = checked.idle_nodes or checked.with_zero_gradient or any(weight.ndim > 1 for weight in zeros)
+    return zeros if hides_something else []
+
+
+def _used_weights(subject: Subject, checked: CheckedRun) -> list[Tensor]:
+    tape = checked.recording.tape
+    read = {ref.buffer.key for op in tape.ops(range(tape.forward_end)) for ref in op.reads}
+    # An opaque kernel reads its arguments where the tape does not see it.
+    read |= {mark.ref.buffer.key for node in tape.nodes for mark in node.arguments}
+    weights = [tensor for _, tensor in subject.named() if isinstance(tensor, nn.Parameter)]
+    return [weight for weight in weights if zero_weights.is_plain(weight) and buffer_key(weight) in read]
+
+
+def _with_other_values(
+    subject: Subject, weights: list[Tensor], check_again: CheckAgain, builder: ReportBuilder
+) -> CheckedRun | None:
+    values = {weight: weight.detach() + zero_weights.random_like(weight, subject.generator) for weight in weights}
+    try:
+        with subject.guard.starting_from(values):
+            return check_again(builder)
+    except user_code.SubjectError:
+        return None
+
+
+def _with_explanation(finding: Finding, names: list[str]) -> Finding:
+    explanation = f"It does not show yet, but will once training moves {listing(names, 2)} off its initial value."
+    return replace(finding, message=f"{finding.message} {explanation}", evidence=finding.evidence | {"behind": names})
+
+
+def _leave_open(subject: Subject, first: CheckedRun, names: list[str], builder: ReportBuilder) -> None:
+    hidden = [coverage.of_tensor(subject, leaf.tensor) for leaf in first.with_zero_gradient]
+    hidden += [coverage.of_site(node.place.site) for node in first.idle_nodes]
+    builder.coverage.miss(
+        hidden,
+        f"It may lie behind the zeros in {listing(names, 2)}, and the model cannot be judged with random values "
+        "there. Check it after a step of training.",
+    )

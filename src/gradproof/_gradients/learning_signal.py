@@ -1,0 +1,129 @@
+"""Weights that will not learn, although every gradient is right: no optimizer sees them, or a draw stops them."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import nn
+
+from gradproof._gradients import nodes
+from gradproof._gradients.checked import CheckedRun
+from gradproof._gradients.waivers import describe_place
+from gradproof._report import Finding, Kind, ReportBuilder
+from gradproof._report.words import listing
+from gradproof._run.subject import Subject
+from gradproof._shadow.recording import Leaf, Recording
+from gradproof._shadow.tape import Buffer, Escape, Load, Op
+
+_DISCRETE_DRAWS = ("bernoulli", "binomial", "multinomial", "poisson")
+
+
+def check_registered(
+    subject: Subject, checked: CheckedRun, optimizers: Sequence[torch.optim.Optimizer], builder: ReportBuilder
+) -> None:
+    """Report parameters that a module uses and does not list. It is certain only if the `optimizers` lack them too."""
+    if not isinstance(subject.function, nn.Module) or subject.root:
+        return
+    listed = {id(tensor) for tensor in subject.function.parameters()} | {id(each) for _, each in subject.arguments}
+    for _, passed in subject.passed_modules:
+        listed |= {id(tensor) for tensor in passed.parameters()}
+    stray = [leaf for leaf in checked.weights if leaf.gradient is not None and id(leaf.tensor) not in listed]
+    stepped = {id(tensor) for each in optimizers for group in each.param_groups for tensor in group["params"]}
+    never_stepped = [leaf for leaf in stray if id(leaf.tensor) not in stepped]
+    if optimizers and never_stepped:
+        builder.findings.append(_unregistered(never_stepped, "the optimizer never steps"))
+    elif stray:
+        builder.warn(_unregistered(stray, "a checkpoint would miss" if optimizers else "an optimizer would miss"))
+
+
+def _unregistered(leaves: list[Leaf], consequence: str) -> Finding:
+    names = [leaf.name for leaf in leaves]
+    return Finding(
+        kind=Kind.NEVER_STEPPED,
+        message=f"The model uses {listing(names)}, which its parameters() and state_dict() leave out, so {consequence} "
+        f"{'it' if len(names) == 1 else 'them'}. Keep layers in an nn.ModuleList or nn.ModuleDict, not in a plain one.",
+        names=tuple(names),
+        phase="update",
+    )
+
+
+def check_draws(checked: CheckedRun, builder: ReportBuilder) -> None:
+    """Say where a random draw stops a gradient. That is right for a policy, and a mistake in a VAE."""
+    by_line: dict[object, list[Escape]] = {}
+    for sample in checked.recording.tape.samples:
+        by_line.setdefault(sample.place.line, []).append(sample)
+    for samples in by_line.values():
+        place = samples[0].place
+        leaves = checked.recording.feeding([each.mark.ref.buffer for each in samples], samples[-1].mark.position)
+        names = [leaf.name for leaf in leaves]
+        fact = f"The random draw {describe_place(place)} depends on {listing(names)}, and no gradient flows through it."
+        if not _should_learn(checked, samples, leaves):
+            builder.note(f"{fact} If one should, as in a VAE, use rsample() or mean + std * torch.randn_like(mean).")
+        elif checked.waivers.allows(place):
+            builder.accept(f"the random draw {describe_place(place)}")
+        else:
+            builder.warn(_draw_warning(fact, samples, names))
+
+
+def _draw_warning(fact: str, samples: list[Escape], names: list[str]) -> Finding:
+    first = samples[0]
+    if _is_discrete(first):
+        cure = "Use gumbel_softmax, a straight-through estimator, or the draw's log_prob as in REINFORCE."
+    else:
+        cure = "Use rsample(), or mean + std * torch.randn_like(mean)."
+    return Finding(
+        kind=Kind.CUT_GRADIENT,
+        message=f"{fact} Nothing that is computed from the draw trains them. {cure}",
+        site=first.place.site,
+        names=tuple(names),
+        phase="forward",
+        source=nodes.as_source(first.place.line),
+        evidence={"how": "sample", "sites": list(dict.fromkeys(each.place.site for each in samples))},
+    )
+
+
+def _is_discrete(sample: Escape) -> bool:
+    return sample.how.startswith(_DISCRETE_DRAWS)
+
+
+def _should_learn(checked: CheckedRun, samples: list[Escape], leaves: list[Leaf]) -> bool:
+    """Whether a draw feeds a result that is trained, and nothing takes the place of its gradient."""
+    recording, tape = checked.recording, checked.recording.tape
+    ends = [output.value.ref.buffer for output in recording.outputs if output.edge is not None]
+    trained = tape.sources(ends, tape.forward_end)
+    ops = [op for op in tape.ops(range(tape.forward_end)) if any(ref.buffer in trained for ref in op.results)]
+    drawn = _downstream(ops, {_result_of(recording, sample) for sample in samples})
+    if drawn.isdisjoint(trained):
+        return False
+    if _is_discrete(samples[0]):  # it has no rsample(), so only a weight that learns nothing at all is suspect
+        return not set(leaves) <= set(checked.with_gradient)
+    return not _is_scored(ops, drawn, _distribution(recording, samples, drawn))
+
+
+def _result_of(recording: Recording, sample: Escape) -> Buffer:
+    later = recording.tape.entries[sample.mark.position :]
+    return next(entry.ref.buffer for entry in later if isinstance(entry, Load))
+
+
+def _downstream(ops: list[Op], sources: set[Buffer]) -> set[Buffer]:
+    reached = set(sources)
+    for op in ops:
+        if any(ref.buffer in reached for ref in op.reads):
+            reached.update(ref.buffer for ref in op.results)
+    return reached
+
+
+def _distribution(recording: Recording, samples: list[Escape], drawn: set[Buffer]) -> set[Buffer]:
+    """The parameters of a draw, and what is computed from them alone, such as the variance."""
+    ops = recording.tape.ops(range(recording.tape.forward_end))
+    found = {sample.mark.ref.buffer for sample in samples}
+    for op in ops:
+        live = [ref.buffer for ref, is_live in zip(op.reads, op.live, strict=False) if is_live]
+        if live and found.issuperset(live) and not any(ref.buffer in drawn for ref in op.reads):
+            found.update(ref.buffer for ref in op.results)
+    return found
+
+
+def _is_scored(ops: list[Op], drawn: set[Buffer], distribution: set[Buffer]) -> bool:
+    """Whether the draw meets its own parameters again, as in `log_prob`, which is how REINFORCE learns."""
+    reads = ({ref.buffer for ref in op.reads} for op in ops)
+    return any(buffers & drawn and buffers & (distribution - drawn) for buffers in reads)

@@ -1,0 +1,125 @@
+"""What honest rounding does to the real gradients. A little is a note, and so much that they are useless is no pass."""
+
+import math
+from dataclasses import dataclass
+
+from torch import Tensor, nn
+
+from gradproof import _torch
+from gradproof._numerics import measures
+from gradproof._numerics.tolerances import EXACT
+from gradproof._numerics.tolerances import gradients as tolerances
+from gradproof._report import Finding, Kind, ReportBuilder
+from gradproof._report.words import listing, percent
+from gradproof._run.subject import Subject
+from gradproof._shadow.recording import Leaf, Recording
+from gradproof._shadow.tape import Edge
+
+_NOTED_SPACINGS = 2
+"""Rounding that costs more than this many spacings of the dtype is worth a note."""
+
+_FACTORISATIONS = ("eig", "svd", "_qr", "lu_factor", "linalg_lu", "lstsq")
+"""Parts of the names of operators with several right results, such as an eigenvector and its opposite."""
+
+_CHOICES = ("topk", "sort", "argmax", "argmin", "max", "min", "kthvalue", "median", "mode")
+"""Operators that pick among values, so that rounding may send a token to another expert."""
+
+
+@dataclass(frozen=True)
+class LeafGradient:
+    """One leaf's gradient in the real run, beside the shadow's.
+
+    Attributes:
+        error: The norm of their difference.
+        eager_error: The same for the recorded run, which was eager.
+        size: What both errors are relative to.
+    """
+
+    leaf: Leaf
+    real: Tensor | None
+    exact: Tensor
+    error: float
+    eager_error: float
+    size: float = math.nan
+
+    @property
+    def relative_error(self) -> float:
+        """0 where every gradient of the run is zero."""
+        return self.error / self.size if self.size else 0.0
+
+
+def report(subject: Subject, recording: Recording, gradients: list[LeafGradient], builder: ReportBuilder) -> bool:
+    """Say what rounding costs. Returns whether the real gradients are still near the ones that were checked."""
+    cancelled = _cancelled(gradients, recording)
+    if subject.first_order is None:
+        _report_cancelled(cancelled, recording, builder)
+    others = [gradient for gradient in gradients if not any(gradient is each for each in cancelled)]
+    size = measures.total(gradient.size for gradient in others)
+    if size <= EXACT:  # there is only the shadow's own rounding to compare with
+        return True
+    share = measures.total(gradient.error for gradient in others) / size
+    worst = max(others, key=lambda gradient: gradient.relative_error)
+    cost = (
+        f"Rounding in {measures.dtype_name(recording.lowest_dtype)} moves the real gradients by {percent(share)} "
+        f"from the exact ones; most for {worst.leaf.name}, by {percent(worst.relative_error)}."
+    )
+    if not _is_useless(share, worst, recording):
+        if share > tolerances.rounding_limit(measures.eps(recording.lowest_dtype), _NOTED_SPACINGS):
+            builder.note(cost)
+        return True
+    if any(part in name for name in _operators(recording) for part in _FACTORISATIONS):
+        builder.note(
+            "A factorisation has other signs or pivots in float64, so the formula was checked, but the real gradients "
+            "could not be held against it."
+        )
+        return True
+    builder.doubt(
+        f"The formula is right, but the real run is far from it. {cost} Look for an overflow or a difference of large "
+        "numbers: gp.compare against a copy in a wider dtype names the place."
+    )
+    return False
+
+
+def _is_useless(share: float, worst: LeafGradient, recording: Recording) -> bool:
+    if share >= tolerances.USELESS_ERROR:
+        return True
+    return worst.relative_error >= tolerances.LOST_ERROR and _operators(recording).isdisjoint(_CHOICES)
+
+
+def _operators(recording: Recording) -> set[str]:
+    return {_torch.schema(op.func).name for op in recording.tape.ops(range(recording.tape.forward_end))}
+
+
+def _cancelled(gradients: list[LeafGradient], recording: Recording) -> list[LeafGradient]:
+    eps = measures.eps(recording.lowest_dtype)
+    sizes = [measures.rms(gradient.exact) for gradient in gradients]
+    largest = max(sizes, default=0.0)
+    return [
+        gradient
+        for gradient, size in zip(gradients, sizes, strict=True)
+        if tolerances.cancels_to_noise(size, gradient.error / math.sqrt(gradient.exact.numel()), largest, eps)
+    ]
+
+
+def _report_cancelled(cancelled: list[LeafGradient], recording: Recording, builder: ReportBuilder) -> None:
+    """A bias before a softmax or a norm has no effect, and is common. A whole matrix with none is hardly meant."""
+    weights = [gradient.leaf for gradient in cancelled if isinstance(gradient.leaf.tensor, nn.Parameter)]
+    if not weights:
+        return
+    names = [leaf.name for leaf in weights]
+    fact = f"The gradient of {listing(names)} cancels, so what is left of it is rounding noise."
+    matrices = [leaf for leaf in weights if sum(size > 1 for size in leaf.tensor.shape) > 1]
+    if not matrices:
+        builder.note(f"{fact} That is usual for a bias before a softmax or a norm.")
+        return
+    users = (node.place.site for node in recording.tape.nodes if Edge(matrices[0].node, 0) in node.inputs)
+    warning = Finding(
+        kind=Kind.CUT_GRADIENT,
+        message=f"{fact} The outputs do not change with it, so it cannot learn. Look for a value that is divided by "
+        "itself, as a router's one chosen probability is when it is normalised.",
+        site=next(users, None),
+        names=tuple(names),
+        phase="backward",
+        evidence={"how": "cancels"},
+    )
+    builder.warn(warning)
