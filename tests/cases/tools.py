@@ -31,6 +31,25 @@ class Apply(nn.Module):
         return self.function(*args)
 
 
+class Net(nn.Module):
+    """A module with the given parts, whose forward is `body(self, *args)`."""
+
+    def __init__(self, body, **parts):
+        super().__init__()
+        self.body = body
+        for name, part in parts.items():
+            setattr(self, name, part)
+
+    def forward(self, *args):
+        return self.body(self, *args)
+
+
+def covered(report, name, phase="backward"):
+    """The status that the coverage gives a tensor or a site."""
+    (status,) = [row["status"] for row in report.coverage if (row["name"], row["phase"]) == (name, phase)]
+    return status
+
+
 def mlp(*middle, width=16):
     """Linear layers at the even positions, and the given functions or modules between them."""
     layers = [nn.Linear(width, width)]

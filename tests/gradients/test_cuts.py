@@ -149,7 +149,7 @@ def test_allow_that_matches_nothing_is_noted():
 
 
 @pytest.mark.parametrize(
-    ("draw", "noted"),
+    ("draw", "warned"),
     [
         (lambda x: torch.distributions.Normal(x, 1.0).sample(), True),
         (lambda x: torch.distributions.Gamma(x.exp(), 1.0).sample(), True),
@@ -159,10 +159,11 @@ def test_allow_that_matches_nothing_is_noted():
         (nn.Dropout(0.5), False),
     ],
 )
-def test_a_draw_that_stops_a_gradient_is_noted(draw, noted):
-    notes = " ".join(passes(gp.check_gradients(mlp(draw), randn(8, 16).detach())).notes)
-    assert ("depends on 0.weight, 0.bias, and no gradient flows" in notes) == noted
-    assert "do not depend" not in notes and "rightly so" not in notes
+def test_a_draw_that_stops_a_gradient_is_a_warning(draw, warned):
+    report = passes(gp.check_gradients(mlp(draw), randn(8, 16).detach()))
+    expected = [("cut-gradient", "1", ("0.weight", "0.bias"))] if warned else []
+    assert [(each.kind, each.site, each.names) for each in report.warnings] == expected
+    assert not any("do not depend" in note or "rightly so" in note for note in report.notes)
 
 
 def test_a_saved_constant_that_two_lines_read_is_one_finding():

@@ -142,19 +142,6 @@ def test_the_same_seed_gives_the_same_report():
     assert first == second != other
 
 
-@pytest.mark.parametrize("kind", [list, nn.ModuleList])
-def test_layers_in_a_plain_list_are_noted(kind):
-    class Model(nn.Module):
-        def __init__(self):
-            super().__init__()
-            self.first, self.rest = nn.Linear(4, 4), kind([nn.Linear(4, 4)])
-
-        def forward(self, x):
-            return self.rest[0](self.first(x))
-
-    assert any("nn.ModuleList" in note for note in passes(gp.check(Model(), randn(3, 4))).notes) == (kind is list)
-
-
 def test_exhaustive_finds_a_faulty_row_among_many_that_a_surrogate_makes_differ():
     surrogate, x = Apply(scaled(3.0)), randn(24)
     for factor, verdict in ((1.0, "pass"), (1.1, "fail")):

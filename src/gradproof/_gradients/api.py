@@ -177,7 +177,7 @@ def _check_parts(whole: Subject, included: tuple[str, ...], options: _GradientOp
 def _check_subject(subject: Subject, options: _GradientOptions, builder: ReportBuilder) -> None:
     """Check the derivatives at the user's own point, and then whatever that point hides."""
     subject.writes_are_outputs = True
-    coverage.expect(subject, builder.coverage)
+    coverage.expect_gradients(subject, builder.coverage)
     checked = _check_derivatives(subject, options, builder)
     builder.sites += [site for site in subject.sites.called if site["site"] or not subject.root]
     if checked is None:

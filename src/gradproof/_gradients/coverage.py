@@ -36,10 +36,15 @@ def sites_around(subject: Subject, nodes: Iterable[Node]) -> list[Item]:
     return [of_site(site) for site in sites if site or not subject.root]
 
 
-def expect(subject: Subject, coverage: Coverage) -> None:
-    """List the outputs, tensors and call sites that are known so far."""
-    coverage.expect(map(of_output, subject.output_names))
+def expect_gradients(subject: Subject, coverage: Coverage) -> None:
+    """List the tensors that are known so far. Those of a module are known before it has run."""
     coverage.expect(of_tensor(subject, tensor) for tensor in subject.leaves)
+
+
+def expect(subject: Subject, coverage: Coverage) -> None:
+    """List the outputs, tensors and call sites of the last run."""
+    coverage.expect(map(of_output, subject.output_names))
+    expect_gradients(subject, coverage)
     coverage.expect(of_site(row["site"]) for row in subject.sites.called if row["site"] or not subject.root)
 
 

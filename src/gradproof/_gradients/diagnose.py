@@ -28,8 +28,8 @@ _AS_GOOD_AS_ZERO = 1e-6
 _SOLVER_TOLERANCE = 1e-3
 """Below this relative error, the message says that an iterative forward may have stopped early."""
 
-_FAR_WORSE = 10
-"""The error along one random direction varies by chance, but seldom by this factor."""
+_FAR_WORSE = 3
+"""One fault has about the same size at each of its calls. A call whose error is this many times larger is shown."""
 
 _FACTOR_DECIMALS = ((1.0095, 2), (1.0005, 4), (1.0, 6))
 """From which size on two factors are told apart by how many decimals. A message shows as many."""
@@ -86,15 +86,7 @@ def findings(balance: Balance, verdict: FormulaVerdict, suspects: list[Suspect],
     groups: dict[_SuspectKey, list[Suspect]] = {}
     for suspect in suspects:
         groups.setdefault(diagnosis.key(suspect), []).append(suspect)
-    return [diagnosis.finding(key.culprit, _worst_in_front(group)) for key, group in groups.items()]
-
-
-def _worst_in_front(group: list[Suspect]) -> list[Suspect]:
-    """The first suspect stands for all, so it must not hide one that is far worse."""
-    worst = max(group, key=lambda suspect: suspect.relative_error)
-    if worst.relative_error <= _FAR_WORSE * group[0].relative_error:
-        return group
-    return [worst, *(suspect for suspect in group if suspect is not worst)]
+    return [diagnosis.finding(key.culprit, diagnosis.worst_in_front(group)) for key, group in groups.items()]
 
 
 class _GapDiagnosis:
@@ -124,6 +116,21 @@ class _GapDiagnosis:
         if not node.custom and self._disputed.intersection(self._variables_behind(node.inputs)):
             return _SuspectKey(_Culprit.STALE_VALUES)
         return _SuspectKey(_Culprit.OTHER_NODE, node.name, line)
+
+    def worst_in_front(self, group: list[Suspect]) -> list[Suspect]:
+        """The first suspect of a group stands for all, so it must not hide one that is far worse."""
+        worst = max(group, key=self._error_at)
+        if self._error_at(worst) <= _FAR_WORSE * self._error_at(group[0]):
+            return group
+        return [worst, *(suspect for suspect in group if suspect is not worst)]
+
+    def _error_at(self, suspect: Suspect) -> float:
+        """By the second opinion, since the error along one random direction varies too much by chance."""
+        errors = [
+            measures.distance(wrong.got, wrong.expected) / (measures.norm(wrong.expected) or measures.norm(wrong.got))
+            for wrong in self._wrong_inputs_of(suspect)
+        ]
+        return max(errors, default=0.0)
 
     def unlocated_finding(self) -> Finding:
         """The finding for a gap that no node answers for."""

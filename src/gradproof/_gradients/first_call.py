@@ -5,6 +5,7 @@ the difference is not the recorder's doing.
 """
 
 import torch
+from torch import Tensor
 
 from gradproof._gradients import nodes, real_gradients
 from gradproof._numerics import measures
@@ -12,7 +13,7 @@ from gradproof._numerics.tolerances import gradients as tolerances
 from gradproof._report import Finding, Kind
 from gradproof._run.subject import Subject
 from gradproof._shadow.recording import Recording
-from gradproof._shadow.tape import Load, Mark, Op, Place, Tape
+from gradproof._shadow.tape import Load, Mark, Node, Op, Place, Tape
 
 _ADVICE = "Look for an autotuner that does not restore what its trial runs write, or a buffer that starts uncleared."
 
@@ -41,7 +42,7 @@ def _finding(
     *,
     in_backward: bool,
 ) -> Finding:
-    place = _parting_place(first.tape, second.tape)
+    place = _parting_place(first.tape, second.tape) or _parting_node(first.tape, second.tape)
     return Finding(
         kind=Kind.NOT_REPEATABLE,
         message=f"The first call gives {what} than later calls on the same inputs do. {_ADVICE}",
@@ -75,3 +76,20 @@ def _is_same_step(one: Op | Load, other: Op | Load) -> bool:
 
 def _numbers(op: Op) -> list[object]:
     return [arg for arg in op.args if isinstance(arg, int | float)]
+
+
+def _parting_node(first: Tape, second: Tape) -> Place | None:
+    """The first custom node whose results are others although no operator shows it, as when NumPy computes them."""
+    pairs = [(one, other) for one, other in zip(first.nodes, second.nodes, strict=False) if one.custom]
+    results = [(one, _outputs(one), _outputs(other)) for one, other in pairs]
+    results += [(one, _gradients(one), _gradients(other)) for one, other in reversed(pairs)]
+    return next((node.place for node, ours, theirs in results if any(map(measures.distance, ours, theirs))), None)
+
+
+def _outputs(node: Node) -> list[Tensor]:
+    """Those that came from outside torch, of which the tape has a copy."""
+    return [mark.ref.buffer.initial for mark in node.outputs.values() if mark.ref.buffer.initial is not None]
+
+
+def _gradients(node: Node) -> list[Tensor]:
+    return [mark.native for mark in node.grad_inputs.values() if mark.native is not None]

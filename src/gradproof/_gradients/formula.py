@@ -30,6 +30,11 @@ class CheckedFormula:
     blamed: set[Node]
     verdict: FormulaVerdict
 
+    @property
+    def is_on_kink(self) -> bool:
+        """Whether the formula had to be judged beside the point."""
+        return self.verdict.probe.point is not self.point
+
 
 @dataclass(frozen=True)
 class _LocatedGap:

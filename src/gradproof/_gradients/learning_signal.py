@@ -1,6 +1,6 @@
 """Weights that will not learn, although every gradient is right: no optimizer sees them, or a draw stops them."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 import torch
 from torch import nn
@@ -91,12 +91,13 @@ def _should_learn(checked: CheckedRun, samples: list[Escape], leaves: list[Leaf]
     ends = [output.value.ref.buffer for output in recording.outputs if output.edge is not None]
     trained = tape.sources(ends, tape.forward_end)
     ops = [op for op in tape.ops(range(tape.forward_end)) if any(ref.buffer in trained for ref in op.results)]
-    drawn = _downstream(ops, {_result_of(recording, sample) for sample in samples})
+    results = {_result_of(recording, sample) for sample in samples}
+    drawn = _downstream(ops, results, any)
     if drawn.isdisjoint(trained):
         return False
     if _is_discrete(samples[0]):  # it has no rsample(), so only a weight that learns nothing at all is suspect
         return not set(leaves) <= set(checked.with_gradient)
-    return not _is_scored(ops, drawn, _distribution(recording, samples, drawn))
+    return not _is_scored(ops, _downstream(ops, results, all), _distribution(recording, samples, drawn))
 
 
 def _result_of(recording: Recording, sample: Escape) -> Buffer:
@@ -104,10 +105,11 @@ def _result_of(recording: Recording, sample: Escape) -> Buffer:
     return next(entry.ref.buffer for entry in later if isinstance(entry, Load))
 
 
-def _downstream(ops: list[Op], sources: set[Buffer]) -> set[Buffer]:
+def _downstream(ops: list[Op], sources: set[Buffer], needs: Callable[[Iterable[bool]], bool]) -> set[Buffer]:
+    """What is computed from some buffers: with `any` from them among others, and with `all` from them alone."""
     reached = set(sources)
     for op in ops:
-        if any(ref.buffer in reached for ref in op.reads):
+        if op.reads and needs(ref.buffer in reached for ref in op.reads):
             reached.update(ref.buffer for ref in op.results)
     return reached
 

@@ -149,6 +149,8 @@ class FreshForward:
         observer = _NodeObserver(like, layout, values)
         with ExitStack() as stack:
             stack.enter_context(_torch.eager())
+            # A checkpoint that runs again must run as it did in the forward.
+            stack.enter_context(_torch.FUNCTIONS.installed_if_working(_ForwardMemory()))
             for number, node in enumerate(self._nodes):
                 before = partial(observer.before, number, partial(self._memory.of, node))
                 hooks = _torch.NodeHooks(node, before, partial(observer.after, number))

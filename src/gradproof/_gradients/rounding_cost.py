@@ -1,4 +1,4 @@
-"""What honest rounding does to the real gradients. A little is a note, and so much that they are useless is no pass."""
+"""What honest rounding does to the real run. A little is a note, and so much that it is useless is no pass."""
 
 import math
 from dataclasses import dataclass
@@ -6,17 +6,21 @@ from dataclasses import dataclass
 from torch import Tensor, nn
 
 from gradproof import _torch
+from gradproof._gradients.balance import BasePoint
 from gradproof._numerics import measures
-from gradproof._numerics.tolerances import EXACT
+from gradproof._numerics.tolerances import EXACT, is_half
 from gradproof._numerics.tolerances import gradients as tolerances
+from gradproof._numerics.tolerances.masks import MASK_LEVEL
 from gradproof._report import Finding, Kind, ReportBuilder
 from gradproof._report.words import listing, percent
-from gradproof._run.subject import Subject
+from gradproof._run.subject import Results, Subject
 from gradproof._shadow.recording import Leaf, Recording
 from gradproof._shadow.tape import Edge
 
 _NOTED_SPACINGS = 2
 """Rounding that costs more than this many spacings of the dtype is worth a note."""
+
+_ADVICE = "Look for an overflow or a difference of large numbers: gp.compare against a wider copy names the place."
 
 _FACTORISATIONS = ("eig", "svd", "_qr", "lu_factor", "linalg_lu", "lstsq")
 """Parts of the names of operators with several right results, such as an eigenvector and its opposite."""
@@ -48,8 +52,17 @@ class LeafGradient:
         return self.error / self.size if self.size else 0.0
 
 
-def report(subject: Subject, recording: Recording, gradients: list[LeafGradient], builder: ReportBuilder) -> bool:
-    """Say what rounding costs. Returns whether the real gradients are still near the ones that were checked."""
+def report(
+    subject: Subject,
+    recording: Recording,
+    gradients: list[LeafGradient],
+    picks_subgradient: bool,
+    builder: ReportBuilder,
+) -> bool:
+    """Say what rounding costs. Returns whether the real gradients are still the ones that were checked.
+
+    With `picks_subgradient` the inputs lie on a kink, where rounding chooses among gradients that are all right.
+    """
     cancelled = _cancelled(gradients, recording)
     if subject.first_order is None:
         _report_cancelled(cancelled, recording, builder)
@@ -67,17 +80,38 @@ def report(subject: Subject, recording: Recording, gradients: list[LeafGradient]
         if share > tolerances.rounding_limit(measures.eps(recording.lowest_dtype), _NOTED_SPACINGS):
             builder.note(cost)
         return True
-    if any(part in name for name in _operators(recording) for part in _FACTORISATIONS):
+    if picks_subgradient:
+        return True
+    if _has_factorisation(recording):
         builder.note(
             "A factorisation has other signs or pivots in float64, so the formula was checked, but the real gradients "
             "could not be held against it."
         )
         return True
-    builder.doubt(
-        f"The formula is right, but the real run is far from it. {cost} Look for an overflow or a difference of large "
-        "numbers: gp.compare against a copy in a wider dtype names the place."
-    )
+    builder.doubt(f"The formula is right, but the real run is far from it. {cost} {_ADVICE}")
     return False
+
+
+def warn_of_outputs(
+    subject: Subject, recording: Recording, point: BasePoint, real: Results, builder: ReportBuilder
+) -> None:
+    """Half precision can ruin an output and leave its gradient right, as in `x + 1000 - 1000`."""
+    if subject.first_order or not is_half(measures.eps(recording.lowest_dtype)):
+        return
+    errors, sizes = [], []
+    for output, value in zip(recording.outputs, real.outputs, strict=True):
+        exact = point.tensors[output.value]
+        if measures.peak(value) < -MASK_LEVEL:  # the shadow's masks are gentler
+            errors.append(measures.distance(value, exact))
+            sizes.append(measures.norm(exact))
+    size = measures.total(sizes)
+    if size > EXACT and (share := measures.total(errors) / size) >= tolerances.USELESS_ERROR:
+        message = f"Rounding in {measures.dtype_name(recording.lowest_dtype)} moves the outputs by {percent(share)}."
+        builder.warn(Finding(kind=Kind.LOST_PRECISION, message=f"{message} {_ADVICE}", phase="forward"))
+
+
+def _has_factorisation(recording: Recording) -> bool:
+    return any(part in name for name in _operators(recording) for part in _FACTORISATIONS)
 
 
 def _is_useless(share: float, worst: LeafGradient, recording: Recording) -> bool:
@@ -107,7 +141,7 @@ def _report_cancelled(cancelled: list[LeafGradient], recording: Recording, build
     if not weights:
         return
     names = [leaf.name for leaf in weights]
-    fact = f"The gradient of {listing(names)} cancels, so what is left of it is rounding noise."
+    fact = f"The gradient of {listing(names)} cancels at these inputs, so what is left of it is rounding noise."
     matrices = [leaf for leaf in weights if sum(size > 1 for size in leaf.tensor.shape) > 1]
     if not matrices:
         builder.note(f"{fact} That is usual for a bias before a softmax or a norm.")

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from gradproof._gradients import checkpoints, nodes, rounding_cost
 from gradproof._gradients.balance import BasePoint, storing
+from gradproof._gradients.formula import CheckedFormula
 from gradproof._gradients.rounding_cost import LeafGradient
 from gradproof._numerics import measures, patterns
 from gradproof._numerics.tolerances import FEW_ELEMENTS, is_half
@@ -24,9 +25,11 @@ from gradproof._shadow.tape import Mark
 _DRAWS_FOR_FEW_ELEMENTS = 4
 
 
-def check(subject: Subject, recording: Recording, point: BasePoint, real: Results, builder: ReportBuilder) -> bool:
+def check(
+    subject: Subject, recording: Recording, formula: CheckedFormula, real: Results, builder: ReportBuilder
+) -> bool:
     """Report real gradients that rounding does not explain, or else say what it costs. Returns whether they hold."""
-    eps = measures.eps(recording.lowest_dtype)
+    eps, point = measures.eps(recording.lowest_dtype), formula.point
     gradients = _leaf_gradients(recording, point, real)
     suspicious = [gradient for gradient in gradients if _is_worse_than_eager(gradient, eps)]
     eager_is_right = bool(suspicious)
@@ -38,7 +41,9 @@ def check(subject: Subject, recording: Recording, point: BasePoint, real: Result
         return False
     if recording.tape.softened or subject.one_row:
         return True
-    return rounding_cost.report(subject, recording, gradients, builder)
+    rounding_cost.warn_of_outputs(subject, recording, point, real, builder)
+    picks_subgradient = formula.is_on_kink and _has_real_outputs(recording, point, real)
+    return rounding_cost.report(subject, recording, gradients, picks_subgradient, builder)
 
 
 def _leaf_gradients(recording: Recording, point: BasePoint, real: Results) -> list[LeafGradient]:

@@ -20,7 +20,6 @@ from gradproof._gradients import (
     opaque,
     run_accuracy,
 )
-from gradproof._gradients.balance import BasePoint
 from gradproof._gradients.checked import CheckedRun
 from gradproof._gradients.first_runs import FirstRuns
 from gradproof._gradients.formula import CheckedFormula
@@ -71,7 +70,7 @@ def _check_runs(subject: Subject, runs: FirstRuns, allow: tuple[str, ...], build
         backward_contract.check_shortcuts(subject, recording, sound_nodes, builder)
     if len(builder.findings) > earlier_findings:
         return None
-    of_real_run = _check_real_run(subject, recording, runs.real, waivers, result.point, builder)
+    of_real_run = _check_real_run(subject, recording, runs.real, waivers, result, builder)
     if of_real_run is None or not result.verdict.holds:
         return None
     resolution = max(result.verdict.resolution, of_real_run)
@@ -146,12 +145,17 @@ def _is_visible_custom_node(node: Node) -> bool:
 
 
 def _check_real_run(
-    subject: Subject, recording: Recording, real: Results, waivers: Waivers, point: BasePoint, builder: ReportBuilder
+    subject: Subject,
+    recording: Recording,
+    real: Results,
+    waivers: Waivers,
+    result: CheckedFormula,
+    builder: ReportBuilder,
 ) -> float | None:
     """Returns how finely the real run was checked, where 0 is as finely as the formula. None unless it held."""
     why = _why_shadow_falls_short(subject, recording, real)
     if why is None:
-        return 0.0 if run_accuracy.check(subject, recording, point, real, builder) else None
+        return 0.0 if run_accuracy.check(subject, recording, result, real, builder) else None
     if waivers.nodes or waivers.held_cuts:
         builder.doubt(f"{why}, and a check of the whole run cannot leave its surrogates out. Check the parts alone.")
         return None
