@@ -109,10 +109,7 @@ def saved_as(form, state, folder):
     if form == "safetensors":
         safetensors.torch.save_file(state, folder / "a.safetensors")
     elif form == "pt":
-        torch.save(
-            {"epoch": 3, "model": {f"module.{name}": value.bfloat16() for name, value in state.items()}},
-            folder / "a.pt",
-        )
+        torch.save({"epoch": 3, "model": {name: value.bfloat16() for name, value in state.items()}}, folder / "a.pt")
     else:
         places = {name: f"part-{int('head' in name)}.{form[7:]}" for name in state}
         for file in set(places.values()):

@@ -8,16 +8,17 @@ from torch import nn
 from torch.optim import Optimizer
 
 from gradproof import _torch
-from gradproof._report import GradproofError, Report, ReportBuilder
+from gradproof._report import Coverage, GradproofError, Item, Part, Report, ReportBuilder
 from gradproof._report.words import counted, listing
 from gradproof._run import arguments
-from gradproof._ties import checkpoint_files, checkpoints, expectation, optimizers, shares, structure
+from gradproof._ties import checkpoint_files, checkpoints, expectation, optimizers, shares, structure, unregistered
 from gradproof._ties.expectation import ExpectedTies
 from gradproof._ties.owners import Ties
 from gradproof._ties.registry import WeightRegistry, names_of, sharing
 from gradproof._ties.rules import Rules, apply_rules
 
 _MOST_NAMES_SHOWN = 6
+_RULES = Item(Part.RUN, "the rules")
 
 _Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 
@@ -74,14 +75,13 @@ def check_ties(
     builder = ReportBuilder()
     expected_ties = expectation.read(expected, registry, builder)
     _audit_model(registry, expected_ties, given_optimizers, builder, partial_is_fine=False)
+    unregistered.judge(registry, given_optimizers, builder)
     if not registry.slots:
         builder.note("The model has no parameters or buffers.")
     if saved is not None:
         checkpoints.judge(registry, saved, builder)
     if rules is not None:
-        applied = apply_rules(registry, rules)
-        builder.findings += applied.conflicts
-        builder.notes += applied.notes
+        _judge_rules(registry, rules, builder)
     if builder.ties:
         builder.notes.insert(0, _describe_ties(registry))
         if inputs is not None:
@@ -89,13 +89,8 @@ def check_ties(
     if not expected_ties.scopes:
         builder.note("Without expected=, a tie that was lost or never wanted cannot be told.")
 
-    was_checked = {
-        "the expected ties": bool(expected_ties.scopes),
-        "the optimizer": bool(given_optimizers),
-        "the checkpoint": saved is not None,
-        "the rules": rules is not None,
-    }
-    return builder.finish(f"ties of {arguments.title(model)}", _claim(len(builder.ties), was_checked))
+    claim = _claim(len(builder.ties), bool(expected_ties.scopes), builder.coverage)
+    return builder.finish(f"ties of {arguments.title(model)}", claim)
 
 
 def audit(model: nn.Module, given: Sequence[Optimizer]) -> ReportBuilder:
@@ -128,8 +123,16 @@ def _audit_model(
     if given_optimizers:
         optimizers.judge(registry, given_optimizers, builder, partial_is_fine=partial_is_fine)
     builder.ties = [{"names": list(names_of(group)), "how": sharing(group).value} for group in registry.tied_groups]
-    if registry.slots:
-        builder.compared(0.0)  # identity has no resolution
+
+
+def _judge_rules(registry: WeightRegistry, rules: Rules, builder: ReportBuilder) -> None:
+    applied = apply_rules(registry, rules)
+    builder.findings += applied.conflicts
+    builder.notes += applied.notes
+    if applied.conflicts:
+        builder.coverage.fail([_RULES])
+    elif applied.parameters:
+        builder.coverage.verify([_RULES], 0.0)
 
 
 def _add_shares(
@@ -139,6 +142,8 @@ def _add_shares(
         builder.note(
             "The shares of the gradient were not measured, since the model is sharded. Measure them before that."
         )
+        gradients = [Item(Part.TIE, group[0].name, "backward") for group in registry.tied_groups]
+        builder.coverage.skip(gradients, "The model is sharded, so the shares were not measured.")
         return
     with _torch.inconclusive_if_blind(builder):
         by_owner = shares.measure(registry, inputs, loss, arguments.seed(seed), builder)
@@ -152,8 +157,14 @@ def _describe_ties(registry: WeightRegistry) -> str:
     return f"Tied: {listing(groups)}."
 
 
-def _claim(ties: int, was_checked: dict[str, bool]) -> str:
-    """What a pass says. `was_checked` tells of each thing whether the model was held against it."""
+def _claim(ties: int, had_expectation: bool, coverage: Coverage) -> str:
+    """What a pass says."""
+    was_checked = {
+        "the expected ties": had_expectation,
+        "the optimizer": bool(coverage.verified(Part.OPTIMIZER)),
+        "the checkpoint": bool(coverage.verified(Part.CHECKPOINT)),
+        "the rules": _RULES in coverage.verified(),
+    }
     count = counted(ties, "tied weight") if ties else "no tied weights"
     claim = f"The model has {count} and no half tie"
     checked = [name for name in was_checked if was_checked[name]]

@@ -5,17 +5,15 @@ import json
 import os
 import zipfile
 from collections.abc import Callable, Mapping
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import safetensors
-from torch import Tensor
+from torch import Tensor, nn
 
 from gradproof._report import GradproofError
 from gradproof._run import pickles
-
-LazyCheckpoint = dict[str, Callable[[], Tensor]]
-"""For each key, a function that loads its tensor."""
 
 _MAX_INDEX_BYTES = 2**26
 
@@ -37,6 +35,32 @@ _FILE_PATTERNS = (
 _FORMS = "Give a state dict, a .safetensors or .pt file, or a folder of shards."
 
 
+class SavedTensor(NamedTuple):
+    """Its shape, unless it is a lazy module's, and a function that loads it."""
+
+    shape: tuple[int, ...] | None
+    load: Callable[[], Tensor]
+
+
+@dataclass(frozen=True)
+class LazyCheckpoint:
+    """The tensors of a checkpoint, by key.
+
+    Attributes:
+        nesting: The keys under which they lie within it, such as "['state_dict']".
+        from_file: It came as a path, so `from_pretrained` may be what loads it.
+    """
+
+    tensors: dict[str, SavedTensor]
+    nesting: str = ""
+    from_file: bool = False
+
+
+def shape_of(tensor: Tensor) -> tuple[int, ...] | None:
+    """None for a lazy module's weight, which takes any shape."""
+    return None if nn.parameter.is_lazy(tensor) else tuple(tensor.shape)
+
+
 def read(checkpoint: Any) -> LazyCheckpoint:
     """From a state dict or a path."""
     if isinstance(checkpoint, Mapping):
@@ -48,7 +72,9 @@ def read(checkpoint: Any) -> LazyCheckpoint:
         files = _files_at(path)
     except OSError as error:
         raise GradproofError(f"Cannot read {path}: {error.strerror}. Check the path.") from error
-    return {name: load for file in files for name, load in _from_file(file).items()}
+    shards = [_from_file(file) for file in files]
+    tensors = {key: saved for shard in shards for key, saved in shard.tensors.items()}
+    return LazyCheckpoint(tensors, shards[0].nesting, from_file=True)
 
 
 def _files_at(path: Path) -> list[Path]:
@@ -93,8 +119,7 @@ def _from_file(path: Path) -> LazyCheckpoint:
         raise GradproofError(f"There is no file {path}. {_FORMS}")
     try:
         if path.suffix.lower() == ".safetensors":
-            file: Any = safetensors.safe_open(path, "pt")
-            return {name: functools.partial(file.get_tensor, name) for name in file.keys()}  # noqa: SIM118
+            return _from_safetensors(path)
         loaded = pickles.load(path, mmap=zipfile.is_zipfile(path))
     except Exception as error:  # the unpickler raises whatever the bytes lead it to
         raise GradproofError(
@@ -104,19 +129,31 @@ def _from_file(path: Path) -> LazyCheckpoint:
     return _from_mapping(loaded, str(path))
 
 
+def _from_safetensors(path: Path) -> LazyCheckpoint:
+    file: Any = safetensors.safe_open(path, "pt")
+    shapes = {key: tuple(file.get_slice(key).get_shape()) for key in file.keys()}  # noqa: SIM118
+    return LazyCheckpoint({key: SavedTensor(shapes[key], functools.partial(file.get_tensor, key)) for key in shapes})
+
+
 def _from_mapping(data: object, origin: str) -> LazyCheckpoint:
     """`origin` is what an error calls it."""
-    found: LazyCheckpoint = {}
-    if isinstance(data, Mapping):
-        for key, value in _state_dict_in(data).items():
-            if isinstance(key, str) and isinstance(value, Tensor):
-                found[key] = value.detach
+    state, nesting = _state_dict_in(data if isinstance(data, Mapping) else {})
+    found = {
+        key: SavedTensor(shape_of(value), value.detach)
+        for key, value in state.items()
+        if isinstance(key, str) and isinstance(value, Tensor)
+    }
     if not found:
         raise GradproofError(f"{origin} holds no tensors by name. {_FORMS}")
-    return found
+    return LazyCheckpoint(found, nesting)
 
 
-def _state_dict_in(data: Mapping[Any, Any]) -> Mapping[Any, Any]:
+def _state_dict_in(data: Mapping[Any, Any]) -> tuple[Mapping[Any, Any], str]:
+    """The weights, and the keys that lead to them."""
+    nesting = ""
     for _ in range(_DEEPEST_NESTING):
-        data = next((data[key] for key in _NESTING_KEYS if isinstance(data.get(key), Mapping)), data)
-    return data
+        key = next((key for key in _NESTING_KEYS if isinstance(data.get(key), Mapping)), None)
+        if key is not None:
+            data = data[key]
+            nesting += f"[{key!r}]"
+    return data, nesting

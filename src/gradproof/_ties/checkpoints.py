@@ -1,29 +1,26 @@
 """Would loading a checkpoint give every weight exactly one value?"""
 
-from collections import Counter
-from collections.abc import Container, Iterator, Mapping
+from collections.abc import Collection, Iterable
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from gradproof import _torch
-from gradproof._report import Finding, GradproofError, Kind, ReportBuilder
-from gradproof._report.words import listing
+from gradproof._report import Finding, GradproofError, Item, Kind, Part, ReportBuilder
+from gradproof._report.words import counted, listing
 from gradproof._run import extents
 from gradproof._shadow import replay
-from gradproof._ties import values
-from gradproof._ties.checkpoint_files import LazyCheckpoint
+from gradproof._ties import renaming, values
+from gradproof._ties.checkpoint_files import LazyCheckpoint, shape_of
 from gradproof._ties.registry import Sharing, Slot, WeightRegistry, names_of, sharing
 
-_MOST_PREFIX_PARTS = 2
 
+class _MisnamedKeys(NamedTuple):
+    """The key under which a checkpoint has each of some slots, and the change that would make those fit."""
 
-class _Prefixes(NamedTuple):
-    """What the names on one side begin with that those on the other lack, from a wrapper or a head. One is empty."""
-
-    of_model: str = ""
-    of_checkpoint: str = ""
+    change: renaming.Renaming
+    keys: dict[Slot, str]
 
 
 class _SavedConflict(NamedTuple):
@@ -35,68 +32,84 @@ class _SavedConflict(NamedTuple):
 
 def judge(registry: WeightRegistry, checkpoint: LazyCheckpoint, builder: ReportBuilder) -> None:
     """Only the values of tied names are read."""
-    keys = _checkpoint_keys(registry, checkpoint, builder)
-    unfilled: list[Slot] = []
-    for group in registry.groups:
+    if checkpoint.nesting:
+        builder.note(f"The weights are in checkpoint{checkpoint.nesting}, so load that and not the whole.")
+    keys = {slot: slot.saved_name for slot in registry.slots.values() if slot.saved_name in checkpoint.tensors}
+    misnamed = _misnamed_keys(registry, checkpoint, keys)
+    if misnamed is not None:
+        keys |= misnamed.keys
+        if checkpoint.from_file and misnamed.change.is_done_by_from_pretrained(registry.model):
+            builder.note(f"from_pretrained loads the checkpoint. For load_state_dict: {misnamed.change.describe()}.")
+            misnamed = None
+    if not keys:
+        raise _no_common_name(registry, checkpoint)
+
+    for group in registry.tied_groups:
         saved = [slot for slot in group if slot in keys]
         if len(saved) > 1:
-            _judge_tied_values(saved, [checkpoint[keys[slot]]() for slot in saved], builder)
-        unfilled += _unfilled(group, saved)
-    _judge_unfilled(unfilled, list(keys), builder)
+            _judge_tied_values(saved, [checkpoint.tensors[keys[slot]].load() for slot in saved], builder)
+    _judge_shapes(registry, checkpoint, keys, builder)
+    missing = _missing(_unfilled(registry, keys), list(keys), builder)
+    if misnamed is not None:
+        builder.findings.append(_misnamed_finding(misnamed, len(keys), missing, checkpoint.nesting))
+    elif missing:
+        builder.findings.append(_gap_finding(missing, _likely_owner(missing[0], list(keys))))
+    builder.coverage.fail(_items(missing))
+    builder.coverage.verify(_items(keys), 0.0)
 
 
-def _checkpoint_keys(registry: WeightRegistry, checkpoint: LazyCheckpoint, builder: ReportBuilder) -> dict[Slot, str]:
-    """The checkpoint's key for each slot that it has."""
-    by_plain_name = {_without_wrappers(key): key for key in checkpoint}
-    prefixes = _best_prefixes(registry.slots, by_plain_name)
-    if prefixes is None:
-        raise GradproofError(
-            f"The checkpoint has none of the model's names: it has {next(iter(checkpoint), 'nothing')!r:.80}, and the "
-            f"model {next(iter(registry.slots), 'nothing')!r:.80}. Give this model's own state dict."
-        )
-    for side, prefix in (("model", prefixes.of_model), ("checkpoint", prefixes.of_checkpoint)):
-        if prefix:
-            builder.note(
-                f"The {side}'s names have the prefix {prefix!r}, which a plain load_state_dict does not remove."
-            )
-    keys = {}
-    for name, slot in registry.slots.items():
-        translated = prefixes.of_checkpoint + name.removeprefix(prefixes.of_model)
-        if key := by_plain_name.get(translated, by_plain_name.get(name)):
-            keys[slot] = key
-    return keys
+def _items(slots: Iterable[Slot]) -> list[Item]:
+    return [Item(Part.CHECKPOINT, slot.name) for slot in slots]
 
 
-def _without_wrappers(key: str) -> str:
-    return ".".join(part for part in key.split(".") if part not in _torch.WRAPPER_NAMES)
+def _misnamed_keys(registry: WeightRegistry, checkpoint: LazyCheckpoint, keys: dict[Slot, str]) -> _MisnamedKeys | None:
+    """Match what a load would ignore with what it would leave unfilled. `keys` are those that fit as they are."""
+    used = set(keys.values())
+    ignored = {key: saved.shape for key, saved in checkpoint.tensors.items() if key not in used}
+    unfilled = {slot.saved_name: slot for slot in _unfilled(registry, keys)}
+    found = renaming.best(ignored, {name: shape_of(slot.tensor) for name, slot in unfilled.items()})
+    if found is None:
+        return None
+    change, key_by_name = found
+    misnamed = {slot: key_by_name[name] for name, slot in unfilled.items() if name in key_by_name}
+    return _MisnamedKeys(change, misnamed) if any(slot.is_learned for slot in misnamed) else None
 
 
-def _best_prefixes(model_names: Mapping[str, object], saved_names: Mapping[str, object]) -> _Prefixes | None:
-    """Those under which the most names match, or None if no name matches under any. In a draw, no prefix wins."""
-    matches = Counter({_Prefixes(): len(model_names.keys() & saved_names.keys())})
-    for name in model_names:
-        matches.update(_Prefixes(of_model=prefix) for prefix in _removable_prefixes(name, saved_names))
-    for name in saved_names:
-        matches.update(_Prefixes(of_checkpoint=prefix) for prefix in _removable_prefixes(name, model_names))
-    ((best, count),) = matches.most_common(1)
-    return best if count else None
+def _no_common_name(registry: WeightRegistry, checkpoint: LazyCheckpoint) -> GradproofError:
+    saved = next(iter(checkpoint.tensors), "nothing")
+    own = next(iter(registry.slots), "nothing")
+    return GradproofError(
+        f"The checkpoint has none of the model's names: it has {saved!r:.80}, and the model {own!r:.80}. Give this "
+        "model's own state dict."
+    )
 
 
-def _removable_prefixes(name: str, known: Container[str]) -> Iterator[str]:
-    """The beginnings of `name`, each with its dot, without which it is a known name."""
-    prefix = ""
-    for part in name.split(".")[:-1][:_MOST_PREFIX_PARTS]:
-        prefix += f"{part}."
-        if name.removeprefix(prefix) in known:
-            yield prefix
+def _judge_shapes(
+    registry: WeightRegistry, checkpoint: LazyCheckpoint, keys: dict[Slot, str], builder: ReportBuilder
+) -> None:
+    """Another shape is no finding, since a module may resize what it loads."""
+    if _torch.is_sharded(registry.model):  # its own tensors may be flat pieces
+        return
+    shapes = {slot: checkpoint.tensors[key].shape for slot, key in keys.items() if slot.is_parameter}
+    unfit = [slot for slot, shape in shapes.items() if not renaming.shapes_fit(shape, shape_of(slot.tensor))]
+    if not unfit:
+        return
+    first = unfit[0]
+    message = (
+        f"The checkpoint has {first.name} in the shape {list(shapes[first] or ())}, and the model in "
+        f"{list(first.tensor.shape)}. Loading raises, or leaves it as it is. Resize one of them."
+    )
+    builder.warn(_gap(message, unfit))
+    builder.coverage.miss(_items(unfit), "The checkpoint has another shape there, so a plain load does not take it.")
 
 
 def _judge_tied_values(slots: list[Slot], saved: list[Tensor], builder: ReportBuilder) -> None:
     """`saved` has the checkpoint's tensor for each of these names of one weight."""
     if any(_torch.local(tensor).is_meta for tensor in saved):
-        builder.doubt(
+        builder.coverage.miss(
+            _items(slots),
             "The checkpoint's tied weights are on the meta device, so their values cannot be compared. Give the saved "
-            "file."
+            "file.",
         )
     if sharing(slots) is Sharing.VIEW:
         # A shard has no known place within a view.
@@ -108,9 +121,10 @@ def _judge_tied_values(slots: list[Slot], saved: list[Tensor], builder: ReportBu
     if conflict:
         builder.findings.append(_conflict_finding(slots, conflict))
     elif not comparable:
-        builder.doubt(
-            f"The checkpoint's values for {listing(names_of(slots))} cannot be compared, since this rank lacks "
-            "matching shards of them. Check the whole checkpoint against the model before it is sharded."
+        builder.coverage.miss(
+            _items(slots),
+            "The checkpoint's values cannot be compared, since this rank lacks matching shards of them. Check the "
+            "whole checkpoint against the model before it is sharded.",
         )
 
 
@@ -154,10 +168,14 @@ def _scratch_views(layouts: list[extents.Extent], dtype: torch.dtype) -> list[Te
     return views
 
 
-def _unfilled(group: list[Slot], saved: list[Slot]) -> list[Slot]:
-    """The slots of a group that belong in a state dict, and that loading its `saved` ones leaves as they are."""
-    persistent = [slot for slot in group if _torch.is_saved(slot.module, slot.key)]
-    return [slot for slot in persistent if not any(_fills(other.tensor, slot.tensor) for other in saved)]
+def _unfilled(registry: WeightRegistry, saved: Collection[Slot]) -> list[Slot]:
+    """The slots that belong in a state dict, and that loading the `saved` ones leaves as they are."""
+    return [
+        slot
+        for slot in registry.slots.values()
+        if _torch.is_saved(slot.module, slot.key)
+        and not any(other in saved and _fills(other.tensor, slot.tensor) for other in registry.group(slot))
+    ]
 
 
 def _fills(loaded: Tensor, tensor: Tensor) -> bool:
@@ -170,20 +188,22 @@ def _fills(loaded: Tensor, tensor: Tensor) -> bool:
     return outer.start <= inner.start and inner.stop <= outer.stop and loaded.numel() >= tensor.numel()
 
 
-def _judge_unfilled(unfilled: list[Slot], saved: list[Slot], builder: ReportBuilder) -> None:
-    """A parameter that nothing fills is a finding, unless it is frozen and the checkpoint is an adapter's."""
-    is_adapter = _holds_only_trainable(saved)
+def _missing(unfilled: list[Slot], saved: list[Slot], builder: ReportBuilder) -> list[Slot]:
+    """Those that ought to be there: all that is learned, or in an adapter's checkpoint all that is trainable."""
+    lacks_frozen = any(slot.is_parameter and not slot.tensor.requires_grad for slot in unfilled)
+    is_adapter = lacks_frozen and _holds_only_trainable(saved)
     missing = []
     harmless = []
     for slot in unfilled:
-        if slot.is_parameter and (slot.tensor.requires_grad or not is_adapter):
+        is_counter = not slot.is_parameter and not slot.tensor.is_floating_point()
+        if slot.tensor.requires_grad or (slot.is_learned and not is_adapter and not is_counter):
             missing.append(slot)
         else:
             harmless.append(slot)
     if harmless:
         builder.note(f"Not in the checkpoint, and not trained: {listing(names_of(harmless))}.")
-    if missing:
-        builder.findings.append(_gap_finding(missing, _likely_owner(missing[0], saved)))
+        builder.coverage.skip(_items(harmless), "It is not in the checkpoint, and is not trained.")
+    return missing
 
 
 def _holds_only_trainable(saved: list[Slot]) -> bool:
@@ -215,6 +235,30 @@ def _gap_finding(missing: list[Slot], likely_owner: Slot | None) -> Finding:
     )
     if likely_owner:
         message += f" It may come from a model that ties it to {likely_owner.name}: tie them before loading."
+    return _gap(message, missing)
+
+
+def _misnamed_finding(misnamed: _MisnamedKeys, found: int, missing: list[Slot], nesting: str) -> Finding:
+    """`found` counts the slots that the checkpoint has under any key, and `missing` has those that it lacks."""
+    first, key = next(iter(misnamed.keys.items()))
+    lost = counted(len(misnamed.keys), "tensor")
+    effect = "fills no weight at all" if len(misnamed.keys) == found else f"leaves out {lost}"
+    where = f" in checkpoint{nesting}" if nesting else ""
+    message = (
+        f"The checkpoint has the key {key!r} where the model loads {first.saved_name!r}, so a lenient load {effect}. "
+        f"{misnamed.change.describe()}{where}."
+    )
+    if missing:
+        message += f" Even then it lacks {listing(names_of(missing))}."
+    return _gap(message, [*misnamed.keys, *missing], strip=misnamed.change.old, add=misnamed.change.new)
+
+
+def _gap(message: str, slots: list[Slot], **evidence: str) -> Finding:
     return Finding(
-        kind=Kind.CHECKPOINT_GAP, message=message, site=missing[0].site, names=names_of(missing), phase="forward"
+        kind=Kind.CHECKPOINT_GAP,
+        message=message,
+        site=slots[0].site,
+        names=names_of(slots),
+        phase="forward",
+        evidence=dict(evidence),
     )

@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import nn
 
-from gradproof._report import GradproofError, ReportBuilder
+from gradproof._report import GradproofError, Item, Part, ReportBuilder
 from gradproof._report.words import listing
 from gradproof._sources import hf_facts
 from gradproof._ties.owners import Ties, find_ties
@@ -72,10 +72,13 @@ def _from_ties(ties: Ties, registry: WeightRegistry, builder: ReportBuilder) -> 
     gone = [prefix + name for name in names if not registry.has_place_for(prefix + name)]
     if gone:
         text = f"The model has no {listing(gone)}, so those ties were not checked."
+        items = [Item(Part.TIE, name) for name in gone]
         if len(gone) == len(names):
             builder.doubt(text)
+            builder.coverage.miss(items, text)
         else:
             builder.note(text)
+            builder.coverage.skip(items, "The model has nothing of that name.")
     required = [list(filter(registry.has_place_for, group)) for group in _prefixed(prefix, ties.groups)]
     return ExpectedTies(required, scopes=[_WHOLE_MODEL], covers_buffers=True)
 

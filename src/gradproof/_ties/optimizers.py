@@ -1,6 +1,6 @@
 """Do the optimizers step each weight exactly once?"""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from gradproof._report import Finding, Kind, ReportBuilder
+from gradproof._report import Finding, Item, Kind, Part, ReportBuilder
 from gradproof._report.words import counted, listing
 from gradproof._ties.registry import Slot, WeightRegistry, distinct_tensors, names_of
 
@@ -52,7 +52,8 @@ class _ListedParameter:
 def judge(
     registry: WeightRegistry, optimizers: Sequence[Optimizer], builder: ReportBuilder, *, partial_is_fine: bool
 ) -> None:
-    """With `partial_is_fine`, an untied weight that no optimizer holds is a note, unless it was replaced."""
+    """With `partial_is_fine`, an untied weight that no optimizer holds is a note, as long as some other is held."""
+    earlier_findings = len(builder.findings)
     listings = _listings(optimizers)
     trainable = []
     frozen = []
@@ -66,8 +67,49 @@ def judge(
         builder.findings.append(_stepped_twice(repeated))
     missing = [parameter for parameter in trainable if not parameter.listed_in]
     foreign = [tensor for tensor in listings if not registry.slots_of(tensor)]
-    _judge_missing(missing, foreign, partial_is_fine, builder)
     _judge_frozen(frozen, builder)
+    if any(tensor.requires_grad for tensor in listings) or (foreign and missing):
+        _judge_missing(missing, foreign, partial_is_fine, builder)
+    elif missing or len(builder.findings) == earlier_findings:  # a frozen tie may have explained it
+        builder.findings.append(_trains_nothing(missing, frozen))
+
+    builder.coverage.verify(_updates(parameter for parameter in trainable if parameter.listed_in), 0.0)
+    builder.coverage.expect(_updates(missing))
+    builder.coverage.skip(_updates(frozen), "It is frozen.")
+    _account_for_optimizers(registry, optimizers, builder.findings[earlier_findings:], builder)
+
+
+def _updates(parameters: Iterable[_ListedParameter]) -> list[Item]:
+    return [Item(Part.WEIGHT, parameter.name, "update") for parameter in parameters]
+
+
+def _account_for_optimizers(
+    registry: WeightRegistry, optimizers: Sequence[Optimizer], findings: list[Finding], builder: ReportBuilder
+) -> None:
+    """The optimizers share the work, so a finding counts against them all."""
+    for number, optimizer in enumerate(optimizers):
+        item = Item(Part.OPTIMIZER, f"optimizer {number}" if len(optimizers) > 1 else "optimizer")
+        if findings:
+            builder.coverage.fail([item])
+        elif any(tensor.requires_grad and registry.slots_of(tensor) for tensor in _listings([optimizer])):
+            builder.coverage.verify([item], 0.0)
+        else:
+            builder.coverage.skip([item], "It holds none of this model's trainable weights.")
+            builder.note(f"The {item.name} holds none of this model's trainable weights.")
+
+
+def _trains_nothing(trainable: list[_ListedParameter], frozen: list[_ListedParameter]) -> Finding:
+    """For optimizers that hold only frozen tensors."""
+    if trainable:
+        message = (
+            f"The optimizer holds none of the model's trainable weights, such as {trainable[0].name}, so a step "
+            "changes nothing. All that it holds is frozen. Build it after adapters are added and layers are frozen."
+        )
+        return _finding(Kind.NEVER_STEPPED, message, trainable, stale=False)
+    message = "No weight of the model or the optimizer requires a gradient, so a step changes nothing. Unfreeze some."
+    return Finding(
+        kind=Kind.NEVER_STEPPED, message=message, names=_all_names(frozen), phase="update", evidence={"stale": False}
+    )
 
 
 def _listings(optimizers: Sequence[Optimizer]) -> dict[Tensor, list[_ParamGroup]]:
@@ -90,10 +132,12 @@ def _judge_missing(
         if foreign:
             builder.note(f"The optimizer also holds {counted(len(foreign), 'tensor')} from outside the model.")
     elif _may_be_master_copies(foreign, missing):
-        builder.doubt(
+        doubt = (
             f"The optimizer holds float32 tensors in place of {_first_names(missing)}. They may be master copies, or "
             "stale. Check that something copies them back after each step."
         )
+        builder.doubt(doubt)
+        builder.coverage.miss(_updates(missing), doubt)
     elif foreign or not partial_is_fine:
         builder.findings.append(_never_stepped(missing, foreign))
     else:
@@ -106,6 +150,7 @@ def _judge_left_out_on_purpose(missing: list[_ListedParameter], builder: ReportB
         builder.findings.append(_never_stepped(tied, foreign=[]))
     if untied := [parameter for parameter in missing if not parameter.is_tied]:
         builder.note(f"No optimizer holds {_first_names(untied)}.")
+        builder.coverage.exclude(_updates(untied), "No optimizer was given it.")
 
 
 def _may_be_master_copies(foreign: list[Tensor], missing: list[_ListedParameter]) -> bool:

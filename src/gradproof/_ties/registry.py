@@ -27,11 +27,13 @@ class Slot:
     Attributes:
         name: Such as "head.weight".
         wrapped_name: The same with the parts that torch's wrappers add, such as "_orig_mod.head.weight".
+        saved_name: Its key in the model's state dict, which has the parts of some wrappers and not of others.
         key: Its name within `module`, such as "weight".
     """
 
     name: str
     wrapped_name: str
+    saved_name: str
     module: nn.Module
     key: str
     tensor: Tensor
@@ -40,6 +42,11 @@ class Slot:
     def is_parameter(self) -> bool:
         """False for a buffer."""
         return self.key in _torch.own_parameters(self.module)
+
+    @property
+    def is_learned(self) -> bool:
+        """Whether it is a parameter or a running statistic, and not a constant such as a mask."""
+        return self.is_parameter or bool(getattr(self.module, "track_running_stats", False))
 
     @property
     def site(self) -> str:
@@ -78,7 +85,8 @@ class WeightRegistry:
             site = join("", model, path)
             self.modules[site] = module
             for key, tensor in _own_tensors(module):
-                slot = Slot(_dotted(site, key), _dotted(path, key), module, key, resting.get(id(tensor), tensor))
+                names = _dotted(site, key), _dotted(path, key), _dotted(_saved_path(model, path), key)
+                slot = Slot(*names, module, key, resting.get(id(tensor), tensor))
                 self.slots[slot.name] = slot
         self._slots_by_tensor: dict[int, list[Slot]] = {}
         for slot in self.slots.values():
@@ -181,6 +189,17 @@ def _own_tensors(module: nn.Module) -> list[tuple[str, Tensor]]:
     parameters = module.named_parameters(recurse=False, remove_duplicate=False)
     buffers = module.named_buffers(recurse=False, remove_duplicate=False)
     return [*parameters, *buffers]
+
+
+def _saved_path(model: nn.Module, path: str) -> str:
+    """The wrappers of `torch.distributed` leave their parts out of a state dict. Those of DDP and `compile` do not."""
+    parts = []
+    owner = model
+    for part in filter(None, path.split(".")):
+        if _torch.wrapper_name(owner) != part or not type(owner).__module__.startswith("torch.distributed."):
+            parts.append(part)
+        owner = _torch.own_modules(owner).get(part, owner)
+    return ".".join(parts)
 
 
 def _dotted(path: str, key: str) -> str:

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from gradproof._numerics import measures
 from gradproof._numerics.tolerances import ties as tolerances
-from gradproof._report import Finding, Kind, ReportBuilder
+from gradproof._report import Finding, Item, Kind, Part, ReportBuilder
 from gradproof._report.words import amount, listing
 from gradproof._run.guard import Guard
 from gradproof._run.subject import Subject
@@ -61,6 +61,7 @@ def measure(
         found = _usable_gradient(recording, owner.tensor)
         if found is None:
             builder.note(f"These inputs give {owner.name} no gradient to share out, or none that is finite.")
+            builder.coverage.skip([_item(owner.name)], "These inputs give it no finite gradient to share out.")
             continue
         leaf, whole = found
         shares = _shares(_gradient_by_site(recording, leaf, group), whole, measures.eps(recording.lowest_dtype))
@@ -132,11 +133,18 @@ def _tell(shares: GradientShares, weight: str, builder: ReportBuilder) -> None:
     if shares.residual <= shares.residual_limit:
         within = max(shares.residual, _SMALLEST_RESIDUAL_SHOWN)
         builder.note(f"Shares of the gradient of {weight}: {shown}. They add up to it, within {within:.0e}.")
+        builder.coverage.verify([_item(weight)], shares.residual_limit)
     else:
-        builder.doubt(
+        doubt = (
             f"The shares of the gradient of {weight} ({shown}) miss it by {amount(shares.residual)}. Look for a hook "
             "on that weight."
         )
+        builder.doubt(doubt)
+        builder.coverage.miss([_item(weight)], doubt)
+
+
+def _item(weight: str) -> Item:
+    return Item(Part.TIE, weight, "backward")
 
 
 def _cut_use(recording: Recording, leaf: Leaf, group: list[Slot], silent_sites: list[str]) -> Finding | None:

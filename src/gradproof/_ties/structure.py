@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from torch import Tensor, nn
 
-from gradproof._report import Finding, Kind, ReportBuilder
+from gradproof._report import Finding, Item, Kind, Part, ReportBuilder
 from gradproof._report.words import listing
 from gradproof._run import extents
 from gradproof._ties import values
@@ -23,10 +23,15 @@ class _BrokenTie(NamedTuple):
 
 def judge(registry: WeightRegistry, expected: ExpectedTies, builder: ReportBuilder) -> None:
     """Half ties are wrong whatever is expected."""
+    slots = registry.slots.values()
     broken = _broken_expected_ties(registry, expected)
     broken += _other_half_ties(registry, _explained_by(broken), builder)
     findings = [tie.finding for tie in broken] + _unwanted_ties(registry, expected, _explained_by(broken))
     builder.findings += _merged(findings)
+    # Identity has no resolution. What a finding names counts as failed.
+    builder.coverage.verify([Item(Part.WEIGHT if slot.is_parameter else Part.BUFFER, slot.name) for slot in slots], 0.0)
+    builder.coverage.verify([Item(Part.TIE, group[0].name) for group in registry.tied_groups], 0.0)
+    builder.coverage.verify([Item(Part.TIE, names[0]) for names in expected.required if names], 0.0)
 
 
 def _explained_by(broken: list[_BrokenTie]) -> set[Slot]:
@@ -96,7 +101,8 @@ def _unwanted_ties(registry: WeightRegistry, expected: ExpectedTies, explained: 
     findings = []
     for group in registry.tied_groups:
         if explained.isdisjoint(group):
-            judged = [slot for slot in group if expected.covers_buffers or _is_learned(slot)]
+            # Layers often share a constant table on purpose.
+            judged = [slot for slot in group if expected.covers_buffers or slot.is_learned]
             if finding := _unwanted_in_group(judged, expected.scopes, expected_group):
                 findings.append(finding)
     return findings
@@ -109,11 +115,6 @@ def _expected_group_numbers(registry: WeightRegistry, expected: ExpectedTies) ->
     ]
     groups = extents.joined(registry.slots.values(), links)
     return {slot: number for number, group in enumerate(groups) for slot in group}
-
-
-def _is_learned(slot: Slot) -> bool:
-    """Layers often share a constant table on purpose. Running statistics are another matter."""
-    return slot.is_parameter or bool(getattr(slot.module, "track_running_stats", False))
 
 
 def _unwanted_in_group(tied: list[Slot], scopes: list[str], expected_group: dict[Slot, int]) -> Finding | None:
