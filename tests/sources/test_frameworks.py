@@ -134,6 +134,13 @@ def with_jax():
         assert only_finding(gp.check_gradients(softplus(1.3 if dtype == torch.bfloat16 else 1.01), x)).names == (
             "args[0]",
         )
+    lookup = gp.from_jax(lambda table, ids: table[ids % 7])
+    for large in (2**31, 2**33 + 5, -(2**31) - 1):
+        table = torch.arange(7.0, requires_grad=True)
+        row = lookup(table, torch.tensor([large]))
+        assert row.dtype == torch.float32 and row.item() == large % 7
+        assert torch.autograd.grad(row, table)[0].argmax() == large % 7
+    assert gp.from_jax(jnp.negative)(torch.tensor([2**31 - 1])).dtype == torch.int32
     assert not jax.config.jax_enable_x64
     samples = [(randn(4, 9),)]
     passes(gp.check_op(F.softplus, softplus(1.0), samples=samples, dtypes=["float32", "bfloat16"]))

@@ -3,6 +3,7 @@
 import json
 
 import pytest
+import safetensors.torch
 import torch
 import transformers as hf
 from typer.testing import CliRunner
@@ -50,6 +51,43 @@ def test_default_input(name, tmp_path):
     TINY[name]().save_pretrained(tmp_path)
     assert command(f"hf:{tmp_path}")["verdict"] == "pass"
     assert command(f"hf:{tmp_path}", "--train", "--dtype", "bfloat16")["verdict"] == "pass"
+
+
+def saved_with(change, model, folder):
+    """A folder in which `change` has renamed each key, or has dropped it by returning None."""
+    model.save_pretrained(folder)
+    state = safetensors.torch.load_file(folder / "model.safetensors")
+    changed = {change(key): value for key, value in state.items() if change(key)}
+    safetensors.torch.save_file(changed, folder / "model.safetensors", {"format": "pt"})
+    return f"hf:{folder}"
+
+
+@pytest.mark.parametrize(
+    ("name", "change", "words"),
+    [
+        ("decoder", lambda key: f"_orig_mod.{key}", "the prefix '_orig_mod.'"),
+        ("encoder-decoder", lambda key: f"module.{key}", "the prefix 'module.'"),
+        ("decoder", lambda key: key.replace("lm_head", "net.lm_head"), "random: lm_head.weight"),
+        ("decoder", lambda key: key.replace("mlp", "ffn"), "keys such as 'model.layers.0.ffn"),
+        ("encoder-decoder", lambda key: None if "wo" in key else key, "leaves 2 of"),
+    ],
+)
+def test_weights_that_were_not_loaded_are_refused(name, change, words, tmp_path):
+    model = saved_with(change, TINY[name](), tmp_path)
+    for line in (["check", model], ["ties", model], ["compare", model, model], ["explain", model, "--text", "a"]):
+        result = CliRunner().invoke(app, line)
+        assert result.exit_code == 2 and words in result.stderr, result.output
+
+
+def test_a_fresh_head_is_a_note(tmp_path):
+    classifier = hf.BertForSequenceClassification(hf.BertConfig(**TEXT))
+    model = saved_with(lambda key: None if "classifier" in key or "pooler" in key else key, classifier, tmp_path)
+    for name in ("check", "ties"):
+        result = CliRunner().invoke(app, [name, model])
+        assert result.exit_code == 0 and "classifier.weight" in result.output
+    notes = []
+    load(saved_with(lambda key: key, classifier, tmp_path).removeprefix("hf:"), None, notes=notes)
+    assert not notes
 
 
 def test_a_model_with_no_limit_on_its_length(tmp_path):

@@ -1,6 +1,7 @@
 """The three ways to name a model: `file.py:name`, `package.module:name` and `hf:ID`."""
 
 import copy
+import sys
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -12,6 +13,7 @@ from gradproof._cli import seeding
 from gradproof._report import GradproofError
 from gradproof._run import arguments, tree, user_code
 from gradproof._sources import hf
+from gradproof._views.terminal import printable
 
 _FORMS = "Name a model as file.py:function, package.module:function, hf:ID or hf:FOLDER."
 _RETURNS = "(model, args) or (model, args, kwargs)"
@@ -40,13 +42,18 @@ class LoadedModel(NamedTuple):
     kwargs: dict[str, Any]
 
 
-def load(name: str, settings: LoadSettings, needs_inputs: bool = True) -> LoadedModel:
-    """The model with its arguments, cast, moved and set to train as asked."""
+def load(name: str, settings: LoadSettings, needs_inputs: bool = True, notes: list[str] | None = None) -> LoadedModel:
+    """The model with its arguments, cast, moved and set to train as asked.
+
+    What the user should know of its weights is added to `notes`, or without them printed.
+    """
     seeding.seed_all(settings.seed)
     device = None if settings.device is None else arguments.device(settings.device, "--device")
     dtype = settings.torch_dtype
     if name.startswith("hf:"):
-        pretrained, kwargs = hf.load(name.removeprefix("hf:"), dtype, needs_inputs)
+        remarks: list[str] = []
+        pretrained, kwargs = hf.load(name.removeprefix("hf:"), dtype, needs_inputs, remarks)
+        _tell(remarks, notes)
         loaded = LoadedModel(pretrained, (), kwargs)
         dtype = None  # transformers has cast it, and has kept in float32 what it must
     else:
@@ -60,10 +67,20 @@ def load(name: str, settings: LoadSettings, needs_inputs: bool = True) -> Loaded
     return _with_inputs_moved(loaded, device, dtype)
 
 
-def load_candidate(name: str | None, reference_name: str, reference: Any, settings: LoadSettings) -> Any:
+def _tell(remarks: list[str], notes: list[str] | None) -> None:
+    for remark in remarks:
+        if notes is None:
+            print(printable(f"note: {remark}"), file=sys.stderr)
+        elif remark not in notes:
+            notes.append(remark)
+
+
+def load_candidate(
+    name: str | None, reference_name: str, reference: Any, settings: LoadSettings, notes: list[str] | None = None
+) -> Any:
     """The model to compare with a loaded `reference`: the one called `name`, or else a cast of the reference."""
     if name is not None or reference_name.startswith("hf:"):  # only transformers knows what a cast must leave alone
-        candidate = load(name or reference_name, settings, needs_inputs=False).model
+        candidate = load(name or reference_name, settings, needs_inputs=False, notes=notes).model
     elif isinstance(reference, nn.Module):
         candidate = copy.deepcopy(reference).to(dtype=settings.torch_dtype)
     else:

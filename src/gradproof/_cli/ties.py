@@ -30,11 +30,12 @@ def command(
         output.require_writable(json, html)
         parsed_rules = None if rules is None else files.read_rules(rules)
         expected = [_names_in(group) for group in tie] if tie else None
+        notes: list[str] = []
         with output.working():
             announce(f"loading {model}")
             from gradproof._cli import models
 
-            loaded = models.load(model, models.LoadSettings(), needs_inputs=shares)
+            loaded = models.load(model, models.LoadSettings(), needs_inputs=shares, notes=notes)
             report = gradproof.check_ties(
                 loaded.model,
                 expected=expected,
@@ -43,7 +44,7 @@ def command(
                 args=loaded.args if shares else None,
                 kwargs=loaded.kwargs if shares else None,
             )
-        output.finish(replace(report, title=f"ties of {model}"), json, html)
+        output.finish(replace(report, title=f"ties of {model}", notes=notes + report.notes), json, html)
 
 
 def _names_in(group: str) -> list[str]:

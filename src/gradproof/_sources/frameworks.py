@@ -46,7 +46,7 @@ def from_jax(fn: Callable[..., Any]) -> Callable[..., Any]:
     """A torch function that calls JAX code. Its backward is `jax.vjp`, so a `custom_vjp` is what gets checked.
 
     Tensors become JAX arrays, wherever they are nested, and other arguments stay as they are. 64-bit types are
-    switched on for a call with float64 tensors.
+    switched on for a call with float64 tensors, or with integers that do not fit 32 bits.
 
     Example:
         >>> import jax
@@ -147,11 +147,11 @@ def _gradients_by_array(returned: tuple[Any, ...], args: Sequence[Any]) -> dict[
 def _run_jax(
     jax: Any, fn: Callable[..., Any], arrays: list[Array], needs_grad: list[bool], build_arguments: BuildArguments
 ) -> ForeignResult:
-    has_doubles = any(array.dtype in (np.float64, np.complex128) for array in arrays)
+    is_wide = any(map(_needs_64_bits, arrays))
 
     def precision() -> AbstractContextManager[object]:
-        """By default JAX would round doubles to 32 bits."""
-        return jax.enable_x64(True) if has_doubles else nullcontext()
+        """By default JAX would round doubles to 32 bits, and drop the upper half of an integer."""
+        return jax.enable_x64(True) if is_wide else nullcontext()
 
     def of_primals(*primals: Any) -> Any:
         """`fn` as a function of only the inputs that need a gradient."""
@@ -173,6 +173,13 @@ def _run_jax(
             result = of_primals()
     outputs, structure = jax.tree.flatten(result)
     return ForeignResult(outputs, functools.partial(jax.tree.unflatten, structure), vjp if any(needs_grad) else None)
+
+
+def _needs_64_bits(array: Array) -> bool:
+    """Indices are int64 in torch whatever their values, and JAX code is mostly written for int32."""
+    if array.dtype in (np.int64, np.uint64):
+        return not np.array_equal(array, array.astype(f"{array.dtype.kind}4"))
+    return array.dtype in (np.float64, np.complex128)
 
 
 def _jax_cotangent(jax: Any, cotangent: Array) -> Any:

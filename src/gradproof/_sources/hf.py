@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from gradproof._report import GradproofError
+from gradproof._sources import hf_loading
 
 _TEXTS = [
     "A wrong gradient does not crash. The model trains a little worse, and nobody can say why.",
@@ -42,8 +43,13 @@ class EncodedText(NamedTuple):
     was_cut: bool
 
 
-def load(name: str, dtype: torch.dtype | None, inputs: bool = True) -> tuple[nn.Module, dict[str, Any]]:
-    """A model from the hub or a folder, in eval mode, and keyword arguments to call it with. Runs no remote code."""
+def load(
+    name: str, dtype: torch.dtype | None, inputs: bool = True, notes: list[str] | None = None
+) -> tuple[nn.Module, dict[str, Any]]:
+    """A model from the hub or a folder, in eval mode, and keyword arguments to call it with. Runs no remote code.
+
+    What the user should know of its weights is added to `notes`.
+    """
     transformers = _quiet_transformers()
     name = os.path.expanduser(name)
     if not name or (name.startswith((".", os.sep)) and not os.path.isdir(name)):
@@ -52,13 +58,18 @@ def load(name: str, dtype: torch.dtype | None, inputs: bool = True) -> tuple[nn.
         config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
         architecture = next(iter(config.architectures or ()), "")
         loader = getattr(transformers, architecture, transformers.AutoModel)
-        model = loader.from_pretrained(name, dtype=dtype or torch.float32, trust_remote_code=False)
+        model, loading_info = loader.from_pretrained(
+            name, dtype=dtype or torch.float32, trust_remote_code=False, output_loading_info=True
+        )
     except Exception as error:
         reason = " ".join(str(error).split())[:300]
         raise GradproofError(
             f"Cannot load hf:{name}. Check the name and the network, or give a folder from save_pretrained(). "
             f"transformers says: {reason}"
         ) from error
+    remarks = hf_loading.review(name, model, loading_info)
+    if notes is not None:
+        notes += remarks
     return model.eval(), _default_inputs(name, model) if inputs else {}
 
 
