@@ -1,5 +1,6 @@
 """`gradproof explain`, and the tables that it reads."""
 
+import csv
 import json
 
 import pytest
@@ -85,6 +86,26 @@ def test_as_spreadsheets_save_it(above, separator, encoding, tmp_path):
     assert [cell for _, cell in read_column(str(tmp_path / "a.csv"), "text", None, [])] == TEXTS
 
 
+@pytest.mark.parametrize(
+    "table",
+    [
+        "Exported,2024-01-05\nid,text\n1,good\n",
+        "Source,survey\n\nid,text\n1,good\n",
+        "Reviews\nid,text\n1,good\n",
+        "Reviews of May\ntext\ngood\n",
+        "Reviews\n\ntext\ngood\n",
+        "text,2023,2024\ngood,1,2\n",
+        "type,text\ntext,good\n",
+        pytest.param(f'html,text\n"{"a, " * 70_000}",good\n', id="long cell"),
+    ],
+)
+def test_what_is_above_or_beside_the_column_does_not_matter(table, tmp_path):
+    (tmp_path / "a.csv").write_text(table)
+    limit = csv.field_size_limit()
+    assert [cell.text for cell in read_column(str(tmp_path / "a.csv"), "text", None, [])] == ["good"]
+    assert csv.field_size_limit() == limit
+
+
 def test_a_lone_column_and_a_named_encoding(tmp_path):
     (tmp_path / "a.csv").write_text("text\nはい, そう; です\n", "shift_jis")
     assert read_column(str(tmp_path / "a.csv"), "text", "shift_jis", []) == [(2, "はい, そう; です")]
@@ -94,6 +115,13 @@ def test_a_lone_column_and_a_named_encoding(tmp_path):
     ("content", "words"),
     [
         (b"id,texts\n1,a", "The closest: texts"),
+        (b"id,type,content\n1,text,good\n2,image,cat.png", "--column: id, type, content. Line 2 has that word"),
+        (b"type;content\nimage;cat.png\nText;good\ntext;dull", "Line 3 .* looks like data"),
+        (b"Export\n\n,type,content\n0,text,good\n1,text,dull", "Line 4 .* looks like data"),
+        (b"type,content\n\ntext,good\n\ntext,dull\n\n", "Line 3 .* looks like data"),
+        (b"id;content\na;sound, text, and film\nb;one, two, three", "Line 2 .* looks like data"),
+        (b'id,content\n1,"a long\ntext\nin lines"\n', "Line 3 .* looks like data"),
+        (b"type\nimage\ntext\nsound", "Line 3 .* looks like data"),
         (b"id,text\n1,a, b", "Line 2 .* more cells"),
         (b'id,text\n1,"a\n2,b', "Line 2 .* quotes"),
         (b"text,text\na,b", "2 columns"),

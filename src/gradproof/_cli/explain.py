@@ -56,7 +56,7 @@ def command(
             announce(f"loading {model}")
             from gradproof._cli import models
 
-            loaded = models.load(model, models.LoadSettings(device=device), needs_inputs=not texts)
+            loaded = models.load(model, models.LoadSettings(device=device), needs_inputs=not texts, notes=notes)
             if texts:
                 report, rows = _explain_texts(loaded.model, model.removeprefix("hf:"), texts, target, settings, notes)
             else:

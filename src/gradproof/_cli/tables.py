@@ -1,17 +1,20 @@
 """One column of a CSV file, as spreadsheets save it: with any separator, and perhaps a title above the header.
 
 Nothing is guessed from statistics. The header is the row that has the column's name, and the separator is the one that
-splits that row into the most cells.
+splits that row into the most cells. A row that lies within a table which began above it is data, whatever it says.
 """
 
 import csv
 import io
 import itertools
+import re
 from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import NamedTuple
 
 from gradproof._cli import files
 from gradproof._report import GradproofError, closest
+from gradproof._report.words import listing
 
 MAX_BYTES = 2**26
 
@@ -20,7 +23,9 @@ _SEPARATORS = ",;\t|\x1f"
 """The last occurs in no text, so it reads each line as one cell."""
 
 _LONGEST_SUGGESTED_NAME = 39
+_MOST_COLUMNS_LISTED = 20
 _LEAST_SIMILARITY = 0.3
+_NUMBER_OR_DATE = re.compile(r"[-+]?\d[\d.,:/ -]*")
 _ZIP_SIGNATURE = "PK\3\4"
 """How an .xlsx or .ods file begins."""
 
@@ -43,6 +48,21 @@ class _CsvRow(NamedTuple):
 def read_column(path: str, column: str, encoding: str | None, notes: list[str]) -> list[CsvCell]:
     """The cells that are not empty. What the user should know of the reading is added to `notes`."""
     text = _read_text(path, encoding, notes)
+    with _cells_of_any_length():
+        return _filled_cells(text, column, path, notes)
+
+
+@contextmanager
+def _cells_of_any_length() -> Iterator[None]:
+    """The parser stops at 131,072 characters, and its limit is one for the whole process."""
+    before = csv.field_size_limit(MAX_BYTES)
+    try:
+        yield
+    finally:
+        csv.field_size_limit(before)
+
+
+def _filled_cells(text: str, column: str, path: str, notes: list[str]) -> list[CsvCell]:
     problems = []
     # A header of one column fits every separator, and its texts may hold any that it was not saved with.
     for header in _widest_headers(text, column, path):
@@ -77,22 +97,70 @@ def _read_text(path: str, encoding: str | None, notes: list[str]) -> str:
 
 def _widest_headers(text: str, column: str, path: str) -> list[_CsvRow]:
     """For each separator the first row that has the column's name, and of those the ones with the most cells."""
-    headers = [header for separator in _SEPARATORS if (header := _header(text, separator, column))]
+    readings = [list(_first_rows(text, separator)) for separator in _SEPARATORS]
+    matches = [match for rows in readings if (match := _first_with(column, rows))]
+    headers = [row for row in matches if not _is_data(row, readings)]
     if not headers:
-        suggestion = closest(column, _possible_names(text), _LEAST_SIMILARITY)
-        raise GradproofError(f"{path} has no column {column!r:.60} in its first {_HEADER_WITHIN} rows.{suggestion}")
+        raise _no_such_column(column, readings, matches, path)
     widest = max(len(header.cells) for header in headers)
     return [header for header in headers if len(header.cells) == widest]
 
 
-def _header(text: str, separator: str, column: str) -> _CsvRow | None:
+def _first_with(column: str, rows: list[_CsvRow]) -> _CsvRow | None:
     wanted = _normalized(column)
-    return next((row for row in _first_rows(text, separator) if wanted in map(_normalized, row.cells)), None)
+    return next((row for row in rows if wanted in map(_normalized, row.cells)), None)
 
 
-def _possible_names(text: str) -> set[str]:
-    rows = [row for separator in _SEPARATORS for row in _first_rows(text, separator)]
-    return {cell.strip() for row in rows for cell in row.cells if len(cell) <= _LONGEST_SUGGESTED_NAME}
+def _is_data(row: _CsvRow, readings: list[list[_CsvRow]]) -> bool:
+    """Whether a row lies below another header. The wrong separator can cut a name out of a text, so all are asked."""
+    for rows in readings:
+        # With another separator, the line may lie within a quoted cell.
+        place = sum(other.line <= row.line for other in rows) - 1
+        if place > 0 and _continues_table(rows, place, lone_column=len(row.cells) == 1):
+            return True
+    return False
+
+
+def _continues_table(rows: list[_CsvRow], place: int, lone_column: bool) -> bool:
+    """Whether the rows above a place are the beginning of its table, and not a title or a list of settings."""
+    cells = _filled(rows[place])
+    above = [_filled(row) for row in rows[:place]]
+    # An empty row sets a table off from what is above it, unless all its rows are spaced so.
+    is_set_off = not above[-1] and any(map(_filled, rows[place + 1 : place + 2]))
+    if len(cells) < 2:  # a title has several words, where the name of a column has one
+        return lone_column and not is_set_off and any(len(" ".join(row).split()) == 1 for row in above)
+    if _has_number(cells):
+        return any(len(row) > 1 for row in above)
+    return not is_set_off and any(len(row) >= len(cells) and not _has_number(row) for row in above)
+
+
+def _filled(row: _CsvRow) -> list[str]:
+    return [cell.strip() for cell in row.cells if cell.strip()]
+
+
+def _has_number(cells: list[str]) -> bool:
+    return any(map(_NUMBER_OR_DATE.fullmatch, cells))
+
+
+def _no_such_column(column: str, readings: list[list[_CsvRow]], data_rows: list[_CsvRow], path: str) -> GradproofError:
+    """`data_rows` have the name, but are no headers."""
+    names = _likely_names(readings)
+    message = f"{path} has no column {column!r:.60}."
+    if names:
+        message += f" Name one of these with --column: {listing(names, _MOST_COLUMNS_LISTED)}."
+    if data_rows:
+        return GradproofError(
+            f"{message} Line {data_rows[0].line} has that word, but looks like data. If it is the header, remove the "
+            "lines above it."
+        )
+    return GradproofError(message + closest(column, names, _LEAST_SIMILARITY))
+
+
+def _likely_names(readings: list[list[_CsvRow]]) -> list[str]:
+    """The first of the widest rows that hold only short names."""
+    rows = sorted((row for rows in readings for row in rows), key=lambda row: row.line)
+    short = [cells for cells in map(_filled, rows) if all(len(cell) <= _LONGEST_SUGGESTED_NAME for cell in cells)]
+    return max([cells for cells in short if not _has_number(cells)] or short, key=len, default=[])
 
 
 def _cells_below(header: _CsvRow, text: str, column: str, path: str) -> list[CsvCell]:

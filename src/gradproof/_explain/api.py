@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from gradproof._explain.baselines import default_baselines, given_baselines
 from gradproof._explain.batching import find_batching
+from gradproof._explain.columns import ColumnNames, given_columns, without_frames
 from gradproof._explain.eval_mode import FunctionAsModule, eval_mode
 from gradproof._explain.inputs import NamedInputs
 from gradproof._explain.labels import find_labels
@@ -16,7 +17,7 @@ from gradproof._explain.result import Completeness, Explanation, conclude
 from gradproof._explain.rows import IntegratedRows, integrate_rows
 from gradproof._explain.runner import LayerRunner
 from gradproof._explain.targets import TargetScorer
-from gradproof._report import GradproofError, ReportBuilder
+from gradproof._report import GradproofError, Item, Part, ReportBuilder
 from gradproof._report.words import listing
 from gradproof._run import arguments
 
@@ -33,6 +34,7 @@ def explain(
     batch_size: int | None = None,
     tokenizer: Any = None,
     log_probability: bool = False,
+    columns: Iterable[str] | Mapping[str, Iterable[str]] | None = None,
 ) -> Explanation:
     """Attribute a prediction to the inputs with integrated gradients (Sundararajan, Taly and Yan, 2017).
 
@@ -53,6 +55,8 @@ def explain(
         batch_size: Points in one forward. It halves by itself when the memory runs out.
         tokenizer: Tells the special tokens, and the text to show. By default the one saved with a Hugging Face model.
         log_probability: Explain a class's log-probability, and not its logit.
+        columns: Names for the columns of an input of shape [rows, columns], or a dict of them by the arguments'
+            names. A data frame among the arguments brings its own.
 
     Raises:
         GradproofError: An argument is wrong, the model raises, or the layers are in series.
@@ -72,14 +76,17 @@ def explain(
     module = function if isinstance(function, nn.Module) else FunctionAsModule(function)
     builder = ReportBuilder()
     with torch.inference_mode(False), eval_mode(module, builder):
+        args, kwargs, column_names = without_frames(args, kwargs, module)
         inputs = NamedInputs(function, *arguments.inputs(args, kwargs))
+        column_names |= given_columns(inputs, columns)
         given = given_baselines(inputs, baselines)
         runner = LayerRunner(module, inputs, TargetScorer(target, inputs, bool(log_probability)), layers)
         batching = find_batching(runner, lambda lookups: default_baselines(inputs, lookups, module, tokenizer) | given)
         path = IntegrationPath(runner, batching, batch_size)
         integrated = integrate_rows(path, tolerance)
-    builder.notes += _notes(path)
-    return _explanation(integrated, path, tokenizer, tolerance, builder, f"explanation of {arguments.title(function)}")
+    _add_notes(path, builder)
+    title = f"explanation of {arguments.title(function)}"
+    return _explanation(integrated, path, tokenizer, column_names, tolerance, builder, title)
 
 
 def _validate(tolerance: object, batch_size: object) -> None:
@@ -89,24 +96,24 @@ def _validate(tolerance: object, batch_size: object) -> None:
         raise GradproofError(f"batch_size must be a whole number from 1, not {batch_size!r:.40}.")
 
 
-def _notes(path: IntegrationPath) -> list[str]:
+def _add_notes(path: IntegrationPath, builder: ReportBuilder) -> None:
     """What was decided on the user's behalf."""
-    notes = []
     if path.batch_size < path.first_batch_size:
-        notes.append(f"The memory ran out, so the batch was halved to {path.batch_size}.")
+        builder.note(f"The memory ran out, so the batch was halved to {path.batch_size}.")
     if path.runner.target.reads_last_position:
-        notes.append("The output was read as [rows, positions, classes], at the last position that is not masked.")
+        builder.note("The output was read as [rows, positions, classes], at the last position that is not masked.")
     inputs = path.runner.inputs
     held = [name for name in inputs.tensors if name not in path.batching.baselines and not inputs.is_mask(name)]
     if held:
-        notes.append(f"Held at their values, so without attributions: {listing(held)}.")
-    return notes
+        builder.note(f"Held at their values, so without attributions: {listing(held)}.")
+        builder.coverage.skip([Item(Part.ARGUMENT, name) for name in held], "It was held at its value.")
 
 
 def _explanation(
     integrated: IntegratedRows,
     path: IntegrationPath,
     tokenizer: Any,
+    column_names: ColumnNames,
     tolerance: float,
     builder: ReportBuilder,
     title: str,
@@ -116,7 +123,7 @@ def _explanation(
     attributions = _without_idle_tables(integrated.attributions(), path.runner)
     per_token = _per_token(attributions, path.sites, len(leading))
     token_shapes = {name: scores.shape[len(leading) :] for name, scores in per_token.items()}
-    labels = find_labels(path.runner, path.sites, token_shapes, tokenizer)
+    labels = find_labels(path.runner, path.sites, token_shapes, tokenizer, column_names)
     completeness = [Completeness(result.row, result.delta, result.reason) for result in results]
     reason = next(filter(None, (result.reason for result in results)), None)
 

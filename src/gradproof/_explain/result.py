@@ -10,9 +10,9 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from gradproof._explain.labels import ExplanationLabels
-from gradproof._report import Report, ReportBuilder
+from gradproof._report import Item, Part, Report, ReportBuilder
 from gradproof._report.report import is_json, to_json, write
-from gradproof._report.words import amount, listing, percent
+from gradproof._report.words import listing, percent
 from gradproof._views import explanation, html, terminal
 
 _MOST_TOKENS_SHOWN = 4096
@@ -108,23 +108,26 @@ class Explanation:
                 "delta": delta,
                 "reason": reason,
                 "label": self._labels.label(targets[index]),
-                "features": [_feature(name, scores[name][index], self._labels.tokens(name, row)) for name in scores],
+                "features": [self._feature(name, scores[name][index], row) for name in scores],
             }
 
+    def _feature(self, name: str, scores: Tensor, row: int) -> dict[str, Any]:
+        """One input or site of one row. Where it has no tokens, its scores are those of columns."""
+        texts = self._labels.tokens(name, row)
+        tokens = _columns(scores, self._labels.column_names.get(name)) if texts is None else _tokens(scores, texts)
+        return {"name": name, "total": float(scores.sum()), "tokens": tokens, "columns": texts is None}
 
-def _feature(name: str, scores: Tensor, texts: list[str | None] | None) -> dict[str, Any]:
-    """One input or site of one row. Without `texts` for its tokens, its scores are those of numbered columns."""
-    tokens = _columns(scores) if texts is None else _tokens(scores, texts)
-    return {"name": name, "total": float(scores.sum()), "tokens": tokens, "columns": texts is None}
 
-
-def _columns(scores: Tensor) -> list[dict[str, Any]]:
+def _columns(scores: Tensor, names: Sequence[str] | None) -> list[dict[str, Any]]:
+    """Many columns without names are more likely pixels or a vector, and are not listed."""
+    if names is not None:
+        return _tokens(scores, names)
     if not 1 < len(scores) <= _MOST_COLUMNS_SHOWN:
         return []
     return [{"text": f"[{index}]", "score": score} for index, score in enumerate(scores.tolist())]
 
 
-def _tokens(scores: Tensor, texts: list[str | None]) -> list[dict[str, Any]]:
+def _tokens(scores: Tensor, texts: Sequence[str | None]) -> list[dict[str, Any]]:
     """Padding, whose text is None, is shown only where it has a score."""
     if len(texts) > _MOST_TOKENS_SHOWN:
         return []
@@ -136,12 +139,18 @@ def conclude(results: Sequence[Completeness], tolerance: float, builder: ReportB
     """A pass if all results are complete, and else inconclusive."""
     incomplete = [result for result in results if result.reason]
     if incomplete:
-        builder.doubt(_describe_miss(incomplete))
-    builder.compared(0.0)
-    count = len({result.row for result in results})
+        doubt = _describe_miss(incomplete)
+        builder.doubt(doubt)
+        builder.coverage.expect(_items(results))  # so that they are listed in order
+        builder.coverage.miss(_items(incomplete), doubt)
+    builder.coverage.verify(_items(results), tolerance)
+    count = len(builder.coverage.verified(Part.ROW))
     rows = "1 row" if count == 1 else f"{count:,} rows"
-    claim = f"The attributions of {rows} add up to the change of the target, within {amount(tolerance)}"
-    return builder.finish(title, claim)
+    return builder.finish(title, f"The attributions of {rows} add up to the change of the target")
+
+
+def _items(results: Sequence[Completeness]) -> list[Item]:
+    return [Item(Part.ROW, f"row {result.row}") for result in results]
 
 
 def _describe_miss(incomplete: list[Completeness]) -> str:

@@ -26,12 +26,14 @@ class TargetScorer:
         function: The user's function of the output, if the target is one. It gives a single class.
         all_classes: Each class is explained.
         reads_last_position: An output so far had a dimension for positions, as a language model's has.
+        has_one_score: The model gives one number for each row, as a regression or a binary classifier does.
     """
 
     def __init__(self, target: Any, inputs: NamedInputs, log_probability: bool) -> None:
         self.function: Callable[[Any], Tensor] | None = None
         self.all_classes = isinstance(target, str) and target == "all"
         self.reads_last_position = False
+        self.has_one_score = False
         self._log_probability = log_probability
         self._mask_name = _attention_mask_name(inputs)
         self._given_classes: Tensor | None = None
@@ -54,6 +56,7 @@ class TargetScorer:
     def classes(self, scores: Tensor, rows: Tensor) -> Tensor:
         """The classes to explain in the shape [rows, classes], given the scores at the input of the numbered rows."""
         count = scores.shape[1]
+        self.has_one_score = count == 1
         if self.all_classes:
             if count > _MOST_CLASSES:
                 raise GradproofError(
@@ -62,6 +65,8 @@ class TargetScorer:
             return torch.arange(count).expand(len(rows), count)
         chosen = scores.argmax(1).cpu() if self._given_classes is None else self._given_classes[rows]
         if not -count <= int(chosen.min()) <= int(chosen.max()) < count:
+            if self.has_one_score:
+                raise GradproofError("The model gives one number for each row, and has no classes. Leave target= out.")
             raise GradproofError(f"target= must be a class from 0 to {count - 1}, since the model has {count}.")
         return (chosen % count)[:, None]
 
