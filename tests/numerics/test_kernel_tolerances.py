@@ -303,3 +303,14 @@ def test_a_dtype_that_would_hide_an_error_says_nothing_about_it():
 
 def test_nan_is_another_sort_of_error_than_a_very_wrong_number():
     assert rules.is_unbounded(math.inf) and not rules.is_unbounded(1e30)
+
+
+def test_a_failure_is_much_worse_from_ten_times_on():
+    assert tolerances.is_much_worse(0.11, 0.01) and not tolerances.is_much_worse(0.09, 0.01)
+    assert tolerances.is_much_worse(math.inf, 1.0) and not tolerances.is_much_worse(math.inf, math.inf)
+
+
+def test_a_result_is_zero_if_it_is_far_below_its_limit():
+    assert tolerances.is_zero_but_for_rounding(2000, in_double=False)
+    assert not tolerances.is_zero_but_for_rounding(500, in_double=False)
+    assert tolerances.is_zero_but_for_rounding(500, in_double=True)

@@ -8,9 +8,15 @@ import torch
 from torch import Tensor
 
 from gradproof import _torch
+from gradproof._conformance import layouts
 from gradproof._conformance.cases import OpArguments
 from gradproof._numerics import measures
+from gradproof._report import GradproofError
 from gradproof._run import tree, user_code
+from gradproof._sources.arrays import to_tensor
+
+_NOT_NUMBERS = "OSUMm"
+"""NumPy's letters for objects, strings and times."""
 
 OpResults = list[Tensor | None]
 """The outputs, then the arguments that the reference changes in place, then the gradient of each argument."""
@@ -20,23 +26,42 @@ def named_outputs(result: Any) -> list[tuple[str, Tensor]]:
     """Each tensor, array or number that a call returned, as a tensor with its name."""
     found = []
     for name, part in tree.walk(result, "output"):
-        if isinstance(part, np.ndarray | np.generic):
-            found.append((name, torch.from_numpy(np.array(part))))
-        elif isinstance(part, float):
-            found.append((name, torch.as_tensor(part, dtype=torch.float64)))
+        if isinstance(part, np.ndarray | np.generic | float | complex):
+            if np.asarray(part).dtype.kind not in _NOT_NUMBERS:
+                found.append((name, to_tensor(part)))
+        elif isinstance(part, Tensor) and (sort := unsupported_sort(part)):
+            raise GradproofError(f"The {name} is {sort}, which check_op cannot compare. Return plain tensors.")
         elif isinstance(part, Tensor | int):
             found.append((name, torch.as_tensor(part)))
     return found
 
 
-def forward(function: Callable[..., Any], inputs: OpArguments, written: Sequence[int], who: str) -> list[Tensor]:
+def unsupported_sort(tensor: Tensor) -> str | None:
+    """What sort of tensor it is, if that can be neither copied into a layout nor compared element by element."""
+    if tensor.is_nested:
+        return "a nested or jagged tensor"
+    if tensor.is_quantized:
+        return "a quantized tensor"
+    if tensor.is_mkldnn:
+        return "an MKL-DNN tensor"
+    return "a lazy module's parameter" if torch.nn.parameter.is_lazy(tensor) else None
+
+
+def forward(
+    function: Callable[..., Any], inputs: OpArguments, written: Sequence[int], who: str, keep_strides: bool = False
+) -> list[Tensor]:
     """Call a function. Returns its outputs, and then the tensors numbered in `written`, which it changes in place."""
     tensors = list(inputs.tensors)
     for index in written:
         if tensors[index].requires_grad:  # autograd refuses writes into a leaf
-            tensors[index] = tensors[index].clone()
+            tensors[index] = _same_strides(tensors[index]) if keep_strides else tensors[index].clone()
     result = inputs.replaced(tensors).given_to(function, who)
     return [output for _, output in named_outputs(result)] + [tensors[index] for index in written]
+
+
+def _same_strides(tensor: Tensor) -> Tensor:
+    """A copy within the graph. `clone` would close the gaps between the rows."""
+    return layouts.copy_with_layout(tensor, layouts.GIVEN).copy_(tensor)
 
 
 def backward(

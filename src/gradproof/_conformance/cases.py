@@ -183,6 +183,10 @@ class InputSpace(ABC):
         """Whether the case has the very values that the user gave."""
         return False
 
+    def keeps_strides(self, case: Case) -> bool:
+        """Whether the tensors that `build` gives for the case are laid out as the user made them."""
+        return True
+
     @property
     def usual_sizes(self) -> tuple[int, ...]:
         """The usual size of each axis."""

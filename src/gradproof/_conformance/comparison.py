@@ -1,7 +1,9 @@
 """Compares a kernel's outputs and gradients with the reference's, and says how they differ."""
 
-from collections.abc import Sequence
+import math
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -11,7 +13,22 @@ from gradproof._conformance.failures import KernelFailure, KernelSymptom
 from gradproof._conformance.limits import ElementErrors, ElementLimits
 from gradproof._conformance.reference import ReferenceResult
 from gradproof._numerics import measures, patterns
+from gradproof._numerics.tolerances import kernels as tolerances
 from gradproof._report import Kind
+
+
+class Measurement(NamedTuple):
+    """How a result passed.
+
+    Attributes:
+        judged: How many of its elements could have failed.
+        resolution: Its limit, as a share of its size.
+        from_nothing: It is what an empty input gives, such as a sum of no terms, so passing proves little.
+    """
+
+    judged: int
+    resolution: float
+    from_nothing: bool
 
 
 class KernelComparison:
@@ -20,6 +37,7 @@ class KernelComparison:
     Attributes:
         judged_outputs: How many elements of outputs passed, and could have failed.
         judged_gradients: The same for gradients.
+        measured: What was seen of each result that passed, by its number.
         resolution: The widest limit of an output that passed, as a share of its size.
         error_ratio: The largest error so far, in units of its limit.
         needed_float32_limits: Some result passed only by `float32_limits`.
@@ -34,29 +52,23 @@ class KernelComparison:
         self._float32_limits = float32_limits
         self.judged_outputs = 0
         self.judged_gradients = 0
+        self.measured: dict[int, Measurement] = {}
         self.resolution = 0.0
         self.error_ratio = 0.0
         self.needed_float32_limits = False
 
     def check_outputs(self, outputs: Sequence[Tensor]) -> KernelFailure | None:
-        """The first failure among the outputs."""
+        """The failure of the worst output, with the names of all the wrong ones."""
         count = self.reference.output_count
         if len(outputs) != count:
             return KernelFailure(Kind.WRONG_SHAPE, KernelSymptom.WRONG_OUTPUT_COUNT, got=len(outputs), expected=count)
-        for index, output in enumerate(outputs):
-            if failure := self._check_form(index, output) or self._check_values(index, output):
-                return failure
-        return None
+        return _worst(
+            self._check_form(index, output) or self._check_values(index, output) for index, output in enumerate(outputs)
+        )
 
     def check_gradients(self, gradients: OpResults) -> KernelFailure | None:
-        """The failure of the first wrong gradient, with the names of all the wrong ones."""
-        failures = []
-        for argument, gradient in enumerate(gradients):
-            if failure := self._check_gradient(argument, gradient):
-                failures.append(failure)
-        if not failures:
-            return None
-        return replace(failures[0], names=tuple(failure.names[0] for failure in failures))
+        """The failure of the worst gradient, with the names of all the wrong ones."""
+        return _worst(self._check_gradient(argument, gradient) for argument, gradient in enumerate(gradients))
 
     def _check_gradient(self, argument: int, gradient: Tensor | None) -> KernelFailure | None:
         index = self.reference.output_count + argument
@@ -93,12 +105,20 @@ class KernelComparison:
         if errors.wrong.any():
             return self._wrong_values(index, measures.wide(result).to(exact.device), exact, errors)
 
+        from_nothing = self._comes_from_nothing(exact)
+        measured = Measurement(0 if from_nothing else errors.judged, _resolution(exact, errors.limit), from_nothing)
+        self.measured[index] = measured
         if self.reference.is_gradient(index):
-            self.judged_gradients += errors.judged
+            self.judged_gradients += measured.judged
         else:
-            self.judged_outputs += errors.judged
-            self.resolution = max(self.resolution, _resolution(exact, errors.limit))
+            self.judged_outputs += measured.judged
+            self.resolution = max(self.resolution, measured.resolution)
         return None
+
+    def _comes_from_nothing(self, exact: Tensor) -> bool:
+        """One empty argument among others may be harmless, as an empty cache is. The result is then not all zeros."""
+        is_empty = [not tensor.numel() for tensor in self.reference.inputs.tensors]
+        return any(is_empty) and (all(is_empty) or not measures.wide(exact).any())
 
     def _wrong_values(self, index: int, result: Tensor, exact: Tensor, errors: ElementErrors) -> KernelFailure:
         got, expected = _as_floats(result), _as_floats(exact)
@@ -113,7 +133,10 @@ class KernelComparison:
             "limit": float(errors.limit[tuple(evidence["index"])]),
         }
         failure = self._failure_of(index, kind, symptom)
-        return replace(failure, expected=exact, limit=errors.limit, pattern=pattern, evidence=evidence)
+        severity = _severity(got[showing], expected[showing], measures.peak(measures.finite(expected)))
+        return replace(
+            failure, expected=exact, limit=errors.limit, severity=severity, pattern=pattern, evidence=evidence
+        )
 
     def _pattern(self, got: Tensor, expected: Tensor, errors: ElementErrors) -> patterns.Pattern:
         suspect = errors.wrong
@@ -135,6 +158,24 @@ class KernelComparison:
             in_place=self.reference.is_written_argument(index),
             needs_graph=backward,
         )
+
+
+def _worst(results: Iterable[KernelFailure | None]) -> KernelFailure | None:
+    """The first failure, unless another is much worse. Its names are followed by those of the others."""
+    failures = [failure for failure in results if failure is not None]
+    if not failures:
+        return None
+    worst = max(failures, key=lambda failure: failure.severity)
+    shown = worst if tolerances.is_much_worse(worst.severity, failures[0].severity) else failures[0]
+    return replace(shown, names=shown.names + tuple(other.names[0] for other in failures if other is not shown))
+
+
+def _severity(got: Tensor, expected: Tensor, largest: float) -> float:
+    """From the wrong elements, and the largest of all right values."""
+    error = got - expected
+    if not measures.all_finite(error):
+        return math.inf
+    return min(measures.peak(error) / largest, 1.0) if largest else 1.0
 
 
 def _symptom(got: Tensor, expected: Tensor, wrong: Tensor) -> tuple[KernelSymptom, Tensor]:
@@ -162,7 +203,7 @@ def _resolution(exact: Tensor, limit: Tensor) -> float:
     """The limit as a share of the output's size. 0 for whole numbers and for zeros."""
     if not measures.is_float(exact.dtype):
         return 0.0
-    size = measures.norm(measures.finite(exact.abs().double()))
+    size = measures.norm(measures.finite(measures.wide(exact).abs()))
     return measures.norm(measures.finite(limit)) / size if size else 0.0
 
 

@@ -19,6 +19,8 @@ _Setting = TypeVar("_Setting")
 _SIZES_TO_TRY = (*(size for size in SIZES if size < 200), 6, 12, 24, 48, 96)
 """The sweep's smaller sizes, and some that tell a multiple of a width from a power of two."""
 
+_FAR_SIZES = [256, 512, 1025, 2048]
+
 _SIZE_PAIRS = [(first, second) for first in (2, 4, 8, 16) for second in (2, 3, 4, 8)]
 """Sizes for two axes at once. Many have the same product, so they show whether only the product matters."""
 
@@ -171,12 +173,20 @@ class ConditionSearch:
 
         next_power_of_two = 2 ** size.bit_length()
         around = {size - 1, size, size + 1, 2 * size, 2 * size + 1, next_power_of_two} - {0}
-        failed_at = {}
-        for other in sorted(around.union(_SIZES_TO_TRY)):
-            verdict = self._reproducer.reproduces(self._shrunk.with_size(axis, other))
-            if verdict is not None:
-                failed_at[other] = verdict
-        return size_rules.fit(failed_at, lambda other: self._reproducer.fails(self._shrunk.with_size(axis, other)))
+        sizes = sorted(around.union(_SIZES_TO_TRY))
+        rule = self._rule_from_sizes(axis, sizes)
+        if rule is not None and rule.has_edge:  # "or more" needs evidence from further on
+            return self._rule_from_sizes(axis, sizes + _FAR_SIZES)
+        return rule
+
+    def _rule_from_sizes(self, axis: int, sizes: list[int]) -> SizeRule | None:
+        cases = {size: self._shrunk.with_size(axis, size) for size in sizes}
+        verdicts = {size: self._reproducer.reproduces(case) for size, case in cases.items()}
+        failed_at = {size: verdict for size, verdict in verdicts.items() if verdict is not None}
+        rule = size_rules.fit(failed_at, lambda size: self._reproducer.fails(self._shrunk.with_size(axis, size)))
+        results = self._runner.results
+        refused = [size for size, case in cases.items() if case in results and not results[case].accepted]
+        return rule and size_rules.within_evidence(rule, failed_at, refused)
 
     def _passes_much_smaller(self, axis: int) -> bool:
         smaller = self._shrunk.sizes[axis] // MUCH_SMALLER
@@ -188,7 +198,7 @@ class ConditionSearch:
         """A rule about the product of several sizes, if one explains all the cases around the shrunk one."""
         failed_at = self._verdicts_by_product(axes)
         rule = size_rules.fit(failed_at)
-        if rule is None or rule.kind is SizeRuleKind.EXAMPLES:
+        if rule is None or rule.kind in (SizeRuleKind.EXAMPLES, SizeRuleKind.BETWEEN):
             return None
         # An edge that is not at a power of two is more likely that of one size, or of a value.
         first = min(product for product, failed in failed_at.items() if failed)

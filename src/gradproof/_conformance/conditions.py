@@ -160,6 +160,19 @@ class ForSomeValues(FailureCondition):
 
 
 @dataclass(frozen=True)
+class OnFirstCall(FailureCondition):
+    """It fails once more whenever one of the `keys`, such as "dtype", has a value that the kernel has not seen."""
+
+    keys: Sequence[str]
+
+    def holds(self, case: Case) -> bool:
+        return True
+
+    def describe(self) -> str:
+        return f"on the first call with a new {either(self.keys)}"
+
+
+@dataclass(frozen=True)
 class AtSizes(FailureCondition):
     """It fails when the product of some axes of one space, or the size of a single one, meets a rule."""
 

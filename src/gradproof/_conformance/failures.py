@@ -7,7 +7,7 @@ from typing import Any, Literal, NamedTuple
 from torch import Tensor
 
 from gradproof._numerics.patterns import Pattern
-from gradproof._report import Kind
+from gradproof._report import Coverage, Kind
 
 CaseStatus = Literal["passed", "failed", "unsupported", "known", "skipped"]
 """A case is "unsupported" if the kernel raises, "known" if the spec excuses it, "skipped" if it cannot be judged."""
@@ -65,6 +65,7 @@ class KernelFailure:
         got: The wrong count, shape or dtype. For a crash, how the process ended, if that is known.
         expected: The right count, shape, dtype or values.
         limit: How far each of the values may be off.
+        severity: The largest error as a share of the largest right value, up to 1. Infinite for NaN and the like.
         pattern: How the wrong values relate to the right ones.
         circumstances: What it took to see it, in the order in which that was found out.
         needs_graph: It shows only when the arguments require gradients.
@@ -80,6 +81,7 @@ class KernelFailure:
     got: Any = None
     expected: Any = None
     limit: Tensor | None = None
+    severity: float = 1.0
     pattern: Pattern | None = None
     evidence: dict[str, Any] = field(default_factory=dict)
     circumstances: tuple[Circumstance, ...] = ()
@@ -95,6 +97,20 @@ class KernelFailure:
     def is_non_finite(self) -> bool:
         """Whether a result holds NaN or infinity where it should not."""
         return self.kind in _NON_FINITE_KINDS
+
+    @property
+    def is_only_at_first(self) -> bool:
+        """Whether it was gone when the call was repeated."""
+        return Circumstance.ONLY_AT_FIRST in self.circumstances
+
+    @property
+    def is_fatal(self) -> bool:
+        """Whether later calls cannot be trusted, after a crash or because the kernel keeps state."""
+        return self.kind in (Kind.NOT_REPEATABLE, Kind.CRASH) or self.is_only_at_first
+
+    def only_at_first(self) -> "KernelFailure":
+        """The failure, once the same call has passed. A wrong shape or a stray write keeps its kind."""
+        return self.under(Circumstance.ONLY_AT_FIRST, None if self.limit is None else Kind.NOT_REPEATABLE)
 
     @property
     def family(self) -> FailureFamily:
@@ -116,6 +132,7 @@ class CaseResult:
         resolution: The limit of its outputs, as a share of their size.
         error_ratio: The largest error, in units of its limit.
         backward_raised: The forward took the case, and then the backward raised an error that is no refusal.
+        coverage: What it showed of each output and argument.
     """
 
     status: CaseStatus
@@ -125,6 +142,7 @@ class CaseResult:
     resolution: float = 0.0
     error_ratio: float = 0.0
     backward_raised: bool = False
+    coverage: Coverage = field(default_factory=Coverage)
 
     @property
     def passed(self) -> bool:

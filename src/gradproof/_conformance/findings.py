@@ -4,7 +4,9 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any, Literal
 
-from gradproof._conformance import conditions, kernel_calls, messages, script
+import torch
+
+from gradproof._conformance import conditions, first_calls, kernel_calls, messages, script
 from gradproof._conformance.cases import Case
 from gradproof._conformance.failures import KernelFailure
 from gradproof._conformance.grouping import KernelBug, find_bugs
@@ -15,14 +17,22 @@ from gradproof._report import Finding, Kind, ReportBuilder
 from gradproof._run import frames
 
 
-def add_findings(runner: CaseRunner, tried: Sequence[Case], import_lines: list[str], builder: ReportBuilder) -> None:
-    """Add a finding for each distinct failure among the cases that were tried."""
+def add_findings(
+    runner: CaseRunner,
+    tried: Sequence[Case],
+    dtypes: Sequence[torch.dtype],
+    import_lines: list[str],
+    builder: ReportBuilder,
+) -> None:
+    """Add a finding for each distinct failure among the cases that were tried. `dtypes` are all that may be."""
     # If the sweep itself broke off, what failed before may have had the same cause.
     if not runner.fatal:
         _add_bugs(runner, tried, import_lines, builder)
     # Looking into the bugs runs more cases, and one of those may have been fatal.
     if runner.fatal:
-        builder.findings.insert(0, finding_for(runner, KernelBug(*runner.fatal), import_lines))
+        case, failure = runner.fatal
+        needs = first_calls.conditions_of(runner, case, dtypes) if failure.is_only_at_first else []
+        builder.findings.insert(0, finding_for(runner, KernelBug(case, failure, needs), import_lines))
         builder.note("The sweep stopped at the first finding, since later calls would only inherit it.")
 
 
@@ -64,6 +74,12 @@ def finding_for(runner: CaseRunner, bug: KernelBug, import_lines: list[str]) -> 
     evidence = failure.evidence | _case_evidence(runner, bug.case, reference)
     if pattern:
         evidence["pattern"] = pattern
+    if bug.worst is not None:
+        inputs = runner.inputs(bug.worst.case)
+        assert inputs is not None
+        where = runner.describe(bug.worst.case, inputs)
+        message += " " + messages.worse_elsewhere(bug.worst.failure, where)
+        evidence["worst"] = bug.worst.failure.evidence | {"input": where}
     if program := script.write(_scripted_call(runner, bug.case, reference), failure, import_lines, message):
         evidence["script"] = program
 

@@ -1,6 +1,7 @@
 """What the usual case shows before a sweep begins: a useless reference, or a backward that nobody asked to check."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 from gradproof import _torch
@@ -11,6 +12,7 @@ from gradproof._conformance.reference import ReferenceResult
 from gradproof._conformance.runner import CaseRunner
 from gradproof._conformance.sampled import SampleSpace
 from gradproof._numerics import measures
+from gradproof._numerics.tolerances import kernels as tolerances
 from gradproof._report import GradproofError, ReportBuilder
 from gradproof._run import user_code
 from gradproof._shadow import graph
@@ -28,7 +30,7 @@ def prepare(runner: CaseRunner, usual: Case, builder: ReportBuilder) -> None:
         return
     _review_reference(reference, builder)
     if isinstance(space, SampleSpace) and not space.sample.requires_grad and runner.run(usual).passed:
-        _adopt_custom_backward(runner, space, reference, builder)
+        _adopt_custom_backward(runner, space, usual, reference, builder)
 
 
 def _review_reference(reference: ReferenceResult, builder: ReportBuilder) -> None:
@@ -44,7 +46,7 @@ def _review_reference(reference: ReferenceResult, builder: ReportBuilder) -> Non
 
 
 def _adopt_custom_backward(
-    runner: CaseRunner, space: SampleSpace, reference: ReferenceResult, builder: ReportBuilder
+    runner: CaseRunner, space: SampleSpace, usual: Case, reference: ReferenceResult, builder: ReportBuilder
 ) -> None:
     """Check a backward that the user wrote, even though the sample does not ask for it."""
     gradients = None
@@ -57,8 +59,21 @@ def _adopt_custom_backward(
     if gradients is not None:
         space.require_gradients([gradient is not None for gradient in gradients])
         runner.forget(space)
+        _judge_first_backward(runner, usual, gradients)
     elif any(measures.is_float(tensor.dtype) for tensor in space.sample.tensors):
         builder.note("Gradients were not checked where no tensor of a sample requires one.")
+
+
+def _judge_first_backward(runner: CaseRunner, usual: Case, gradients: OpResults) -> None:
+    """The backward that has just run was the kernel's first, and no case of the sweep can be that again."""
+    reference = runner.reference_result(usual)
+    if reference is None or runner.run(usual).gradients != "passed":
+        return
+    comparison = runner.comparison(usual, reference)
+    failure = comparison.check_gradients(gradients)
+    if failure is not None and not tolerances.is_gradual(comparison.error_ratio):
+        failed = replace(runner.run(usual), status="failed", gradients="failed", failure=failure.only_at_first())
+        runner.record(usual, replace(failed, error_ratio=comparison.error_ratio))
 
 
 def _custom_gradients(kernel: Callable[..., Any], reference: ReferenceResult) -> OpResults | None:

@@ -26,7 +26,7 @@ class _Refusal:
     items: list[str]
 
 
-def add_coverage(runner: CaseRunner, tried: TriedCases, builder: ReportBuilder) -> None:
+def add_grid(runner: CaseRunner, tried: TriedCases, builder: ReportBuilder) -> None:
     """Add the grid and the notes."""
     builder.grid = _cells(runner, tried)
     for note in _refusal_notes(runner, tried):

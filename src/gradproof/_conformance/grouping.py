@@ -25,12 +25,23 @@ class KernelBug:
 
     Attributes:
         exception: A case that seems to have the same bug, though it does not meet the conditions.
+        worst: One that is put down to it too, and is much further off.
     """
 
     case: Case
     failure: KernelFailure
     conditions: Sequence[FailureCondition] = ()
     exception: Case | None = None
+    worst: FailedCase | None = None
+
+    def with_cases(self, merged: Sequence[FailedCase]) -> "KernelBug":
+        """With the worst of further cases that count as this bug, if that would be hidden behind the one shown."""
+        worst = max(merged if self.worst is None else [self.worst, *merged], key=lambda failed: failed.failure.severity)
+        return (
+            replace(self, worst=worst)
+            if tolerances.is_much_worse(worst.failure.severity, self.failure.severity)
+            else self
+        )
 
     def identity(self) -> Hashable:
         """Equal for two that are taken for one bug."""
@@ -49,11 +60,14 @@ def find_bugs(runner: CaseRunner, tried: Sequence[Case]) -> tuple[list[KernelBug
         bug = _investigate(runner, found, tried)
         if runner.fatal:  # the search was cut short, so its conditions may be false
             return [*bugs.values(), replace(bug, conditions=())], 0
-        pending = [other for other in pending if not _has_same_cause(runner, other, found, bug)]
+        merged = [other for other in pending if _has_same_cause(runner, other, found, bug)]
+        explained = {other.case for other in merged}
+        pending = [other for other in pending if other.case not in explained]
 
         first = bugs.setdefault(bug.identity(), bug)
         if _is_first_exception(found.case, bug, first):
-            bugs[bug.identity()] = replace(first, exception=found.case)
+            first = replace(first, exception=found.case)
+        bugs[bug.identity()] = first.with_cases([found, *merged])
     return list(bugs.values()), len(pending)
 
 

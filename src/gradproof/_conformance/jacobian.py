@@ -3,13 +3,17 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
+from gradproof._conformance import accounting, layouts
 from gradproof._conformance.cases import Case, OpArguments, eps_of
+from gradproof._conformance.reference import ReferenceResult
 from gradproof._conformance.runner import CaseRunner
 from gradproof._conformance.sweep import TriedCases, Variation
 from gradproof._gradients import examine
+from gradproof._numerics import measures
 from gradproof._overrides import OVERRIDES
-from gradproof._report import GradproofError, ReportBuilder
+from gradproof._report import Coverage, GradproofError, Item, ReportBuilder, Status
 from gradproof._report.words import counted
+from gradproof._run import tree, user_code
 
 _MOST_COST = 256
 """The whole Jacobian takes a backward for each element, so its cases are cut down to about this many."""
@@ -80,6 +84,12 @@ def check(runner: CaseRunner, cases: Sequence[Case], exhaustive: bool, builder: 
         if reference is None or not reference.inputs.requires_grad:
             continue
         words = runner.describe(case, reference.inputs)
+        items = [
+            accounting.gradient_of(name) for name, tensor in reference.inputs.named_tensors if tensor.requires_grad
+        ]
+        if not _gives_float_tensor(runner, reference):
+            builder.coverage.skip(items, "The kernel returns no floating-point tensor, so it has no backward.")
+            continue
         own = _check_gradients(runner, reference.inputs, exhaustive)
         if own.findings:
             builder.findings += [replace(found, evidence=found.evidence | {"input": words}) for found in own.findings]
@@ -87,14 +97,43 @@ def check(runner: CaseRunner, cases: Sequence[Case], exhaustive: bool, builder: 
         if own.doubts:
             builder.doubt(f"The gradient check cannot tell for {words}: {own.doubts[0]}")
             return
-        checked += 1
+        checked += _take_coverage(own, items, builder.coverage)
     _say_what_was_checked(checked, exhaustive, builder)
+
+
+def _gives_float_tensor(runner: CaseRunner, reference: ReferenceResult) -> bool:
+    """False for a kernel that returns only integers, booleans, Python numbers or arrays."""
+    inputs = reference.inputs.copied()
+    try:
+        result = inputs.given_to(runner.kernel, "The kernel")
+    except user_code.SubjectError:
+        return True  # the gradient check will report that
+    written = [inputs.tensors[index] for index in reference.written]
+    return any(measures.is_float(tensor.dtype) for _, tensor in tree.tensors((result, written)))
+
+
+def _take_coverage(own: ReportBuilder, items: list[Item], coverage: Coverage) -> bool:
+    """Enter what the gradient check made of these gradients. Returns whether it verified any."""
+    report = own.finish(title="", claim="")
+    verified = False
+    for item in items:
+        entry = own.coverage.entries.get(item)
+        if entry is not None and entry.status is Status.NOT_APPLICABLE:
+            coverage.skip([item], entry.reason or "")
+        elif report.resolution is None:
+            coverage.expect([item], report.summary)
+        else:
+            coverage.verify([item], report.resolution)
+            verified = True
+    return verified
 
 
 def _check_gradients(runner: CaseRunner, inputs: OpArguments, exhaustive: bool) -> ReportBuilder:
     """The gradient check's own report, whose notes are of no use in a sweep's."""
     builder = ReportBuilder()
     seed = runner.spaces[0].seed
+    if any(map(layouts.is_far, inputs.tensors)):  # that check keeps a copy of each argument's whole block
+        inputs = inputs.replaced(inputs.fresh_leaves())
     try:
         examine(
             builder, runner.kernel, inputs.args, inputs.kwargs, allow=(), include=None, seed=seed, exhaustive=exhaustive

@@ -11,16 +11,18 @@ from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from gradproof import _torch
-from gradproof._conformance import calling, layouts
+from gradproof._conformance import accounting, calling, layouts
 from gradproof._conformance.calling import OpResults, identical
 from gradproof._conformance.cases import GRAD_OUTPUT, Case, OpArguments
 from gradproof._conformance.comparison import KernelComparison
 from gradproof._conformance.failures import CaseResult, CaseStatus, Circumstance, KernelFailure, KernelSymptom
 from gradproof._conformance.reference import ReferenceResult
 from gradproof._numerics import measures
+from gradproof._numerics.tolerances import kernels as tolerances
 from gradproof._report import Kind
 from gradproof._run import memory, user_code
 from gradproof._shadow import operators
@@ -54,6 +56,10 @@ class _BackwardStatus:
     reason: str = ""
     raised: bool = False
 
+    @property
+    def refusal(self) -> str | None:
+        return self.reason if self.status == "unsupported" else None
+
 
 class KernelCalls:
     """Runs the kernel on one case.
@@ -82,13 +88,15 @@ class KernelCalls:
         try:
             failure = self._check_single_calls() if earlier is None else self._check_second_call(earlier)
         except user_code.SubjectError as error:
-            return CaseResult("unsupported", reason=error.brief)
+            return CaseResult("unsupported", reason=error.brief, coverage=accounting.untested(self._reference))
 
+        coverage = accounting.of_case(self._comparison, self._backward.refusal)
         if failure is not None:
             error_ratio = math.inf if failure.limit is None else self._comparison.error_ratio
-            return CaseResult("failed", failure, "failed" if failure.backward else None, error_ratio=error_ratio)
+            gradients: CaseStatus | None = "failed" if failure.backward else None
+            return CaseResult("failed", failure, gradients, error_ratio=error_ratio, coverage=coverage)
         if not self._comparison.judged_outputs:
-            return CaseResult("skipped", reason="the reference gives nothing finite that rounding leaves intact")
+            return CaseResult("skipped", reason=self._why_nothing_was_judged(), coverage=coverage)
         return CaseResult(
             "passed",
             gradients=self._backward.status,
@@ -96,13 +104,20 @@ class KernelCalls:
             resolution=self._comparison.resolution,
             error_ratio=self._comparison.error_ratio,
             backward_raised=self._backward.raised,
+            coverage=coverage,
         )
+
+    def _why_nothing_was_judged(self) -> str:
+        if any(not tensor.numel() for tensor in self._inputs.tensors):
+            return "it is empty, so give a sample with elements"
+        return "the reference gives nothing finite that rounding leaves intact"
 
     # Calls on the case's own values
 
     def _check_single_calls(self) -> KernelFailure | None:
         if failure := self._check_forward():
-            return self._as_unwritten_memory(self._check_forward, failure) or failure
+            unwritten = self._as_unwritten_memory(self._check_forward, failure)
+            return unwritten or self._as_only_at_first(self._check_forward, failure) or failure
         if self._has_gradients_to_check() and (failure := self._check_with_graph()):
             return self._diagnose_with_graph(failure)
         if self._case.layout == layouts.CONTIGUOUS:
@@ -112,6 +127,8 @@ class KernelCalls:
     def _diagnose_with_graph(self, failure: KernelFailure) -> KernelFailure:
         if unwritten := self._as_unwritten_memory(self._check_with_graph, failure):
             return unwritten
+        if at_first := self._as_only_at_first(self._check_with_graph, failure):
+            return at_first
         if failure.backward:
             return failure
         # The forward passed a moment ago. Either the graph makes the difference, or any second call would.
@@ -181,8 +198,7 @@ class KernelCalls:
 
     def _has_gradients_to_check(self) -> bool:
         """No gradient is defined beside a NaN."""
-        values = [*self._reference.exact_outputs, *self._inputs.tensors]
-        return self._reference.has_gradients and not any(measures.wide(value).isnan().any() for value in values)
+        return self._reference.has_gradients and not self._reference.has_nan
 
     # Calls that follow one on other values
 
@@ -232,7 +248,22 @@ class KernelCalls:
     def _as_single_call_failure(self, failure: KernelFailure) -> KernelFailure:
         """A failure that needs no other call before it, as a plain case would describe it."""
         again = self._extra_call(self._check_single_calls)
-        return again or failure.under(Circumstance.ONLY_AT_FIRST, Kind.NOT_REPEATABLE)
+        return again or failure.only_at_first()
+
+    def _as_only_at_first(self, failed_check: _Check, failure: KernelFailure) -> KernelFailure | None:
+        """The failure of a check that has just failed, if it passes now. An autotuner's trial runs can do that."""
+        error_ratio = self._comparison.error_ratio
+        if failure.limit is not None and tolerances.is_gradual(error_ratio):
+            return None  # sums in another order may carry so small an error over its limit and back
+        has_passed = False
+
+        def check_again() -> None:
+            nonlocal has_passed
+            has_passed = failed_check() is None and self._backward.refusal is None
+
+        self._extra_call(check_again)
+        self._comparison.error_ratio = error_ratio
+        return failure.only_at_first() if has_passed else None
 
     def _as_not_repeatable(self, passed_check: _Check) -> KernelFailure | None:
         """The failure of the very check that passed a moment ago, if it fails now."""
@@ -278,8 +309,9 @@ class KernelCalls:
 
     def _call(self, tensors: list[Tensor]) -> list[Tensor]:
         inputs = self._inputs.replaced(tensors)
+        keep_strides = self._case.layout == layouts.GIVEN
         with self._poisoned_if_asked():
-            return calling.forward(self._kernel, inputs, self._reference.written, "The kernel")
+            return calling.forward(self._kernel, inputs, self._reference.written, "The kernel", keep_strides)
 
     @contextmanager
     def _poisoned_if_asked(self) -> Iterator[None]:
@@ -353,6 +385,11 @@ def _in_own_memory(outputs: list[Tensor], arguments: list[Tensor]) -> list[Tenso
 def _fingerprints(tensors: list[Tensor]) -> list[object]:
     """For each tensor, a value that changes with its shape or with any byte of its block."""
     return [
-        (tensor.shape, memory.fingerprint(tensor.untyped_storage())) if _torch.is_dense(tensor) else None
+        (tensor.shape, memory.fingerprint(_watched_memory(tensor))) if _torch.is_dense(tensor) else None
         for tensor in tensors
     ]
+
+
+def _watched_memory(tensor: Tensor) -> torch.UntypedStorage:
+    """Of a far tensor's block, only what was filled."""
+    return (layouts.with_row_ends(tensor).clone() if layouts.is_far(tensor) else tensor).untyped_storage()

@@ -2,6 +2,9 @@
 
 Each tensor lies in a larger block whose other elements are NaN. A kernel that ignores strides, or runs past the end,
 then gives a wrong result where it would otherwise crash or get away with it.
+
+A *far* tensor has few elements in a huge block, as when a sample's rows are 2**31 bytes apart. Only the memory right
+behind its rows is ever touched, so the system never has to supply the rest.
 """
 
 import math
@@ -12,6 +15,7 @@ from torch import Tensor
 
 from gradproof import _torch
 from gradproof._numerics import measures
+from gradproof._report import GradproofError
 from gradproof._shadow.replay import overwrite
 
 # Layouts are strings because users name them in `known_failures`.
@@ -40,7 +44,11 @@ _GUARD_ELEMENTS = 64
 """The elements after a tensor's end. They catch one overrun of the widest vector."""
 
 _ROW_PADDING = 8
-"""How much wider the rows are that a sliced tensor is cut from."""
+"""How much wider the rows are that a sliced tensor is cut from. So much is watched behind a far row too."""
+
+_FAR_ELEMENTS = 2**20
+_FAR_FACTOR = 16
+"""A block is not worth filling once it has more elements than the first, and this many times the tensor's."""
 
 
 def applies(tensor: Tensor, layout: str) -> bool:
@@ -74,11 +82,48 @@ def copy_with_layout(tensor: Tensor, layout: str) -> Tensor:
         return tensor.clone()
     strides = _strides(tensor, layout)
     offset = _storage_offset(tensor, layout)
-    span = 1 + sum(stride * (size - 1) for stride, size in zip(strides, tensor.shape, strict=True) if size)
-    block = tensor.new_full((offset + max(span, tensor.numel()) + _GUARD_ELEMENTS,), _filler(tensor))
-    result = tensor.new_empty(0).set_(block.untyped_storage(), offset, tensor.shape, strides)
+    size = offset + max(_span(tensor.shape, strides), tensor.numel()) + _GUARD_ELEMENTS
+    far = layout == GIVEN and is_far(tensor)
+    block = _untouched_block(tensor, size) if far else tensor.new_full((size,), _filler(tensor)).untyped_storage()
+    result = tensor.new_empty(0).set_(block, offset, tensor.shape, strides)
+    if far:
+        with_row_ends(result).fill_(_filler(tensor))
     overwrite(result, tensor)
     return result
+
+
+def is_far(tensor: Tensor) -> bool:
+    """Whether nearly all of a huge block lies between or before the tensor's elements."""
+    if not _torch.is_dense(tensor) or not tensor.numel():
+        return False
+    reach = int(tensor.storage_offset()) + _span(tensor.shape, tensor.stride())
+    return reach > max(_FAR_ELEMENTS, _FAR_FACTOR * tensor.numel())
+
+
+def with_row_ends(copy: Tensor) -> Tensor:
+    """A view of a tensor from `copy_with_layout`, with a few more elements behind each of its rows."""
+    size_by_stride = [(stride, size) for stride, size in zip(copy.stride(), copy.shape, strict=True) if size > 1]
+    row = max((size for stride, size in size_by_stride if stride == 1), default=1)
+    outer = [(stride, size) for stride, size in size_by_stride if stride > 1]
+    shape = [size for _, size in outer] + [row + _ROW_PADDING]
+    return copy.detach().as_strided(shape, [stride for stride, _ in outer] + [1])
+
+
+def _span(shape: Sequence[int], strides: Sequence[int]) -> int:
+    """The elements from a tensor's first to its last."""
+    return 1 + sum(stride * (size - 1) for stride, size in zip(strides, shape, strict=True) if size)
+
+
+def _untouched_block(like: Tensor, size: int) -> torch.UntypedStorage:
+    """Not from `torch.empty`, which fills its result under deterministic algorithms."""
+    size_in_bytes = size * like.element_size()
+    try:
+        return torch.UntypedStorage(size_in_bytes, device=like.device)
+    except RuntimeError as error:
+        raise GradproofError(
+            f"A sample's strides span {size_in_bytes / 2**30:.1f} GiB, and {like.device} has no room for a copy with "
+            "the same strides. Free some memory, or use smaller strides."
+        ) from error
 
 
 def _filler(tensor: Tensor) -> float:

@@ -28,7 +28,7 @@ _CIRCUMSTANCES = {
     Circumstance.WITH_GRAPH: "with arguments that require a gradient, {}",
     Circumstance.SECOND_BACKWARD: "a second backward on a retained graph differs from the first: {}",
     Circumstance.AFTER_OTHER_VALUES: "after a call on other values, {}",
-    Circumstance.ONLY_AT_FIRST: "a later call with the same input is right, but at first {}",
+    Circumstance.ONLY_AT_FIRST: "a later call with the same input is right, but on the first call {}",
     Circumstance.ONLY_LATER: "the first call is right, but on a later one with the same input {}",
     Circumstance.CALL_BEFORE_BACKWARD: (
         "when another call comes between the forward and its backward, {}. Keep what it needs in ctx"
@@ -43,6 +43,11 @@ def failure_message(failure: KernelFailure, when: str | None) -> str:
         text = _CIRCUMSTANCES[circumstance].format(text)
     message = f"{text[0].upper()}{text[1:]}."
     return f"{message} This happens {when}." if when else message
+
+
+def worse_elsewhere(failure: KernelFailure, where: str) -> str:
+    """A sentence about a failure that was merged into a milder one."""
+    return f"It is worse for {where}, where {_symptom(failure)}."
 
 
 def _symptom(failure: KernelFailure) -> str:

@@ -89,6 +89,11 @@ class ReferenceResult:
         """Whether some argument gets a gradient."""
         return any(gradient is not None for gradient in self.exact[self.output_count :])
 
+    @property
+    def has_nan(self) -> bool:
+        """Whether an input or an output holds NaN."""
+        return any(measures.wide(value).isnan().any() for value in [*self.exact_outputs, *self.inputs.tensors])
+
     def is_gradient(self, index: int) -> bool:
         """Whether a result is a gradient."""
         return index >= self.output_count

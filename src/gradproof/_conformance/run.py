@@ -48,7 +48,7 @@ def check(plan: SweepPlan, kernel: Callable[..., Any], seed: int, import_lines: 
             with _guarded_runner(plan, kernel, seed) as runner:
                 tried = _run_stages(plan, runner, import_lines, builder)
             known = grid.count_known_failures(runner, tried)
-            claim = verdict.claim(runner, tried)
+            claim = verdict.claim(runner, tried, builder.coverage)
             _conclude(plan, runner, tried, known, builder)
         except RandomReferenceError:
             builder.doubt(
@@ -66,11 +66,13 @@ def _run_stages(plan: SweepPlan, runner: CaseRunner, import_lines: list[str], bu
     for case in for_jacobian.run:
         tried.setdefault(case, Variation.SIZES)  # so that a failure among them is reported like any other
 
-    grid.add_coverage(runner, tried, builder)
-    findings.add_findings(runner, list(tried), import_lines, builder)
+    grid.add_grid(runner, tried, builder)
+    builder.coverage.absorb(verdict.coverage_of(runner, tried))
+    findings.add_findings(runner, list(tried), plan.all_dtypes(), import_lines, builder)
     if not builder.findings:
         if doubt := verdict.doubt_about_gradients(runner, tried):
             builder.doubt(doubt)
+            builder.coverage.miss(verdict.unjudged_gradients(runner, tried, builder.coverage), doubt)
         jacobian.check(runner, for_jacobian.chosen, plan.exhaustive, builder)
     return tried
 
@@ -88,11 +90,8 @@ def _sweep_all(plan: SweepPlan, runner: CaseRunner, builder: ReportBuilder) -> T
 def _conclude(
     plan: SweepPlan, runner: CaseRunner, tried: TriedCases, known: Counter[str], builder: ReportBuilder
 ) -> None:
-    """Record that something was compared, or why not, and name the known failures that may be out of date."""
-    resolution = verdict.resolution(runner, tried)
-    if resolution is not None:
-        builder.compared(resolution)
-    elif not builder.findings:
+    """Say why nothing was compared, if so, and name the known failures that may be out of date."""
+    if not builder.findings and not any(runner.results[case].passed for case in tried):
         builder.doubt(verdict.why_nothing_passed(runner, tried))
 
     if plan.only_dtype is None and not builder.findings:  # a part of a sweep need not meet them all

@@ -65,11 +65,14 @@ class CaseRunner:
         """How the kernel does on a case. It is called only the first time."""
         if case in self.results:
             return self.results[case]
-        result = self._run_kernel(case)
+        return self.record(case, self._run_kernel(case))
+
+    def record(self, case: Case, result: CaseResult) -> CaseResult:
+        """Keep how a case went, unless a known failure excuses that."""
         if reason := self._excuse(case, result):
             result = CaseResult("known", gradients="known" if result.gradients else None, reason=reason)
         failure = result.failure
-        if self.fatal is None and failure is not None and failure.kind in (Kind.NOT_REPEATABLE, Kind.CRASH):
+        if self.fatal is None and failure is not None and failure.is_fatal:
             self.fatal = FailedCase(case, failure)
         self.results[case] = result
         return result
@@ -135,12 +138,12 @@ class CaseRunner:
             return CaseResult("skipped", reason=str(reference or ""))
         self.elements[case] = reference.elements
         earlier = self.earlier_inputs(case)
-        if not _layout_is_possible(case, reference):
+        if not _layout_is_possible(self.space_of(case), case, reference):
             return CaseResult("skipped")
         if case.second_call and not _fit_same_memory(earlier, reference.inputs):
             return CaseResult("skipped")
 
-        comparison = self._comparison(case, reference)
+        comparison = self.comparison(case, reference)
         self._announce(case, reference.inputs)
         result = KernelCalls(self.kernel, case, comparison, self.space_of(case).backward_optional).run(earlier)
         self.float32_inside |= comparison.needed_float32_limits
@@ -155,7 +158,8 @@ class CaseRunner:
         if OVERRIDES.trying is not None:
             OVERRIDES.trying(asdict(case), words)
 
-    def _comparison(self, case: Case, reference: ReferenceResult) -> KernelComparison:
+    def comparison(self, case: Case, reference: ReferenceResult) -> KernelComparison:
+        """What holds a kernel's results to the reference's on a case."""
         space = self.space_of(case)
         # NaN from the user's own sample, or from a NaN that was put in, is meant. Any other is our variation's doing.
         match_nan = space.is_sample(case) or any(
@@ -191,10 +195,13 @@ class CaseRunner:
         return reasons[0] if all(reasons) else None
 
 
-def _layout_is_possible(case: Case, reference: ReferenceResult) -> bool:
+def _layout_is_possible(space: InputSpace, case: Case, reference: ReferenceResult) -> bool:
     """Whether the case's layout changes some tensor, and is one that the operator can work on."""
-    if case.layout not in layouts.UNUSUAL:
+    if case.layout == layouts.CONTIGUOUS:
         return True
+    # Other sizes, dtypes and values lose a sample's own strides, and then say nothing about those.
+    if case.layout == layouts.GIVEN and not space.keeps_strides(case):
+        return False
     if case.target == GRAD_OUTPUT:
         return any(layouts.applies(cotangent, case.layout) for cotangent in reference.cotangents)
     changed = {

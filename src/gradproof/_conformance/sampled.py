@@ -73,6 +73,9 @@ class SampleSpace(InputSpace):
         same_values = case.sizes == self.usual_sizes and not any(case.starts) and not case.draw
         return same_values and case.torch_dtype == self.own_dtype
 
+    def keeps_strides(self, case: Case) -> bool:
+        return self.is_sample(case)
+
     def cost(self, sizes: Sequence[int]) -> float:
         elements = sum(math.prod(shape) for shape in self._shapes(sizes))
         # The reference may be a matrix product of the three largest sizes.
@@ -115,6 +118,8 @@ class SampleSpace(InputSpace):
         """One tensor of the sample at the case's sizes. None if it has no such form."""
         if not _torch.is_dense(given):
             return given
+        if self.is_sample(case) and case.device == self.sample.device:
+            return given  # with its own strides, which any copy would lose
         if not given.numel():
             return given if shape == list(given.shape) else given.cpu().new_empty(shape)
         if not measures.is_float(given.dtype):

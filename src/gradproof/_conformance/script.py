@@ -15,6 +15,7 @@ import torch
 from torch import Tensor
 
 from gradproof import _torch
+from gradproof._conformance import layouts
 from gradproof._conformance.cases import OpArguments
 from gradproof._conformance.failures import KernelFailure, KernelSymptom
 from gradproof._numerics import measures
@@ -44,10 +45,13 @@ def tensor(values, dtype, shape, strides=None, offset=0):
     values = torch.as_tensor(values, dtype=dtype).reshape(shape).to(DEVICE)
     if strides is None:
         return values
-    size = offset + values.numel() + sum(step * n for step, n in zip(strides, shape)) + 64
-    block = values.new_full((size,), nan if dtype.is_floating_point else 0)
-    places = torch.arange(size, device=DEVICE).as_strided(shape, strides, offset)
-    block[places] = values
+    places = torch.tensor(offset)
+    for n, step in zip(shape, strides):
+        places = places[..., None] + step * torch.arange(n)
+    span = 1 + sum(step * (n - 1) for step, n in zip(strides, shape) if n)
+    block = values.new_empty(offset + max(span, values.numel()) + 64)
+    block[: 2**25].fill_(nan if dtype.is_floating_point else 0)  # the rest of a huge block stays untouched
+    block[places.to(DEVICE)] = values
     return block.new_empty(0).set_(block.untyped_storage(), offset, shape, strides)
 
 
@@ -84,6 +88,8 @@ def write(call: ScriptedCall, failure: KernelFailure, import_lines: list[str], a
     tensors = call.inputs.tensors
     elements = sum(tensor.numel() for tensor in [*tensors, *call.cotangents])
     if elements > _MOST_ELEMENTS or not all(map(_torch.is_dense, tensors)):
+        return None
+    if _changed_variable(call, failure) and any(map(layouts.is_far, tensors)):  # it would list the whole block
         return None
     try:
         run_kernel = _kernel_expression(call)
@@ -185,7 +191,8 @@ def _forward_and_backward(call: ScriptedCall, failure: KernelFailure, run_kernel
 
 def _warm_up(failure: KernelFailure, run_kernel: str) -> list[str]:
     """Earlier calls, for a kernel that goes wrong only on a later one."""
-    return ["for _ in range(3):", f"    {run_kernel}"] if failure.kind == Kind.NOT_REPEATABLE else []
+    only_later = failure.kind == Kind.NOT_REPEATABLE and not failure.is_only_at_first
+    return ["for _ in range(3):", f"    {run_kernel}"] if only_later else []
 
 
 def _assertions(call: ScriptedCall, failure: KernelFailure) -> list[str]:

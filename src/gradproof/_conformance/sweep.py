@@ -17,6 +17,7 @@ import torch
 from gradproof._conformance import dimensions, layouts
 from gradproof._conformance.cases import GRAD_OUTPUT, Case, InputSpace
 from gradproof._conformance.runner import CaseRunner
+from gradproof._numerics.tolerances import kernels as tolerances
 
 
 class Variation(Enum):
@@ -77,6 +78,9 @@ _MOST_OPTION_PAIRS = 64
 _MIXED_SIZES = tuple(size for size in SIZES if size < 512)
 _MIXED_CASES = 24
 _MOST_FAILURES_IN_A_ROW_OF_THE_GRID = 3
+_SIZES_DESPITE_FAILURES = (67, 1025)
+"""A mild fault at every size ends that row early. These are tried even so, since a far worse one may lie behind it."""
+
 _MOST_LAYOUT_TARGETS = 6
 _SHORTEST_TO_HALVE = 4
 _NEARLY_LINEAR = 1.2
@@ -146,7 +150,7 @@ class Sweep:
         if self._runner.run(base).passed:
             self._try(replace(base, draw=1, second_call=True), Variation.SECOND_CALL)
             self._try(replace(base, draw=1), Variation.SECOND_CALL)
-        if self._space.is_sample(base) and self._has_own_strides(base):
+        if self._space.keeps_strides(base) and self._has_own_strides(base):
             self._try(replace(base, layout=layouts.GIVEN), Variation.AS_GIVEN)
 
         # A large sample is varied at a part of its size.
@@ -161,6 +165,7 @@ class Sweep:
             self._sweep_sizes(variants, axis, first_dtype)
             if first_dtype:
                 self._sweep_sizes_of_variants(variants, axis)
+                self._look_behind_failures(base, axis)
         mixed_cases = 2 * _MIXED_CASES if first_dtype else _MIXED_CASES
         for _ in range(mixed_cases // self._shared_by):
             self._try(self._random_mixture(variants, accepted_layouts), Variation.ALL_AT_ONCE)
@@ -267,6 +272,16 @@ class Sweep:
                 sizes = [self._random.choice(sizes)]
             for size in sizes:
                 self._try(self._made_quick(variant.with_size(axis, size), axis), Variation.SIZES)
+
+    def _look_behind_failures(self, base: Case, axis: int) -> None:
+        failure = self._runner.run(base).failure
+        if failure is None or not tolerances.is_much_worse(1.0, failure.severity):
+            return
+        for size in _SIZES_DESPITE_FAILURES:
+            case = self._made_quick(base.with_size(axis, size), axis)
+            if not self._runner.fatal and self._space.cost(case.sizes) <= QUICK_COST:
+                self._runner.run(case)
+                self._tried.setdefault(case, Variation.SIZES)
 
     def _random_mixture(self, variants: list[Case], accepted_layouts: list[_LayoutChoice]) -> Case:
         """Half of the sizes change, half of the cases get a layout, and a third get a special value."""

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from gradproof._conformance.calling import unsupported_sort
 from gradproof._conformance.cases import OpArguments
 from gradproof._numerics import measures
 from gradproof._report import GradproofError
@@ -95,6 +96,17 @@ def samples(given: Any) -> list[OpArguments]:
 
 def call(value: Any, what: str) -> OpArguments:
     """A call, from a tensor, a tuple of arguments, a dict of keywords, or `(args, kwargs)`."""
+    result = _as_call(value, what)
+    for name, tensor in result.named_tensors:
+        if sort := unsupported_sort(tensor):
+            raise GradproofError(
+                f"{what} has {sort} as {name}, which check_op cannot vary. Pass its parts as plain tensors, such as "
+                "values and offsets, and put them together inside the kernel."
+            )
+    return result
+
+
+def _as_call(value: Any, what: str) -> OpArguments:
     if isinstance(value, Tensor):
         return OpArguments((value,), {})
     if isinstance(value, Mapping) and all(isinstance(key, str) for key in value):

@@ -1,9 +1,12 @@
 """What a sweep without findings may claim, and why it may still be no pass."""
 
+from gradproof._conformance import accounting
 from gradproof._conformance.cases import Case
+from gradproof._conformance.failures import CaseResult
 from gradproof._conformance.runner import CaseRunner
 from gradproof._conformance.sampled import SampleSpace
 from gradproof._conformance.sweep import TriedCases, Variation
+from gradproof._report import Coverage, Item
 
 _WHY_NOTHING_PASSED = {
     "known": "Every case is a known failure",
@@ -13,18 +16,21 @@ _WHY_NOTHING_PASSED = {
 """By the status of a case, the most telling first."""
 
 
-def claim(runner: CaseRunner, tried: TriedCases) -> str:
-    """What a pass says."""
+def coverage_of(runner: CaseRunner, tried: TriedCases) -> Coverage:
+    """What became of each output, written argument and gradient."""
+
+    def results(*variations: Variation) -> list[CaseResult]:
+        return [runner.results[case] for case in tried if tried[case] in variations]
+
+    return accounting.of_sweep(results(Variation.NONE), results(Variation.OPTIONS), results(*Variation))
+
+
+def claim(runner: CaseRunner, tried: TriedCases, coverage: Coverage) -> str:
+    """What a pass says. Gradients that only finite differences have checked are in a note."""
     passed = [runner.results[case] for case in tried if runner.results[case].passed]
-    what = "Values and gradients" if any(result.gradients == "passed" for result in passed) else "Values"
-    return f"{what} agree with the reference in {len(passed):,} cases"
-
-
-def resolution(runner: CaseRunner, tried: TriedCases) -> float | None:
-    """The widest limit at the usual sizes, as a share of the outputs' size. None if no case passed."""
-    if not any(runner.results[case].passed for case in tried):
-        return None
-    return max(runner.results[case].resolution for case, variation in tried.items() if variation is Variation.NONE)
+    compared = any(result.gradients == "passed" for result in passed) and coverage.verified(phase="backward")
+    what = "Values and gradients" if compared else "Values"
+    return f"{what} agree with the reference in {len(passed):,} {'case' if len(passed) == 1 else 'cases'}"
 
 
 def why_nothing_passed(runner: CaseRunner, tried: TriedCases) -> str:
@@ -48,6 +54,18 @@ def doubt_about_gradients(runner: CaseRunner, tried: TriedCases) -> str | None:
         if case.space not in checked_spaces and not runner.space_of(case).backward_optional:
             return _no_gradient_checked(runner, case)
     return None
+
+
+def unjudged_gradients(runner: CaseRunner, tried: TriedCases, coverage: Coverage) -> list[Item]:
+    """Those that a usual case asked for in vain, and that no other case has verified."""
+    refused = [
+        case for case in tried if tried[case] is Variation.NONE and runner.results[case].gradients == "unsupported"
+    ]
+    calls = filter(None, map(runner.inputs, refused))
+    asked = [
+        accounting.gradient_of(name) for call in calls for name, tensor in call.named_tensors if tensor.requires_grad
+    ]
+    return [item for item in asked if item not in coverage.verified()]
 
 
 def backward_raises(where: str, error: str) -> str:

@@ -317,6 +317,18 @@ def could_have_failed(limit: Tensor, size: Tensor) -> Tensor:
     return limit < size / 2
 
 
+_ONLY_ROUNDING = 1000
+"""Values that are this many times smaller than their limit are what cancellation leaves of zero."""
+
+
+def is_zero_but_for_rounding(resolution: float, in_double: bool) -> bool:
+    """Whether a result that is too small for its limit is zero in exact arithmetic.
+
+    In float64 the exact result is rounded as much as the kernel's, so there nothing else is that small.
+    """
+    return in_double or resolution > _ONLY_ROUNDING
+
+
 def is_same_computation(in_float64: Tensor, in_own_dtype: Tensor) -> bool:
     """Whether an opaque reference understood float64 inputs. One that reads raw memory takes them for garbage."""
     wide = measures.finite(measures.real(measures.wide(in_float64)).double())
@@ -340,6 +352,15 @@ _DTYPE_HEADROOM = 4
 
 _UNBOUNDED_RATIO = 1e300
 """Only NaN, infinity or an error in a result that should be all zeros is so many times its limit."""
+
+
+_MUCH_WORSE = 10
+"""One bug's error varies by less than this from input to input, so beyond it there may be a second."""
+
+
+def is_much_worse(severity: float, other: float) -> bool:
+    """Whether a failure must not be hidden behind another. Both are errors as a share of the right values."""
+    return severity > _MUCH_WORSE * other
 
 
 def is_unbounded(error_ratio: float) -> bool:
