@@ -105,6 +105,12 @@ def test_an_empty_batch_verifies_nothing_but_an_empty_cache_is_harmless():
     passes(check(lambda *parts: torch.cat(parts), lambda *parts: torch.cat(parts), torch.empty(0), draw(3)))
 
 
+def test_no_gradient_is_claimed_beside_a_nan():
+    x = torch.tensor([-1.0, 2.0, 3.0], requires_grad=True)
+    report = check(torch.log, torch.log, x)
+    assert report.verdict == "inconclusive" and "Not checked: the gradient of args[0]" in report.summary, report
+
+
 def test_a_refused_backward_is_not_checked():
     report = check(torch.sin, lambda x: torch.tensor(x.numpy()).sin(), draw(5, grad=True))
     assert statuses(report) == {("output", "forward"): "verified", ("args[0]", "backward"): "not checked"}

@@ -306,11 +306,11 @@ def test_nan_is_another_sort_of_error_than_a_very_wrong_number():
 
 
 def test_a_failure_is_much_worse_from_ten_times_on():
-    assert tolerances.is_much_worse(0.11, 0.01) and not tolerances.is_much_worse(0.09, 0.01)
-    assert tolerances.is_much_worse(math.inf, 1.0) and not tolerances.is_much_worse(math.inf, math.inf)
+    assert rules.is_much_worse(0.11, 0.01) and not rules.is_much_worse(0.09, 0.01)
+    assert rules.is_much_worse(math.inf, 1.0) and not rules.is_much_worse(math.inf, math.inf)
 
 
 def test_a_result_is_zero_if_it_is_far_below_its_limit():
-    assert tolerances.is_zero_but_for_rounding(2000, in_double=False)
-    assert not tolerances.is_zero_but_for_rounding(500, in_double=False)
-    assert tolerances.is_zero_but_for_rounding(500, in_double=True)
+    assert rules.is_zero_but_for_rounding(2000, in_double=False)
+    assert not rules.is_zero_but_for_rounding(500, in_double=False)
+    assert rules.is_zero_but_for_rounding(500, in_double=True)

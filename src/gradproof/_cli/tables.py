@@ -25,6 +25,7 @@ _SEPARATORS = ",;\t|\x1f"
 _LONGEST_SUGGESTED_NAME = 39
 _MOST_COLUMNS_LISTED = 20
 _LEAST_SIMILARITY = 0.3
+_ONE_WORD = re.compile(r"[\w.-]+")
 _NUMBER_OR_DATE = re.compile(r"[-+]?\d[\d.,:/ -]*")
 _ZIP_SIGNATURE = "PK\3\4"
 """How an .xlsx or .ods file begins."""
@@ -71,6 +72,8 @@ def _filled_cells(text: str, column: str, path: str, notes: list[str]) -> list[C
         except GradproofError as error:
             problems.append(error)
             continue
+        if len(header.cells) == 1 and header.line > 1:  # with one column, a title looks much like a header
+            notes.append(f"Line {header.line} was taken for the header, and what is above it for a title.")
         filled = [cell for cell in cells if cell.text]
         if len(filled) < len(cells):
             notes.append(f"Rows without a text were left out: {len(cells) - len(filled)}.")
@@ -128,7 +131,7 @@ def _continues_table(rows: list[_CsvRow], place: int, lone_column: bool) -> bool
     # An empty row sets a table off from what is above it, unless all its rows are spaced so.
     is_set_off = not above[-1] and any(map(_filled, rows[place + 1 : place + 2]))
     if len(cells) < 2:  # a title has several words, where the name of a column has one
-        return lone_column and not is_set_off and any(len(" ".join(row).split()) == 1 for row in above)
+        return lone_column and not is_set_off and any(row and all(map(_ONE_WORD.fullmatch, row)) for row in above)
     if _has_number(cells):
         return any(len(row) > 1 for row in above)
     return not is_set_off and any(len(row) >= len(cells) and not _has_number(row) for row in above)

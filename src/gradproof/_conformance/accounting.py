@@ -74,11 +74,9 @@ def _enter_unmeasured_gradient(
         coverage.skip([item], "It requires no gradient.")
     elif refusal is not None:
         coverage.skip([item], f"The kernel gives no gradient ({refusal}).")
-    elif not reference.has_gradients:
-        coverage.expect([item])  # finite differences will have to tell
-    elif reference.exact[index] is None:
+    elif reference.has_gradients and reference.exact[index] is None:
         coverage.skip([item], "The reference gives it no gradient.")
-    else:
+    else:  # finite differences may yet tell
         coverage.expect([item], _BESIDE_NAN if reference.has_nan else None)
 
 

@@ -94,7 +94,9 @@ def identical(a: Tensor | None, b: Tensor | None) -> bool:
 
 
 def _comparable(tensor: Tensor) -> Tensor:
-    """Sparse and float8 tensors lack the operators that compare."""
+    """Sparse, float8 and complex32 tensors lack the operators that compare."""
     tensor = measures.dense(tensor.detach())
+    if tensor.dtype == torch.complex32:
+        return tensor.to(torch.complex64)
     is_float8 = tensor.dtype.itemsize == 1 and tensor.is_floating_point()
     return tensor.view(torch.uint8) if is_float8 else tensor

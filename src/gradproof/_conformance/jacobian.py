@@ -81,7 +81,7 @@ def check(runner: CaseRunner, cases: Sequence[Case], exhaustive: bool, builder: 
     checked = 0
     for case in cases:
         reference = runner.reference_result(case)
-        if reference is None or not reference.inputs.requires_grad:
+        if reference is None or not reference.inputs.requires_grad or reference.has_nan:
             continue
         words = runner.describe(case, reference.inputs)
         items = [
