@@ -6,6 +6,7 @@ import inspect
 import os
 import random
 import sys
+import types
 import warnings
 
 import numpy as np
@@ -154,3 +155,23 @@ def test_the_world_is_as_before(name, points, tmp_path):
         after = world(model, Given.twin)
         assert [key for key in before if before[key] != after[key]] == [], f"at call {at} of {total}"
     assert x.grad is None
+
+
+@pytest.mark.parametrize("name", [name for name in CHECKS if name != "record"])
+def test_an_interrupt_that_lands_in_a_finalizer_still_stops_the_check(name, tmp_path):
+    class Interrupted:
+        def __del__(self):
+            if armed:
+                armed.clear()
+                raise KeyboardInterrupt
+
+    model, x, armed = make_model(), torch.randn(6, 4, requires_grad=True), []
+    given = types.SimpleNamespace(twin=copy.deepcopy(model), trace=tmp_path / "trace")
+    with gp.record(other := copy.deepcopy(model), given.trace):
+        other(x.detach()).sum().backward()
+    model[0].register_forward_hook(lambda *_: Interrupted() and None)
+    hook = sys.unraisablehook
+    armed.append(True)
+    with pytest.raises(KeyboardInterrupt):
+        CHECKS[name](model, x, given)
+    assert sys.unraisablehook is hook

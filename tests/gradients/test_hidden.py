@@ -38,6 +38,16 @@ def test_a_fault_behind_a_zero_weight(dtype, seed):
     assert (finding.site, finding.evidence["behind"]) == ("between", ["b.weight"])
 
 
+@pytest.mark.parametrize("cut", [False, True])
+def test_a_cut_behind_a_zero_argument(cut):
+    def function(x, a, b):
+        h = x @ a
+        return x + (h * (h.detach() if cut else h)) @ b
+
+    report = gp.check_gradients(function, (randn(8, 4), randn(4, 2), torch.zeros(2, 4, requires_grad=True)))
+    assert report.verdict == ("fail" if cut else "pass")
+
+
 def test_a_zero_weight_is_put_back_when_the_model_raises():
     def refuse(self, x):
         if self.inner.b.weight.any():
@@ -134,6 +144,32 @@ def test_an_output_without_a_gradient_is_listed_and_searched_for_nan(convert, si
     report = passes(gp.check(lambda x: (x.sin(), convert((sign * x.square().sum()).log())), randn(8)))
     assert covered(report, "output[1]") == "not applicable"
     assert [each.names for each in report.warnings] == ([("output[1]",)] if sign < 0 else [])
+
+
+@pytest.mark.parametrize("keep", [lambda self, y: setattr(self, "aux", y), lambda self, y: self.aux.copy_(y)])
+def test_a_result_that_is_left_on_a_module_is_an_output(keep):
+    def report(factor):
+        model = Net(lambda self, x: (keep(self, self.router(x)), x.sin())[1], router=mlp(scaled(factor)))
+        model.register_buffer("aux", torch.zeros(8, 16))
+        return gp.check(model, randn(8, 16))
+
+    assert [covered(passes(report(1.0)), name) for name in ("aux", "router.0.weight")] == ["verified"] * 2
+    assert only_finding(report(1.01)).site == "router.1"
+
+
+def test_a_statistic_that_is_left_on_a_module_is_no_output():
+    def body(self, x):
+        self.spare(x)
+        self.size = (x * x.detach()).sqrt()
+        return x.sin()
+
+    passes(gp.check(Net(body, spare=nn.Linear(16, 1)), randn(8, 16)))
+
+
+def test_a_sparse_weight_is_not_checked_unless_it_is_frozen():
+    model = Net(lambda self, x: torch.sparse.mm(self.weight, x), weight=nn.Parameter(torch.eye(8).to_sparse()))
+    assert gp.check(model, randn(8, 16)).verdict == "inconclusive"
+    passes(gp.check(model.requires_grad_(False), randn(8, 16)))
 
 
 def test_what_the_user_leaves_out_is_excluded():

@@ -36,6 +36,31 @@ def test_a_listed_or_frozen_layer_is_no_warning():
         assert not passes(gp.check(model, randn(3, 4), optimizer=torch.optim.SGD(model.parameters()))).warnings
 
 
+@pytest.mark.parametrize(
+    "gain", [lambda: torch.ones(4, requires_grad=True), lambda: nn.Parameter(torch.ones(4).double()).float()]
+)
+def test_a_tensor_that_is_no_parameter(gain):
+    model = Net(lambda self, x: self.first(x) * self.gain, first=nn.Linear(4, 4), gain=gain())
+    report = gp.check(model, randn(3, 4), optimizer=torch.optim.SGD(model.parameters()))
+    assert only_finding(report, "never-stepped").names == ("gain",)
+
+
+def test_a_layer_that_the_forward_makes():
+    model = Net(lambda self, x: nn.Linear(4, 2)(self.first(x)), first=nn.Linear(4, 4))
+    assert [each.kind for each in passes(gp.check(model, randn(3, 4))).warnings] == ["never-stepped"]
+    only_finding(gp.check(model, randn(3, 4), optimizer=torch.optim.SGD(model.parameters())), "never-stepped")
+
+
+def test_a_lazy_layer_in_a_plain_list_is_refused():
+    with pytest.raises(gp.GradproofError, match="not initialised"):
+        gp.check(Net(lambda self, x: self.rest[0](x), rest=[nn.LazyLinear(2)]), randn(3, 4))
+
+
+def test_a_draw_that_cuts_off_every_weight_is_no_pass():
+    report = gp.check(nn.Sequential(nn.Linear(4, 8), Apply(lambda h: 2 * gaussian(h).sample())), torch.randn(6, 4))
+    assert (report.verdict, [each.kind for each in report.warnings]) == ("inconclusive", ["cut-gradient"])
+
+
 def gaussian(h):
     return Normal(h[:, :4], h[:, 4:].exp())
 

@@ -307,3 +307,19 @@ def test_boundary(name):
     question, no, yes = BOUNDARIES[name]
     assert not question(no)
     assert question(yes)
+
+
+@pytest.mark.parametrize(("offset", "verdict"), [(64, "pass"), (512, "inconclusive")])
+def test_real_gradients_that_are_half_rounding_are_no_pass(offset, verdict):
+    # The offset rounds the gradient, which is x, to steps of 0.5 or of 4.
+    report = gp.check_gradients(lambda x: (x + offset - offset).square(), randn(256, dtype=torch.bfloat16))
+    assert report.verdict == verdict
+
+
+@pytest.mark.parametrize(("offset", "verdict"), [(256, "pass"), (4096, "inconclusive")])
+def test_one_gradient_that_is_all_rounding_is_no_pass(offset, verdict):
+    def function(x, y):
+        return (x + offset - offset).square() + 10 * y
+
+    args = randn(256, dtype=torch.bfloat16), randn(256, seed=1, dtype=torch.bfloat16)
+    assert gp.check_gradients(function, args).verdict == verdict

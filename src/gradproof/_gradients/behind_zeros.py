@@ -61,7 +61,10 @@ def _used_weights(subject: Subject, checked: CheckedRun) -> list[Tensor]:
     read = {ref.buffer.key for op in tape.ops(range(tape.forward_end)) for ref in op.reads}
     # An opaque kernel reads its arguments where the tape does not see it.
     read |= {mark.ref.buffer.key for node in tape.nodes for mark in node.arguments}
-    weights = [tensor for _, tensor in subject.named() if isinstance(tensor, nn.Parameter)]
+    weights: list[Tensor] = [tensor for _, tensor in subject.named() if isinstance(tensor, nn.Parameter)]
+    if checked.idle_nodes:  # a function may get its weights as plain tensors
+        leaves = [leaf.tensor for leaf in checked.with_gradient if not isinstance(leaf.tensor, nn.Parameter)]
+        weights += [tensor for tensor in leaves if tensor.is_contiguous() and zero_weights.is_zero(tensor)]
     return [weight for weight in weights if zero_weights.is_plain(weight) and buffer_key(weight) in read]
 
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 import torch
 
 from gradproof import _torch
-from gradproof._gradients import first_call, real_gradients
+from gradproof._gradients import first_call, kept_outputs, real_gradients
 from gradproof._numerics import measures
 from gradproof._numerics.tolerances import gradients as tolerances
 from gradproof._overrides import announce
@@ -41,7 +41,11 @@ def make(subject: Subject, builder: ReportBuilder) -> FirstRuns | None:
         UnsteadyError: The subject does not repeat itself.
     """
     announce("recording a forward and backward")
+    outputs_are_open = subject.writes_are_outputs and subject.cotangents is None and subject.first_order is None
     recording = _first_recording(subject)
+    if outputs_are_open and (kept := kept_outputs.find(subject, recording)):
+        subject.kept_outputs, subject.cotangents = kept, None
+        recording = record(subject, recording.options)
     _require_gradient(subject, recording)
     subject.accumulate = recording.tape.reentrant
     announce("running the real thing")
@@ -101,7 +105,7 @@ def _may_depend_on_leaves(recording: Recording) -> bool:
     """Whether an output may depend on a leaf, if only by a path that autograd does not know."""
     if any(output.edge or output.value.ref.buffer.live for output in recording.outputs):
         return True
-    return bool(recording.tape.escapes) or any(cut.reads for cut in recording.tape.cuts)
+    return bool(recording.tape.escapes or recording.tape.samples) or any(cut.reads for cut in recording.tape.cuts)
 
 
 def _finite_runs(subject: Subject, runs: FirstRuns, builder: ReportBuilder) -> FirstRuns | None:

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable, Sequence
 import torch
 from torch import nn
 
+from gradproof import _torch
 from gradproof._gradients import nodes
 from gradproof._gradients.checked import CheckedRun
 from gradproof._gradients.waivers import describe_place
@@ -12,7 +13,7 @@ from gradproof._report import Finding, Kind, ReportBuilder
 from gradproof._report.words import listing
 from gradproof._run.subject import Subject
 from gradproof._shadow.recording import Leaf, Recording
-from gradproof._shadow.tape import Buffer, Escape, Load, Op
+from gradproof._shadow.tape import Buffer, Escape, Load, Node, Op
 
 _DISCRETE_DRAWS = ("bernoulli", "binomial", "multinomial", "poisson")
 
@@ -26,21 +27,43 @@ def check_registered(
     listed = {id(tensor) for tensor in subject.function.parameters()} | {id(each) for _, each in subject.arguments}
     for _, passed in subject.passed_modules:
         listed |= {id(tensor) for tensor in passed.parameters()}
-    stray = [leaf for leaf in checked.weights if leaf.gradient is not None and id(leaf.tensor) not in listed]
+    held = _held_by_modules(subject)
+    used = [leaf for leaf in checked.recording.leaves if leaf.gradient is not None and id(leaf.tensor) not in listed]
+    stray = [leaf for leaf in used if isinstance(leaf.tensor, nn.Parameter) or id(leaf.tensor) in held]
     stepped = {id(tensor) for each in optimizers for group in each.param_groups for tensor in group["params"]}
     never_stepped = [leaf for leaf in stray if id(leaf.tensor) not in stepped]
     if optimizers and never_stepped:
         builder.findings.append(_unregistered(never_stepped, "the optimizer never steps"))
     elif stray:
         builder.warn(_unregistered(stray, "a checkpoint would miss" if optimizers else "an optimizer would miss"))
+    if makers := [node for node in checked.recording.tape.new_parameters if not checked.waivers.allows(node.place)]:
+        (builder.findings if optimizers else builder.warnings).append(_made_in_forward(makers))
+
+
+def _held_by_modules(subject: Subject) -> set[int]:
+    """Plain tensor attributes, which is also what `nn.Parameter(...).to(device)` gives."""
+    modules = subject.sites.modules().values()
+    return {id(value) for module in modules for value in _torch.plain_attributes(module).values()}
+
+
+def _made_in_forward(users: list[Node]) -> Finding:
+    return Finding(
+        kind=Kind.NEVER_STEPPED,
+        message="The forward makes a new layer or parameter here, which no optimizer that was built before can hold, "
+        "so it never learns. Make it in __init__.",
+        site=users[0].place.site,
+        phase="update",
+        source=nodes.as_source(users[0].place.line),
+    )
 
 
 def _unregistered(leaves: list[Leaf], consequence: str) -> Finding:
     names = [leaf.name for leaf in leaves]
+    pronoun = "it" if len(names) == 1 else "them"
     return Finding(
         kind=Kind.NEVER_STEPPED,
         message=f"The model uses {listing(names)}, which its parameters() and state_dict() leave out, so {consequence} "
-        f"{'it' if len(names) == 1 else 'them'}. Keep layers in an nn.ModuleList or nn.ModuleDict, not in a plain one.",
+        f"{pronoun}. Keep layers in an nn.ModuleList, and assign each tensor as an nn.Parameter.",
         names=tuple(names),
         phase="update",
     )
@@ -88,7 +111,7 @@ def _is_discrete(sample: Escape) -> bool:
 def _should_learn(checked: CheckedRun, samples: list[Escape], leaves: list[Leaf]) -> bool:
     """Whether a draw feeds a result that is trained, and nothing takes the place of its gradient."""
     recording, tape = checked.recording, checked.recording.tape
-    ends = [output.value.ref.buffer for output in recording.outputs if output.edge is not None]
+    ends = [output.value.ref.buffer for output in recording.outputs]
     trained = tape.sources(ends, tape.forward_end)
     ops = [op for op in tape.ops(range(tape.forward_end)) if any(ref.buffer in trained for ref in op.results)]
     results = {_result_of(recording, sample) for sample in samples}

@@ -49,7 +49,7 @@ def _changes(
     subject.reset()
     try:
         with _torch.eager():
-            outputs = subject.forward()
+            outputs = [output.clone() for output in subject.forward()]  # the next forward may reuse their memory
             if second_forward:
                 _forward_on_other_inputs(subject)
             got = subject.backward(outputs, subject.cotangents_for(outputs), onto=earlier)

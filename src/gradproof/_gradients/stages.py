@@ -5,6 +5,8 @@
 3. `formula` and `escapes`: is the backward the derivative of the forward, in float64?
 4. `opaque` and `node_accuracy`: is each kernel and each custom backward right in its own dtype?
 5. `run_accuracy`, or `opaque` again: are the gradients of the real run those that were checked?
+
+`api.py` then goes on to what one run cannot show: other calls, caches, and what lies behind zeros.
 """
 
 from dataclasses import replace

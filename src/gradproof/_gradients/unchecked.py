@@ -19,7 +19,7 @@ from gradproof._shadow import graph
 from gradproof._shadow.recording import Leaf
 
 _EMPTY = "Every output is empty, so no backward was tested. Pass a batch with at least one row."
-_ALL_ZERO = "No weight gets a gradient other than zero at these inputs, so no backward was tested. Try other inputs."
+_ALL_ZERO = "Nothing gets a gradient other than zero at these inputs, so no backward was tested. Try other inputs."
 _USED_BEFORE = (
     "The run uses a tensor that was computed from it before the check began, as a cache would. Clear that tensor."
 )
@@ -44,7 +44,8 @@ def _why_vacuous(subject: Subject, checked: CheckedRun) -> str | None:
         return None
     if not any(output.numel() for output in checked.real.outputs):
         return _EMPTY
-    return _ALL_ZERO if checked.weights and not checked.with_gradient else None
+    should_learn = checked.weights or (checked.recording.tape.samples and not checked.with_zero_gradient)
+    return _ALL_ZERO if should_learn and not checked.with_gradient else None
 
 
 def _account_for_leaves(subject: Subject, checked: CheckedRun, builder: ReportBuilder) -> None:
@@ -93,6 +94,8 @@ def _account_for_constants(subject: Subject, builder: ReportBuilder) -> None:
     if names := _skip_tensors(subject, frozen, "It is frozen.", builder):
         builder.note(f"Frozen, so not checked: {names}.")
     sparse = [tensor for _, tensor in named if tensor.requires_grad and tensor.layout != torch.strided]
+    weights = [coverage.of_tensor(subject, tensor) for tensor in sparse if isinstance(tensor, nn.Parameter)]
+    builder.coverage.miss(weights, "A sparse weight is held constant. Freeze it for the check, to leave it out.")
     if names := _skip_tensors(subject, sparse, "A sparse tensor is held constant.", builder):
         builder.note(f"Sparse inputs are held constant, so not checked: {names}.")
 

@@ -152,7 +152,7 @@ class Guard:
 
     def keep_tensor(self, tensor: Tensor) -> None:
         """Remember a tensor's bytes, which memory it points to, its flag and its gradient."""
-        if not _torch.is_dense(tensor) or nn.parameter.is_lazy(tensor):
+        if nn.parameter.is_lazy(tensor) or not _torch.is_dense(tensor):
             return
         self.keep_storage(tensor.untyped_storage())
         if tensor.is_leaf and tensor not in self._kept_tensors:

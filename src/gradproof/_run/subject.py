@@ -29,6 +29,14 @@ class Results(NamedTuple):
     gradients: list[Tensor | None]
 
 
+class KeptOutput(NamedTuple):
+    """An attribute or buffer in which a module leaves a result."""
+
+    name: str
+    module: nn.Module
+    key: str
+
+
 class UnsteadyError(Exception):
     """Two runs under the same seed differ."""
 
@@ -59,6 +67,7 @@ class Subject:
         copy_arguments: The function works in place on an argument, so it gets copies.
         accumulate: The backward must go through `.backward()`.
         writes_are_outputs: An argument that the function writes a differentiable result into counts as an output.
+        kept_outputs: So do these attributes and buffers.
         one_row: The cotangents pick one row of the Jacobian, so opaque kernels keep the gradients that they got.
     """
 
@@ -69,6 +78,7 @@ class Subject:
     copy_arguments: bool = False
     accumulate: bool = False
     writes_are_outputs: bool = False
+    kept_outputs: Sequence[KeptOutput] = ()
     one_row: bool = False
 
     first_order: "Subject | None" = None
@@ -259,7 +269,9 @@ class Subject:
         nodes = [(name, part, part.grad_fn) for name, part in watched if isinstance(part, Tensor)]
         result = self._call_on(args, kwargs, around_root)
         self.plain_outputs = [name for name, part in tree.walk(result, "output") if _is_plain_float(part)]
-        return float_outputs(result, [(name, tensor) for name, tensor, before in nodes if tensor.grad_fn is not before])
+        written = [(name, tensor) for name, tensor, before in nodes if tensor.grad_fn is not before]
+        kept = [named for name, module, key in self.kept_outputs for named in tree.tensors(getattr(module, key), name)]
+        return float_outputs(result, written + kept)
 
     def _choose_outputs(self, floats: list[tuple[str, Tensor]]) -> list[tuple[str, Tensor]]:
         """The `selection`, or else those that require a gradient. If none does, all: their gradient may be cut."""
@@ -346,7 +358,7 @@ def _walk_arguments(args: Any, kwargs: Any, root: tuple[str, ...]) -> list[tuple
 
 
 def float_outputs(result: Any, written: Sequence[tuple[str, Tensor]] = ()) -> list[tuple[str, Tensor]]:
-    """Each floating-point tensor of a result once, with its name, and then each `written` argument."""
+    """Each floating-point tensor of a result once, with its name, and then those that were `written` elsewhere."""
     found: dict[int, tuple[str, Tensor]] = {}
     for name, tensor in [*tree.tensors(result, "output"), *written]:
         refuse_nested(name, tensor)

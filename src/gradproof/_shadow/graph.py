@@ -8,7 +8,7 @@ from contextlib import ExitStack
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from gradproof import _torch
 from gradproof._run import frames
@@ -141,6 +141,9 @@ class GraphWatcher:
     def _link(self, source: TorchNode, node: Node) -> None:
         """Find where a node's gradients go, and the source of its backward if that is Python."""
         node.inputs = [self._edge(parent, number) for parent, number in source.next_functions]
+        for (parent, _), edge in zip(source.next_functions, node.inputs, strict=True):
+            if edge is None and isinstance(_torch.leaf_of(parent), nn.Parameter):
+                self._tape.new_parameters.append(node)
         function = _torch.function_of(source)
         if function is not None:
             _torch.FUNCTIONS.require()  # only a graph with such a node depends on having seen its forward

@@ -309,6 +309,7 @@ class Tape:
         escapes: Live values that went to Python or NumPy outside any custom node.
         hidden_writes: Floating-point values that opaque code wrote outside any custom node.
         samples: The parameters of random draws, where they depend on a checked tensor and get no gradient.
+        new_parameters: The nodes that send a gradient to a parameter which the run itself made.
         literals: Floating-point constants made from Python or NumPy values, when calls are recorded.
         exits: Floating-point values that went to Python or NumPy, likewise.
         steering: Masks and counts that decided a shape or a Python branch, likewise.
@@ -327,6 +328,7 @@ class Tape:
     escapes: list[Escape] = field(default_factory=list)
     hidden_writes: list[Load] = field(default_factory=list)
     samples: list[Escape] = field(default_factory=list)
+    new_parameters: list[Node] = field(default_factory=list)
     literals: list[Mark] = field(default_factory=list)
     exits: list[Mark] = field(default_factory=list)
     steering: list[Mark] = field(default_factory=list)
