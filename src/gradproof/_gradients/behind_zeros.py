@@ -42,7 +42,7 @@ def check(subject: Subject, first: CheckedRun, check_again: CheckAgain, builder:
     builder.coverage.absorb(own.coverage)
     for accepted in own.accepted:
         builder.accept(accepted)
-    builder.note(f"Checked a second time with random values in {listing(names)}, whose own would hide a fault.")
+    builder.note(f"Checked a second time with random values in {listing(names, 2)}, to see what the present ones hide.")
     return second
 
 
@@ -80,7 +80,7 @@ def _with_other_values(
 
 
 def _with_explanation(finding: Finding, names: list[str]) -> Finding:
-    explanation = f"It does not show yet, but will once training moves {listing(names, 2)} off its initial value."
+    explanation = f"It does not show yet, but will once training has changed {listing(names, 1)}."
     return replace(finding, message=f"{finding.message} {explanation}", evidence=finding.evidence | {"behind": names})
 
 
