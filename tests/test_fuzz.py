@@ -110,7 +110,7 @@ def read_trace(healthy, path):
 
 
 def trace_case(home, draw):
-    healthy = STORED / draw.choice(["v1-full", "v1-sketch", "v2-full", "v2-sketch"])
+    healthy = STORED / draw.choice(["v1-full", "v1-sketch", "v2-full", "v2-sketch", "v3-full", "v3-sketch"])
     shutil.rmtree(home / "trace", ignore_errors=True)
     path = shutil.copytree(healthy, home / "trace")
     if draw.random() < 0.2:

@@ -119,3 +119,62 @@ def test_show(tmp_path):
 def test_the_help_of_diff_says_what_its_seed_is_for():
     words = " ".join(CliRunner().invoke(app, ["diff", "--help"]).stdout.split())
     assert "Seeds the building of REFERENCE" in words and "every random draw" not in words
+
+
+WITHOUT_FORWARD = """
+class Lit(nn.Module):
+    def __init__(self, backbone):
+        super().__init__()
+        self.backbone, self.head = backbone, nn.Linear(2, 1)
+    def training_step(self, x):
+        return self.head(self.backbone(x)).sum()
+backbone = nn.Linear(2, 2)
+if "shapes" in sys.argv:
+    backbone(torch.ones(2))
+model = Lit(backbone)
+optimizer = torch.optim.SGD(model.parameters())
+for _ in range(2):
+    if "by hand" in sys.argv:
+        model.head(model.backbone(torch.ones(2))).backward()
+        optimizer.step()
+    else:
+        optimizer.step(lambda: model.training_step(torch.ones(2)).backward())
+"""
+
+
+@pytest.mark.parametrize(
+    ("options", "arguments"), [([], []), (["--model", "Lit"], []), ([], ["shapes"]), ([], ["by hand"])]
+)
+def test_a_model_without_a_forward_keeps_its_names(options, arguments, tmp_path):
+    result = run("record", "--out", tmp_path / "a", *options, script(tmp_path, WITHOUT_FORWARD), *arguments)
+    assert "steps 0, 1 of Lit in" in result.stderr
+    assert gp.open_trace(tmp_path / "a").sites(0) == ["backbone", "head"]
+
+
+RESUMING = """
+torch.manual_seed(0)
+model, data, path = nn.Linear(4, 4), torch.randn(5, 3, 4), sys.argv[1]
+optimizer = torch.optim.Adam(model.parameters())
+for name in sys.argv[2:]:
+    globals()[name].load_state_dict(torch.load(path, weights_only=True)[name])
+for step in range(2 if sys.argv[2:] else 0, 5):
+    if step == 2 and not sys.argv[2:]:
+        torch.save({"model": model.state_dict(), "optimizer": optimizer.state_dict()}, path)
+    optimizer.zero_grad()
+    model(data[step]).square().mean().backward()
+    optimizer.step()
+"""
+
+
+def test_a_resumed_script_lines_up(tmp_path):
+    for name, loaded in {"a": [], "b": ["model", "optimizer"], "c": ["model"]}.items():
+        run("record", "--out", tmp_path / name, script(tmp_path, RESUMING), tmp_path / "saved.pt", *loaded)
+    assert run("diff", tmp_path / "a", tmp_path / "b").exit_code == 0
+    (finding,) = json.loads(run("diff", tmp_path / "a", tmp_path / "c", "--json", "-").stdout)["findings"]
+    assert finding["step"] == 2 and "optimizer has no state" in finding["message"]
+
+
+@pytest.mark.parametrize("body", ["import absent_module", "sys.exit(2)", "pass"])
+def test_a_script_that_never_trained_can_be_run_again(body, tmp_path):
+    assert run("record", "--out", tmp_path / "a", script(tmp_path, body)).exit_code == 2
+    assert run("record", "--out", tmp_path / "a", script(tmp_path, DISTILLING)).exit_code == 0

@@ -308,7 +308,7 @@ def test_no_collective_no_changed_bit_and_ties(tmp_path):
     (tmp_path / Run(steps=2).name).rename(tmp_path / "trace")
     parallel.launch(2, "tests.traces.test_distributed:in_each_rank", tmp_path)
     assert sorted(os.listdir(tmp_path / "trace")) == ["rank-00000", "rank-00001", "trace.json"]
-    assert json.loads((tmp_path / "trace/trace.json").read_text())["version"] == 2
+    assert json.loads((tmp_path / "trace/trace.json").read_text())["version"] == 3
 
 
 def test_torchrun_records_an_unedited_script(tmp_path):

@@ -319,3 +319,35 @@ def test_a_call_with_no_included_site_does_not_lose_the_step(tmp_path):
         model.second(model.first(torch.ones(2, 4))).sum().backward()
     trace = gp.open_trace(tmp_path)
     assert trace.sites(0) == ["second"] and trace.output_gradient(0, "second").eq(1).all()
+
+
+class Unreliable(torch.optim.SGD):
+    """Its step calls its parent's, which has hooks of its own."""
+
+    fails = False
+
+    def step(self, closure=None):
+        if self.fails:
+            raise RuntimeError("out of memory")
+        return super().step(closure)
+
+
+@pytest.mark.parametrize("steps", [None, [2]])
+def test_an_optimizer_step_that_raises_does_not_count(steps, tmp_path):
+    for name, failing in (("a", None), ("b", 1)):
+        torch.manual_seed(0)
+        model = mlp(torch.tanh)
+        torch.optim.SGD(model.parameters())
+        optimizer = Unreliable(model.parameters(), lr=0.1)
+        with gp.record(model, tmp_path / name, optimizer=optimizer, steps=steps):
+            for step in range(3):
+                model(randn(4, 16, seed=step)).square().mean().backward()
+                optimizer.fails = step == failing
+                try:
+                    optimizer.step()
+                except RuntimeError:
+                    optimizer.fails = False
+                    optimizer.step()
+                optimizer.zero_grad()
+    assert gp.open_trace(tmp_path / "b").steps == (steps or [0, 1, 2])
+    passes(gp.diff(tmp_path / "a", tmp_path / "b", exact=True))

@@ -2,6 +2,7 @@
 
 import errno
 import json
+import os
 import re
 import shutil
 import signal
@@ -190,3 +191,95 @@ train(Regression, Regression.model(), {str(tmp_path)!r}, each=each)
     passes(gp.diff(tmp_path, tmp_path))
     train(Regression, Regression.model(), tmp_path, length=1, overwrite=True)
     assert not (tmp_path / "step-000002.partial").exists()
+
+
+def size_of(path):
+    return sum(file.stat().st_size for file in path.rglob("*") if file.is_file())
+
+
+def with_frozen_layer():
+    model = nn.Sequential(nn.Linear(8, 256), nn.Linear(256, 1024), nn.Linear(1024, 1))
+    model[1].requires_grad_(False)
+    return model
+
+
+def reload(model, step):
+    model[1].weight.data = model[1].weight.data.clone()
+
+
+@pytest.mark.parametrize("options", [{}, {"steps": [1, 3, 4]}, {"each": reload}])
+def test_an_unchanged_tensor_is_stored_once(options, tmp_path):
+    model = with_frozen_layer()
+    trace = gp.open_trace(train(Regression, model, tmp_path, length=5, **options))
+    sizes = [size_of(folder.step_folder(tmp_path, step)) for step in trace.steps]
+    assert sizes[0] > model[1].weight.nbytes > 2 * max(sizes[1:])
+    assert torch.equal(trace.parameter(4, "1.weight"), model[1].weight)
+
+
+def test_the_same_digest_is_not_enough_to_share(tmp_path):
+    model, x = nn.Identity(), torch.randn(64, 508, dtype=torch.float64)
+    assert sketch.digest(x) == sketch.digest(x.flip(1))
+    with gp.record(model, tmp_path) as recorder:
+        for batch in (x, x.flip(1)):
+            model(batch)
+            recorder.step()
+    assert torch.equal(gp.open_trace(tmp_path).output(1, ""), x.flip(1))
+
+
+def test_a_step_that_others_refer_to_is_missing(tmp_path):
+    shutil.rmtree(folder.step_folder(train(Regression, with_frozen_layer(), tmp_path, length=2), 0))
+    with pytest.raises(gp.GradproofError, match=r"shares tensors with .*step-000000, which is missing"):
+        gp.diff(tmp_path, tmp_path)
+
+
+def test_steps_that_are_removed_during_the_run_are_not_referred_to(tmp_path):
+    def clean(model, step):
+        if step == 1:
+            shutil.rmtree(folder.step_folder(tmp_path, 0))
+
+    passes(gp.diff(train(Regression, with_frozen_layer(), tmp_path, length=3, each=clean), tmp_path))
+
+
+def test_the_first_step_tells_how_fast_the_disk_fills(tmp_path, capsys):
+    train(Regression, with_frozen_layer(), tmp_path, length=3)
+    (kilobytes,) = re.findall(r"about ([0-9.]+) kB for each further", capsys.readouterr().err)
+    assert float(kilobytes) == pytest.approx(size_of(folder.step_folder(tmp_path, 2)) / 1000, rel=0.1)
+
+
+@pytest.mark.parametrize("umask", [0o002, 0o077])
+def test_files_have_the_mode_of_the_umask(umask, tmp_path):
+    before = os.umask(umask)
+    try:
+        path = train(Regression, with_frozen_layer(), tmp_path / "run", length=1)
+    finally:
+        os.umask(before)
+    assert {file.stat().st_mode & 0o777 for file in path.rglob("*") if file.is_file()} == {0o666 & ~umask}
+
+
+def test_a_run_that_fails_before_its_first_step_leaves_the_path_free(tmp_path):
+    model = Regression.model()
+    with pytest.raises(FileNotFoundError), gp.record(model, tmp_path / "run"):
+        (tmp_path / "data").read_text()
+    assert gp.open_trace(train(Regression, model, tmp_path / "run", length=1)).steps == [0]
+
+
+def sharing_run(path, detail):
+    """The run behind the stored traces of version 3, whose second step refers to its first."""
+    model = nn.Sequential(nn.Linear(30, 40), nn.Tanh(), nn.Linear(40, 2))
+    for index, p in enumerate(model.parameters()):
+        p.data = (torch.arange(p.numel(), dtype=torch.float64) + index).sin().view_as(p).float() / 4
+    model[0].requires_grad_(False)
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.125, momentum=0.5)
+    with gp.record(model, path, optimizer=optimizer, detail=detail):
+        for _ in range(2):
+            optimizer.zero_grad()
+            model(torch.arange(90, dtype=torch.float64).cos().view(3, 30).float()).square().mean().backward()
+            optimizer.step()
+    return path
+
+
+@pytest.mark.parametrize("detail", ["full", "sketch"])
+def test_a_trace_of_version_3_still_opens(detail, tmp_path):
+    stored = STORED / f"v3-{detail}"
+    assert '"same_as":{"step":0' in (stored / "step-000001" / "step.json").read_text()
+    assert "steps 0, 1" in passes(gp.diff(stored, sharing_run(tmp_path, detail))).summary

@@ -1,5 +1,7 @@
 """Two recorded training runs."""
 
+import contextlib
+import io
 import tempfile
 from dataclasses import replace
 from pathlib import Path
@@ -42,7 +44,8 @@ def _record_training(path: Path, broken_from: int | None) -> Path:
 
 
 def late_bug() -> Report:
-    with tempfile.TemporaryDirectory() as folder:
+    # What a recorder says about the disk is of no use for traces that are removed at once.
+    with tempfile.TemporaryDirectory() as folder, contextlib.redirect_stderr(io.StringIO()):
         healthy = _record_training(Path(folder) / "a", broken_from=None)
         broken = _record_training(Path(folder) / "b", broken_from=3)
         report = diff(healthy, broken)

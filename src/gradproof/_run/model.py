@@ -165,6 +165,7 @@ class Weight:
         applied: The gradient as the optimizer got it, so after clipping, times `applied_scale`.
         group: Its place in the run's `groups`.
         stale: It still had a gradient when the step's first backward began.
+        optimizer_state: For a few weights of each group, the size of each part of their state before the update.
     """
 
     names: list[str]
@@ -177,6 +178,7 @@ class Weight:
     applied_scale: float = 1.0
     group: int | None = None
     stale: bool = False
+    optimizer_state: dict[str, float] | None = None
 
     @property
     def name(self) -> str:
@@ -202,6 +204,15 @@ class Weight:
     def changed(self) -> bool:
         """Whether the step changed it."""
         return self.final.digest != self.value.digest
+
+
+class Backward(NamedTuple):
+    """A line that runs `backward`, which `accumulates`, or else `autograd.grad`. `site` is the call that it is in."""
+
+    accumulates: bool
+    creates_graph: bool
+    site: str | None = None
+    source: str | None = None
 
 
 @dataclass
@@ -243,6 +254,9 @@ class Run:
         interrupted: An exception ended it.
         unrecorded: The weights that could not be stored.
         blind_spots: What the recorder could not see in its torch release. Such a run cannot be judged.
+        first_step: The number of the step at which the run was resumed, or 0.
+        backwards: The distinct lines that ran a backward.
+        excluded_sites: The call sites that `include=` or `exclude=` left out, and `excluded_weights` the weights.
         rank: For one rank's part of a step, and for a run joined from them that of the first.
         ranks_seen: The ranks that a joined run was made from.
         groups_by_rank: For a joined run, each distinct list of `groups` with the ranks that have it.
@@ -265,6 +279,10 @@ class Run:
     notes: list[str] = field(default_factory=list)
     unrecorded: list[str] = field(default_factory=list)
     blind_spots: list[str] = field(default_factory=list)
+    first_step: int = 0
+    backwards: list[Backward] = field(default_factory=list)
+    excluded_sites: list[str] = field(default_factory=list)
+    excluded_weights: list[str] = field(default_factory=list)
     rank: Rank | None = None
     ranks_seen: list[int] = field(default_factory=list)
     groups_by_rank: list[tuple[list[Description], list[int]]] = field(default_factory=list)
@@ -282,6 +300,12 @@ class Run:
     def has_gradients(self) -> bool:
         """Whether a gradient was recorded for any weight."""
         return any(weight.gets_gradient for weight in self.weights)
+
+    @property
+    def ran(self) -> bool:
+        """Whether the model did anything. Of one inside a compiled function only the gradients and updates show."""
+        called = any(not batch.failed for batch in self.micro_batches)
+        return called or self.has_gradients or any(weight.changed for weight in self.weights)
 
     @property
     def switches_mode(self) -> bool:

@@ -5,6 +5,7 @@ import sys
 from collections import OrderedDict
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
+from types import FrameType
 from typing import Any, NamedTuple
 
 import torch
@@ -26,6 +27,20 @@ class StepHooks(NamedTuple):
 def _install_steps(hooks: StepHooks) -> Iterator[None]:
     with register_optimizer_step_pre_hook(hooks.before), register_optimizer_step_post_hook(hooks.after):
         yield
+
+
+def running_steps() -> list[FrameType]:
+    """The frames of torch's wrappers around `Optimizer.step`, innermost first.
+
+    A step that raises fires no hook at its end. Only its frame, which has left the stack, tells that it is over.
+    """
+    home, frames = sys.modules[Optimizer.__module__].__file__, []
+    frame: FrameType | None = sys._getframe()
+    while frame is not None:
+        if frame.f_code.co_filename == home:
+            frames.append(frame)
+        frame = frame.f_back
+    return frames
 
 
 def _around_method(owner: type, name: str, around: Around) -> AbstractContextManager[None]:

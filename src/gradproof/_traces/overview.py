@@ -1,14 +1,17 @@
 """One trace by itself, for `gradproof show`: what it holds, and what is wrong in it that needs no reference."""
 
+from collections.abc import Iterator
 from typing import NamedTuple
 
 from gradproof._compare import site_table
+from gradproof._compare.drift import items
 from gradproof._overrides import announce
 from gradproof._report import Finding, GradproofError, Kind, Report, ReportBuilder
+from gradproof._report.coverage import Item, Part
 from gradproof._report.words import counted, steps_text
 from gradproof._run.model import Run
 from gradproof._traces import non_finite, replicas
-from gradproof._traces.judge import coverage
+from gradproof._traces.judge import coverage, results
 from gradproof._traces.store.ranks import Ranked
 from gradproof._traces.store.sources import Source, open_source
 from gradproof._traces.trace import summary
@@ -32,6 +35,8 @@ def overview(path: str, number: int | None) -> Report:
         builder.doubt("The trace has no finished step.")
         return builder.finish(path, "")
     shown, last = _read_all(source, number, builder)
+    if not (builder.coverage.verified(Part.STEP) or builder.findings or builder.doubts):
+        builder.doubt(coverage.NEVER_RAN)
     if last.skips:
         builder.note(f"The gradient scaler skipped {steps_text(last.skips)}.")
     _describe(shown, builder)
@@ -60,14 +65,48 @@ def _read_all(source: Source, wanted: int | None, builder: ReportBuilder) -> _St
 
 def _check(run: Run, audit: replicas.Audit | None, builder: ReportBuilder) -> None:
     run.verify()
-    if not coverage.is_blind(run, builder):
-        builder.compared(0.0)
     found = [*([] if audit is None else audit.findings(run)), non_finite.birth(run)]
+    if not coverage.is_blind(run, builder):
+        _account_for(run, builder, is_clean=not any(found))
     builder.findings += [new for new in filter(None, found) if not _is_inherited(new, builder.findings)]
     for note in run.notes:
         builder.note(note)
     if run.interrupted:
         builder.note(f"An exception ended step {run.step}.")
+
+
+def _account_for(run: Run, builder: ReportBuilder, is_clean: bool) -> None:
+    """Here "verified" means that a tensor is intact and holds no NaN."""
+    account, step = builder.coverage, [coverage.of_step(run.step)]
+    coverage.account_for_recording(run, account)
+    if not is_clean:
+        account.fail(step)
+        account.expect(_recorded(run))
+        return
+    account.verify(_recorded(run), 0.0)
+    if run.ran:
+        account.verify(step, 0.0)
+    else:
+        account.skip(step, coverage.IDLE_STEP)
+    for call in (call for batch in run.micro_batches for call in batch.calls):
+        account.skip([items.of_output(call.site, name) for name in results.not_recorded(call)], results.NOT_RECORDED)
+
+
+def _recorded(run: Run) -> Iterator[Item]:
+    """The gradients of a step that the scaler skipped are expected to overflow, and are not looked at."""
+    for batch in run.micro_batches:
+        if run.complete:
+            yield from (items.of_output(call.site, name) for call in batch.calls for name in call.outputs)
+        yield from (Item(Part.SITE, call.site, "forward") for call in batch.walk() if call.outputs)
+        yield from (
+            Item(Part.SITE, call.site, "backward") for call in batch.walk() if call.got_gradient and not run.skipped
+        )
+    for weight in run.weights:
+        yield items.of_weight(weight, "forward")
+        if weight.gets_gradient and not run.skipped:
+            yield items.of_weight(weight, "backward")
+        if weight.changed and not weight.buffer:
+            yield items.of_weight(weight, "update")
 
 
 def _is_inherited(new: Finding, earlier: list[Finding]) -> bool:

@@ -12,6 +12,7 @@ from torch import nn
 from gradproof._compare import compare
 from gradproof._compare.roles import Both
 from gradproof._report import Finding, GradproofError, Kind, Report, ReportBuilder
+from gradproof._report.coverage import Entry, Item, Part, Status
 from gradproof._report.words import listing
 from gradproof._run import arguments, sites
 from gradproof._run.guard import Guard
@@ -58,9 +59,18 @@ def check(
             return report, None
         findings = _effects_of(changes, model, inputs, loss, Both(path, fresh), report)
     if findings:
-        return ReportBuilder(findings=findings, sites=report.sites).finish(report.title, ""), None
+        return _failed(report, findings), None
     shown = [f"{site or 'the root'} has {each.describe()}" for site, changed in changes.items() for each in changed]
     return report, listing(shown, 2)
+
+
+def _failed(report: Report, findings: list[Finding]) -> Report:
+    """The diff's account, with the sites that the findings blame."""
+    builder = ReportBuilder(findings=findings, sites=report.sites)
+    for row in report.coverage:
+        item = Item(Part(row["part"]), row["name"], row["phase"])
+        builder.coverage.entries[item] = Entry(Status(row["status"]), row["resolution"], row["reason"])
+    return builder.finish(report.title, "")
 
 
 def _changes(path: Path, fresh: Path) -> Changes:

@@ -8,9 +8,10 @@ from gradproof._compare import common_causes
 from gradproof._compare.alignment import CallPair, TensorPair, WeightPair
 from gradproof._compare.diagnosis import diagnose
 from gradproof._compare.discrepancy import Discrepancy
-from gradproof._compare.drift import causes, untracked, weights
+from gradproof._compare.drift import causes, items, untracked, weights
 from gradproof._compare.drift.causes import Advice, Agreed
 from gradproof._compare.drift.inherited import Inherited, gradient_norm, weight_error
+from gradproof._compare.drift.items import Reason
 from gradproof._compare.drift.step import MadeTensor, StepComparison, median
 from gradproof._compare.mismatch import Mismatch
 from gradproof._compare.roles import only_side
@@ -19,6 +20,7 @@ from gradproof._numerics import measures
 from gradproof._numerics.tolerances import drift as rules
 from gradproof._numerics.tolerances import is_half
 from gradproof._report import Kind, ReportBuilder
+from gradproof._report.coverage import Item
 from gradproof._run import evidence
 from gradproof._run.distance import share_beyond
 from gradproof._run.rank_errors import ranks_at_fault
@@ -94,6 +96,8 @@ class DriftSearch:
         error, eps = max(outer_error, step.largest_error(pair.outputs)), self.inherited[pair].eps
         for inner in pair.walk():
             self.inherited[inner] = Inherited(eps, error, rerouted=True)
+        for tensor in pair.outputs:
+            step.agreed(self._items(MadeTensor(pair, pair, tensor)), error, rules.forward_limit(eps, error, 1.0))
         self._builder.note(f"The outputs of {pair.site or 'the root'} agree, though tensors inside it do not.")
         return None
 
@@ -112,14 +116,18 @@ class DriftSearch:
         return next(filter(None, faults), None)
 
     def _judge(self, made: MadeTensor) -> Discrepancy | None:
-        step, distance = self._step, self._step.values(made.tensor)
         is_float = made.tensor.reference.value.is_float
         limit = self._limit(made) if is_float else 0.0
         noise = self._noise(made.owner)
         if is_float:
-            self._recent.append(distance.relative)
+            self._recent.append(self._step.values(made.tensor).relative)
+        found = self._fault(made, limit, noise)
         if made.is_output:
-            self._note_output(made, limit)
+            self._note_output(made, limit, agrees=found is None)
+        return found
+
+    def _fault(self, made: MadeTensor, limit: float, noise: float) -> Discrepancy | None:
+        step, distance = self._step, self._step.values(made.tensor)
         if found := _non_finite(made):
             return found
         if distance.same_bits or (distance.relative <= limit and not step.exact):
@@ -129,14 +137,29 @@ class DriftSearch:
             return found
         return self._unless_crossing(made, limit, noise, found)
 
-    def _note_output(self, made: MadeTensor, limit: float) -> None:
-        value = made.tensor.reference.value
-        if value.count <= value.non_finite:  # NaN matching NaN shows nothing
+    def _note_output(self, made: MadeTensor, limit: float, agrees: bool) -> None:
+        step, value, distance = self._step, made.tensor.reference.value, self._step.values(made.tensor)
+        if not value.count and not (items.is_outermost(made.owner) and len(made.owner.outputs) == 1):
+            step.coverage.skip(self._items(made), Reason.NO_ROWS)
             return
-        resolution = 0.0 if self._step.exact else min(limit, 1.0)
-        self._builder.compared(resolution)
+        if value.count <= value.non_finite:  # NaN matching NaN shows nothing
+            step.coverage.expect(self._items(made), Reason.NOTHING_FINITE)
+            return
+        if agrees:
+            step.agreed(self._items(made), distance.changed or distance.relative, limit)
         if value.is_float:
-            self.errors.append(SiteError(made.owner.site, self._step.values(made.tensor).relative, resolution))
+            self.errors.append(SiteError(made.owner.site, distance.relative, 0.0 if step.exact else min(limit, 1.0)))
+
+    def _items(self, made: MadeTensor) -> list[Item]:
+        """What an output of a site stands for."""
+        found = [items.of_site(made.owner, "forward")]
+        if self._is_result(made):
+            found.append(items.of_output(made.owner.site, made.tensor.name))
+        return found
+
+    def _is_result(self, made: MadeTensor) -> bool:
+        """Whether the model returns it. In a dump, every site is outermost."""
+        return made.is_output and items.is_outermost(made.owner) and self._step.complete
 
     def _noise(self, owner: CallPair) -> float:
         inherited = self.inherited[owner]
@@ -212,13 +235,19 @@ class DriftSearch:
             if not self._may_be_jumps(made, limit, noise):
                 return found
             inherited.rerouted = True
-        else:
-            changed = self._step.values(made.tensor).changed
-            if not (inherited.largest_rms and rules.may_be_flipped_indices(changed, noise, reference.count)):
-                return found
+        elif not self._may_be_flips(made, noise):
+            return found
         density = rules.JUMP_DENSITY if reference.is_float else rules.INDEX_DENSITY
         chance = rules.chance_of_crossing(reference.count, noise, density)
+        if not reference.is_float and self._is_result(made) and chance < rules.LIKELY_FLIP:
+            self._step.coverage.miss([items.of_output(made.owner.site, made.tensor.name)], Reason.UNLIKELY_FLIP)
         return count_crossing(self._step, (made.owner.label, "forward"), chance, found, self._builder)
+
+    def _may_be_flips(self, made: MadeTensor, noise: float) -> bool:
+        inherited, changed = self.inherited[made.owner], self._step.values(made.tensor).changed
+        drifted = bool(inherited.error or any(self._recent))
+        count = made.tensor.reference.value.count
+        return bool(inherited.largest_rms) and rules.may_be_flipped_indices(changed, noise, count, drifted)
 
     def _may_be_jumps(self, made: MadeTensor, limit: float, noise: float) -> bool:
         values, distance = made.tensor.values, self._step.values(made.tensor)

@@ -1,5 +1,6 @@
 """What the earlier steps of two runs have shown."""
 
+import copy
 from collections.abc import Hashable
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
@@ -44,6 +45,10 @@ class History:
     output_error: float = 0.0
     _peaks: dict[Hashable, float] = field(default_factory=dict)
     _crossings: dict[Hashable, _Crossings] = field(default_factory=dict)
+
+    def copy(self) -> "History":
+        """One that an attempt at a step may change."""
+        return History(**{name: copy.copy(value) for name, value in vars(self).items()})
 
     def peak(self, key: Hashable, size: float = 0.0) -> float:
         """The largest size that something has had so far, this one included."""

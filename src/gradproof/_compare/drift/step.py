@@ -2,9 +2,9 @@
 
 import functools
 import statistics
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import torch
 
@@ -14,9 +14,13 @@ from gradproof._compare.drift import tracked
 from gradproof._compare.drift.history import History
 from gradproof._compare.roles import CANDIDATE, Both, Role, for_both
 from gradproof._numerics import measures
+from gradproof._numerics.tolerances import drift as rules
 from gradproof._report import Kind
+from gradproof._report.coverage import Coverage, Item
 from gradproof._run.distance import Distance, Meter, Scales
 from gradproof._run.model import Call, Run, Weight
+
+T = TypeVar("T")
 
 _LOWERED = {"tf32": torch.float16, "bf16": torch.bfloat16}
 """What a float32 operator rounds like under each of torch's precision flags. TF32 has the digits of float16."""
@@ -50,12 +54,18 @@ class StepComparison:
 
     Attributes:
         exact: The user demands equal bits.
+        coverage: What has been judged of this step so far.
     """
 
     alignment: Alignment
     history: History
     exact: bool = False
     meter: Meter = field(default_factory=Meter)
+    coverage: Coverage = field(default_factory=Coverage)
+
+    def agreed(self, items: Iterable[Item], error: float, limit: float) -> None:
+        """Tick off what a tensor stands for, whose `error` was held to a `limit`."""
+        self.coverage.verify(items, 0.0 if self.exact else rules.resolution(error, limit))
 
     @property
     def runs(self) -> Both[Run]:
@@ -205,6 +215,12 @@ class StepComparison:
 def median(values: Iterable[float]) -> float:
     """The median, or 0 of nothing."""
     return statistics.median(list(values) or [0.0])
+
+
+def leading(faults: Sequence[T], error: Callable[[T], float]) -> T:
+    """The one that a finding about several describes: the first, unless that would hide one that is far worse."""
+    worst = max(faults, key=error)
+    return worst if rules.is_far_worse(error(worst), error(faults[0])) else faults[0]
 
 
 def overall_error(distances: Iterable[Distance]) -> float:

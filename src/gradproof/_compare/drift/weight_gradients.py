@@ -9,14 +9,14 @@ from gradproof._compare.discrepancy import Discrepancy, TensorName
 from gradproof._compare.drift import culprits, untracked
 from gradproof._compare.drift.causes import Advice
 from gradproof._compare.drift.gradients import Gradient, GradientJudge, Incoming
-from gradproof._compare.drift.step import StepComparison, median
+from gradproof._compare.drift.step import StepComparison, leading, median
 from gradproof._numerics import measures
 from gradproof._numerics.tolerances import drift as rules
 from gradproof._report import Kind
 
 
 def first_fault(judge: GradientJudge) -> Discrepancy | None:
-    """One discrepancy for all the weights of the first faulty site, in the order of the backward."""
+    """One discrepancy for all the weights of the first faulty site in the order of the backward, or of the worst."""
     step = judge.step
     if not all(run.has_gradients for run in step.runs):
         return None
@@ -41,7 +41,7 @@ def _first_cause(step: StepComparison, faults: dict[WeightPair, Discrepancy]) ->
         cuts = (culprits.left_graph(step, top) for top in step.tops)
         if found := next(filter(None, cuts), None):
             return found
-    first = next(iter(faults.values()))
+    first = leading(list(faults.values()), lambda found: found.error)
     if first.kind == Kind.DIFFERENT_GRADIENT and first.site is not None:
         return first.with_hint(Advice.HOOK_OR_PENALTY)
     return first
@@ -61,7 +61,7 @@ def _judge(judge: GradientJudge, weight: WeightPair, usual_error: float) -> Disc
         uncancelled, gain = max(uncancelled, rules.GROWTH * _usual_norm(judge.step, weight)), rules.GROWTH
     gradients = weight.weights.map(lambda each: each.gradient)
     name = TensorName(" and ".join(_names([weight])), gradient=True)
-    found = judge.judge(Gradient(name, gradients, owners, inherited, uncancelled, gain))
+    found = judge.judge(Gradient(name, gradients, owners, inherited, uncancelled, gain, _names([weight])))
     if found is not None and not weight.regrouped and len(weight.reference.names) != len(weight.candidate.names):
         return found.with_hint(Advice.TIED_IN_ONE)
     return found

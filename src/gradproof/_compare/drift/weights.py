@@ -8,7 +8,7 @@ from gradproof._compare.alignment import WeightPair
 from gradproof._compare.changed_weights import OtherWeights, blame_weights
 from gradproof._compare.discrepancy import Describable, Discrepancy, FixedWords
 from gradproof._compare.drift.history import WeightState
-from gradproof._compare.drift.step import StepComparison
+from gradproof._compare.drift.step import StepComparison, leading
 from gradproof._compare.hints import OtherSetting
 from gradproof._numerics import measures
 from gradproof._numerics.tolerances import drift as rules
@@ -81,10 +81,11 @@ def cast_limit(weight: WeightPair) -> float:
 
 
 def blame(step: StepComparison, weights: list[WeightPair], why: Sequence[Describable] = ()) -> Discrepancy | None:
-    """One discrepancy for some weights, at the site that reads the first. `why` tells what is known of the cause."""
+    """One discrepancy for some weights, at the site of the first or the worst. `why` is what is known of the cause."""
     if not weights:
         return None
-    first = weights[0]
+    first = leading(weights, lambda each: step.values(each).relative)
+    weights = [first, *(each for each in weights if each is not first)]
     within_rounding = is_cast(step, first)
     found = blame_weights(step.alignment, weights, first.home, classify=not (why or within_rounding))
     if within_rounding:

@@ -113,9 +113,12 @@ def unmeasured_gain(eps: float) -> float:
 # inherited error `e`, about a share `e` of the elements cross, so the whole tensor moves by about `sqrt(e)`.
 
 
-def may_be_flipped_indices(changed: float, inherited: float, count: int) -> bool:
-    """Whether rounding can explain that a share of some computed integers, such as an argmax, has `changed`."""
-    return changed <= max(30 * math.sqrt(inherited), 2 / count) and changed < 0.5 + 1 / count
+def may_be_flipped_indices(changed: float, inherited: float, count: int, drifted: bool = True) -> bool:
+    """Whether rounding can explain that a share of some computed integers, such as an argmax, has `changed`.
+
+    Once the runs have `drifted`, one or two may flip however few there are.
+    """
+    return changed <= max(30 * math.sqrt(inherited), 2 / count if drifted else 0.0) and changed < 0.5 + 1 / count
 
 
 def may_be_jumps(excess: float, share: float, inherited: float, rows: int) -> bool:
@@ -137,6 +140,11 @@ def may_be_kinks(excess: float, forward_error: float, count: int) -> bool:
 def may_be_hidden_kinks(share: float, forward_error: float) -> bool:
     """A custom backward does not tell whether it has kinks. It is believed to if only a small share is wrong."""
     return share < 0.02 + GROWTH * forward_error
+
+
+def may_be_kinks_of_loss(share: float, forward_error: float, rows: int) -> bool:
+    """A kink in a loss changes the gradient of an element or of a row, and not of a large `share` of them."""
+    return share <= max(0.2, 2 / rows) + 4 * math.sqrt(forward_error)
 
 
 def may_be_rerouting(error: float, honest: float, gradient: bool) -> bool:
@@ -213,3 +221,38 @@ def replicas_updated_apart(error: float, eps: float, weight: float, update: floa
 def may_be_cut(factor: float) -> bool:
     """Whether a gradient can be this multiple of the right one because one of a few equal paths was cut."""
     return 0 < factor < 0.9
+
+
+COARSEST_RESOLUTION = 0.5
+"""Two tensors that are further apart are never counted as verified, however much drift the limit allows for."""
+
+
+def resolution(error: float, limit: float) -> float:
+    """The smallest error that would have kept a tensor from being verified. Infinite if its own `error` does."""
+    return min(max(limit, error), COARSEST_RESOLUTION) if error <= COARSEST_RESOLUTION else math.inf
+
+
+def is_all_noise(error: float, eps: float, inherited: float, cancellation: float) -> bool:
+    """Whether a gradient's terms cancel so far that rounding is all that is left, so that nothing can be verified.
+
+    In half precision the limit of many a real gradient is that wide, so there the two must also be far apart.
+    """
+    inherited = min(inherited, GROWTH * eps)  # a gradient that is far off for another reason is no noise
+    of_cancelling = backward_limit(eps, inherited, 1.0, cancellation) - forward_limit(eps, inherited, 1.0)
+    return of_cancelling > COARSEST_RESOLUTION and (error > COARSEST_RESOLUTION or not is_half(eps))
+
+
+LIKELY_FLIP = 0.5
+"""Integers that a model returns may differ in a pass only if rounding had this chance to flip one."""
+
+
+def is_far_worse(error: float, first: float) -> bool:
+    """Whether one of several tensors in a finding should be described in the place of the first."""
+    return error > GROWTH * first
+
+
+SAME_STEP = 0.25
+"""A resumed run begins at a step of the original if its weights lie within this share of that step's update."""
+
+OTHER_STATE = 0.05
+"""The size of an optimizer's state moves less than this by a cast to bfloat16, and more if it was not loaded."""

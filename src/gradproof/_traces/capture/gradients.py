@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 
 from gradproof import _torch
@@ -16,6 +17,7 @@ from gradproof._numerics import measures
 from gradproof._run import sketch
 from gradproof._run.model import Call, Port
 from gradproof._run.values import Value
+from gradproof._torch.jagged import jagged_values
 
 # By the names of torch's autograd nodes: operators whose derivative has steps, and those whose value has.
 _KINKS = re.compile(
@@ -45,6 +47,13 @@ class Span:
         return self.start < number <= self.stop
 
 
+def unnested(tensor: Tensor) -> Tensor:
+    """A jagged tensor's rows end to end, and any other nested tensor padded with zeros."""
+    if not tensor.is_nested:
+        return tensor
+    return jagged_values(tensor) if tensor.layout == torch.jagged else tensor.to_padded_tensor(0.0)
+
+
 class LocalGradient(NamedTuple):
     """This rank's values, and where they lie if they are part of a DTensor."""
 
@@ -54,7 +63,7 @@ class LocalGradient(NamedTuple):
     @classmethod
     def of(cls, tensor: Tensor, port: Port) -> "LocalGradient":
         """In the shape of its port, which that of a view's base is not."""
-        values, sharding = _torch.local(tensor), _torch.sharding(tensor)
+        values, sharding = unnested(_torch.local(tensor)), _torch.sharding(tensor)
         return cls(values.reshape(port.value.shape) if _torch.is_dense(values) and not sharding else values, sharding)
 
 
@@ -287,7 +296,7 @@ def _edges(tensor: Tensor) -> list[GraphEdge]:
     """Where a tensor's gradient goes. After an in-place operator on a view it goes to the view's base instead."""
     if tensor.grad_fn is None:
         return [(id(tensor), _LEAF)]
-    base = _torch.view_base(tensor)
+    base = None if tensor.is_nested else _torch.view_base(tensor)
     edges = [(tensor.grad_fn, tensor.output_nr)]
     alike = base is not None and base.numel() == tensor.numel() and base.dtype == tensor.dtype
     if base is not None and alike and base.grad_fn is not None and base.is_contiguous() and tensor.is_contiguous():

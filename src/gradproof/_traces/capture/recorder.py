@@ -4,8 +4,8 @@ import os
 import re
 from collections.abc import Callable, Iterable
 from contextlib import ExitStack
-from types import TracebackType
-from typing import Any, Literal, Self
+from types import FrameType, TracebackType
+from typing import Any, Literal, NamedTuple, Self
 
 import torch
 from torch import nn
@@ -16,7 +16,8 @@ from gradproof._report import GradproofError, closest
 from gradproof._run import arguments
 from gradproof._run.arguments import Globs
 from gradproof._run.model import MOST_SKIPS
-from gradproof._traces.capture import taps
+from gradproof._torch.optimizers import running_steps
+from gradproof._traces.capture import disk, taps
 from gradproof._traces.capture.scope import Scope
 from gradproof._traces.capture.watcher import StepWatcher, warn
 from gradproof._traces.store import folder
@@ -40,6 +41,7 @@ def record(
 
     A step ends when each optimizer has stepped or a gradient scaler has skipped it, at `recorder.step()` when no
     optimizer is given, and at the end of the `with`. A step that cannot be written is lost with a warning.
+    After the first step, a line on stderr says how fast the disk will fill.
 
     Args:
         model: The module to watch.
@@ -50,7 +52,8 @@ def record(
         include: Globs of the only call sites to record, with the weights inside them.
         exclude: Globs of call sites and weights to leave out.
         overwrite: Replace a trace that is at `path`. Nothing else is ever removed.
-        first_step: The number of the first step, for a run that resumes from a checkpoint.
+        first_step: The number of the first step, for a run that resumes from a checkpoint. `diff` can also find it
+            from the weights.
 
     Raises:
         GradproofError: An argument is wrong, or something is at `path`.
@@ -94,6 +97,14 @@ def require_matches(scope: Scope) -> None:
             )
 
 
+class _Update(NamedTuple):
+    """An optimizer's step that has begun, with torch's frame around it and the number of groups updated before."""
+
+    optimizer: Optimizer
+    frame: FrameType | None
+    groups_before: int
+
+
 class Recorder:
     """The context that `record` returns."""
 
@@ -107,11 +118,12 @@ class Recorder:
 
     def __init__(self, scope: Scope, optimizers: list[Optimizer], first_step: int = 0) -> None:
         self._scope, self._optimizers, self._number = scope, optimizers, first_step
+        self._first_step = first_step
         self._state: Literal["new", "open", "closed"] = "new"
         self._whole_run, self._this_step = ExitStack(), ExitStack()
         self._watcher: StepWatcher | None = None
         self._stepped: list[Optimizer] = []
-        self._running: list[Optimizer] = []
+        self._running: list[_Update] = []
         self._skips: list[int] = []
         self._reached = self._advanced = False
         self._updates = 0
@@ -143,7 +155,9 @@ class Recorder:
         finally:
             with self._whole_run, self._this_step:  # also if Ctrl-C comes before `_close` gets to them
                 self._close()
-        if error is None and not self._written:
+        if error is not None and not self._written:
+            folder.release_if_empty(self._scope.path)
+        elif not self._written:
             self._warn_of_nothing()
         elif self._updates > 1 and not self._advanced:
             warn(f"recorded {self._updates} updates as one step. Pass the model's own optimizer as optimizer=.")
@@ -162,6 +176,7 @@ class Recorder:
 
     def _close(self) -> None:
         self._state = "closed"
+        self._running.clear()
         with self._whole_run, self._this_step:
             if self._watcher is not None:
                 self._watcher.abandon()
@@ -184,19 +199,34 @@ class Recorder:
         self._this_step.close()
         if self._watcher is not None:
             self._watcher.step.skips = self._skips[-MOST_SKIPS:]
+            self._watcher.step.first_step = self._first_step
             self._watcher.step.blind_spots += self._blind_spots
             if self._watcher.finish(even_if_idle):
                 self._written.append(self._number)
+                if even_if_idle and len(self._written) == 1:
+                    disk.forecast(self._scope, self._watcher.step)
         self._watcher = None
 
     def _advance(self) -> None:
         self._end(even_if_idle=True)
         self._number, self._advanced = self._number + 1, True
         self._stepped.clear()
+        self._running[:] = [each._replace(groups_before=0) for each in self._running]
         self._begin()
+
+    def _forget_failed_updates(self, frames: list[FrameType]) -> None:
+        """An optimizer's step that raised does not count. The next one that returns ends the training step."""
+        if self._running and self._running[0].frame not in [None, *frames]:
+            if self._watcher is not None:
+                self._watcher.undo_update(self._running[0].groups_before)
+            self._running.clear()
 
     def _expects_optimizer(self) -> bool:
         return bool(self._optimizers)
+
+    def _awaits_model(self) -> bool:
+        """Whether the model may first be met in an optimizer's closure, after that step has begun."""
+        return False
 
     def _concerns(self, optimizer: Optimizer) -> bool:
         """An optimizer that was not given still tells its settings, if it trains the model."""
@@ -207,18 +237,27 @@ class Recorder:
         return any(id(p) in held for root in self._scope.sites.roots.values() for p in root.parameters())
 
     def _before_update(self, optimizer: Optimizer, args: Any, kwargs: Any) -> None:
-        if self._concerns(optimizer):
-            self._reached = True
-            self._running.append(optimizer)  # a subclass's step may call its parent's
-            if len(self._running) == 1 and not _has_closure(args, kwargs):
-                self._observe(optimizer)
-            elif self._watcher is not None:
-                self._watcher.updating = len(self._watcher.step.groups) + len(optimizer.param_groups)
+        if not (self._concerns(optimizer) or (self._awaits_model() and _has_closure(args, kwargs))):
+            return
+        watcher, frames, self._reached = self._watcher, running_steps(), True
+        self._forget_failed_updates(frames)
+        groups = 0 if watcher is None else len(watcher.step.groups)
+        self._running.append(_Update(optimizer, frames[0] if frames else None, groups))
+        is_outermost = len(self._running) == 1  # a subclass's step may call its parent's
+        if watcher is not None and is_outermost:
+            watcher.safely(watcher.weights.measure_state, optimizer)
+        if is_outermost and not _has_closure(args, kwargs):
+            self._observe(optimizer)
+        elif watcher is not None:
+            watcher.updating = groups + len(optimizer.param_groups)
 
     def _after_update(self, optimizer: Optimizer, args: Any, kwargs: Any) -> None:
-        if self._running and self._running[-1] is optimizer:
+        frames = running_steps()
+        while len(self._running) > 1 and self._running[-1].frame not in [None, *frames]:
+            self._running.pop()  # an inner step raised, and the outer one caught that
+        if self._running and self._running[-1].optimizer is optimizer:
             self._running.pop()
-            if not self._running:
+            if not self._running and self._concerns(optimizer):
                 if _has_closure(args, kwargs):
                     self._observe(optimizer)
                 self._count(optimizer, skipped=bool(getattr(optimizer, "found_inf", False)))

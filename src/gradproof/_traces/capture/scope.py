@@ -10,14 +10,14 @@ from gradproof._run import arguments
 from gradproof._run.sites import Sites
 from gradproof._traces.capture import placement
 from gradproof._traces.store import folder
-from gradproof._traces.store.writer import Known
+from gradproof._traces.store.writer import Written
 
 
 @dataclass
 class Scope:
     """The validated arguments of `record`. `steps` and `include` are None for all.
 
-    `known` has the tensors of the last recorded step, whose final weights need not be sketched again.
+    `written` has the tensors of the last recorded step.
     """
 
     sites: Sites
@@ -28,7 +28,7 @@ class Scope:
     exclude: tuple[str, ...]
     overwrite: bool
     seat: folder.Seat
-    known: dict[Any, Known] = field(default_factory=dict)
+    written: Written = field(default_factory=Written)
 
     @classmethod
     def of(cls, path: Any, steps: Any, detail: Any, include: Any, exclude: Any, overwrite: bool) -> "Scope":

@@ -17,6 +17,7 @@ from gradproof._traces.capture import taps
 from gradproof._traces.capture.recorder import Recorder, require_matches
 from gradproof._traces.capture.scope import Scope
 from gradproof._traces.capture.watcher import StepWatcher
+from gradproof._traces.store import folder
 
 
 class ScriptRecorder(Recorder):
@@ -79,7 +80,8 @@ class ScriptRecorder(Recorder):
         return result
 
     def _warn_of_nothing(self) -> None:
-        """The command says it instead."""
+        """The command says it instead, as an error, and can then be run again as it was."""
+        folder.release_if_empty(self._scope.path)
 
     def _alive(self) -> list[Optimizer]:
         return [optimizer for weak in self._made if (optimizer := weak()) is not None]
@@ -90,12 +92,17 @@ class ScriptRecorder(Recorder):
             self._optimizers[:] = list({id(each): each for each in known}.values())
         return optimizer in self._optimizers
 
+    def _awaits_model(self) -> bool:
+        return self._guessed or not self._scope.sites.roots
+
     def _expects_optimizer(self) -> bool:
         return bool(self._made)
 
     def _search(self, module: nn.Module, run: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-        if self._scope.sites.path(_torch.unwrapped(module)) is None and (self._wanted or not self._depth):
-            self._consider(module if self._wanted else _outermost(module))
+        if not self._depth:
+            self._consider_at_top(module)
+        elif self._wanted is not None and not self._is_known(module):
+            self._consider(module)
         self._depth += 1
         try:
             if _torch.is_compiled(module) and self._watcher is None:
@@ -105,19 +112,36 @@ class ScriptRecorder(Recorder):
         finally:
             self._depth -= 1
 
+    def _is_known(self, module: nn.Module) -> bool:
+        return self._scope.sites.path(_torch.unwrapped(module)) is not None
+
+    def _consider_at_top(self, module: nn.Module) -> None:
+        """A model without a `forward`, such as a LightningModule, is found around the parts that its methods call."""
+        if self._is_known(module) and not self._guessed:
+            return
+        around = _with_owners(module, self._held_by_optimizers())
+        for each in around if self._wanted else around[-1:]:
+            if not self._is_known(each):
+                self._consider(each)
+
     def _consider(self, module: nn.Module) -> None:
         """Take a module that is called at the top level for a model, if it looks like one."""
         name, held = _torch.class_name(_torch.unwrapped(module)), self._held_by_optimizers()
         trained = any(id(p) in held for p in [*module.parameters(), *_torch.resting(module).values()])
         if not self._qualifies(module, name, trained, any_optimizer=bool(held)):
             return
-        if self._wanted is None and self._guessed and trained and not any(map(self._trains_model, self._alive())):
-            self._restart()  # the first guess was some other model, run before there was an optimizer
+        if self._wanted is None and self._guessed and trained and self._replaces_guess(module):
+            self._restart()
         self._guessed = not trained
         sites = self._scope.sites
         sites.add(_free_prefix(name, sites), module)
         if (trained or self._wanted is not None) and len(sites.roots) == 1:
             require_matches(self._scope)
+
+    def _replaces_guess(self, module: nn.Module) -> bool:
+        """Whether what ran before there was an optimizer was some other model, or only a part of this one."""
+        is_part = any(part in self._scope.sites.roots.values() for part in module.modules())
+        return is_part or not any(map(self._trains_model, self._alive()))
 
     def _held_by_optimizers(self) -> set[int]:
         return {id(p) for optimizer in self._alive() for group in optimizer.param_groups for p in group["params"]}
@@ -142,13 +166,21 @@ def _free_prefix(name: str, sites: Sites) -> str:
     return next(prefix for prefix in prefixes if prefix not in sites.roots)
 
 
-def _outermost(module: nn.Module) -> nn.Module:
-    """The model around a module, when the script calls one of the model's methods rather than the model."""
-    frame: FrameType | None = sys._getframe()
+def _with_owners(module: nn.Module, held: set[int]) -> list[nn.Module]:
+    """A module and those around it, the outermost last.
+
+    One counts if a method of it is running, or if a variable names it and optimizers hold more of its weights.
+    """
+    found = [module]
+    frame: FrameType | None = sys._getframe(1)
     while frame is not None:
-        if frame.f_code.co_varnames[:1] == ("self",):
-            owner = frame.f_locals.get("self")
-            if isinstance(owner, nn.Module) and any(part is module for part in owner.modules()):
-                module = owner
+        for name, owner in list(frame.f_locals.items()):
+            is_around = issubclass(type(owner), nn.Module) and any(part is found[-1] for part in owner.modules())
+            if is_around and (name == "self" or _count_held(owner, held) > _count_held(found[-1], held)):
+                found.append(owner)
         frame = frame.f_back
-    return module
+    return found
+
+
+def _count_held(module: nn.Module, held: set[int]) -> int:
+    return sum(id(weight) in held for weight in module.parameters())

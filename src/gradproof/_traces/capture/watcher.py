@@ -15,16 +15,16 @@ from torch import Tensor, nn
 
 from gradproof import _torch
 from gradproof._numerics import measures
-from gradproof._run import layout, sites, sketch, tree
+from gradproof._run import frames, layout, sites, sketch, tree
 from gradproof._run.capture import Boundary, Capture, Modes
-from gradproof._run.model import Call, Description, MicroBatch, Port, Run
+from gradproof._run.model import Backward, Call, Description, MicroBatch, Port, Run
 from gradproof._run.shards import Split
 from gradproof._run.values import Value
 from gradproof._traces.capture import environment, taps
-from gradproof._traces.capture.gradients import GradientWatcher, LocalGradient, Span
+from gradproof._traces.capture.gradients import GradientWatcher, LocalGradient, Span, unnested
 from gradproof._traces.capture.placement import Placer
 from gradproof._traces.capture.scope import Scope
-from gradproof._traces.capture.weights import WeightWatcher, plain
+from gradproof._traces.capture.weights import SPARSE_LAYOUTS, WeightWatcher, is_huge_when_dense, plain
 from gradproof._traces.store import folder
 from gradproof._traces.store.writer import StepWriter
 
@@ -46,6 +46,7 @@ class StepWatcher(Capture[Call]):
         self._over = self._backward_ran = self._spent = self._in_backward = False
         self._modules: list[nn.Module] = []
         self._sites = sites.SiteCounter()
+        self._excluded: dict[str, None] = {}
         self._boundary: dict[str, Tensor] = {}
         self._device = torch.device("cpu")
         self._updated = 0
@@ -94,8 +95,11 @@ class StepWatcher(Capture[Call]):
     def around_backward(self, kind: _torch.BackwardKind, run: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         """Run a backward, and store the gradients that it leaves."""
         accumulates, creates_graph = kind
-        if self._in_backward or self._modules or _torch.running_node() is not None or os.getpid() != self._process:
+        if self._in_backward or _torch.running_node() is not None or os.getpid() != self._process:
             return run(*args, **kwargs)
+        self._note_backward(kind)
+        if self._modules:
+            return self._inside_forward(run, args, kwargs)
         if accumulates and not self._backward_ran:
             self.safely(self.weights.before_backward)
         self._in_backward, self._gradients.listening = True, accumulates or not creates_graph
@@ -108,6 +112,14 @@ class StepWatcher(Capture[Call]):
             self._backward_ran = self._spent = True
             self.safely(self.weights.after_backward, not self._expects_optimizer())
         return result
+
+    def undo_update(self, groups: int) -> None:
+        """An optimizer's step raised. Only so many groups had been updated before it."""
+        self.weights.undo_update(groups)
+        self._updated = self.updating = min(self._updated, groups)
+        for batch in self.step.micro_batches:
+            batch.groups_updated = min(batch.groups_updated, groups)
+        self.note(f"An optimizer's step raised in step {self.step.step}, which ended with the next one that returned.")
 
     def finish(self, even_if_idle: bool) -> bool:
         """Publish the step, and tell whether that worked."""
@@ -126,6 +138,20 @@ class StepWatcher(Capture[Call]):
         """Keep something that a reader of the trace should know."""
         if text not in self.step.notes:
             self.step.notes.append(text)
+
+    def _note_backward(self, kind: _torch.BackwardKind) -> None:
+        line, site = frames.current_line(), self.open_calls[-1].site if self.open_calls else None
+        backward = Backward(*kind, site, None if line is None else str(line))
+        if backward not in self.step.backwards:
+            self.step.backwards.append(backward)
+
+    def _inside_forward(self, run: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        """A gradient that the model takes by itself is a part of its forward, and none of the loss's."""
+        self._gradients.listening = False
+        try:
+            return run(*args, **kwargs)
+        finally:
+            self._gradients.listening = True
 
     def _following_shards(self, module: nn.Module) -> AbstractContextManager[None]:
         """Tensor parallelism hands on plain tensors, whose place is known only as they leave their DTensor."""
@@ -150,9 +176,10 @@ class StepWatcher(Capture[Call]):
         self.weights.find()
         self.weights.finish()
         self.step.environment = self.step.environment or environment.describe(self._device)
+        self.step.excluded_sites = list(self._excluded)
         self.step.aliases = self._scope.sites.aliases()
         self._opened().finish(self.step)
-        self._scope.known = self._opened().known
+        self._scope.written = self._opened().written
         return True
 
     def _in_plain_forward(self) -> bool:
@@ -168,7 +195,7 @@ class StepWatcher(Capture[Call]):
 
     def take_outputs(self, result: Any) -> Boundary:
         self._boundary = {}
-        nesting = layout.flatten(result, "output", self._boundary)
+        nesting = layout.flatten_result(result, self._boundary, is_models=len(self._modules) == 1)
         return Boundary(self._ports(self._boundary), nesting)
 
     def describe(self, module: nn.Module | None) -> Description:
@@ -189,7 +216,10 @@ class StepWatcher(Capture[Call]):
             if self._starts_micro_batch(path, modes):
                 self._begin(module, modes, args, kwargs)
         call = Call(self._sites.next_site(path))
-        if not self._scope.covers(call.site) or len(self.open_calls) > tree.MAX_DEPTH:
+        if not self._scope.covers(call.site):
+            self._excluded[call.site] = None
+            return None
+        if len(self.open_calls) > tree.MAX_DEPTH:
             return None
         self.enter(call, module, modes, args, kwargs)
         if call.compiled:
@@ -219,7 +249,7 @@ class StepWatcher(Capture[Call]):
         layout.flatten((args, kwargs), "", tensors)
         self._device = next((t.device for t in [*module.parameters(), *tensors.values()]), self._device)
         self.step.environment = self.step.environment or environment.describe(self._device)
-        self._placer.begin(tensors)
+        self._placer.begin({name: tensor for name, tensor in tensors.items() if not tensor.is_nested})
         batch = MicroBatch(
             rng_states={name: self._opened().add(state) for name, state in self._generators().items()},
             grad_enabled=modes.grad != "no_grad",
@@ -240,8 +270,14 @@ class StepWatcher(Capture[Call]):
         return states
 
     def _ports(self, tensors: dict[str, Tensor]) -> dict[str, Port]:
-        values = {name: self._store(tensor, self._placer.activation(tensor)) for name, tensor in tensors.items()}
+        values = {name: self._store_activation(tensor) for name, tensor in tensors.items()}
         return {name: Port(value, tensors[name].requires_grad) for name, value in values.items() if value is not None}
+
+    def _store_activation(self, tensor: Tensor) -> Value | None:
+        if is_huge_when_dense(tensor):
+            self.note("Sparse tensors were left out that would be huge as dense ones.")
+            return None
+        return self._store(tensor, None if tensor.is_nested else self._placer.activation(tensor))
 
     def _store_gradient(self, gradient: LocalGradient, of: Value) -> Value | None:
         return self._store(gradient.values, self._placer.gradient(gradient.sharding, of))
@@ -251,8 +287,8 @@ class StepWatcher(Capture[Call]):
         return self._store(tensor, self._placer.weight(tensor), full)
 
     def _store(self, given: Tensor, split: Split | None, full: bool | None = None) -> Value | None:
-        tensor = _torch.local(given)
-        sparse = tensor.layout in (torch.sparse_coo, torch.sparse_csr) and tensor.numel() < 2**31
+        tensor = unnested(_torch.local(given))
+        sparse = tensor.layout in SPARSE_LAYOUTS and tensor.numel() < 2**31
         if not (_torch.is_dense(tensor) or sparse):
             self.note(f"Tensors without plain memory were left out, such as a {type(tensor).__name__}.")
             return None
@@ -273,7 +309,7 @@ class StepWatcher(Capture[Call]):
                 folder.rank_folder(self._scope.path, self._scope.seat),
                 self.step.step,
                 self._scope.detail == "full",
-                self._scope.known,
+                self._scope.written,
             )
         return self._writer
 

@@ -1,5 +1,6 @@
 """The parameters and buffers of a recorded step, with their gradients and the optimizer's settings."""
 
+import math
 import os
 from collections.abc import Callable
 from fnmatch import fnmatchcase
@@ -9,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from gradproof import _torch
-from gradproof._run import sites
+from gradproof._run import sites, sketch
 from gradproof._run.model import Description, Run, Weight
 from gradproof._run.sites import names_by_tensor
 from gradproof._run.values import Value
@@ -17,6 +18,12 @@ from gradproof._traces.capture.scope import Scope
 
 _NOT_SETTINGS = {"params", "foreach", "fused", "capturable", "differentiable"}
 """Keys of a parameter group that do not change what the optimizer computes."""
+
+SPARSE_LAYOUTS = (torch.sparse_coo, torch.sparse_csr, torch.sparse_csc, torch.sparse_bsr, torch.sparse_bsc)
+_MOST_SPARSE_ELEMENTS = 2**26
+
+_MEASURED_WEIGHTS, _MEASURED_ELEMENTS = 4, 2**16
+"""So much of each group's state is measured. A state that was not loaded is missing throughout."""
 
 
 class WeightWatcher:
@@ -27,18 +34,21 @@ class WeightWatcher:
         self._weights: dict[Tensor, Weight] = {}
         self._roots: set[str] = set()
         self._lazy = False
+        self._states: dict[Tensor, dict[str, float]] = {}
 
     def find(self) -> None:
         """Store the weights that have not been met yet."""
         if self._roots == self._scope.sites.roots.keys() and not self._lazy:
             return
         self._roots, self._lazy = set(self._scope.sites.roots), False
-        known = {weight.name for weight in self._step.weights} | set(self._step.unrecorded)
+        known = {weight.name for weight in self._step.weights} | {*self._step.unrecorded, *self._step.excluded_weights}
         for tensor, each in names_by_tensor(self._scope.sites.roots).items():
             if nn.parameter.is_lazy(tensor):
                 self._lazy = True
             elif each[0] not in known and self._wanted(each):
                 self._add(tensor, each)
+            elif each[0] not in known:
+                self._step.excluded_weights.append(each[0])
 
     def before_backward(self) -> None:
         """The step's first backward begins."""
@@ -56,6 +66,21 @@ class WeightWatcher:
             else:
                 weight.gradient = self._store(tensor.grad, False)
 
+    def measure_state(self, optimizer: torch.optim.Optimizer) -> None:
+        """Keep enough of an optimizer's state to tell whether a resumed run has loaded it."""
+        for group in optimizer.param_groups:
+            trained = [tensor for tensor in group["params"] if tensor.requires_grad]
+            for tensor in trained[:: max(1, math.ceil(len(trained) / _MEASURED_WEIGHTS))]:
+                sizes = {str(key): _size(part) for key, part in optimizer.state.get(tensor, {}).items()}
+                self._states[tensor] = {key: size for key, size in sizes.items() if size is not None}
+
+    def undo_update(self, groups: int) -> None:
+        """Forget the optimizer's groups from this number on, since their step raised."""
+        del self._step.groups[groups:]
+        for weight in self._step.weights:
+            if weight.group is not None and weight.group >= groups:
+                weight.group = weight.applied = weight.gradient = None
+
     def before_optimizer_step(self, optimizer: torch.optim.Optimizer) -> None:
         """Store an optimizer's settings, and the gradients that it is about to get."""
         scale = getattr(optimizer, "grad_scale", None)  # a fused optimizer unscales by itself
@@ -66,7 +91,7 @@ class WeightWatcher:
                 if (weight := self._weights.get(tensor)) is None:
                     self._note_parameter_outside_model(tensor)
                 else:
-                    weight.group = len(self._step.groups) - 1
+                    weight.group, weight.optimizer_state = len(self._step.groups) - 1, self._states.get(tensor)
                     if tensor.grad is not None:
                         self._store_applied_gradient(tensor, weight, 1.0 if scale is None else float(scale))
 
@@ -85,7 +110,7 @@ class WeightWatcher:
                 self._store_applied_gradient(tensor, weight, self._step.scale)
 
     def _add(self, tensor: Tensor, names: list[str]) -> None:
-        value = self._store(tensor)
+        value = None if is_huge_when_dense(tensor) else self._store(tensor)
         if value is None:
             self._step.unrecorded.append(names[0])
             return
@@ -123,6 +148,18 @@ class WeightWatcher:
             return False
         named = any(fnmatchcase(name, glob) for name in names for glob in scope.exclude)
         return not (named or any(scope.sites.matches(owner, scope.exclude) for owner in owners))
+
+
+def is_huge_when_dense(tensor: Tensor) -> bool:
+    """A trace holds a sparse tensor as a dense one, which for a graph's adjacency matrix may not fit in memory."""
+    return tensor.layout in SPARSE_LAYOUTS and tensor.numel() > _MOST_SPARSE_ELEMENTS
+
+
+def _size(part: Any) -> float | None:
+    """Of one entry of an optimizer's state: a count as it is, and a tensor's mean magnitude at its start."""
+    if isinstance(part, Tensor) and _torch.is_dense(local := _torch.local(part)) and local.numel():
+        part = float(sketch.packed(local).view(-1)[:_MEASURED_ELEMENTS].float().abs().mean())
+    return abs(float(part)) if isinstance(part, int | float) and abs(part) < torch.finfo(torch.float32).max else None
 
 
 def plain(settings: dict[str, Any]) -> dict[str, Any]:

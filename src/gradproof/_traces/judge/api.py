@@ -38,7 +38,8 @@ def diff(
             default where the device has no float64.
 
     Returns:
-        A report that is true only on a pass. It has one finding at most: the first cause.
+        A report that is true only on a pass. Its finding is the first cause. A resumed run is lined up with the
+        original by its weights, and gets a finding for each part of its state that was lost.
 
     Raises:
         GradproofError: A side is not a trace, or one of its files is damaged.

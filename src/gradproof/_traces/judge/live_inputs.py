@@ -34,6 +34,10 @@ def arguments(batch: MicroBatch, like: Tensor | None, dtype: torch.dtype) -> Arg
             value = (measures.cast(value, like.dtype) if value.dtype == dtype else value).to(like.device)
         return value.requires_grad_(batch.inputs[name].requires_grad and measures.is_float(value.dtype))
 
+    for _, part in layout.parts(batch.input_layout, ""):
+        if isinstance(part, dict) and ("class" in part or "nested" in part):
+            kind = part.get("class", "nested tensor")
+            raise GradproofError(f"The model was given a {kind}, which cannot be built again. {_WAY_OUT}")
     built = layout.build(batch.input_layout, tensor)
     if not (isinstance(built, tuple) and [type(part) for part in built] == [tuple, dict]):
         raise GradproofError(f"The trace does not hold the model's arguments. {_WAY_OUT}")

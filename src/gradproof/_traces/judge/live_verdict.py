@@ -2,13 +2,14 @@
 
 from dataclasses import dataclass, replace
 
-from torch import nn
+from torch import Tensor, nn
 
 from gradproof._compare import compare, settings
 from gradproof._compare.alignment import CallPair, WeightPair
 from gradproof._compare.diagnosis import diagnose
 from gradproof._compare.discrepancy import Cause, Discrepancy, TensorName
-from gradproof._compare.drift import culprits, weights
+from gradproof._compare.drift import culprits, items, weights
+from gradproof._compare.drift.items import Reason
 from gradproof._compare.drift.step import StepComparison
 from gradproof._compare.exact import own_code
 from gradproof._compare.exact.faults import Excess
@@ -17,10 +18,12 @@ from gradproof._compare.mismatch import Mismatch, Symptom
 from gradproof._compare.site_table import SiteError
 from gradproof._numerics.tolerances.drift import may_be_rerouting
 from gradproof._report import Finding, GradproofError, Kind, ReportBuilder
+from gradproof._report.coverage import Item, Part
 from gradproof._run import sites
 from gradproof._run.distance import distance
 from gradproof._run.values import Value
 from gradproof._shadow.tape import Mark
+from gradproof._traces.judge import padding
 from gradproof._traces.judge.live_inputs import Arguments
 
 
@@ -53,22 +56,66 @@ class NoGradient(Cause):
 
 
 class Verdict:
-    """The local errors of one micro-batch at some `pairs`. Random draws repeat only on the `same_device`."""
+    """The local errors of one micro-batch at some `pairs`. Random draws repeat only on the `same_device`.
+
+    `real` is false at the positions that are padding, if there are any.
+    """
 
     def __init__(
-        self, step: StepComparison, pairs: list[CallPair], errors: list[LocalError], same_device: bool
+        self,
+        step: StepComparison,
+        pairs: list[CallPair],
+        errors: list[LocalError],
+        same_device: bool,
+        real: Tensor | None,
     ) -> None:
-        self._step, self._errors, self._same_device = step, errors, same_device
+        self._step, self._errors, self._same_device, self._real = step, errors, same_device, real
         self._pairs = {pair.reference: pair for pair in pairs}
+        self._site_names = {call.site: pair.site for call, pair in self._pairs.items()}
+        self._weight_names = {each.reference.name: each.name for each in step.weights}
         self._faults = [each for each in errors if each.too_large and self._excuse(each) is None]
 
     def report_on(self, builder: ReportBuilder) -> None:
         """What agreed and how finely, and what could not be judged."""
         for each in self._errors:
-            if not each.too_large:
-                builder.compared(min(each.limit, 1.0))
-            elif (excuse := self._excuse(each)) is not None:
+            if not each.too_large or self._is_at_padding(each):
+                self._account_for(each)
+            if each.too_large and (excuse := self._excuse(each)) is not None:
                 builder.note(excuse)
+                self._step.coverage.skip(self._items(each), excuse)
+
+    def _account_for(self, error: LocalError) -> None:
+        """A gradient that is zero shows nothing, and nor does an output that is empty or all NaN."""
+        step, name, outputs = self._step, error.tensor, self._pair_of(error).candidate.outputs
+        if name.gradient and not any(port.gets_gradient for port in outputs.values()):
+            step.coverage.skip(self._items(error), Reason.ZERO_GRADIENT)
+        elif outputs and all(port.value.count <= port.value.non_finite for port in outputs.values()):
+            step.coverage.expect(
+                self._items(error) if items.is_outermost(self._pair_of(error)) else [], Reason.NOTHING_FINITE
+            )
+        else:
+            step.agreed(self._items(error), min(error.error, error.limit), error.limit)
+
+    def _items(self, error: LocalError) -> list[Item]:
+        pair, name = self._pair_of(error), self._as_candidate_names_it(error.tensor)
+        found = [items.of_site(pair, "backward" if name.gradient else "forward")]
+        if name.gradient and name.name in self._weight_names.values():
+            found.append(Item(Part.WEIGHT, name.name, "backward"))
+        elif not name.gradient and name.child is None and items.is_outermost(pair):
+            own = [each.name for each in pair.outputs if each.reference is pair.reference.outputs.get(name.name)]
+            found += [items.of_output(pair.site, each) for each in own]
+        return found
+
+    def _is_at_padding(self, error: LocalError) -> bool:
+        """Whether a tensor is wrong only at padded positions, and no gradient comes back to those."""
+        if self._real is None or error.values is None or error.tensor.gradient:
+            return False
+        pair, (exact, stored) = self._pair_of(error), error.values
+        mask = padding.spread(self._real, list(exact.shape))
+        if mask is None or any(padding.is_read(port, self._real) for port in pair.candidate.outputs.values()):
+            return False
+        ours, theirs = (Value.of(each.cpu().masked_fill(~mask, 0)) for each in (exact, stored))
+        return ours.non_finite == theirs.non_finite and distance(ours, theirs).relative <= error.limit
 
     def site_errors(self) -> list[SiteError]:
         """For the table of sites."""
@@ -102,6 +149,8 @@ class Verdict:
         draws = pair.candidate.rng_digest and not any(child.candidate.rng_digest for child in pair.children)
         if draws and not self._same_device:
             return "The trace comes from another kind of device, so sites that draw random numbers were not judged."
+        if self._is_at_padding(error):
+            return padding.LIVE_NOTE
         if pair.uneven and may_be_rerouting(error.error, error.honest, error.tensor.gradient):
             return f"Rounding changes which experts run in {pair.site}, so it was judged only roughly."
         return None
@@ -127,10 +176,8 @@ class Verdict:
         )
 
     def _as_candidate_names_it(self, tensor: TensorName) -> TensorName:
-        sites = {call.site: pair.site for call, pair in self._pairs.items()}
-        weights = {each.reference.name: each.name for each in self._step.weights}
-        child = None if tensor.child is None else sites[tensor.child]
-        return replace(tensor, name=weights.get(tensor.name, tensor.name), child=child)
+        child = None if tensor.child is None else self._site_names[tensor.child]
+        return replace(tensor, name=self._weight_names.get(tensor.name, tensor.name), child=child)
 
     def _changed_weights(self, pair: CallPair) -> list[WeightPair]:
         """After step 0 the reference has taken the trace's."""

@@ -16,7 +16,6 @@ def of_step(step: StepComparison, passed: bool) -> Notes:
     yield from _environment(step)
     if passed:
         yield from _other_shapes(step)
-    yield from _no_names(step)
     for role in Role:
         yield from _on_one_side(step, role)
     if passed:
@@ -37,11 +36,6 @@ def _environment(step: StepComparison) -> Notes:
 def _other_shapes(step: StepComparison) -> Notes:
     if sites := [calls.candidate.site for pair in step.alignment.walk() for calls in pair.misshapen]:
         yield "shapes", f"Other shapes, so judged through the code around them: {listing(sites)}."
-
-
-def _no_names(step: StepComparison) -> Notes:
-    if step.tops and all(top.candidate.children and not top.children for top in step.tops):
-        yield "names", "No call site has a counterpart. Map the reference's names to the candidate's with names=."
 
 
 def _on_one_side(step: StepComparison, role: Role) -> Notes:

@@ -13,11 +13,11 @@ from gradproof._traces.store.ranks import Ranked
 from gradproof._traces.store.sources import Source
 
 
-def read(sources: Both[Source], number: int) -> Both[Run]:
+def read(sources: Both[Source], numbers: Both[int]) -> Both[Run]:
     """Each side as a single process would have it. It is joined by itself first, and then again beside the other."""
     ranked = {role: source for role, source in zip(Role, sources, strict=True) if isinstance(source, Ranked)}
-    parts = {role: source.parts(number) for role, source in ranked.items()}
-    runs = {role: Joiner(parts[role]).step() if role in parts else sources[role].read(number) for role in Role}
+    parts = {role: source.parts(numbers[role]) for role, source in ranked.items()}
+    runs = {role: Joiner(parts[role]).step() if role in parts else sources[role].read(numbers[role]) for role in Role}
     averaged = _loss_is_averaged(for_both(runs.__getitem__))
     for role in parts:
         if not averaged[role]:

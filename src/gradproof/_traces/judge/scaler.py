@@ -28,6 +28,7 @@ def first_skip(step: StepComparison) -> Discrepancy | None:
     """The first step up to this one that only one run skipped, whether it was recorded or not."""
     skips = step.runs.map(lambda run: set(run.skips))
     known_from = max((min(side) for side in skips if len(side) >= MOST_SKIPS), default=0)
+    known_from = max(known_from, *(run.first_step for run in step.runs))
     first = min((number for number in skips.reference ^ skips.candidate if number >= known_from), default=None)
     if first is None or not step.complete:
         return None

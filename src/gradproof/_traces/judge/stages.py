@@ -1,6 +1,5 @@
 """Two stored runs, step by step: batch, weights, forward, backward, update. The first difference ends the walk."""
 
-from collections.abc import Callable
 from typing import NamedTuple
 
 from gradproof._compare import matching
@@ -15,9 +14,24 @@ from gradproof._compare.roles import Both, Role
 from gradproof._compare.site_table import SiteError
 from gradproof._numerics.tolerances.drift import noise
 from gradproof._overrides import announce
-from gradproof._report import ReportBuilder
-from gradproof._run.model import MicroBatch, Run
-from gradproof._traces.judge import batches, coverage, curve, micro_batches, parallel, ranked_steps, scaler, update
+from gradproof._report import Kind, ReportBuilder
+from gradproof._run.model import Run
+from gradproof._traces.judge import (
+    advice,
+    batches,
+    coverage,
+    curve,
+    lost_state,
+    micro_batches,
+    padding,
+    parallel,
+    results,
+    resume,
+    scaler,
+    update,
+)
+from gradproof._traces.judge.micro_batches import LinedUp
+from gradproof._traces.judge.resume import Timeline
 from gradproof._traces.judge.summary import StepResult, StepSummary
 from gradproof._traces.store.foreign import Flat
 from gradproof._traces.store.sources import Source
@@ -33,47 +47,66 @@ def run(sources: Both[Source], names: NameMap, exact: bool, builder: ReportBuild
     for role, source in zip(Role, sources, strict=True):
         if isinstance(source, Flat) and sources[role.other].steps:  # a flat file does not number its one step
             source.steps = sources[role.other].steps[:1]
-    history, summary = History(), StepSummary(builder)
-
-    def read(role: Role, number: int) -> Run | None:
-        return sources[role].read(number) if number in sources[role].steps else None
-
-    for number in coverage.common_steps(sources, builder):
+    timeline, history, summary = resume.line_up(sources, builder), History(), StepSummary(builder)
+    for number in coverage.common_steps(timeline, builder):
         announce(f"comparing step {number}")
-        runs = ranked_steps.read(sources, number)
+        runs = timeline.read_both(number)
         if any(coverage.is_blind(each, builder) for each in runs):
             break
-        result = _compare_step(runs, names, history, exact, read)
+        result = _compare_step(runs, names, history.copy(), exact, timeline)
+        if not exact and _may_be_padding(result) and (blanked := padding.blanked(runs)):
+            result = _past_padding(result, _compare_step(blanked, names, history, exact, timeline))
         summary.add(result)
-        if result.finding is not None:
+        history = result.step.history
+        if result.findings:
             break
     return summary.finish(history.same_bits)
 
 
-def _compare_step(
-    runs: Both[Run], names: NameMap, history: History, exact: bool, read: Callable[[Role, int], Run | None]
-) -> StepResult:
+def _may_be_padding(result: StepResult) -> bool:
+    return any(each.kind in (Kind.DIFFERENT_CODE, Kind.LOST_PRECISION) for each in result.findings)
+
+
+def _past_padding(first: StepResult, second: StepResult) -> StepResult:
+    """The `second` attempt left out the padded positions. It counts unless it blames the same site."""
+    site = first.findings[0].site
+    if any(each.site == site and each.phase == "forward" for each in second.findings):
+        return first
+    second.builder.note(padding.NOTE.format(site or "the root"))
+    second.step.history.same_bits = False
+    return second
+
+
+def _compare_step(runs: Both[Run], names: NameMap, history: History, exact: bool, timeline: Timeline) -> StepResult:
     builder = ReportBuilder()
     lined_up = micro_batches.line_up(runs, builder)
-    step = StepComparison(matching.align_micro_batches(runs, lined_up, names), history, exact)
-    found = scaler.skipped_earlier(step) or batches.first_fault(step, lined_up, read)
+    for both in lined_up.pairs if _is_as_recorded(runs, lined_up) else ():
+        results.add_numbers(both)
+    step = StepComparison(matching.align_micro_batches(runs, lined_up.pairs, names), history, exact)
+    found = scaler.skipped_earlier(step) or batches.first_fault(step, lined_up.pairs, timeline.read)
     errors: list[SiteError] = []
     point = None
     if found is None:
         found, errors = _compare_model(step, lined_up, builder)
         point = curve.point(step)
-    found = parallel.with_ranks(step, found, builder)
+    found = parallel.with_ranks(step, found and advice.with_advice(step, found, lined_up.joiner), builder)
     for each in runs:
         each.verify()
-    if found is not None:
-        return StepResult(step, step.locate(found).finding(), builder, errors, point)
-    history.weights, history.last_step = weights.final_states(step), step.number
-    history.output_error = curve.output_error(step)
-    history.same_bits &= step.meter.all_same_bits
-    return StepResult(step, None, builder, errors, point)
+    findings = [step.locate(each).finding() for each in lost_state.all_causes(step, found, timeline)]
+    coverage.account_for_rest(step, passed=not (findings or builder.doubts))
+    if not findings:
+        history.weights, history.last_step = weights.final_states(step), step.number
+        history.output_error = curve.output_error(step)
+        history.same_bits &= step.meter.all_same_bits
+    return StepResult(step, findings, builder, errors, point)
 
 
-def _compare_model(step: StepComparison, lined_up: list[Both[MicroBatch]], builder: ReportBuilder) -> _Outcome:
+def _is_as_recorded(runs: Both[Run], lined_up: LinedUp) -> bool:
+    """Whether each call is one that a process made, and not joined from several with their own rows."""
+    return lined_up.joiner is None and all(run.complete and run.rank is None for run in runs)
+
+
+def _compare_model(step: StepComparison, lined_up: LinedUp, builder: ReportBuilder) -> _Outcome:
     if found := _compare_weights(step, builder):
         return _Outcome(found, [])
     forward = DriftSearch(step, builder)
@@ -86,8 +119,6 @@ def _compare_model(step: StepComparison, lined_up: list[Both[MicroBatch]], build
 
 
 def _compare_weights(step: StepComparison, builder: ReportBuilder) -> Discrepancy | None:
-    if step.parameters and not any(top.children for top in step.tops):  # as for a model in a compiled function
-        builder.compared(max(map(weights.cast_limit, step.parameters)) + step.weight_drift)
     if step.exact:
         return weights.with_other_bits(step)
     if step.number == 0:
@@ -99,15 +130,17 @@ def _compare_weights(step: StepComparison, builder: ReportBuilder) -> Discrepanc
 
 def _compare_passes(
     step: StepComparison,
-    lined_up: list[Both[MicroBatch]],
+    lined_up: LinedUp,
     forward: DriftSearch,
     judge: GradientJudge,
     builder: ReportBuilder,
 ) -> Discrepancy | None:
     """The forward and the backward of each micro-batch. With several optimizers, an update may come in between."""
-    for top, both in zip(step.tops, lined_up, strict=True):
+    for top, both in zip(step.tops, lined_up.pairs, strict=True):
         updated = any(batch.groups_updated for batch in both)
         found = forward.first_fault(top, updated)
+        if found is None and step.complete:
+            found = results.first_fault(step, top, _is_as_recorded(step.runs, lined_up))
         if found is None and not step.overflowed:
             found = culprits.frozen(step) or backward.first_fault(judge, top, builder)
             if found is not None and found.site is None:

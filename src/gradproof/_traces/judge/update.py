@@ -8,7 +8,7 @@ from typing import Any
 from gradproof._compare.alignment import WeightPair
 from gradproof._compare.discrepancy import Describable, Discrepancy, FixedWords
 from gradproof._compare.drift import culprits
-from gradproof._compare.drift.step import StepComparison
+from gradproof._compare.drift.step import StepComparison, leading
 from gradproof._compare.roles import Both, for_both, only_side
 from gradproof._numerics.tolerances import drift as rules
 from gradproof._run.model import Description, Weight
@@ -78,8 +78,8 @@ def _has_changed(weight: WeightPair) -> bool:
 
 
 def _as_one(faults: dict[WeightPair, Discrepancy]) -> Discrepancy:
-    """The first, with all weights of the same cause. It has a site if they all belong to one module."""
-    first = next(iter(faults.values()))
+    """The first or the worst, with all weights of the same cause. It has a site if they all belong to one module."""
+    first = leading(list(faults.values()), lambda found: found.evidence.get("error", 0.0))
     weights = [each for each, found in faults.items() if found.cause.signature() == first.cause.signature()]
     modules = {each.home.candidate.path for each in weights if each.home is not None}
     found = replace(first, pair=weights[0].home if len(modules) == 1 else None, names=tuple(w.name for w in weights))
@@ -108,7 +108,7 @@ def _change_of_norm(weight: Weight, scale: float) -> float:
     return applied / (weight.gradient.norm / scale)
 
 
-def _groups(step: StepComparison, weight: WeightPair) -> Both[Description] | None:
+def groups_of(step: StepComparison, weight: WeightPair) -> Both[Description] | None:
     """The optimizers' groups that hold a weight, if both runs have one."""
     reference, candidate = (each.group for each in weight.weights)
     if reference is None or candidate is None:
@@ -120,14 +120,19 @@ def _settings(step: StepComparison, weight: WeightPair) -> Discrepancy | None:
     """Within one class of optimizer a setting that differs is the cause, however small its effect."""
     if step.final_values(weight).same_bits or not _has_changed(weight):
         return None
-    groups = _groups(step, weight)
+    groups = groups_of(step, weight)
     if groups is None:
         return _no_optimizer(step, weight)
-    changes = _changed_settings(groups)
+    changes = changed_settings(groups)
     if groups.reference.type != groups.candidate.type or not changes:
         return None
+    return blame_settings(weight.name, changes)
+
+
+def blame_settings(name: str, changes: list[SettingChange], gradients_agree: bool = True) -> Discrepancy:
+    """A weight is updated with other settings."""
     evidence = {"got": {c.key: c.candidate for c in changes}, "expected": {c.key: c.reference for c in changes}}
-    return Discrepancy(causes.OtherOptimizerSettings(weight.name, changes), "update", evidence=evidence)
+    return Discrepancy(causes.OtherOptimizerSettings(name, changes, gradients_agree), "update", evidence=evidence)
 
 
 def _no_optimizer(step: StepComparison, weight: WeightPair) -> Discrepancy | None:
@@ -137,7 +142,8 @@ def _no_optimizer(step: StepComparison, weight: WeightPair) -> Discrepancy | Non
     return Discrepancy(causes.NoOptimizer(weight.name, role), "update")
 
 
-def _changed_settings(groups: Both[Description]) -> list[SettingChange]:
+def changed_settings(groups: Both[Description]) -> list[SettingChange]:
+    """Those in which two optimizers' groups differ."""
     ours, theirs = (group.settings for group in groups)
     return [
         SettingChange(key, ours[key], theirs[key])
@@ -155,7 +161,7 @@ def _same(a: Any, b: Any) -> bool:
 
 
 def _update(step: StepComparison, weight: WeightPair) -> Discrepancy | None:
-    groups = _groups(step, weight)
+    groups = groups_of(step, weight)
     on_matrices = groups is not None and all(group.type not in _ELEMENTWISE for group in groups)
     fault = update_size.judge(step, weight, on_matrices)
     if fault is None:
@@ -163,6 +169,6 @@ def _update(step: StepComparison, weight: WeightPair) -> Discrepancy | None:
         return Discrepancy(causes.OtherUpdateBits(weight.name), "update") if other_bits else None
     hint: Describable = _UpdateAdvice.OPTIMIZER_STATE
     if groups is not None and groups.reference.type != groups.candidate.type:
-        hint = causes.OtherOptimizer(groups.map(lambda group: group.type), [c.key for c in _changed_settings(groups)])
+        hint = causes.OtherOptimizer(groups.map(lambda group: group.type), [c.key for c in changed_settings(groups)])
     evidence = {"error": fault.error, "limit": fault.limit}
     return Discrepancy(causes.OtherUpdate(weight.name, fault.effect), "update", hints=(hint,), evidence=evidence)

@@ -64,6 +64,7 @@ class OtherOptimizerSettings(UpdateCause):
     """The same class of optimizer has other settings."""
 
     changes: list[SettingChange]
+    gradients_agree: bool = True
 
     def signature(self) -> str:
         return ", ".join(change.key for change in self.changes)
@@ -71,9 +72,8 @@ class OtherOptimizerSettings(UpdateCause):
     def describe(self) -> str:
         theirs = ", ".join(f"{change.key}={_short(change.candidate)}" for change in self.changes)
         ours = ", ".join(f"{change.key}={_short(change.reference)}" for change in self.changes)
-        return (
-            f"The gradients agree, but the candidate updates {self.name} with {theirs} and the reference with {ours}."
-        )
+        lead = "The gradients agree, but the" if self.gradients_agree else "The"
+        return f"{lead} candidate updates {self.name} with {theirs} and the reference with {ours}."
 
 
 def _short(setting: object) -> str:

@@ -6,6 +6,8 @@ import torch
 from torch import Tensor
 
 from gradproof._compare.alignment import WeightPair
+from gradproof._compare.drift import items
+from gradproof._compare.drift.items import Reason
 from gradproof._compare.drift.step import StepComparison
 from gradproof._compare.roles import Both
 from gradproof._numerics.tolerances import drift as rules
@@ -32,9 +34,10 @@ def judge(step: StepComparison, weight: WeightPair, on_matrices: bool) -> Update
     # The optimizer's state remembers the errors of all earlier gradients.
     noise = history.gradient_error(weight.name, max(step.applied_gradients(weight).relative, _element_error(weight)))
     before, after = step.values(weight), step.final_values(weight)
-    if after.same_bits:
-        return None
     eps = max(value.eps for value in weight.values)
+    if after.same_bits:
+        _account_for(step, weight, 0.0, rules.update_limit(eps, noise, weight.reference.value.count))
+        return None
     updates = weight.weights.map(lambda each: each.final.samples - each.value.samples)
     error = _median_error(step, weight, updates, eps)
     limit = rules.update_limit(eps, noise + before.relative, len(updates.reference))
@@ -48,7 +51,17 @@ def judge(step: StepComparison, weight: WeightPair, on_matrices: bool) -> Update
         return UpdateFault(
             UpdateEffect(Likeness.IN_FEW_ELEMENTS), after.error / (largest_update or after.error or 1), limit
         )
+    _account_for(step, weight, error, limit)
     return None
+
+
+def _account_for(step: StepComparison, weight: WeightPair, error: float, limit: float) -> None:
+    update = [items.of_weight(weight.candidate, "update")]
+    gradient = step.coverage.entries.get(items.of_weight(weight.candidate, "backward"))
+    if gradient is not None and gradient.reason is Reason.ALL_NOISE:
+        step.coverage.skip(update, Reason.ALL_NOISE)
+    elif any(each.changed for each in weight.weights):
+        step.agreed(update, error, limit)
 
 
 def _median_error(step: StepComparison, weight: WeightPair, updates: Both[Tensor], eps: float) -> float:

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 from gradproof._report import GradproofError
 
-FORMAT, VERSION = "gradproof-trace", 2
+FORMAT, VERSION = "gradproof-trace", 3
 MANIFEST, INDEX = "trace.json", "step.json"
 MAX_JSON_BYTES = 2**27
 MAX_RANKS = 2**20
@@ -66,7 +66,7 @@ def require_free(root: Path, overwrite: bool, seat: Seat) -> None:
         # Each look may be overtaken by another rank, so the order follows `create`: folder, draft, manifest.
         if not os.path.lexists(root):
             return
-        if root.is_dir() and all(seat.size > 1 and name.startswith(f".{MANIFEST}.") for name in os.listdir(root)):
+        if root.is_dir() and all(name.startswith(f".{MANIFEST}.") for name in os.listdir(root)):
             return
         is_trace = root.is_dir() and _names_format(root / MANIFEST)
         shared = (
@@ -88,9 +88,9 @@ def create(root: Path, detail: str, overwrite: bool, seat: Seat) -> None:
     Ranks do this without waiting for one another: each clears its own folder, and the first what belongs to none.
     """
     require_free(root, overwrite, seat)
-    manifest = {"format": FORMAT, "version": 1, "detail": detail}
-    if seat.size > 1:  # only then is the newer version needed
-        manifest |= {"version": VERSION, "ranks": seat.size}
+    manifest = {"format": FORMAT, "version": VERSION, "detail": detail}
+    if seat.size > 1:
+        manifest["ranks"] = seat.size
     own, draft = rank_folder(root, seat), root / f".{MANIFEST}.{seat.rank}"
     try:
         root.mkdir(parents=True, exist_ok=True)
@@ -103,7 +103,16 @@ def create(root: Path, detail: str, overwrite: bool, seat: Seat) -> None:
             _remove_steps(own)
             own.mkdir(exist_ok=True)
     except OSError as error:
+        with contextlib.suppress(OSError):
+            draft.unlink()
         raise GradproofError(f"Cannot record into {root}: {error.strerror}. Choose another path.") from error
+
+
+def release_if_empty(root: Path) -> None:
+    """Take the manifest out of a trace that holds nothing else, so that the next attempt finds the path free."""
+    with contextlib.suppress(OSError):
+        if os.listdir(root) == [MANIFEST]:
+            (root / MANIFEST).unlink()
 
 
 def read_manifest(root: Path) -> tuple[str, int]:
@@ -121,6 +130,8 @@ def read_manifest(root: Path) -> tuple[str, int]:
         raise damaged(path, "it has no valid version and detail")
     if type(ranks) is not int or not 0 < ranks <= MAX_RANKS:
         raise damaged(path, f"its number of ranks is not from 1 to {MAX_RANKS:,}")
+    if version < VERSION and (version == 2) != (ranks > 1):
+        raise damaged(path, "its version does not fit its number of ranks")
     return str(detail), ranks
 
 

@@ -2,6 +2,7 @@
 
 import functools
 import math
+import os
 from pathlib import Path
 from typing import Any
 
@@ -9,6 +10,7 @@ import safetensors
 import torch
 from torch import Tensor
 
+from gradproof._report import GradproofError
 from gradproof._run import shards, sketch, tree
 from gradproof._run.model import Call, Rank, Run, Weight
 from gradproof._run.values import Kept, Statistics, Value
@@ -38,9 +40,11 @@ class TraceReader:
             values = [_value(entry) for entry in entries]
             run: Run = schema.RUN.read(data, values)
             _validate(run, number, values)
+            if any(entry.origin is not None and entry.origin.step > number for entry in entries):
+                raise MalformedError("it refers to a later step")
         except (MalformedError, RecursionError) as error:
             raise folder.damaged(place / folder.INDEX, error) from error
-        files = _TensorFiles(self._root, place, entries, run.rank)
+        files = _TensorFiles(self._root, number, entries, run.rank)
         for index, value in enumerate(values):
             value.load = functools.partial(files.read, index)
         run.verify = files.verify
@@ -48,18 +52,19 @@ class TraceReader:
 
 
 class _TensorFiles:
-    """The `.safetensors` files of one step. Each tensor is held to its checksum when it is first read."""
+    """The `.safetensors` files that one step uses. Each tensor is held to its checksum when it is first read."""
 
-    def __init__(self, root: Path, place: Path, entries: list[TensorEntry], rank: Rank | None) -> None:
-        self._root, self._place, self._entries, self._rank = root, place, entries, rank
+    def __init__(self, root: Path, number: int, entries: list[TensorEntry], rank: Rank | None) -> None:
+        self._root, self._number, self._entries, self._rank = root, number, entries, rank
         self._unread = set(range(len(entries)))
-        self._open: dict[int, Any] = {}
+        self._open: dict[Path, Any] = {}
 
     def read(self, index: int) -> Tensor:
         entry = self._entries[index]
-        path = folder.shard_file(self._place, entry.file)
+        origin = entry.origin or schema.Origin(self._number, index)
+        path = folder.shard_file(folder.step_folder(self._root, origin.step), entry.file)
         try:
-            data: Tensor = self._opened(entry.file, path).get_tensor(str(index))
+            data: Tensor = self._opened(path).get_tensor(str(origin.row))
         except (safetensors.SafetensorError, OSError, RuntimeError, ValueError) as error:
             raise folder.damaged(path, f"it is cut short, or is not this trace's file ({error})") from error
         if index in self._unread and not _is_intact(data, entry, self._rank):
@@ -72,13 +77,18 @@ class _TensorFiles:
             self.read(index)
         self._open.clear()
 
-    def _opened(self, number: int, path: Path) -> Any:
+    def _opened(self, path: Path) -> Any:
         """The last few files stay open, since tensors are mostly read in the order in which they were written."""
-        file = self._open.pop(number, None)
+        file = self._open.pop(path, None)
         if file is None:
+            if not os.path.lexists(path.parent):
+                raise GradproofError(
+                    f"Cannot read step {self._number}: it shares tensors with {path.parent}, which is missing. What "
+                    "does not change is stored only once, so copy a trace with all its earlier steps."
+                )
             folder.require_inside(self._root, path)
             file = safetensors.safe_open(path, framework="pt")
-        self._open[number] = file
+        self._open[path] = file
         if len(self._open) > _MOST_OPEN_FILES:
             del self._open[next(iter(self._open))]
         return file

@@ -5,10 +5,11 @@ those never change; the attributes may. A new field needs a default, since old t
 """
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 
-from gradproof._run.model import Call, Description, MicroBatch, Port, Rank, Run, Weight
+from gradproof._run.model import Backward, Call, Description, MicroBatch, Port, Rank, Run, Weight
 from gradproof._run.values import ShardPlace
 from gradproof._traces.store.codec import (
     ANYTHING,
@@ -30,6 +31,13 @@ TENSORS_KEY = "tensors"
 """Beside the fields of `RUN` stands the table of tensors. Everywhere else a tensor is its number in that table."""
 
 
+class Origin(NamedTuple):
+    """The row of a step's table with which a tensor's data were written."""
+
+    step: int
+    row: int
+
+
 @dataclass
 class TensorEntry:
     """One row of the table of tensors.
@@ -37,6 +45,7 @@ class TensorEntry:
     Attributes:
         file: The number of the `.safetensors` file that holds its data.
         sketch_digest: The digest of its sketch, if that is all that was kept.
+        origin: Set if the same data had been written before. `file` is then one of that step's.
     """
 
     dtype: torch.dtype
@@ -48,6 +57,7 @@ class TensorEntry:
     sketch_digest: str | None
     place: ShardPlace | None
     cuts: list[list[int]]
+    origin: Origin | None = None
 
 
 _PLACE = Record(
@@ -57,6 +67,8 @@ _PLACE = Record(
     Field("term", "term", COUNT, 0),
     Field("divisor", "divisor", COUNT, 1),
 )
+
+_ORIGIN = Record(Origin, Field("step", "step", COUNT), Field("tensor", "row", COUNT))
 
 TENSOR_ENTRY = Record(
     TensorEntry,
@@ -69,6 +81,7 @@ TENSOR_ENTRY = Record(
     Field("check", "sketch_digest", OrNull(TEXT), None),
     Field("place", "place", OrNull(_PLACE), None),
     Field("cuts", "cuts", ListOf(ListOf(COUNT)), []),
+    Field("same_as", "origin", OrNull(_ORIGIN), None),
 )
 
 _PORT = Record(
@@ -123,6 +136,7 @@ _WEIGHT = Record(
     Field("applied_scale", "applied_scale", SIZE, 1.0),
     Field("group", "group", OrNull(COUNT), None),
     Field("stale", "stale", FLAG, False),
+    Field("state", "optimizer_state", OrNull(DictOf(SIZE)), None),
 )
 
 _DESCRIPTION = Record(
@@ -142,6 +156,14 @@ _RANK = Record(
     Field("guessed", "guessed", FLAG, False),
 )
 
+_BACKWARD = Record(
+    Backward,
+    Field("accumulates", "accumulates", FLAG, False),
+    Field("create_graph", "creates_graph", FLAG, False),
+    Field("site", "site", OrNull(TEXT), None),
+    Field("source", "source", OrNull(TEXT), None),
+)
+
 RUN = Record(
     Run,
     Field("number", "step", COUNT),
@@ -158,4 +180,8 @@ RUN = Record(
     Field("rank", "rank", OrNull(_RANK), None),
     Field("unrecorded", "unrecorded", ListOf(TEXT), []),
     Field("blind_spots", "blind_spots", ListOf(TEXT), []),
+    Field("first_step", "first_step", COUNT, 0),
+    Field("backwards", "backwards", ListOf(_BACKWARD), []),
+    Field("excluded_sites", "excluded_sites", ListOf(TEXT), []),
+    Field("excluded_weights", "excluded_weights", ListOf(TEXT), []),
 )

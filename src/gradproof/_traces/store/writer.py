@@ -2,6 +2,7 @@
 
 import functools
 import shutil
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -14,9 +15,7 @@ from gradproof._run import shards, sketch
 from gradproof._run.model import Run
 from gradproof._run.values import Kept, Statistics, Value
 from gradproof._traces.store import folder, schema
-
-_SHARD_BYTES = 2**24
-_ALONE_BYTES = 2**19
+from gradproof._traces.store.tensor_files import Contents, Stored, TensorFiles
 
 
 class Known(NamedTuple):
@@ -26,20 +25,28 @@ class Known(NamedTuple):
     value: Value | None
     storage: _torch.StorageWeakRef
     data: Tensor | None
+    stored: Stored | None = None
+
+
+@dataclass
+class Written:
+    """The tensors of one step, by their memory and by their contents. The next step need not store them again."""
+
+    known: dict[Any, Known] = field(default_factory=dict)
+    contents: Contents = field(default_factory=dict)
 
 
 class StepWriter:
-    """Takes tensors as they appear, and holds none of the run's own. `earlier` is the last step's `known`."""
+    """Takes tensors as they appear, and holds none of the run's own. `earlier` is what the last step has `written`."""
 
-    def __init__(self, root: Path, number: int, full: bool, earlier: dict[Any, Known]) -> None:
-        self._full, self._earlier = full, earlier
+    def __init__(self, root: Path, number: int, full: bool, earlier: Written) -> None:
+        self._number, self._full, self._earlier = number, full, earlier
         self._final = folder.step_folder(root, number)
         self._partial = self._final.with_suffix(".partial")
         self._numbers: dict[Value, int] = {}
-        self._entries: list[schema.TensorEntry] = []
-        self.known: dict[Any, Known] = {}
-        self._waiting: dict[Value, Tensor] = {}
-        self._waiting_bytes = self._shards = 0
+        self._rows: list[tuple[schema.TensorEntry, Stored]] = []
+        self._files = TensorFiles(root, self._partial, number, earlier.contents)
+        self.written = Written(contents=self._files.contents)
         self._partial.mkdir(exist_ok=True)
 
     def can_add(self, tensor: Tensor, full: bool | None = None) -> bool:
@@ -52,71 +59,53 @@ class StepWriter:
         whole = self._keeps_whole(values.numel(), full)
         storage = (tensor if _torch.is_dense(tensor) else values).untyped_storage()
         key = _torch.storage_id(storage), _view_of(tensor), whole, repr(split)
-        known = self.known.get(key) or self._earlier.get(key)
+        known = self.written.known.get(key) or self._earlier.known.get(key)
         # The version counter misses writes by raw kernels and through `.data`.
         if known is None or not sketch.still_fits(known.summary, values):
             summary, data = _summarised(values, list(tensor.shape), whole, split)
             known = Known(summary, None, _torch.StorageWeakRef(storage), data)
-        if known.value is None or known.value not in self._numbers:
-            value = self._new_value(tensor, known, split)
-            self._store(value, values if known.data is None else known.data)
-            self.known[key] = known._replace(value=value)
-            return value
-        return known.value
+        if known.value is not None and known.value in self._numbers:
+            return known.value
+        value, entry = _described(tensor, known, split)
+        row = self._numbers[value] = len(self._rows)
+        data = values if known.data is None else known.data
+        stored = self._files.add(row, data, entry.sketch_digest or entry.digest, known.stored)
+        self._rows.append((entry, stored))
+        self.written.known[key] = known._replace(value=value, stored=stored)
+        return value
 
     def finish(self, step: Run) -> None:
         """Write the index, and publish the step."""
-        self._flush()
-        table = [schema.TENSOR_ENTRY.write(entry, {}) for entry in self._entries]
+        self._files.flush()
+        for row, (entry, stored) in enumerate(self._rows):
+            entry.file = stored.file or 0
+            entry.origin = None if stored.origin == (self._number, row) else stored.origin
+        table = [schema.TENSOR_ENTRY.write(entry, {}) for entry, _ in self._rows]
         index = {schema.TENSORS_KEY: table, **schema.RUN.write(step, self._numbers)}
         folder.write_index(self._partial / folder.INDEX, index)
         self._partial.rename(self._final)
 
     def discard(self) -> None:
         """Remove what has been written."""
-        self._waiting.clear()
+        self._files.discard()
         shutil.rmtree(self._partial, ignore_errors=True)
-
-    def _new_value(self, tensor: Tensor, known: Known, split: shards.Split | None) -> Value:
-        """Give a tensor its row in the table. Its data are on their way to disk, so the value cannot load them."""
-        digest, norm, non_finite, _ = known.summary
-        value = Value(tensor.dtype, list(tensor.shape), known=Statistics(digest, norm, non_finite))
-        sketch_digest = None
-        if known.data is not None:
-            value.kept, sketch_digest = Kept.SKETCH, sketch.digest(known.data)
-        if split is not None:
-            value.place, value.cuts = split.place, split.cuts
-        self._numbers[value] = len(self._entries)
-        self._entries.append(
-            schema.TensorEntry(
-                value.dtype, value.shape, digest, norm, non_finite, 0, sketch_digest, value.place, value.cuts
-            )
-        )
-        return value
 
     def _keeps_whole(self, count: int, full: bool | None) -> bool:
         return (self._full if full is None else full) or count <= sketch.SMALL
 
-    def _store(self, value: Value, data: Tensor) -> None:
-        if data.nbytes >= _ALONE_BYTES:  # written at once, so that it needs no copy
-            self._write({value: data.cpu()})
-            return
-        self._waiting[value] = data.to("cpu", copy=True)
-        self._waiting_bytes += data.nbytes
-        if self._waiting_bytes >= _SHARD_BYTES:
-            self._flush()
 
-    def _flush(self) -> None:
-        if self._waiting:
-            self._write(self._waiting)
-        self._waiting, self._waiting_bytes = {}, 0
-
-    def _write(self, tensors: dict[Value, Tensor]) -> None:
-        named = {str(self._numbers[value]): data for value, data in tensors.items()}
-        safetensors.torch.save_file(named, folder.shard_file(self._partial, self._shards))
-        for value in tensors:
-            self._entries[self._numbers[value]].file = self._shards
-        self._shards += 1
+def _described(tensor: Tensor, known: Known, split: shards.Split | None) -> tuple[Value, schema.TensorEntry]:
+    """A tensor with its row of the table. Its data are on their way to disk, so the value cannot load them."""
+    digest, norm, non_finite, _ = known.summary
+    value = Value(tensor.dtype, list(tensor.shape), known=Statistics(digest, norm, non_finite))
+    sketch_digest = None
+    if known.data is not None:
+        value.kept, sketch_digest = Kept.SKETCH, sketch.digest(known.data)
+    if split is not None:
+        value.place, value.cuts = split.place, split.cuts
+    return value, schema.TensorEntry(
+        value.dtype, value.shape, digest, norm, non_finite, 0, sketch_digest, value.place, value.cuts
+    )
 
 
 def _view_of(tensor: Tensor) -> tuple[object, ...]:
