@@ -107,3 +107,36 @@ def test_the_original_lacks_the_step_of_the_checkpoint(steps, verdict, tmp_path)
 def test_another_seed_is_no_resume(original, tmp_path):
     report = gp.diff(original, Training(seed=5).recorded(tmp_path, 2))
     assert only_finding(report, "different-weights").step == 0 and "resumes" not in str(report)
+
+
+def test_a_warm_up_leaves_two_steps_with_the_same_weights(tmp_path):
+    def warming_up():
+        run = Training()
+        run.scheduler = torch.optim.lr_scheduler.LambdaLR(run.optimizer, lambda step: step / 4)
+        return run
+
+    reference, resuming = warming_up().recorded(tmp_path / "a", 3), warming_up()
+    resuming.train(1)
+    assert "steps 1, 2" in passes(gp.diff(reference, resuming.recorded(tmp_path / "b", 2))).summary
+    skipping = warming_up()
+    skipping.position = 1
+    assert only_finding(gp.diff(reference, skipping.recorded(tmp_path / "c", 2)), "different-batch").step == 0
+
+
+@pytest.mark.parametrize(("factor", "is_lost"), [(1.04, False), (1.06, True)])
+def test_a_state_of_another_size(original, factor, is_lost, tmp_path):
+    """With another batch the search cannot tell, so only the size of the state does."""
+    run = Training()
+    run.train(3)
+    run.position = 0
+    for state in run.optimizer.state.values():
+        state["exp_avg"] *= factor
+    assert ("another state" in str(gp.diff(original, run.recorded(tmp_path, 1)).findings[-1].message)) == is_lost
+
+
+@pytest.mark.parametrize(("share", "lines_up"), [(0.2, True), (0.3, False)])
+def test_weights_that_lie_between_two_steps(original, share, lines_up, tmp_path):
+    run, trace = Training(), gp.open_trace(original)
+    for name, weight in run.model.named_parameters():
+        weight.data = trace.parameter(3, name) + share * trace.update(3, name)
+    assert ("resumes" in " ".join(gp.diff(original, run.recorded(tmp_path, 1)).notes)) == lines_up

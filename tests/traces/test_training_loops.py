@@ -168,3 +168,21 @@ def test_a_gradient_inside_the_forward(tmp_path):
     for reference in (tmp_path / "a", Potential()):
         passes(gp.diff(reference, tmp_path / "b"))
         assert "create_graph=True" in gp.diff(reference, tmp_path / "c").findings[0].message
+
+
+class Recurrent(Tagger):
+    """It works on [length, rows], and leaves its last state unused."""
+
+    def __init__(self):
+        super().__init__()
+        self.attend = nn.GRU(8, 8)
+
+    def forward(self, ids, attention_mask=None):
+        return self.head(self.attend(self.words(ids.T))[0]).transpose(0, 1)
+
+
+def test_dynamic_padding_with_a_recurrent_layer(tmp_path):
+    reference = accumulate(tmp_path / "a", 8, Recurrent())
+    passes(gp.diff(reference, accumulate(tmp_path / "b", 2, Recurrent())))
+    report = gp.diff(reference, accumulate(tmp_path / "c", 2, Recurrent(), by="rows"))
+    assert only_finding(report, "different-gradient").evidence["cause"] == "weighting"

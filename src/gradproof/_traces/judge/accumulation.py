@@ -84,9 +84,17 @@ class Joiner:
 
     def _call(self, calls: Split[Call]) -> Both[Call]:
         inputs = self._ports(calls.map(lambda side: [call.inputs for call in side]))
-        outputs = self._ports(calls.map(lambda side: [call.outputs for call in side]))
+        outputs = self._ports(calls.map(lambda side: [self._outputs_that_count(call) for call in side]))
         children = self._calls(calls.map(lambda side: [call.children for call in side]))
         return for_both(lambda role: merged_call(calls[role], inputs[role], outputs[role], children[role]))
+
+    def _outputs_that_count(self, call: Call) -> Mapping[str, Port]:
+        """A result that the loss does not use may depend on the padding, as the last state of a recurrent layer does."""
+        if self.real is None or not call.got_gradient:
+            return call.outputs
+        return {
+            name: port for name, port in call.outputs.items() if port.gradient or not port.requires_grad or port.mixed
+        }
 
     def _ports(self, ports: Split[Mapping[str, Port]]) -> Both[dict[str, Port]]:
         shared = {name: self._port(each) for name, each in _by_name(ports).items()}

@@ -53,9 +53,13 @@ def _shifted(run: Run, offset: int) -> Run:
 
 
 class _Match(NamedTuple):
-    """How well a step of the original fits the start of the resumed run. The smallest is the best."""
+    """How well a step of the original fits the start of the resumed run. The smallest is the best.
+
+    A warm-up may leave two steps with the same weights. Then only the optimizer's state and the batch tell them apart.
+    """
 
     mean_share: float
+    lacks_state: bool
     other_batch: bool
     number: int
     median_share: float
@@ -90,7 +94,8 @@ def _offset(original: Source, resumed: Source) -> int:
         matches += new
         digests.setdefault(_digests(run, probes), number)
         best = min(matches)
-        if best.mean_share <= rules.SAME_STEP / len(probes) and (best.number == start.step or not best.other_batch):
+        is_close = best.mean_share <= rules.SAME_STEP / len(probes) and not best.lacks_state
+        if is_close and (best.number == start.step or not best.other_batch):
             break
     if matches and min(matches).median_share <= rules.SAME_STEP:
         return min(matches).number - start.step
@@ -129,7 +134,8 @@ def _matches(run: Run, start: Run, probes: dict[str, Value], with_end: bool) -> 
     def match(number: int, values: list[Value], other_batch: bool) -> _Match:
         apart = [distance_up_to_cast(v.samples, probes[w.name].samples) for v, w in zip(values, weights, strict=True)]
         shares = [_share(each, update) for each, update in zip(apart, updates, strict=True)]
-        return _Match(statistics.fmean(shares), other_batch, number, statistics.median_low(shares))
+        lacks_state = number == run.step and _has_state(start) is True and _has_state(run) is False
+        return _Match(statistics.fmean(shares), lacks_state, other_batch, number, statistics.median_low(shares))
 
     found = [match(run.step, [each.value for each in weights], _batch(run) != _batch(start))]
     return [*found, match(run.step + 1, [each.final for each in weights], True)] if with_end else found
@@ -137,6 +143,12 @@ def _matches(run: Run, start: Run, probes: dict[str, Value], with_end: bool) -> 
 
 def _share(apart: float, update: float) -> float:
     return apart / update if apart < update else float(apart > 0)
+
+
+def _has_state(run: Run) -> bool | None:
+    """Whether an optimizer had stepped before. None if the trace does not tell."""
+    states = [each.optimizer_state for each in run.weights if each.optimizer_state is not None]
+    return any(any(state.values()) for state in states) if states else None
 
 
 def _batch(run: Run) -> list[str]:
