@@ -89,7 +89,7 @@ class Joiner:
         return for_both(lambda role: merged_call(calls[role], inputs[role], outputs[role], children[role]))
 
     def _outputs_that_count(self, call: Call) -> Mapping[str, Port]:
-        """A result that the loss does not use may depend on the padding, as the last state of a recurrent layer does."""
+        """A result that the loss does not use may depend on the padding, as a recurrent layer's last state does."""
         if self.real is None or not call.got_gradient:
             return call.outputs
         return {

@@ -12,11 +12,13 @@ from gradproof._compare.roles import Both
 from gradproof._numerics import placement
 from gradproof._report import GradproofError, Report, ReportBuilder
 from gradproof._run import arguments
+from gradproof._run.interrupts import interruptible
 from gradproof._shadow.replay import plain_arithmetic
 from gradproof._traces.judge import live, stages
 from gradproof._traces.store.sources import open_source
 
 
+@interruptible
 def diff(
     reference: str | os.PathLike[str] | nn.Module,
     candidate: str | os.PathLike[str],
