@@ -363,5 +363,6 @@ def test_a_constant_factor_on_zeros_is_a_wrong_gradient_and_no_cut(factor):
         weight.data.zero_()
     port = copy.deepcopy(reference)
     changing_output(lambda y: factor * y)(port.layerb.down)
-    for report in both_reports(reference, port, x):
-        assert only_finding(report, "different-gradient").site == "layerb.down"
+    compared, diffed = both_reports(reference, port, x)
+    assert only_finding(diffed, "different-gradient").site == "layerb.down"
+    assert only_finding(compared, "different-code").site == "layerb.down"  # it also tries weights that are not zero

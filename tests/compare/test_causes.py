@@ -401,7 +401,8 @@ def test_forward_only_sees_inside_torchs_transformer_layer():
 
 
 def test_a_setting_that_changes_nothing_now_is_a_note():
-    assert "momentum=0.9" in passes(swapped(nn.BatchNorm1d(16), nn.BatchNorm1d(16, momentum=0.9))).notes[0]
+    norms = nn.BatchNorm1d(16).eval(), nn.BatchNorm1d(16, momentum=0.9).eval()
+    assert "momentum=0.9" in passes(swapped(*norms)).notes[0]
 
 
 def test_no_backward_is_claimed_without_a_gradient():

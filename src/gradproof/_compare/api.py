@@ -6,16 +6,16 @@ from typing import Any
 import torch
 
 from gradproof import _torch
-from gradproof._compare.exact import inputs, models, search, widening
+from gradproof._compare.exact import attempts, inputs, models
 from gradproof._compare.exact.inputs import Task
-from gradproof._compare.exact.search import Comparison
-from gradproof._compare.exact.shadows import Shadows
+from gradproof._compare.exact.search import Request
 from gradproof._compare.names import NameMap, plain
 from gradproof._compare.roles import Both
 from gradproof._numerics import placement
-from gradproof._report import GradproofError, Kind, Report, ReportBuilder
+from gradproof._report import GradproofError, Report, ReportBuilder
+from gradproof._report.coverage import Coverage, Item, Part, Status
 from gradproof._report.words import counted
-from gradproof._run import arguments, parts, user_code
+from gradproof._run import arguments, parts, tree
 from gradproof._run.arguments import Globs
 from gradproof._run.guard import Guard
 from gradproof._run.subject import Subject, UnsteadyError
@@ -58,7 +58,7 @@ def compare(
         A report that is true only on a pass.
 
     Raises:
-        GradproofError: A model raises or returns no tensor, or the work is too large.
+        GradproofError: A model raises or returns nothing, or the work is too large.
 
     Example:
         >>> import copy, torch, gradproof as gp
@@ -78,7 +78,7 @@ def compare(
     name_map, allowed = NameMap(names), arguments.globs("allow", allow)
     included = None if include is None else arguments.globs("include", include)
 
-    builder, has_backward = ReportBuilder(), False
+    builder = ReportBuilder()
     with (
         placement.chosen(shadow_device, builder),
         _torch.inconclusive_if_blind(builder),
@@ -87,61 +87,53 @@ def compare(
         torch.set_grad_enabled(bool(backward)),
         models.no_fast_path(),
     ):
-        has_backward = _compare_all(task, included, name_map, allowed, guard, builder)
+        _compare_all(task, included, Request(name_map, allowed), guard, builder)
     if included is None:
         name_map.note_unused(builder)
     builder.note_idle(allowed, "difference")
-    matched = counted(sum(row["status"] != "unmatched" for row in builder.sites), "call site")
-    claim = f"The models agree, {'forward and backward' if has_backward else 'forward'}, in {matched}"
-    return builder.finish(f"{arguments.title(candidate)} against {arguments.title(reference)}", claim)
+    _doubt_empty_pass(task, bool(backward), builder)
+    return builder.finish(
+        f"{arguments.title(candidate)} against {arguments.title(reference)}", _claim(builder.coverage)
+    )
 
 
 def _compare_all(
-    task: Task,
-    included: tuple[str, ...] | None,
-    names: NameMap,
-    allow: tuple[str, ...],
-    guard: Guard,
-    builder: ReportBuilder,
-) -> bool:
-    """Compare the whole models, or each included part. Tells whether each had a backward to compare."""
-    has_backward = True
+    task: Task, included: tuple[str, ...] | None, request: Request, guard: Guard, builder: ReportBuilder
+) -> None:
+    """Compare the whole models, or each included part."""
+    given = [tensor for _, tensor in tree.tensors(task.inputs)]
+    if given and not any(tensor.numel() for tensor in given):
+        builder.doubt("The inputs are empty, so there is nothing to compare. Pass at least one row.")
+        return
     try:
-        for each in [task] if included is None else _parts(task, included, names, guard):
-            result = search.run(inputs.subjects(each, guard), names, allow)
-            if result.rerouted is not None:
-                _compare_in_float32(each, result.rerouted, names, allow, result.builder)
-            builder.absorb(result.builder)
-            has_backward &= result.has_backward
+        for each in [task] if included is None else _parts(task, included, request.names, guard):
+            builder.absorb(attempts.compare(each, request, guard))
     except UnsteadyError as error:
         builder.doubt(f"A model does not repeat itself under a fixed seed: {error}.")
     if included is not None:
+        builder.coverage.exclude([Item(Part.RUN, "")], "include= leaves out the other call sites.")
         builder.note(f"Only the call sites {list(included)} were compared, each on the candidate's inputs.")
-    return has_backward
 
 
-def _compare_in_float32(
-    task: Task, shadows: Shadows, names: NameMap, allow: tuple[str, ...], first: ReportBuilder
-) -> None:
-    """Rounding changed the routing, so compare the formulas again. Of the `first` try only the precision counts."""
-    candidate = shadows.models.candidate.subject
-    second: Comparison | None
-    try:
-        with widening.widened(shadows), Guard(task.seed) as guard:
-            again = task._replace(inputs=(candidate.args, candidate.kwargs))
-            second = search.run(inputs.subjects(again, guard), names, allow)
-    except user_code.SubjectError:
-        second = None
-    if second is None or second.rerouted is not None:
-        first.doubt("Rounding changes which experts or branches run, even in float32. Try fewer or other inputs.")
+def _doubt_empty_pass(task: Task, backward: bool, builder: ReportBuilder) -> None:
+    """Zeros agree whatever the code does, so they verify nothing."""
+    coverage = builder.coverage
+    if builder.findings or builder.doubts or builder.accepted or coverage.having(Status.NOT_CHECKED):
         return
-    named = {finding.site for finding in second.builder.findings}
-    imprecise = [each for each in first.findings if each.kind == Kind.LOST_PRECISION and each.site not in named]
-    first.findings = second.builder.findings + imprecise
-    first.doubts += second.builder.doubts
-    for what in second.builder.accepted:
-        first.accept(what)
-    first.note("Rounding changes which experts or branches run, so the formulas were compared in float32.")
+    if not any(coverage.verified(part, "forward") for part in (Part.OUTPUT, Part.ARGUMENT, Part.BUFFER)):
+        builder.doubt(
+            "The models have no output in common that is not zero, so nothing was compared. Use other inputs."
+        )
+    elif backward and task.loss is not None and not coverage.verified(phase="backward"):
+        builder.doubt(
+            "loss= gives no gradient, so there is no backward to compare. Use another loss, or backward=False."
+        )
+
+
+def _claim(coverage: Coverage) -> str:
+    phases = "forward and backward" if coverage.verified(phase="backward") else "forward"
+    sites = {item.name for item in coverage.verified(Part.SITE)}
+    return f"The models agree, {phases}, in {counted(len(sites), 'call site')}"
 
 
 def _parts(task: Task, globs: tuple[str, ...], names: NameMap, guard: Guard) -> Iterator[Task]:

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from gradproof._compare import weight_changes
+from gradproof._compare import settings, weight_changes
 from gradproof._compare.alignment import Alignment, CallPair, Layout, WeightPair, nearest_layout, possible_layouts
 from gradproof._compare.discrepancy import Cause, Describable, Discrepancy
 from gradproof._compare.roles import Both
@@ -31,6 +31,18 @@ class OtherWeights(Cause):
 
     def signature(self) -> Hashable:
         return self.change.change.label if isinstance(self.change, WeightChange) else None
+
+
+@dataclass(frozen=True)
+class OtherRotaryBase:
+    """A hint that a buffer holds the frequencies of a rotary embedding, for another base on each side."""
+
+    bases: Both[float]
+
+    def describe(self) -> str:
+        """The sentence."""
+        ours, theirs = self.bases.map(lambda base: float(f"{base:.2g}"))
+        return f"These are rotary frequencies for a rope_theta of about {theirs:.0f}, and the reference's {ours:.0f}."
 
 
 def weights_at_fault(
@@ -88,9 +100,19 @@ def blame_weights(
         pair=site,
         names=tuple(weight.name for weight in weights),
         source=None if site is None else alignment.modules(site).candidate.source,
+        hints=_origin_of_buffer(alignment, first, site) if first.candidate.buffer else (),
         ranks=ranks_at_fault(*first.values),
         evidence=facts,
     )
+
+
+def _origin_of_buffer(alignment: Alignment, weight: WeightPair, site: CallPair | None) -> tuple[Describable, ...]:
+    """A buffer is often computed from settings, and not loaded."""
+    found: list[Describable] = [] if site is None else [*settings.hints(alignment, site)]
+    ours, theirs = (weight_changes.rotary_base(value.tensor()) if value.whole else None for value in weight.values)
+    if ours is not None and theirs is not None and f"{ours:.2g}" != f"{theirs:.2g}":
+        found.append(OtherRotaryBase(Both(ours, theirs)))
+    return tuple(found)
 
 
 def _lookalikes(alignment: Alignment, pair: WeightPair) -> Iterator[tuple[str, Tensor]]:

@@ -8,23 +8,10 @@ from gradproof._compare.changed_weights import stores_transposed
 from gradproof._compare.discrepancy import Describable
 from gradproof._compare.mismatch import Mismatch
 from gradproof._compare.roles import CANDIDATE, Both, Role
+from gradproof._compare.settings import OtherSetting as OtherSetting  # noqa: PLC0414
 from gradproof._numerics.tolerances.drift import OTHER_TENSOR
 from gradproof._report.words import listing
 from gradproof._run.model import CodeLine
-from gradproof._run.sites import SettingChange
-
-_MOST_SETTINGS = 3
-
-
-@dataclass(frozen=True)
-class OtherSetting:
-    """The modules differ in a plain attribute."""
-
-    change: SettingChange
-
-    def describe(self) -> str:
-        """The sentence."""
-        return f"The candidate has {self.change.describe()}."
 
 
 @dataclass(frozen=True)
@@ -100,8 +87,7 @@ def for_site(mismatch: Mismatch) -> list[Describable]:
     """All that is known to differ between the two sides of a site whose forward differs."""
     if mismatch.tensor.gradient or mismatch.pair.outside:
         return []
-    changes = settings.changed_settings(mismatch.alignment, mismatch.pair)
-    found: list[Describable] = [OtherSetting(c) for c in changes[:_MOST_SETTINGS]]
+    found: list[Describable] = [*settings.hints(mismatch.alignment, mismatch.pair)]
     types = mismatch.modules.map(lambda module: module.type)
     if all(types) and types.reference != types.candidate:
         found += [OtherClass(types), *_about_square_matrices(mismatch)]

@@ -1,6 +1,7 @@
 """The plain attributes, such as `eps` or `training`, in which the two modules of a pair differ."""
 
 from collections.abc import Container, Iterable
+from dataclasses import dataclass
 
 from gradproof._compare.alignment import Alignment, CallPair
 from gradproof._compare.roles import Both, Role, for_both
@@ -10,6 +11,43 @@ TRAINING = "training"
 
 IDLE = ("inplace", TRAINING)
 """Settings that most modules compute the same with, whatever their values."""
+
+_MOST_HINTS = 3
+
+
+@dataclass(frozen=True)
+class OtherSetting:
+    """A hint that the modules differ in a plain attribute: those of the site itself, or of the `outer` one."""
+
+    change: SettingChange
+    outer: str | None = None
+
+    def describe(self) -> str:
+        """The sentence."""
+        if self.outer is None:
+            return f"The candidate has {self.change.describe()}."
+        return f"In {self.outer or 'the root'}, the candidate has {self.change.describe()}."
+
+
+def hints(alignment: Alignment, pair: CallPair) -> list[OtherSetting]:
+    """A site's own settings that differ. If none does, the numbers that differ in the nearest site around it."""
+    if changes := changed_settings(alignment, pair):
+        return [OtherSetting(change) for change in _likeliest(changes)]
+    for outer in pair.ancestors():
+        changes = [each for each in changed_settings(alignment, outer) if type(each.candidate) in (int, float)]
+        if changes:
+            return [OtherSetting(change, outer.site) for change in _likeliest(changes)]
+    return []
+
+
+def _likeliest(changes: list[SettingChange]) -> list[SettingChange]:
+    """Floats first, since ids and sizes seldom change a formula. A value that is kept in two places is told once."""
+    distinct = {
+        repr((each.reference, each.candidate)) if isinstance(each.candidate, float) else each.key: each
+        for each in reversed(changes)
+    }
+    ordered = [each for each in changes if each in distinct.values()]
+    return sorted(ordered, key=lambda each: not isinstance(each.candidate, float))[:_MOST_HINTS]
 
 
 def changed_settings(alignment: Alignment, pair: CallPair) -> list[SettingChange]:

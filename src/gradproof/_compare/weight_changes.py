@@ -1,5 +1,6 @@
 """Whether two weights are equal up to a cast, and if not, what happened to the candidate's."""
 
+import math
 from collections.abc import Iterable
 from dataclasses import dataclass
 from enum import Enum
@@ -69,13 +70,13 @@ def classify(reference: Tensor, candidate: Tensor, others: Iterable[tuple[str, T
         candidate = candidate.mT if transposes else candidate.reshape(reference.shape)
     if not measures.is_float(reference.dtype):
         return WeightChange(Change.OTHER_INTEGERS)
-    if _is_nearer_transposed(reference, candidate):
+    if is_nearer_transposed(reference, candidate):
         candidate = candidate.mT
     return _slip_in_loading(reference, candidate, others) or _change_of_values(reference, candidate)
 
 
-def _is_nearer_transposed(reference: Tensor, candidate: Tensor) -> bool:
-    """For a square matrix that is stored transposed, and has changed as well."""
+def is_nearer_transposed(reference: Tensor, candidate: Tensor) -> bool:
+    """Whether a square matrix is stored transposed, though it may have changed as well."""
     if candidate.ndim < 2 or candidate.mT.shape != reference.shape:
         return False
     return 2 * measures.distance(candidate.mT, reference) < measures.distance(candidate, reference)
@@ -117,6 +118,22 @@ def _change_of_values(reference: Tensor, candidate: Tensor) -> WeightChange:
     if is_uncorrelated(a, b):
         return WeightChange(Change.UNRELATED)
     return WeightChange(Change.OTHER, (percent(error / (measures.norm(a) or error)),))
+
+
+def rotary_base(frequencies: Tensor) -> float | None:
+    """The `base` for which a vector of `n` elements is `base ** (-i / n)`, if there is one."""
+    if (
+        frequencies.ndim != 1
+        or len(frequencies) < 2
+        or not frequencies.is_floating_point()
+        or not frequencies.min() > 0
+    ):
+        return None
+    logs, count = measures.wide(frequencies).log(), len(frequencies)
+    log_base = -float(logs[-1]) * count / (count - 1)
+    fitted = -log_base * torch.arange(count, device=logs.device) / count
+    fits = measures.peak(logs - fitted) <= 2 * measures.eps(torch.bfloat16)
+    return math.exp(log_base) if fits and 1 < log_base < math.log(torch.finfo(torch.float32).max) else None
 
 
 def _sorted(tensor: Tensor) -> Tensor:

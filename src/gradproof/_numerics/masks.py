@@ -1,6 +1,7 @@
 """Additive attention masks. One model hides a position with -inf and another with -1e4, and both mean the same."""
 
 import math
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
@@ -27,6 +28,29 @@ def without_masks(got: Tensor, expected: Tensor) -> tuple[Tensor, Tensor]:
 def may_hold_mask(norm: float) -> bool:
     """Whether a tensor of this norm can hold a mask. Most cannot, which spares a pass over them."""
     return math.isnan(norm) or norm >= -MILD_MASK_LEVEL
+
+
+def agrees_in_part(got: Tensor, expected: Tensor, share: float) -> bool:
+    """Whether some elements agree to `share` of their size. Zeros and masks do not count, since they often do."""
+    got = got.to(expected.device)
+    if not measures.is_float(expected.dtype):
+        return bool((got == expected).any())
+    size = expected.abs()
+    return bool((((got - expected).abs() < share * size) & (size < -MILD_MASK_LEVEL)).any())
+
+
+def error_without_worst_rows(got: Tensor, expected: Tensor, left_out: Callable[[int], int]) -> float:
+    """The `relative_error` of the other rows. `left_out` says how many of some number of rows do not count."""
+    width = expected.shape[-1] if expected.ndim > 1 else 1
+    got, expected = (measures.wide(each.to(expected.device)).reshape(-1, width) for each in (got, expected))
+    kept = len(got) - left_out(len(got))
+    best = (got != expected).sum(1) if not measures.is_float(got.dtype) else _row_errors(got, expected)
+    rows = best.argsort()[:kept]
+    return relative_error(got[rows], expected[rows]) if kept > 0 else 0.0
+
+
+def _row_errors(got: Tensor, expected: Tensor) -> Tensor:
+    return torch.where(got == expected, 0, got - expected).abs().square().sum(1)
 
 
 def relative_error(got: Tensor, expected: Tensor, least_rms: float = 0.0) -> float:

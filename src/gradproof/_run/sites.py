@@ -1,6 +1,9 @@
 """Call sites: a module's path, and which of its calls is meant (`embed`, `embed#1`)."""
 
 import copy
+import dataclasses
+import functools
+import inspect
 import math
 import re
 import threading
@@ -13,9 +16,13 @@ from typing import Any, NamedTuple
 from torch import Tensor, nn
 
 from gradproof import _torch
+from gradproof._run import tree
 
 Stack = tuple[str, ...]
 """The call sites that are open at some moment, the root first."""
+
+_CONFIG_NAMES = ("config", "cfg", "args", "params", "options", "settings")
+_MOST_ENTRIES = 16
 
 
 def join(prefix: str, root: nn.Module, path: str) -> str:
@@ -174,14 +181,67 @@ class Sites:
 
 
 def settings(module: nn.Module) -> dict[str, Any]:
-    """The plain public attributes of a module, such as `eps`."""
+    """The plain public attributes of a module, such as `eps`, `scaling['default']` and `config.rope_theta`."""
+    return {name: value for name, _, _, value in _settings(_torch.unwrapped(module))}
+
+
+def _settings(module: nn.Module) -> Iterator[tuple[str, Any, Any, Any]]:
+    """Each with its name, the dict or object that holds it, its key there, and its value."""
+    for key, value in vars(module).items():
+        if key.startswith("_"):
+            continue
+        if _is_plain(value):
+            yield key, vars(module), key, value
+        elif _is_config(key, value):
+            yield from _config_settings(module, key, value)
+        else:
+            yield from _entries(key, value)
+
+
+def _is_plain(value: Any) -> bool:
     simple = (bool, int, float, str, type(None))
-    return {
-        key: value
-        for key, value in vars(_torch.unwrapped(module)).items()
-        if not key.startswith("_")
-        and (isinstance(value, simple) or (isinstance(value, tuple) and all(isinstance(v, simple) for v in value)))
-    }
+    return isinstance(value, simple) or (isinstance(value, tuple) and all(isinstance(v, simple) for v in value))
+
+
+def _is_config(key: str, value: Any) -> bool:
+    is_object = not isinstance(value, (Mapping, Tensor, *tree.SEALED)) and bool(tree.children(value))
+    return is_object and (key.lower().endswith(_CONFIG_NAMES) or dataclasses.is_dataclass(value))
+
+
+def _entries(name: str, table: Any) -> Iterator[tuple[str, Any, Any, Any]]:
+    """A small dict holds settings, as peft's do for each adapter. A large one holds data."""
+    if isinstance(table, dict) and len(table) <= _MOST_ENTRIES:
+        for key, value in table.items():
+            if isinstance(key, str) and _is_plain(value):
+                yield f"{name}[{key!r}]", table, key, value
+
+
+def _config_settings(module: nn.Module, name: str, config: Any) -> Iterator[tuple[str, Any, Any, Any]]:
+    """A config is shared by the whole model, so only what this module may use of it counts.
+
+    That is what its code names. Buffers are often computed elsewhere, so a module with some gets all the numbers too.
+    """
+    named, has_buffers = _names_in_code(type(module)), next(module.buffers(recurse=False), None) is not None
+    for suffix, key, value in tree.children(config):
+        if not isinstance(key, str) or key.startswith("_"):
+            continue
+        own = [(name + suffix, config, key, value)] if _is_plain(value) else _entries(name + suffix, value)
+        yield from (each for each in own if key in named or (has_buffers and type(each[3]) in (int, float)))
+
+
+@functools.lru_cache(maxsize=1024)
+def _names_in_code(kind: type) -> frozenset[str]:
+    """The attributes that the methods of a class mention, short of those that it inherits from a framework."""
+    members = [
+        member for base in kind.__mro__ if "forward" in vars(base) or base is kind for member in vars(base).values()
+    ]
+    functions = [getattr(member, "__func__", member) for member in members]
+    codes = [
+        inspect.unwrap(each).__code__
+        for each in functions
+        if inspect.isfunction(each) and inspect.isfunction(inspect.unwrap(each))
+    ]
+    return frozenset(name for code in codes for name in (*code.co_names, *code.co_consts) if isinstance(name, str))
 
 
 class SettingChange(NamedTuple):
@@ -217,8 +277,12 @@ def with_settings(model: nn.Module, changes: Mapping[str, Mapping[str, Any]]) ->
     twin = copy.deepcopy(model, {id(tensor): tensor for _, tensor in named_tensors("", model)})
     modules = Sites({"": twin}).modules()
     for path, changed in changes.items():
-        for key, value in changed.items():
-            vars(_torch.unwrapped(modules[path]))[key] = tuple(value) if isinstance(value, list) else value
+        module = _torch.unwrapped(modules[path])
+        places = {name: (holder, key) for name, holder, key, _ in _settings(module)}
+        for name, value in changed.items():
+            holder, key = places.get(name, (vars(module), name))
+            assign = dict.__setitem__ if isinstance(holder, dict) else object.__setattr__
+            assign(holder, key, tuple(value) if isinstance(value, list) else value)
     return twin
 
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
@@ -18,10 +18,15 @@ from gradproof._shadow.tape import Edge, Load, Mark, Node, Op, Tape
 
 @dataclass(eq=False, kw_only=True)
 class TapedPort(Port):
-    """A port that also knows its place on the tape, and in the autograd graph if it requires a gradient."""
+    """A port that also knows its place on the tape, and in the autograd graph if it requires a gradient.
+
+    Attributes:
+        base_edge: If it is a reshape of a whole other tensor, that one's place in the graph.
+    """
 
     mark: Mark
     edge: Edge | None
+    base_edge: Edge | None = None
 
     @property
     def gets_gradient(self) -> bool:
@@ -41,6 +46,18 @@ class TapedCall(Call):
     recomputed: bool = False
 
 
+class State(NamedTuple):
+    """As the result of a call, this stands for those of its tensors that the run has changed so far, by name.
+
+    Attributes:
+        replaced: They have taken the place of another tensor, or of none.
+        kept: They were there before the run, and count only if something has written to them.
+    """
+
+    replaced: dict[str, Tensor]
+    kept: dict[str, Tensor]
+
+
 def mark_of(port: Port) -> Mark:
     """Where a port of a taped run is on the tape."""
     assert isinstance(port, TapedPort)
@@ -51,6 +68,18 @@ def edge_of(port: Port) -> Edge | None:
     """Where a port of a taped run is in the autograd graph."""
     assert isinstance(port, TapedPort)
     return port.edge
+
+
+def gradient_edge(port: Port, call: Call | None = None) -> Edge | None:
+    """The edge that a port's gradient takes. For an output, give the `call` that returns it.
+
+    Once a view is changed in place, autograd sends the gradient past it to its base. `nn.Linear` returns such a view.
+    """
+    assert isinstance(port, TapedPort)
+    base = port.base_edge
+    if base is None or port.gets_gradient or not port.mark.ref.buffer.written:
+        return port.edge
+    return base if call is None or call.site in base.node.place.stack else port.edge
 
 
 def span_of(call: Call) -> range:
@@ -96,7 +125,20 @@ class TapeCapture(Capture[TapedCall]):
         return self._marked(tree.tensors(args, "args") + tree.tensors(kwargs, "kwargs"))
 
     def take_outputs(self, result: Any) -> Boundary:
-        return self._marked(tree.tensors(result, "output"))
+        return self._marked(self._changed(result) if isinstance(result, State) else tree.tensors(result, "output"))
+
+    def _changed(self, state: State) -> list[tuple[str, Tensor]]:
+        with self._recorder.paused():
+            return [*state.replaced.items(), *(each for each in state.kept.items() if self._was_written(each[1]))]
+
+    def _was_written(self, tensor: Tensor) -> bool:
+        recorder = self._recorder
+        if not _torch.is_dense(tensor) or not recorder.knows(tensor):
+            return False
+        # A search for writes through a raw pointer reads the whole tensor, which is too slow for all parameters.
+        ref = recorder.buffers.ref(tensor) if isinstance(tensor, nn.Parameter) else recorder.read(tensor, force=True)
+        has_new_memory = ref.buffer.key is None and tensor.is_leaf  # as after `tensor.data = other`
+        return ref.buffer.written or has_new_memory
 
     def _marked(self, tensors: list[tuple[str, Tensor]]) -> Boundary:
         with self._recorder.paused():
@@ -104,14 +146,23 @@ class TapeCapture(Capture[TapedCall]):
             return Boundary({name: self._port(t) for name, t in tensors if _torch.is_dense(t) and t.numel()})
 
     def _port(self, tensor: Tensor) -> TapedPort:
-        recorder, edge = self._recorder, None
+        recorder, edge, base_edge = self._recorder, None, None
         recorder.meet(tensor)
         if tensor.requires_grad and recorder.inside is None:  # within a custom Function there is no graph
             recorder.note(tensor, recorder.place())
             edge = recorder.graph.edge(tensor)
+            base = _torch.view_base(tensor)
+            if base is not None and _is_reshape(tensor, base):
+                base_edge = recorder.graph.edge(base)
         mark = recorder.mark(tensor, native=True)
         assert mark.native is not None
-        return TapedPort(Value.of(mark.native), requires_grad=edge is not None, mark=mark, edge=edge)
+        return TapedPort(
+            Value.of(mark.native), requires_grad=edge is not None, mark=mark, edge=edge, base_edge=base_edge
+        )
+
+
+def _is_reshape(view: Tensor, base: Tensor) -> bool:
+    return view.is_contiguous() and base.is_contiguous() and (view.numel(), view.dtype) == (base.numel(), base.dtype)
 
 
 def _describe_own_code(calls: dict[str, TapedCall], tape: Tape) -> None:

@@ -6,11 +6,12 @@ cannot be followed at all.
 
 import math
 from collections.abc import Iterable, Iterator
-from typing import Any
+from typing import Any, TypeGuard
 
 import torch
 from torch import Tensor
 
+from gradproof import _torch
 from gradproof._compare.alignment import CallPair
 from gradproof._compare.exact import own_code
 from gradproof._compare.exact.shadows import Shadows
@@ -19,11 +20,15 @@ from gradproof._numerics import measures
 from gradproof._numerics.tolerances import EXACT, SEVEN_DIGIT_CONSTANT
 from gradproof._numerics.tolerances.comparison import (
     BACKWARD_GROWTH,
+    FLOAT32_KERNEL_CONSTANT,
     constant_rounding,
     is_shortened,
 )
 from gradproof._run.model import Weight
 from gradproof._shadow.tape import Load, Mark, Tape
+
+_WITH_FLOAT32_CONSTANTS = ("hardsigmoid", "hardswish")
+"""How the names of the operators begin that hold 1/6 in float32, in their forward or backward, on some device."""
 
 
 def of_forward(shadows: Shadows, pair: CallPair, rerouted: set[Mark]) -> float:
@@ -49,6 +54,13 @@ def of_derived_weights(shadows: Shadows, pair: CallPair, needs_spare: bool) -> f
     return _of_weights([*spare, *(each.candidate for site in sites for each in site.changed)])
 
 
+def of_fold(shadows: Shadows, pairs: Iterable[CallPair]) -> float:
+    """What rounding may cost where the weights of some sites were computed from one another's."""
+    sites = [shadows.weights.sites[pair] for pair in pairs]
+    changed = [weight for site in sites for each in site.changed for weight in each.weights]
+    return _of_weights([*changed, *(weight for site in sites for weight in site.unexplained)])
+
+
 def is_rerouted(shadows: Shadows, pair: CallPair, rerouted: set[Mark]) -> bool:
     """Whether rounding made a pair's own forward route or branch otherwise than exact arithmetic would."""
     return any(_reroutes(shadows.models[role].tape, set(own_code.positions(pair, role)), rerouted) for role in Role)
@@ -65,6 +77,9 @@ def _of_code(shadows: Shadows, pair: CallPair, rerouted: set[Mark], positions: B
         allowed += [constant_rounding(each) for each in tensors[role] if not _is_among(each, tensors[role.other])]
     if any(map(is_shortened, numbers.reference ^ numbers.candidate)):
         allowed.append(SEVEN_DIGIT_CONSTANT)
+    kernels = code.map(lambda side: _kernels_with_float32_constants(*side))
+    if kernels.reference != kernels.candidate:
+        allowed.append(FLOAT32_KERNEL_CONSTANT)
     return max(allowed)
 
 
@@ -89,7 +104,22 @@ def _is_opaque(tape: Tape, positions: set[int]) -> bool:
 
 
 def _constant_tensors(tape: Tape, positions: set[int]) -> list[Tensor]:
-    return [mark.native for mark in tape.literals if mark.position in positions and mark.native is not None]
+    """Those made from Python values, and sparse ones, which are not shared between the shadows as weights are."""
+    literals = [mark.native for mark in tape.literals if mark.position in positions]
+    sparse = {ref.buffer: ref.buffer.initial for op in tape.ops(positions) for ref in op.reads if ref.buffer.whole}
+    stored = [
+        each.coalesce().values() if each.is_sparse else each.values() for each in sparse.values() if _has_values(each)
+    ]
+    return [each for each in literals if each is not None] + stored
+
+
+def _has_values(tensor: Tensor | None) -> TypeGuard[Tensor]:
+    return tensor is not None and tensor.layout in (torch.sparse_coo, torch.sparse_csr, torch.sparse_csc)
+
+
+def _kernels_with_float32_constants(tape: Tape, positions: set[int]) -> set[str]:
+    names = {_torch.schema(op.func).name.removesuffix("_") for op in tape.ops(positions)}
+    return {name for name in names if name.startswith(_WITH_FLOAT32_CONSTANTS)}
 
 
 def _constant_numbers(tape: Tape, positions: set[int]) -> set[float]:

@@ -2,7 +2,7 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import NamedTuple
@@ -12,16 +12,23 @@ from torch import Tensor
 
 from gradproof._compare.alignment import CallPair, TensorPair
 from gradproof._compare.discrepancy import TensorName
-from gradproof._compare.exact import allowance, forward, own_code
+from gradproof._compare.exact import allowance, forward, gradient_flow, own_code
 from gradproof._compare.exact.forward import ForwardResult
-from gradproof._compare.exact.gradient_flow import Flow, GradOutput, only_in_candidate, reference_marks
+from gradproof._compare.exact.gradient_flow import Flow, GradInput, GradOutput, only_in_candidate, reference_marks
+from gradproof._compare.exact.outgoing import Outgoing
 from gradproof._compare.exact.shadows import Shadows, ShadowValues, keep
 from gradproof._compare.roles import CANDIDATE, REFERENCE, Both, Role
 from gradproof._numerics import measures
 from gradproof._numerics.masks import relative_error
-from gradproof._numerics.tolerances.comparison import BACKWARD_GROWTH, EXACT_CANCELLED_SHARE, EXACT_GRADIENT
+from gradproof._numerics.tolerances.comparison import (
+    BACKWARD_GROWTH,
+    EXACT_CANCELLED_SHARE,
+    EXACT_GRADIENT,
+    OTHER_FORMULA,
+    kinked_gradient_limit,
+)
 from gradproof._shadow.calls import TapedCall, edge_of, mark_of
-from gradproof._shadow.replay import Watch, overwrite, store_copy
+from gradproof._shadow.replay import Watch, overwrite
 from gradproof._shadow.tape import Mark, Op
 
 
@@ -54,12 +61,16 @@ class BackwardResult(NamedTuple):
         unjudged: Pairs whose gradient is wrong, but which may have inherited that from a later one.
         agreed: The parts of gradients, on both tapes, that are equal in the two models.
         totals: The candidate's whole gradient of each weight and input.
+        errors: How far off the worst gradient is that each pair's own code made, if any is.
+        limits: How far those may be off. It is infinite where another difference hides the pair's own.
     """
 
     faults: list[BackwardFault]
     unjudged: list[CallPair]
     agreed: set[Mark]
     totals: ShadowValues
+    errors: dict[CallPair, float]
+    limits: dict[CallPair, float]
 
 
 def search(
@@ -67,20 +78,29 @@ def search(
 ) -> BackwardResult:
     """Judge each pair's backward by itself.
 
-    A pair whose forward is `explained` as different has another gradient too, and so have those around it.
+    A pair whose forward is `explained` as different has another gradient too. That is corrected as it leaves the
+    pair, or else those around it have another one as well.
     """
     one_pass = _CorrectedPass(shadows, expected, flow)
     totals = one_pass.run(forward.correcting(result, expected))
     suspects = _with_pass_through_sites(shadows, one_pass.wrong)
-    faults = _innermost(shadows, result, suspects, explained)
-    # The gradient of a view that is changed in place goes past it, so nothing corrects it there.
-    last = max(map(own_code.start, [*explained, *(fault.pair for fault in faults)]), default=-1)
+
+    def spreads(pair: CallPair) -> bool:
+        if pair in one_pass.uncorrected or _is_recomputed(pair) or _passes_through(pair):
+            return True
+        return not gradient_flow.is_contained(pair, shadows.graphs, flow)
+
+    faults, limits = _innermost(shadows, result, suspects, explained, spreads)
+    # The gradient of a view that is changed in place goes past it, so nothing may correct it there.
+    last = max(map(own_code.start, filter(spreads, [*explained, *(fault.pair for fault in faults)])), default=-1)
     unjudged = [
         fault.pair
         for fault in faults
         if isinstance(fault, WrongGradient) and _is_bypassed(fault.pair, flow) and own_code.end(fault.pair) <= last
     ]
-    return BackwardResult([fault for fault in faults if fault.pair not in unjudged], unjudged, one_pass.agreed, totals)
+    errors = {pair: max(each.error for each in wrong) for pair, wrong in suspects.items()}
+    judged = [fault for fault in faults if fault.pair not in unjudged]
+    return BackwardResult(judged, unjudged, one_pass.agreed, totals, errors, limits)
 
 
 def recomputed_after(pairs: set[CallPair]) -> set[CallPair]:
@@ -98,30 +118,36 @@ def _is_recomputed(pair: CallPair) -> bool:
 
 
 class _CorrectedPass:
-    """One backward of the candidate, in which each gradient that reaches a site is compared and then corrected."""
+    """One backward of the candidate, in which each gradient at a site's boundary is compared and then corrected."""
 
     def __init__(self, shadows: Shadows, expected: ShadowValues, flow: Flow) -> None:
         self.wrong: dict[CallPair, list[WrongGradient]] = defaultdict(list)
         self.agreed: set[Mark] = set()
+        self.uncorrected: set[CallPair] = set()
+        self._sent_wrongly: dict[tuple[CallPair, str], WrongGradient] = {}
         self._shadows, self._expected, self._flow = shadows, expected, flow
         largest = max((measures.rms(expected[mark]) for mark in reference_marks(flow)), default=0.0)
         self._least_rms = EXACT_CANCELLED_SHARE * largest
 
     def run(self, watch: Watch) -> ShadowValues:
-        """Fill in `wrong` and `agreed`, and return the whole gradients of the leaves."""
+        """Fill in the attributes, and return the whole gradients of the leaves."""
         for pair, incoming in self._each_incoming():
             self._watch_incoming(pair, incoming, watch)
         for pair in self._flow:
             for tensor, mark in only_in_candidate(pair):
-                watch[mark].append(partial(self._arrive_unexpectedly, pair, tensor))
-        sent: ShadowValues = {}
-        for mark in {mark for site in self._flow.values() for each in site.inputs for mark in each.candidate}:
-            watch[mark].append(partial(store_copy, sent, mark))
+                watch[mark].append(partial(self._arrive_unexpectedly, pair, tensor, mark))
+        outgoing = Outgoing(self._expected, self._leave)
+        for pair in reversed(self._flow):  # an inner site's share is corrected before it counts in an outer one's
+            if self._flow[pair].reached or self._flow[pair].left_graph:
+                outgoing.add(pair, self._flow[pair].inputs, watch)
         leaves = self._shadows.graphs.candidate.leaves.values()
         totals = keep((leaf.gradient for leaf in leaves if leaf.gradient is not None), watch)
         self._shadows.replay(CANDIDATE, watch, backward=True)
-        for pair in self._flow:
-            self._compare_outgoing(pair, sent)
+        outgoing.finish()
+        for pair, site in self._flow.items():
+            keys = [(pair, each.name) for each in site.inputs]
+            for key in filter(self._sent_wrongly.__contains__, keys):
+                self.wrong[pair].append(self._sent_wrongly[key])
         return totals
 
     def _each_incoming(self) -> Iterator[tuple[CallPair, GradOutput]]:
@@ -137,21 +163,28 @@ class _CorrectedPass:
         right = self._expected[incoming.reference]
 
         def arrive(value: Tensor) -> None:
+            right = self._expected[incoming.reference].reshape(value.shape)
             error = relative_error(measures.dense(value), right, self._least_rms)
             if error > EXACT_GRADIENT and value.layout == torch.strided:
                 self._blame_user_of(pair, incoming.tensor, error, Both(right, value.clone()))
-                overwrite(value, right)
+                self._correct(pair, incoming.candidate, value, right)
 
         if incoming.candidate is not None:
             watch[incoming.candidate].append(arrive)
         elif measures.norm(right) and edge_of(incoming.tensor.candidate) is not None:
             self._blame_user_of(pair, incoming.tensor, 1.0, Both(right, torch.zeros_like(right)))
 
-    def _arrive_unexpectedly(self, pair: CallPair, tensor: TensorPair, value: Tensor) -> None:
+    def _arrive_unexpectedly(self, pair: CallPair, tensor: TensorPair, mark: Mark, value: Tensor) -> None:
         """The reference stops this gradient further on. Held back here too, it spreads no blame."""
         if value.layout == torch.strided and measures.rms(value) > EXACT_GRADIENT * self._least_rms:
             self._blame_user_of(pair, tensor, 1.0, Both(torch.zeros_like(value), value.clone()))
-            overwrite(value, torch.zeros_like(value))
+            self._correct(pair, mark, value, torch.zeros_like(value))
+
+    def _correct(self, pair: CallPair, mark: Mark | None, value: Tensor, right: Tensor) -> None:
+        """A residual connection sends one tensor both ways, so that correcting one may spoil the other."""
+        overwrite(value, right)
+        if mark is not None and not self._shadows.graphs.candidate.is_private(mark):
+            self.uncorrected.update(pair.ancestors())
 
     def _blame_user_of(self, pair: CallPair, tensor: TensorPair, error: float, values: Both[Tensor]) -> None:
         """A wrong gradient comes from whatever uses the output, which is the code of the site around it."""
@@ -160,18 +193,27 @@ class _CorrectedPass:
             name = TensorName(tensor.name, child=pair.site, gradient=True)
             self.wrong[parent].append(WrongGradient(parent, name, error, values))
 
-    def _compare_outgoing(self, pair: CallPair, sent: ShadowValues) -> None:
-        site = self._flow[pair]
-        if not (site.reached or site.left_graph):
+    def _leave(self, pair: CallPair, each: GradInput, sums: Both[Tensor] | None, last_part: Tensor | None) -> None:
+        error = 0.0 if sums is None else relative_error(sums.candidate, sums.reference, self._least_rms)
+        if sums is None or error <= EXACT_GRADIENT:
+            self.agreed.update(each.reference + each.candidate)
             return
-        for each in site.inputs:
-            sums = each.sums(self._expected, sent)
-            error = 0.0 if sums is None else relative_error(sums.candidate, sums.reference, self._least_rms)
-            if sums is None or error <= EXACT_GRADIENT:
-                self.agreed.update(each.reference + each.candidate)
-                continue
-            weights = () if each.weights is None else (each.name,)
-            self.wrong[pair].append(WrongGradient(pair, TensorName(each.name, gradient=True), error, sums, weights))
+        weights = () if each.weights is None else (each.name,)
+        name = TensorName(each.name, gradient=True)
+        self._sent_wrongly[pair, each.name] = WrongGradient(pair, name, error, sums.map(torch.clone), weights)
+        if weights:
+            return
+        if last_part is None or not _can_be_corrected(pair, each, self._shadows):
+            self.uncorrected.add(pair)
+        else:
+            last_part += (sums.reference - sums.candidate).to(last_part.device).reshape(last_part.shape)
+
+
+def _can_be_corrected(pair: CallPair, gradient: GradInput, shadows: Shadows) -> bool:
+    """Its last part must have memory of its own, and both models must pass the same inputs twice."""
+    last = max(gradient.candidate, key=lambda mark: mark.position)
+    twice = pair.calls.map(lambda call: len(call.inputs) - len({mark_of(port).ref for port in call.inputs.values()}))
+    return twice.reference == twice.candidate and shadows.graphs.candidate.is_private(last)
 
 
 def _with_pass_through_sites(
@@ -204,22 +246,47 @@ def _meddles(shadows: Shadows, pair: CallPair) -> bool:
 
 
 def _innermost(
-    shadows: Shadows, result: ForwardResult, wrong: dict[CallPair, list[WrongGradient]], explained: set[CallPair]
-) -> list[BackwardFault]:
-    """Go from the leaves outwards. What a pair gets wrong, or is allowed to, is also allowed of those around it."""
-    covered = {outer: math.inf for pair in explained for outer in pair.lineage()}
+    shadows: Shadows,
+    result: ForwardResult,
+    wrong: dict[CallPair, list[WrongGradient]],
+    explained: set[CallPair],
+    spreads: Callable[[CallPair], bool],
+) -> tuple[list[BackwardFault], dict[CallPair, float]]:
+    """Go from the leaves outwards. Returns the faults, and the limit that each wrong pair was held to.
+
+    What a pair gets wrong, or is allowed to, is also allowed of those around it if its gradient `spreads` to them.
+    """
+    covered: dict[CallPair, float] = {}
+
+    def cover(pairs: Iterable[CallPair], limit: float) -> None:
+        covered.update({pair: max(covered.get(pair, 0.0), limit) for pair in pairs})
+
+    for pair, limit in result.conventions.items():
+        cover(pair.lineage(), limit)
+    for pair in explained:
+        cover(pair.lineage() if spreads(pair) else [pair], math.inf)
     faults: list[BackwardFault] = []
+    limits: dict[CallPair, float] = {}
     for pair in reversed(list(shadows.root.walk())):
         write = _overwrite(shadows, pair)
         if write is None and pair not in wrong:
             continue
-        allowed = max(allowance.of_backward(shadows, pair, result.rerouted), covered.get(pair, 0.0))
-        fault = write or _first_beyond(wrong[pair], allowed)
+        own = _own_limit(shadows, pair, result)
+        limits[pair] = max(own, covered.get(pair, 0.0))
+        fault = write or _first_beyond(wrong[pair], limits[pair])
         if fault is not None:
             faults.append(fault)
-        for outer in pair.lineage():
-            covered[outer] = max(covered.get(outer, 0.0), math.inf if fault else BACKWARD_GROWTH * allowed)
-    return sorted(faults, key=lambda fault: -own_code.end(fault.pair))
+        if write or spreads(pair):
+            cover(pair.ancestors(), math.inf if fault else max(BACKWARD_GROWTH * own, limits[pair]))
+    return sorted(faults, key=lambda fault: -own_code.end(fault.pair)), limits
+
+
+def _own_limit(shadows: Shadows, pair: CallPair, result: ForwardResult) -> float:
+    excused = result.excused.get(pair, 0.0)
+    limit = max(allowance.of_backward(shadows, pair, result.rerouted), BACKWARD_GROWTH * excused)
+    if excused <= OTHER_FORMULA:
+        return limit
+    return max(limit, kinked_gradient_limit(max((result.errors[tensor] for tensor in pair.outputs), default=0.0)))
 
 
 def _first_beyond(gradients: list[WrongGradient], allowed: float) -> WrongGradient | None:

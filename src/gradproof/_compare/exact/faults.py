@@ -22,6 +22,7 @@ from gradproof._compare.roles import CANDIDATE, REFERENCE, Both
 from gradproof._numerics import masks, measures, patterns
 from gradproof._report import Kind
 from gradproof._report.words import amount
+from gradproof._run import evidence
 from gradproof._run.distance import Distance
 from gradproof._run.values import Value
 from gradproof._shadow.calls import mark_of
@@ -108,8 +109,8 @@ def of_forward(shadows: Shadows, fault: ForwardFault, expected: ShadowValues) ->
         changed_weights=weights.changed,
         spare_weights=weights.spare,
         regrouped=weights.regrouped,
-        source=_parting_line(shadows, pair),
-        evidence={"gap": fault.error, **({} if fault.got is None else _worst_element(fault.got, right))},
+        source=parting_line(shadows, pair),
+        evidence={"gap": fault.error, **({} if fault.got is None else worst_element(fault.got, right))},
     )
     return diagnose(mismatch, OtherFormula(mismatch.symptom))
 
@@ -117,9 +118,9 @@ def of_forward(shadows: Shadows, fault: ForwardFault, expected: ShadowValues) ->
 def of_backward(shadows: Shadows, fault: BackwardFault) -> Discrepancy:
     """The cause of a gradient that differs in exact arithmetic."""
     node = _last_custom_node(shadows, fault.pair)
-    evidence: dict[str, Any] = {} if node is None else {"node": node.name}
+    facts: dict[str, Any] = {} if node is None else {"node": node.name}
     if isinstance(fault, Overwrite):
-        return Discrepancy(OverwritesGradient(), "backward", fault.pair, source=_line_of(fault.op), evidence=evidence)
+        return Discrepancy(OverwritesGradient(), "backward", fault.pair, source=_line_of(fault.op), evidence=facts)
     expected, got = fault.values
     mismatch = Mismatch(
         alignment=shadows.alignment,
@@ -131,7 +132,7 @@ def of_backward(shadows: Shadows, fault: BackwardFault) -> Discrepancy:
         precision=shadows.precision,
         names=fault.weights,
         source=_backward_line(shadows, fault.pair, node),
-        evidence=evidence | {"gap": fault.error, **measures.worst_element(got, expected)},
+        evidence=facts | {"gap": fault.error, **measures.worst_element(got, expected)},
     )
     return diagnose(mismatch, WrongBackward(mismatch.symptom))
 
@@ -150,7 +151,8 @@ def of_local_error(shadows: Shadows, each: LocalError, opaque: bool) -> Discrepa
         cause=cause,
         phase="backward" if each.tensor.gradient else "forward",
         pair=each.pair,
-        source=_parting_line(shadows, each.pair),
+        source=parting_line(shadows, each.pair),
+        error=each.error,
         evidence={"tensor": each.tensor.label, "error": each.error, "honest": each.honest, **each.evidence},
     )
 
@@ -160,13 +162,16 @@ def _forward_effect(fault: ForwardFault, expected: Tensor) -> Describable:
         factor, error = patterns.best_factor(fault.got, expected), measures.distance(fault.got, expected)
         if factor and measures.distance(fault.got, factor * expected) < _PURE_FACTOR * error:
             return patterns.scaled(factor, [("it", tuple(expected.shape))])
+    if not measures.is_float(expected.dtype):
+        return Distance(changed=fault.error)
     return Distance(error=fault.error, size=1.0)
 
 
-def _worst_element(got: Tensor, expected: Tensor) -> dict[str, Any]:
+def worst_element(got: Tensor, expected: Tensor) -> dict[str, Any]:
+    """The evidence of a forward's finding, for tensors of any dtype."""
     got = got.to(expected.device)
     if not measures.is_float(got.dtype):
-        return measures.worst_element(got.long(), expected.long())
+        return evidence.worst_element(Value.of(expected), Value.of(got))
     both = masks.without_masks(got, expected) if masks.has_mask(expected) else (got, expected)
     return measures.worst_element(*both)
 
@@ -175,17 +180,17 @@ def _line_of(op: Op) -> str | None:
     return None if op.place.line is None else str(op.place.line)
 
 
-def _parting_line(shadows: Shadows, pair: CallPair) -> str | None:
+def parting_line(shadows: Shadows, pair: CallPair) -> str | None:
     """The candidate's first line that runs an operator which the reference does not run at that point."""
     ops = Both(shadows.own_ops(pair, REFERENCE), shadows.own_ops(pair, CANDIDATE))
     ours, theirs = ops.map(lambda side: [op for op in side if _torch.schema(op.func).name not in _torch.COPIES])
     for index, op in enumerate(theirs):
-        if index >= len(ours) or _gist(op) != _gist(ours[index]):
+        if index >= len(ours) or gist(op) != gist(ours[index]):
             return _line_of(op)
     return shadows.alignment.modules(pair).candidate.source or next(map(_line_of, theirs), None)
 
 
-def _gist(op: Op) -> Hashable:
+def gist(op: Op) -> Hashable:
     """An operator with its plain arguments and the shapes of its tensors."""
     return op.func, _plain(op.args), _plain([op.kwargs[key] for key in sorted(op.kwargs)])
 

@@ -1,22 +1,56 @@
 """Do the two models compute the same in exact arithmetic, forward and backward?"""
 
-from dataclasses import dataclass, replace
+import math
+from dataclasses import dataclass, field, replace
+
+from torch import Tensor
 
 from gradproof._compare.alignment import CallPair, TensorPair
 from gradproof._compare.changed_weights import OtherWeights, blame_weights
 from gradproof._compare.discrepancy import Discrepancy
-from gradproof._compare.exact import backward, faults, gradient_flow, notes, real_run, totals
+from gradproof._compare.exact import (
+    backward,
+    far_off,
+    faults,
+    gradient_flow,
+    notes,
+    plain_outputs,
+    real_run,
+    totals,
+    writes,
+)
 from gradproof._compare.exact.forward import ForwardResult, ForwardSearch
-from gradproof._compare.exact.gradient_flow import Flow
+from gradproof._compare.exact.gradient_flow import Flow, GradInput
+from gradproof._compare.exact.outgoing import Outgoing
+from gradproof._compare.exact.plain_outputs import PlainOutput
 from gradproof._compare.exact.shadows import Shadows, ShadowValues, keep, new_watch, watch_routing
+from gradproof._compare.exact.writes import Judged, Write
 from gradproof._compare.roles import CANDIDATE, REFERENCE, Both
 from gradproof._compare.weight_changes import CONVENTIONS, WeightChange
+from gradproof._numerics.masks import relative_error
 from gradproof._numerics.tolerances import EXACT
-from gradproof._numerics.tolerances.comparison import OTHER_FORMULA
+from gradproof._numerics.tolerances.comparison import OTHER_FORMULA, VISIBLE
 from gradproof._overrides import announce
 from gradproof._report import ReportBuilder
 from gradproof._shadow.calls import mark_of
 from gradproof._shadow.tape import Mark
+
+
+@dataclass(frozen=True)
+class Gradients:
+    """What was measured of the backward. Gradients that are zero in both models are left out, as they tell nothing.
+
+    Attributes:
+        totals: By name, the error of the whole gradient of each weight and input.
+        sites: The error of what each pair sends back.
+        limits: How far that may be off, if a search has judged it. It is infinite if another difference hides it.
+        bypassed: Pairs whose gradient is wrong, and which the gradient of a later difference may have reached.
+    """
+
+    totals: dict[str, float]
+    sites: dict[CallPair, float]
+    limits: dict[CallPair, float] = field(default_factory=dict)
+    bypassed: list[CallPair] = field(default_factory=list)
 
 
 @dataclass(frozen=True)
@@ -27,28 +61,58 @@ class FormulaResult:
         found: The differences between the two formulas.
         in_real_run: Those between the candidate's real run and its own formula.
         flow: The gradients that could be judged.
+        far_off: The real outputs that are far off for all that, by how much.
+        zeros: The outputs of sites that are zero in both models.
     """
 
     found: list[Discrepancy]
     in_real_run: list[Discrepancy]
     forward: ForwardResult
     flow: Flow
+    gradients: Gradients
+    writes: list[Judged]
+    plain: list[PlainOutput]
+    far_off: dict[TensorPair, float]
+    zeros: set[TensorPair]
 
 
-def compare(shadows: Shadows, builder: ReportBuilder) -> FormulaResult:
+def compare(shadows: Shadows, has_backward: bool, builder: ReportBuilder) -> FormulaResult:
     """The reference's values at every boundary are held in memory until this returns."""
     announce("running both in the float64 shadow")
+    plain, written = plain_outputs.compare(shadows, builder), writes.find(shadows, builder)
+    by_both = {each.tensor: each for each in written if each.tensor is not None}
     rerouted: set[Mark] = set()
-    expected = _replay_reference(shadows, rerouted)
-    search = ForwardSearch(shadows, expected, rerouted)
-    gradient_errors, in_real_run = _first_pass(shadows, search, expected, builder)
+    expected = _replay_reference(shadows, list(by_both), rerouted)
+    search = ForwardSearch(
+        shadows, expected, rerouted, list(by_both), lambda each: writes.writers(shadows, by_both[each])
+    )
+    exact, gradients = _first_pass(shadows, search, expected, has_backward)
+    announce("running the candidate as it is")
+    in_real_run = real_run.check(shadows, exact, builder)
+    builder.notes += notes.of_cast_output(shadows, expected)
+    outputs = {mark_of(tensor.candidate): exact[mark_of(tensor.candidate)] for tensor in shadows.root.outputs}
+    del exact  # it has a gradient for each weight
 
     announce("looking for the cause")
-    forward = search.finish()
+    gradients_differ = bool(totals.differing(gradients.totals))
+    forward = search.finish(_suspects(shadows, search, written, plain, gradients_differ))
     found = [faults.of_forward(shadows, fault, expected) for fault in forward.faults]
     found += _unused_differences(shadows, forward)
-    result = FormulaResult(found, in_real_run, forward, _flow(shadows, forward.usable))
-    return _with_backward(shadows, expected, result, gradient_errors, builder) if gradient_errors else result
+    judged = [writes.judge(shadows, each, forward, expected) for each in written]
+    result = FormulaResult(
+        found=found,
+        in_real_run=in_real_run,
+        forward=forward,
+        flow=_flow(shadows, forward.usable) if has_backward else {},
+        gradients=gradients,
+        writes=judged,
+        plain=plain,
+        far_off=far_off.outputs(shadows, outputs, formulas_agree=not forward.faults),
+        zeros=_zero_outputs(shadows, expected),
+    )
+    if gradients_differ:
+        result = _with_backward(shadows, expected, result, builder)
+    return replace(result, found=result.found + _beyond_tensors(shadows, result, expected))
 
 
 def _flow(shadows: Shadows, usable: set[TensorPair]) -> Flow:
@@ -56,9 +120,13 @@ def _flow(shadows: Shadows, usable: set[TensorPair]) -> Flow:
     return gradient_flow.flow(shadows.root, shadows.graphs, usable, weights)
 
 
-def _replay_reference(shadows: Shadows, rerouted: set[Mark]) -> ShadowValues:
-    tensors = {tensor for pair in shadows.root.walk() for tensor in pair.tensors}
-    marks = [mark_of(tensor.reference) for tensor in tensors] + shadows.models.reference.ends
+def _all_tensors(shadows: Shadows) -> set[TensorPair]:
+    return {tensor for pair in shadows.root.walk() for tensor in pair.tensors}
+
+
+def _replay_reference(shadows: Shadows, written: list[TensorPair], rerouted: set[Mark]) -> ShadowValues:
+    tensors = _all_tensors(shadows)
+    marks = [mark_of(tensor.reference) for tensor in [*tensors, *written]] + shadows.models.reference.ends
     watch = new_watch()
     watch_routing(shadows.models.reference.tape, rerouted, watch)
     expected = keep(marks + gradient_flow.reference_marks(_flow(shadows, tensors)), watch)
@@ -67,18 +135,67 @@ def _replay_reference(shadows: Shadows, rerouted: set[Mark]) -> ShadowValues:
 
 
 def _first_pass(
-    shadows: Shadows, search: ForwardSearch, expected: ShadowValues, builder: ReportBuilder
-) -> tuple[dict[str, float], list[Discrepancy]]:
-    """Replay the whole candidate as it is. Returns the gradients that differ, and the faults of its real run."""
-    watch = search.listeners()
-    exact = keep(shadows.models.candidate.ends, watch)
+    shadows: Shadows, search: ForwardSearch, expected: ShadowValues, has_backward: bool
+) -> tuple[ShadowValues, Gradients]:
+    """Replay the whole candidate as it is. Returns its outputs and whole gradients, and how far gradients are off."""
+    watch, sites = search.listeners(), dict[CallPair, float]()
+
+    def measure(pair: CallPair, _: GradInput, sums: Both[Tensor] | None, __: Tensor | None) -> None:
+        if sums is not None and not (_is_zero(sums.reference) and _is_zero(sums.candidate)):
+            sites[pair] = max(sites.get(pair, 0.0), relative_error(sums.candidate, sums.reference))
+
+    outgoing = Outgoing(expected, measure)
+    for pair, site in _flow(shadows, _all_tensors(shadows)).items():
+        outgoing.add(pair, [each for each in site.inputs if each.weights is None], watch)
+    ends = keep(shadows.models.candidate.ends, watch)
+    outputs = keep((mark_of(tensor.candidate) for tensor in shadows.root.outputs), watch)
     shadows.replay(CANDIDATE, watch, backward=True)
-    gradient_errors = totals.differing(shadows, Both(expected, exact))
-    announce("running the candidate as it is")
-    in_real_run = real_run.check(shadows, exact, builder)
-    for note in notes.of_cast_output(shadows, expected):
-        builder.note(note)
-    return gradient_errors, in_real_run
+    outgoing.finish()
+    gradients = Gradients(totals.measure(shadows, Both(expected, ends)), sites) if has_backward else Gradients({}, {})
+    return ends | outputs, gradients
+
+
+def _is_zero(tensor: Tensor) -> bool:
+    """One element settles it for nearly every tensor."""
+    return not tensor[(0,) * tensor.ndim].item() and not tensor.any()
+
+
+def _zero_outputs(shadows: Shadows, expected: ShadowValues) -> set[TensorPair]:
+    outputs = [tensor for pair in shadows.root.walk() for tensor in pair.outputs if tensor.reference.value.is_float]
+    return {tensor for tensor in outputs if _is_zero(expected[mark_of(tensor.reference)])}
+
+
+def _suspects(
+    shadows: Shadows, search: ForwardSearch, written: list[Write], plain: list[PlainOutput], gradients_differ: bool
+) -> dict[CallPair, float]:
+    """The pairs to look into even if their outputs agree, each with the error that it may be to blame for."""
+    root = shadows.root
+    # A backward is judged only between tensors that agree, so those that differ at padded positions are corrected.
+    found = search.around_partly_right() if gradients_differ else {}
+    for write in written:
+        if write.tensor is not None and (error := search.error(write.tensor)) > VISIBLE:
+            around = [outer for pair in writes.writers(shadows, write) for outer in pair.lineage()]
+            found |= {pair: max(found.get(pair, 0.0), error) for pair in around}
+    has_floats = any(tensor.candidate.value.is_float for tensor in root.outputs)
+    if errors := [
+        each.error if each.differs else 0.0 for each in plain if each.differs or (each.limit and not has_floats)
+    ]:
+        found[root] = max(found.get(root, 0.0), *errors)
+    return found
+
+
+def _beyond_tensors(shadows: Shadows, result: FormulaResult, expected: ShadowValues) -> list[Discrepancy]:
+    """The writes and the plain outputs that differ, unless a fault of some site's outputs explains that."""
+    forward = result.forward
+    faulty = {fault.pair for fault in forward.faults}
+    by_site: dict[CallPair, list[Judged]] = {}
+    for each in result.writes:
+        if each.error > each.limit and each.site not in faulty and each.write.tensor not in forward.inherited:
+            by_site.setdefault(each.site, []).append(each)
+    found = [writes.blame(shadows, wrong, forward, expected) for wrong in by_site.values()]
+    if not faulty and (wrong := [each for each in result.plain if each.differs]):
+        found.append(plain_outputs.blame(shadows, wrong))
+    return found
 
 
 def _unused_differences(shadows: Shadows, forward: ForwardResult) -> list[Discrepancy]:
@@ -105,26 +222,31 @@ def _is_convention(found: Discrepancy) -> bool:
 
 
 def _with_backward(
-    shadows: Shadows, expected: ShadowValues, result: FormulaResult, errors: dict[str, float], builder: ReportBuilder
+    shadows: Shadows, expected: ShadowValues, result: FormulaResult, builder: ReportBuilder
 ) -> FormulaResult:
-    """Some whole gradients differ by `errors`. Add whatever the forward's differences do not explain."""
+    """Some whole gradients differ. Add whatever the forward's differences do not explain."""
     forward = result.forward
-    explained = {each.pair for each in result.found if each.pair is not None} | forward.conventions
-    explained |= {pair for pair, allowed in forward.excused.items() if allowed > OTHER_FORMULA}
-    repeated = backward.recomputed_after(explained)
+    explained = {each.pair for each in result.found if each.pair is not None}
+    explained |= {pair for pair, allowed in forward.excused.items() if allowed == math.inf}
+    explained |= {shadows.root for each in result.plain if each.differs and not forward.faults}
+    rounded = {pair for pair, allowed in forward.excused.items() if allowed > OTHER_FORMULA}
+    repeated = backward.recomputed_after(explained | rounded | set(forward.conventions))
     if repeated:
         builder.note(
             f"Checkpointing repeats a differing site, so the backward of {len(repeated)} sites was not judged."
         )
     located = backward.search(shadows, expected, forward, result.flow, explained | repeated)
-    for pair in located.unjudged:
-        builder.note(
-            f"The output of {pair.site} is changed in place before a difference, so its backward was not judged."
-        )
     found = [faults.of_backward(shadows, fault) for fault in located.faults]
-    if found or explained or forward.excused:
-        errors = totals.beyond_their_parts(shadows, expected, located)
-    found += totals.blame_weights_themselves(shadows, errors)
+    corrected = totals.measure(shadows, Both(expected, located.totals))
+    unexplained = totals.differing(result.gradients.totals)
+    if found or explained or forward.conventions or forward.excused or located.errors:
+        unexplained = totals.beyond_their_parts(shadows, corrected, located)
+    found += totals.blame_weights_themselves(shadows, unexplained)
     unjudged = repeated.union(located.unjudged)
-    flow = {pair: site for pair, site in result.flow.items() if pair not in unjudged}
-    return replace(result, found=result.found + found, flow=flow)
+    sites = {pair: 0.0 if pair in result.flow else error for pair, error in result.gradients.sites.items()}
+    return replace(
+        result,
+        found=result.found + found,
+        flow={pair: site for pair, site in result.flow.items() if pair not in unjudged},
+        gradients=Gradients(corrected, sites | located.errors, located.limits, located.unjudged),
+    )

@@ -3,29 +3,40 @@
 A site whose output is wrong is *opened*: each child's output is compared, and then *corrected*, which means replaced
 by the reference's. So one fault cannot hide or mimic another, and what is still wrong in an open site is its own code.
 A site whose output agrees stays closed, so whatever it does differently inside is no finding.
+
+Three kinds of difference are no fault even in an open site, and are tried in this order. One is *idle* if it lies only
+in elements that reach no output, such as padded positions. A *fold* has moved one site's weights into the next. And a
+site is *sealed* again if a large difference inside it is gone at its output.
 """
 
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import partial
-from itertools import pairwise
 from typing import NamedTuple
 
 from torch import Tensor
 
 from gradproof._compare.alignment import CallPair, TensorPair
-from gradproof._compare.exact import allowance, inherited, own_code
+from gradproof._compare.exact import allowance, folds, idle, inherited, own_code
 from gradproof._compare.exact.shadows import Shadows, ShadowValues, new_watch, watch_routing
-from gradproof._compare.roles import CANDIDATE
-from gradproof._numerics.masks import relative_error
+from gradproof._compare.roles import CANDIDATE, Both
+from gradproof._numerics.masks import agrees_in_part, relative_error
 from gradproof._numerics.tolerances import EXACT
-from gradproof._numerics.tolerances.comparison import EXACT_GRADIENT, FAR_LARGER, VISIBLE, has_vanished
+from gradproof._numerics.tolerances.comparison import (
+    BACKWARD_GROWTH,
+    EXACT_GRADIENT,
+    FAR_LARGER,
+    OTHER_FORMULA,
+    VISIBLE,
+    kinked_gradient_limit,
+    has_vanished,
+)
 from gradproof._shadow.calls import mark_of, span_of
 from gradproof._shadow.replay import Watch, overwrite
-from gradproof._shadow.tape import Mark, Ref
+from gradproof._shadow.tape import Buffer, Mark, Ref
 
-_MOST_KEPT = 64
+_MOST_KEPT = 128
 """How many wrong tensors of a pass are kept to describe them."""
 
 
@@ -57,38 +68,62 @@ class ForwardResult:
     Attributes:
         errors: How far each tensor was off in the last pass, before it was corrected.
         excused: The pairs whose own difference is within their allowance, with that allowance.
-        conventions: Pairs that are right, but some of whose tensors mean something else in each model.
+        conventions: Pairs that are right, but some of whose tensors mean something else in each model. With each,
+            how far the gradients around it may differ.
         corrections: The tensors that must get the reference's values for the rest to agree.
         usable: The tensors that mean the same in both models.
         inherited: The tensors that a faulty site spoils by a side door.
         rerouted: Where rounding made a real run route or branch otherwise than its shadow would.
+        idle: The pairs whose own difference reaches no result.
+        wrong_values: The candidate's values of some tensors that differ.
+        partly_right: The tensors that differ in only some of their elements.
     """
 
     faults: list[ForwardFault]
     errors: dict[TensorPair, float]
     excused: dict[CallPair, float]
-    conventions: set[CallPair]
+    conventions: dict[CallPair, float]
     corrections: set[TensorPair]
     usable: set[TensorPair]
     inherited: set[TensorPair]
     rerouted: set[Mark]
+    idle: set[CallPair]
+    wrong_values: dict[TensorPair, Tensor]
+    partly_right: set[TensorPair]
 
 
 class ForwardSearch:
-    """Make a first pass of the candidate with `listeners`, and then call `finish`."""
+    """Make a first pass of the candidate with `listeners`, and then call `finish`.
 
-    def __init__(self, shadows: Shadows, expected: ShadowValues, rerouted: set[Mark]) -> None:
+    `written` are the arguments and buffers that both models change. They are measured, but count against a site only
+    where they are passed on to another. `writers` tells which sites write one.
+    """
+
+    def __init__(
+        self,
+        shadows: Shadows,
+        expected: ShadowValues,
+        rerouted: set[Mark],
+        written: list[TensorPair],
+        writers: Callable[[TensorPair], list[CallPair]],
+    ) -> None:
+        self._writers = writers
+        self._written = {_buffers(each): each for each in written if _buffers(each).candidate.written}
         self._shadows, self._root, self._expected, self._rerouted = shadows, shadows.root, expected, rerouted
-        self._tensors = [tensor for pair in shadows.root.walk() for tensor in pair.tensors]
+        self._results = shadows.root.outputs + written
+        self._tensors = [tensor for pair in shadows.root.walk() for tensor in pair.tensors] + written
+        self._suspects: Mapping[CallPair, float] = {}
+        self._partly_right: set[TensorPair] = set()
         self._errors: dict[TensorPair, float] = {}
         self._wrong_values: dict[TensorPair, Tensor] = {}
         # Each of the next two has how far the pair's output was off before that was done.
         self._opened: dict[CallPair, float] = {}
         self._inputs_corrected: dict[CallPair, float] = {}
         # Pairs that agree as a whole, though their children follow other conventions.
-        self._sealed: set[CallPair] = set()
-        # Pairs whose weights hold those of a later site too, so that their outputs mean something else.
-        self._folded: set[CallPair] = set()
+        self._sealed: dict[CallPair, float] = {}
+        # Pairs whose outputs mean something else, each with the pair that makes up for it.
+        self._folded: dict[CallPair, CallPair] = {}
+        self._idle: set[CallPair] = set()
         self._faults: list[ForwardFault] = []
         self._excused: dict[CallPair, float] = {}
 
@@ -97,15 +132,32 @@ class ForwardSearch:
         watch, corrected = new_watch(), self._corrected()
         measured: dict[tuple[Ref, Ref], float] = {}  # one site's output is often the next one's input
         self._wrong_values.clear()
+        self._partly_right.clear()
         for tensor in self._tensors:
             watch[mark_of(tensor.candidate)].append(partial(self._visit, tensor, tensor in corrected, measured))
         watch_routing(self._shadows.models.candidate.tape, self._rerouted, watch)
         return watch
 
-    def finish(self) -> ForwardResult:
-        """Go on from the first pass until every difference has its site."""
+    def error(self, tensor: TensorPair) -> float:
+        """How far a tensor was off in the last pass."""
+        return self._errors[tensor]
+
+    def around_partly_right(self) -> dict[CallPair, float]:
+        """The pairs to open so that outputs which differ only in some elements are corrected."""
+        inner = [pair for pair in self._root.descendants() if not self._partly_right.isdisjoint(pair.outputs)]
+        return {outer: 0.0 for pair in inner for outer in pair.ancestors()}
+
+    def finish(self, suspects: Mapping[CallPair, float]) -> ForwardResult:
+        """Go on from the first pass until every difference has its site.
+
+        `suspects` are opened even if their outputs agree. With each is the error of what else it may have spoiled.
+        """
+        self._suspects = suspects
         self._descend()
+        self._drop_idle()
         self._try_folds()
+        if self._seal() and not self._folded:
+            self._try_folds()
         corrected = self._corrected()
         agreeing = {tensor for tensor, error in self._errors.items() if error <= EXACT}
         sealed_in = {tensor for pair in self._sealed for inner in pair.descendants() for tensor in inner.tensors}
@@ -113,11 +165,15 @@ class ForwardSearch:
             faults=self._faults,
             errors=self._errors,
             excused=self._excused,
-            conventions=self._sealed | self._folded,
+            conventions={first: BACKWARD_GROWTH * self._fold_allowance(first) for first in self._folded}
+            | {pair: kinked_gradient_limit(whole) for pair, whole in self._sealed.items()},
             corrections={tensor for tensor in corrected if self._errors[tensor] > VISIBLE},
             usable=(agreeing | corrected | set(self._root.outputs)) - sealed_in,
             inherited=self._inherited(),
             rerouted=self._rerouted,
+            idle=self._idle,
+            wrong_values=self._wrong_values,
+            partly_right=self._partly_right,
         )
 
     def _visit(self, tensor: TensorPair, correct: bool, measured: dict[tuple[Ref, Ref], float], value: Tensor) -> None:
@@ -128,7 +184,9 @@ class ForwardSearch:
         self._errors[tensor] = measured[key]
         if measured[key] <= VISIBLE:
             return
-        if (correct or tensor in self._root.outputs) and len(self._wrong_values) < _MOST_KEPT:
+        if measured[key] > OTHER_FORMULA and agrees_in_part(value, self._expected[ours], VISIBLE):
+            self._partly_right.add(tensor)
+        if (correct or tensor in self._results) and len(self._wrong_values) < _MOST_KEPT:
             self._wrong_values[tensor] = value.clone()
         if correct:
             overwrite(value, self._expected[ours])
@@ -138,8 +196,25 @@ class ForwardSearch:
         self._shadows.replay(CANDIDATE, self.listeners(), backward=False)
 
     def _descend(self) -> None:
-        while self._open_more() or self._name_faults():
+        while self._open_more():
             self._replay()
+        self._name_faults()
+
+    def _drop_idle(self) -> None:
+        if not self._results or any(self._suspects.values()):  # else the difference may show in more than these
+            return
+        wrong = {pair: [seen.tensor for seen in each] for pair, each in self._wrong_tensors().items()}
+        known = self._partly_right.intersection(self._wrong_values).difference(self._results)
+        options = {fault.pair: wrong[fault.pair] for fault in self._faults if known.issuperset(wrong[fault.pair])}
+        self._idle = idle.find(self._shadows, options, self._wrong_values, self._results, self._expected)
+        self._faults = [fault for fault in self._faults if fault.pair not in self._idle]
+
+    def _seal(self) -> bool:
+        """Close each site that makes up for a difference inside it, the outermost first. Tells whether one did."""
+        while any(self._seal_around(fault) for fault in sorted(self._faults, key=lambda fault: _depth(fault.pair))):
+            self._replay()
+            self._descend()
+        return bool(self._sealed)
 
     def _children_in_view(self) -> list[CallPair]:
         return [child for pair in self._opened for child in pair.children if child not in self._folded]
@@ -156,8 +231,8 @@ class ForwardSearch:
         before = len(self._opened) + len(self._inputs_corrected)
         excluded = self._inherited() | self._outputs_of_folds()
         for pair in [self._root, *self._children_in_view()]:
-            error = self._worst(pair.outputs)
-            if error <= VISIBLE or pair in self._opened or pair in self._sealed:
+            error = max(self._worst(pair.outputs), self._suspects.get(pair, 0.0))
+            if (error <= VISIBLE and pair not in self._suspects) or pair in self._opened or pair in self._sealed:
                 continue
             wrong_inputs = self._worst(set(pair.inputs) - excluded) > VISIBLE
             if wrong_inputs and pair is not self._root and pair not in self._inputs_corrected:
@@ -168,35 +243,47 @@ class ForwardSearch:
 
     def _outputs_of_folds(self) -> set[TensorPair]:
         """These differ on purpose, also where they are another site's input."""
-        buffers = {mark_of(tensor.candidate).ref.buffer for pair in self._folded for tensor in pair.outputs}
-        return {tensor for tensor in self._tensors if mark_of(tensor.candidate).ref.buffer in buffers}
+        buffers = {_buffers(tensor) for pair in self._folded for tensor in pair.outputs}
+        return {tensor for tensor in self._tensors if _buffers(tensor) in buffers} if buffers else set()
 
     def _inherited(self) -> set[TensorPair]:
         faulty_at: dict[int, CallPair] = {}
         for pair in self._children_in_view():
             passed = [tensor for child in pair.children if child in self._inputs_corrected for tensor in child.inputs]
-            if self._worst(pair.outputs + passed) > VISIBLE:
+            if self._worst(pair.outputs + passed) > VISIBLE and pair not in self._idle:
                 code = own_code.positions(pair, CANDIDATE) if pair in self._opened else span_of(pair.candidate)
                 faulty_at.update(dict.fromkeys(code, pair))
         corrected, tape = self._corrected(), self._shadows.models.candidate.tape
         return inherited.find(tape, faulty_at, self._tensors, lambda t: t in corrected or self._errors[t] <= VISIBLE)
 
-    def _name_faults(self) -> bool:
-        """Judge each site in view. True if one had to be sealed, so that the pass must be repeated."""
+    def _name_faults(self) -> None:
+        """Judge each site in view."""
         self._faults, self._excused = [], {}
         for pair, wrong in self._wrong_tensors().items():
-            allowed = allowance.of_forward(self._shadows, pair, self._rerouted)
+            allowed = self._allowance(pair)
             beyond = [seen for seen in wrong if self._errors[seen.tensor] > allowed]
             if not beyond:
                 self._excused[pair] = allowed
                 continue
             first = min(beyond, key=lambda seen: seen.position)
-            error = self._errors[first.tensor]
-            if self._seal_around(pair, error):
-                return True
-            self._faults.append(ForwardFault(pair, first, error, self._wrong_values.get(first.tensor)))
+            self._faults.append(
+                ForwardFault(pair, first, self.error(first.tensor), self._wrong_values.get(first.tensor))
+            )
         self._faults.sort(key=lambda fault: fault.seen.position)
-        return False
+
+    def _allowance(self, pair: CallPair) -> float:
+        """What takes the output of a fold also gets the rounding of the folded weights."""
+        taken = set(map(_buffers, pair.inputs))
+        before = [
+            first
+            for first, second in self._folded.items()
+            if pair is second or not taken.isdisjoint(map(_buffers, first.outputs))
+        ]
+        of_folds = allowance.of_fold(self._shadows, [pair, *before]) if before else 0.0
+        return max(allowance.of_forward(self._shadows, pair, self._rerouted), of_folds)
+
+    def _fold_allowance(self, first: CallPair) -> float:
+        return allowance.of_fold(self._shadows, [first, self._folded[first]])
 
     def _wrong_tensors(self) -> dict[CallPair, list[Seen]]:
         """By the pair whose own code made them, the outermost first."""
@@ -206,7 +293,7 @@ class ForwardSearch:
             for maker, seen in self._judged_at(pair):
                 if self._errors[seen.tensor] > EXACT and seen.tensor not in excluded:
                     found.setdefault(maker, []).append(seen)
-        return {pair: wrong for pair, wrong in found.items() if wrong}
+        return {pair: wrong for pair, wrong in found.items() if wrong and pair not in self._idle}
 
     def _judged_at(self, pair: CallPair) -> Iterator[tuple[CallPair, Seen]]:
         """A pair's outputs count against itself. Its inputs count against its parent, if correcting them mattered."""
@@ -214,19 +301,33 @@ class ForwardSearch:
             yield from ((pair, Seen(pair, tensor)) for tensor in pair.outputs)
         if pair in self._inputs_corrected and pair.parent is not None:
             after = self._opened.get(pair, self._worst(pair.outputs))
-            if not math.isclose(self._inputs_corrected[pair], after):
-                yield from ((pair.parent, Seen(pair, tensor)) for tensor in pair.inputs)
+            mattered = not math.isclose(self._inputs_corrected[pair], after)
+            for tensor in pair.inputs:
+                writer = self._last_writer(tensor, pair)
+                if writer is not None or mattered:
+                    yield writer or pair.parent, Seen(pair, tensor)
 
-    def _seal_around(self, pair: CallPair, error: float) -> bool:
+    def _last_writer(self, tensor: TensorPair, reader: CallPair) -> CallPair | None:
+        """For a cache that is handed from site to site, the one that wrote it last."""
+        written = self._written.get(_buffers(tensor))
+        if written is None or self._errors[tensor] <= EXACT:
+            return None
+        writers = self._writers(written)
+        before = [pair for pair in writers if own_code.end(pair) <= own_code.start(reader)]
+        return reader.parent if reader.parent in writers else max(before, key=own_code.end, default=reader.parent)
+
+    def _seal_around(self, fault: ForwardFault) -> bool:
         """A large difference inside a site that agrees as a whole is a convention, as when a norm is folded away."""
-        outer = next((outer for outer in pair.lineage() if self._makes_up_for(outer, pair, error)), None)
+        outer = next(
+            (outer for outer in fault.pair.lineage() if self._makes_up_for(outer, fault.pair, fault.error)), None
+        )
         if outer is None:
             return False
-        self._sealed.add(outer)
-        self._opened.pop(outer, None)
+        self._sealed[outer] = self._opened.pop(outer)
         for inner in outer.descendants():
             self._opened.pop(inner, None)
             self._inputs_corrected.pop(inner, None)
+            self._folded.pop(inner, None)
         return True
 
     def _makes_up_for(self, outer: CallPair, pair: CallPair, error: float) -> bool:
@@ -246,31 +347,31 @@ class ForwardSearch:
 
     def _try_folds(self) -> None:
         """Suppose that the likely folds are folds, and keep those whose second half is then right."""
-        folds = self._likely_folds()
-        while folds:
-            self._search_again(folded=set(folds))
-            faulty = {fault.pair for fault in self._faults}
-            holding = {first: second for first, second in folds.items() if second not in faulty}
-            if holding == folds:
+        supposed = likely = folds.likely(self._shadows, [fault.pair for fault in self._faults])
+        while supposed:
+            self._search_again(supposed)
+            broken = {folds.broken_by(likely, fault.pair, fault.seen.position) for fault in self._faults}
+            holding = {first: second for first, second in supposed.items() if first not in broken}
+            if holding == supposed:
                 return
-            folds = holding
+            supposed = holding
         if self._folded:
-            self._search_again(folded=set())
+            self._search_again({})
 
-    def _search_again(self, folded: set[CallPair]) -> None:
+    def _search_again(self, folded: dict[CallPair, CallPair]) -> None:
         self._folded = folded
+        self._opened.clear()
         self._inputs_corrected.clear()
         self._replay()
         self._descend()
 
-    def _likely_folds(self) -> dict[CallPair, CallPair]:
-        """A site with other weights, and the faulty site right after it, whose weights one model lacks."""
-        sites = self._shadows.weights.sites
-        return {
-            first: second
-            for first, second in pairwise(fault.pair for fault in self._faults)
-            if sites[first].changed and first.parent in (second, second.parent) and any(sites[second].spare)
-        }
+
+def _depth(pair: CallPair) -> int:
+    return len(list(pair.ancestors()))
+
+
+def _buffers(tensor: TensorPair) -> Both[Buffer]:
+    return tensor.ports.map(lambda port: mark_of(port).ref.buffer)
 
 
 def correcting(result: ForwardResult, expected: ShadowValues) -> Watch:

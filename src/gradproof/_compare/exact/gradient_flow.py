@@ -1,5 +1,8 @@
 """Where on the two tapes the gradients enter and leave each pair."""
 
+import functools
+import math
+from collections import Counter
 from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -10,11 +13,11 @@ from torch import Tensor
 from gradproof._compare.alignment import CallPair, TensorPair
 from gradproof._compare.exact.models import RecordedModel, TapedWeight
 from gradproof._compare.exact.weights import CheckedWeights
-from gradproof._compare.roles import Both, for_both
+from gradproof._compare.roles import Both, Role, for_both
 from gradproof._run.model import Call, Port
-from gradproof._shadow.calls import edge_of, mark_of
+from gradproof._shadow.calls import edge_of, gradient_edge, mark_of
 from gradproof._shadow.recording import Leaf
-from gradproof._shadow.tape import Edge, Mark, Node
+from gradproof._shadow.tape import Buffer, Edge, Mark, Node
 
 
 class GradOutput(NamedTuple):
@@ -74,6 +77,17 @@ class GraphIndex:
             for index, mark in node.grad_inputs.items():
                 if (edge := node.inputs[index]) is not None:
                     self._senders.setdefault(edge, []).append((node, mark))
+        self._tape = model.tape
+
+    @functools.cached_property
+    def _first_fork(self) -> dict[Buffer, int]:
+        """For each gradient's memory, the first position at which one node sent it along several edges."""
+        found: dict[Buffer, int] = {}
+        for node in self._tape.nodes:
+            counts = Counter(mark.ref.buffer for mark in node.grad_inputs.values())
+            for buffer in (buffer for buffer, count in counts.items() if count > 1):
+                found[buffer] = min(found.get(buffer, node.backward.start), node.backward.start)
+        return found
 
     def leaf(self, weight: TapedWeight) -> Leaf | None:
         """A weight in the graph, if it is trained."""
@@ -86,6 +100,16 @@ class GraphIndex:
     def share(self, call: Call, edge: Edge) -> list[Mark]:
         """What the nodes within a call send along an edge."""
         return [mark for node, mark in self._senders.get(edge, ()) if call.site in node.place.stack]
+
+    def is_private(self, mark: Mark) -> bool:
+        """Whether a gradient that a node sent can be changed by itself. An addition sends one tensor both ways."""
+        buffer = mark.ref.buffer
+        is_forked = self._first_fork.get(buffer, math.inf) <= mark.position
+        return not (is_forked or buffer.whole or buffer.key is not None or mark.ref.overlaps())
+
+    def sent(self) -> Iterator[tuple[Node, Edge, Mark]]:
+        """Every gradient that a node sent."""
+        return ((node, edge, mark) for edge, senders in self._senders.items() for node, mark in senders)
 
     def parts(self, leaf: Leaf) -> list[Mark]:
         """What all nodes send to a weight or an input."""
@@ -126,6 +150,29 @@ def only_in_candidate(pair: CallPair) -> Iterator[tuple[TensorPair, Mark]]:
             yield tensor, theirs.node.grad_outputs[theirs.number]
 
 
+def is_contained(pair: CallPair, graphs: Both[GraphIndex], found: Flow) -> bool:
+    """Whether gradients enter and leave a pair only where they are compared, and so can be corrected."""
+    if pair not in found:
+        return False
+    site = found[pair]
+    around = [each for outer in pair.ancestors() if outer in found for each in found[outer].inputs if each.weights]
+    return all(_is_contained(pair.calls[role], graphs[role], site, around, role) for role in Role)
+
+
+def _is_contained(call: Call, graph: GraphIndex, site: SiteGradients, around: list[GradInput], role: Role) -> bool:
+    """`around` are the gradients of weights that the code around the call reads too."""
+    entries = {(each.reference, each.candidate)[role] for each in site.outputs}
+    exits = {mark for each in site.inputs for mark in (each.reference, each.candidate)[role]}
+    shared = {mark for each in around for mark in (each.reference, each.candidate)[role]}
+    for sender, edge, mark in graph.sent():
+        from_inside, to_inside = (call.site in node.place.stack for node in (sender, edge.node))
+        if to_inside and from_inside == (edge.node.grad_outputs.get(edge.number) in entries):
+            return False  # it comes by a side door, or the call uses its own output
+        if from_inside and not to_inside and (mark in shared or not (edge.node.leaf or mark in exits)):
+            return False
+    return True
+
+
 def reference_marks(found: Flow) -> list[Mark]:
     """Where all those gradients are on the reference's tape."""
     outputs = [each.reference for site in found.values() for each in site.outputs]
@@ -139,7 +186,9 @@ def comparable(gradients: Both[Tensor | None], weights: CheckedWeights | None) -
         got = weights.as_reference(got)
     if got is None:
         return None if expected is None else Both(expected, torch.zeros_like(expected))
-    return Both(torch.zeros_like(got), got) if expected is None else Both(expected, got.to(expected.device))
+    if expected is None:
+        return Both(torch.zeros_like(got), got)
+    return Both(expected, got.to(expected.device).reshape(expected.shape))  # one side's may be that of a view's base
 
 
 def _sum(parts: list[Mark], values: Mapping[Mark, Tensor]) -> Tensor | None:
@@ -154,7 +203,7 @@ def _grad_outputs(pair: CallPair, usable: set[TensorPair]) -> Iterator[GradOutpu
     """An output that is an input or a weight handed straight on has no gradient of its own."""
     given = pair.calls.map(lambda call: _edges(call.inputs))
     for tensor in pair.outputs:
-        ours, theirs = tensor.ports.map(edge_of)
+        ours, theirs = map(gradient_edge, tensor.ports, pair.calls)
         if tensor not in usable or ours is None or ours.number not in ours.node.grad_outputs:
             continue
         if not _is_handed_on(ours, given.reference) and not _is_handed_on(theirs, given.candidate):
@@ -169,7 +218,7 @@ def _is_handed_on(edge: Edge | None, given: set[Edge | None]) -> bool:
 def _grad_inputs(pair: CallPair, graphs: Both[GraphIndex], usable: set[TensorPair]) -> Iterator[GradInput]:
     returned = pair.calls.map(lambda call: _edges(call.outputs))
     for tensor in pair.inputs:
-        ours, theirs = tensor.ports.map(edge_of)
+        ours, theirs = tensor.ports.map(gradient_edge)
         if tensor not in usable or ours is None or theirs is None:
             continue
         if ours not in returned.reference and theirs not in returned.candidate:

@@ -7,6 +7,8 @@ import torch
 from torch import Tensor
 
 from gradproof import _torch
+from gradproof._compare.exact import plain_values
+from gradproof._compare.exact.compared_subject import ComparedSubject
 from gradproof._compare.exact.models import main_weight
 from gradproof._compare.roles import Both, Role, for_both
 from gradproof._numerics import measures, placement
@@ -24,16 +26,22 @@ Part = tuple[Subject, str]
 
 
 class Task(NamedTuple):
-    """What to compare: two functions, and what to call them with. `within` is set if they are parts of models."""
+    """What to compare: two functions, and what to call them with.
+
+    Attributes:
+        within: Set if they are parts of models.
+        real_positions: Set to leave padded positions out. It is True at the others, for each row of the batch.
+    """
 
     functions: Both[Callable[..., Any]]
     inputs: tuple[tuple[Any, ...], dict[str, Any]]
     seed: int
     loss: Callable[[Any], Any] | None = None
     within: Both[Part | None] = Both(None, None)
+    real_positions: Tensor | None = None
 
 
-def subjects(task: Task, guard: Guard) -> Both[Subject]:
+def subjects(task: Task, guard: Guard) -> Both[ComparedSubject]:
     """Both models, ready to be recorded."""
     try:
         return _subjects(task, guard, input_gradients=torch.is_grad_enabled())
@@ -41,12 +49,14 @@ def subjects(task: Task, guard: Guard) -> Both[Subject]:
         return _subjects(task, guard, input_gradients=False)  # some models refuse inputs that require a gradient
 
 
-def _subjects(task: Task, guard: Guard, input_gradients: bool) -> Both[Subject]:
-    def make(role: Role) -> Subject:
+def _subjects(task: Task, guard: Guard, input_gradients: bool) -> Both[ComparedSubject]:
+    def make(role: Role) -> ComparedSubject:
         function = task.functions[role]
         args, kwargs = _adapted(task.inputs, function, task.functions[role.other], input_gradients)
-        subject = Subject(function, args, kwargs, guard, task.seed, loss=task.loss, within=task.within[role])
-        subject.role = f"The {role}"
+        if task.within[role] is not None:
+            guard.keep(function)  # this need not be the guard that knows the whole model
+        subject = ComparedSubject(function, args, kwargs, guard, task.seed, loss=task.loss, within=task.within[role])
+        subject.role, subject.real_positions = f"The {role}", task.real_positions
         return subject
 
     both = for_both(make)
@@ -74,7 +84,7 @@ def _holds_values(tensor: Tensor) -> bool:
     return measures.is_float(tensor.dtype) and _torch.is_dense(tensor) and measures.peak(tensor) < -MILD_MASK_LEVEL
 
 
-def _share_cotangents(subjects: Both[Subject]) -> None:
+def _share_cotangents(subjects: Both[ComparedSubject]) -> None:
     """Choose the outputs that both models have, and one incoming gradient for each."""
     outputs = subjects.map(_outputs)
     names = _shared_outputs(outputs)
@@ -87,17 +97,22 @@ def _share_cotangents(subjects: Both[Subject]) -> None:
         subject.cotangents = [each.to(like.device).to(like.dtype) for each, like in zip(cotangents, likes, strict=True)]
 
 
-def _outputs(subject: Subject) -> dict[str, Tensor]:
-    with _torch.eager(), products.widening():
+def _outputs(subject: ComparedSubject) -> dict[str, Tensor]:
+    """Make the first run, which also gives the subject its `first_values`."""
+
+    def run() -> Any:
         subject.reset()
+        result, subject.first_values = plain_values.of_run(subject)
+        return result
+
+    with _torch.eager(), products.widening():
         try:
-            result = subject.call()
+            result = run()
         except user_code.SubjectError as error:
             if not _torch.is_in_place_on_leaf(error):
                 raise
             subject.copy_arguments = True
-            subject.reset()
-            result = subject.call()
+            result = run()
     return {name: output.detach() for name, output in float_outputs(result)}
 
 

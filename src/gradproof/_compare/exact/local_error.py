@@ -31,11 +31,13 @@ class RealRun(NamedTuple):
         root: Its calls on the candidate's side.
         usable: The tensors to put in.
         flow: The pairs whose gradients are put in and measured too.
+        opaque: The pairs that only this run can judge, so that their integers are measured too.
     """
 
     root: CallPair
     usable: set[TensorPair]
     flow: Flow
+    opaque: frozenset[CallPair] = frozenset()
 
 
 @dataclass(frozen=True)
@@ -87,7 +89,7 @@ class _Pass:
 
     def _put_in_value(self, maker: CallPair | None, name: TensorName, tensor: TensorPair, exact: Tensor) -> None:
         real = tensor.candidate.value.tensor()
-        if maker is not None and (self._thorough or measures.is_float(real.dtype)):
+        if maker is not None and (self._thorough or measures.is_float(real.dtype) or maker in self._run.opaque):
             key = mark_of(tensor.reference)
             self._listener(Measurement(maker, name, key, relative_error(real, exact), Both(exact, real)))
         overwrite(exact, real)
@@ -104,6 +106,7 @@ class _Pass:
             self._watch[mark].insert(0, partial(store_copy, self._exact_parts, mark))
 
     def _put_in_gradient(self, pair: CallPair, incoming: GradOutput, real: Tensor, exact: Tensor) -> None:
+        real = real.reshape(exact.shape)  # one side's may be that of a view's base
         if self._thorough and pair.parent is not None and pair.parent in self._run.flow:
             around = [_real_gradient(each) for each in self._run.flow[pair.parent].outputs]
             largest = max((measures.norm(g) for g in around if g is not None and g.numel() > 1), default=0.0)

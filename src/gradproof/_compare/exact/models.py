@@ -1,10 +1,11 @@
 """One model, recorded as a `Run` with a tape beside it."""
 
 import functools
+import threading
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 import torch
@@ -14,7 +15,7 @@ from gradproof import _torch
 from gradproof._compare.exact.draws import Draws
 from gradproof._numerics import measures
 from gradproof._run import sites
-from gradproof._run.model import Call, Run, Weight
+from gradproof._run.model import Call, Port, Run, Weight
 from gradproof._run.subject import Subject
 from gradproof._run.values import Value
 from gradproof._shadow.options import Options
@@ -57,6 +58,7 @@ class RecordedModel:
         arguments: Its tensor arguments that the run touched. They are shared out like weights, but are not in `run`.
         autocast: The coarsest autocast region that it entered or ran in.
         redrawn: Its random draws were replaced, so a real run does not repeat this recording.
+        written: By name, the arguments, buffers and weights that its forward changed, if its subject tells.
     """
 
     subject: Subject
@@ -65,6 +67,7 @@ class RecordedModel:
     arguments: list[TapedWeight]
     autocast: Autocast | None
     redrawn: bool
+    written: Mapping[str, Port] = field(default_factory=dict)
 
     @property
     def tape(self) -> Tape:
@@ -75,6 +78,11 @@ class RecordedModel:
     def root(self) -> Call:
         """Its outermost call."""
         return self.run.micro_batches[0].calls[0]
+
+    @property
+    def tensors(self) -> list[TapedWeight]:
+        """Its arguments, and then its weights."""
+        return [*self.arguments, *map(taped, self.run.weights)]
 
     @property
     def ends(self) -> list[Mark]:
@@ -105,12 +113,14 @@ def record_model(subject: Subject, draws: Draws, options: Options = OPTIONS) -> 
     subject.accumulate = recording.tape.reentrant
     subject.guard.reset()  # the forward may have pointed a weight at other memory
     assert recording.run is not None
+    calls = recording.run.micro_batches[0].calls
+    written = calls.pop().outputs if len(calls) > 1 else {}  # see `ComparedSubject`
     given = {id(tensor) for _, tensor in subject.arguments}
     tensors = list(_named_tensors(subject, recording))
     run = replace(recording.run, weights=[each for each in tensors if id(each.tensor) not in given])
     arguments = [each for each in tensors if id(each.tensor) in given and each.ref is not None]
     autocast = max(regions, key=lambda region: measures.eps(region.dtype), default=None)
-    return RecordedModel(subject, recording, run, arguments, autocast, draws.changed)
+    return RecordedModel(subject, recording, run, arguments, autocast, draws.changed, written)
 
 
 def taped(weight: Weight) -> TapedWeight:
@@ -123,22 +133,51 @@ def main_weight(model: Any) -> Tensor | None:
     """A parameter with the dtype and device that most of a module's values have."""
     if not isinstance(model, nn.Module):
         return None
-    weights = [parameter for parameter in model.parameters() if parameter.is_floating_point()]
+    weights = [each for each in model.parameters() if each.is_floating_point() and not nn.parameter.is_lazy(each)]
     sizes: Counter[torch.dtype] = Counter()
     for weight in weights:
         sizes[weight.dtype] += weight.numel()
     return next((weight for weight in weights if weight.dtype == sizes.most_common(1)[0][0]), None)
 
 
+class _FastPathSwitch:
+    """The setting is one for the whole process, so of checks that overlap in time the last one puts it back."""
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._holders: set[object] = set()
+        self._before = True
+
+    def hold_off(self, holder: object) -> None:
+        with self._lock:
+            if not self._holders:
+                self._before = torch.backends.mha.get_fastpath_enabled()
+            self._holders.add(holder)
+            torch.backends.mha.set_fastpath_enabled(False)
+
+    def release(self, holder: object) -> None:
+        with self._lock:
+            if self._holders == {holder}:
+                torch.backends.mha.set_fastpath_enabled(self._before)
+            self._holders.discard(holder)
+
+
+_FAST_PATH = _FastPathSwitch()
+
+
 @contextmanager
 def no_fast_path() -> Iterator[None]:
     """Keep torch's transformer layers from skipping their own submodules, as they do without gradients."""
-    before = torch.backends.mha.get_fastpath_enabled()
+    holder = object()
     try:
-        torch.backends.mha.set_fastpath_enabled(False)
+        _FAST_PATH.hold_off(holder)
         yield
     finally:
-        torch.backends.mha.set_fastpath_enabled(before)
+        try:
+            _FAST_PATH.release(holder)
+        except KeyboardInterrupt:  # Ctrl-C must not leave it off
+            _FAST_PATH.release(holder)
+            raise
 
 
 def _named_tensors(subject: Subject, recording: Recording) -> Iterator[TapedWeight]:

@@ -51,6 +51,12 @@ def of_matching(shadows: Shadows, rerouted: set[CallPair]) -> Iterator[str]:
             yield f"Only in the {role}, so judged through their parents: {listing(alone)}."
 
 
+def of_idle_differences(pairs: list[CallPair]) -> Iterator[str]:
+    """The sites that differ without effect."""
+    if names := site_names(dict.fromkeys(pairs)):
+        yield f"These sites differ in ways that change no result, as at padded positions: {listing(names)}."
+
+
 def of_idle_settings(shadows: Shadows, faulty: set[CallPair]) -> Iterator[str]:
     """Settings that differ in layers that agree, each at its first site."""
     layers = [pair for pair in shadows.root.walk() if pair not in faulty and not pair.children]
@@ -59,14 +65,10 @@ def of_idle_settings(shadows: Shadows, faulty: set[CallPair]) -> Iterator[str]:
 
 
 def of_what_was_left_out(shadows: Shadows) -> Iterator[str]:
-    """Gradients and outputs that only one model has."""
+    """Gradients that only one model has."""
     parameters = [each for each in shadows.weights.pairs if not each.candidate.buffer]
     if frozen := [each.pair.name for each in parameters if each.candidate.trainable != each.reference.trainable]:
         yield f"Frozen in only one of the models, so their gradients were not compared: {listing(frozen)}."
-    for role in Role:
-        paired = {tensor.ports[role] for tensor in shadows.root.outputs}
-        if extra := [name for name, port in shadows.root.calls[role].outputs.items() if port not in paired]:
-            yield f"Only the {role} returns {listing(extra)}."
 
 
 def _is_cast(shadows: Shadows) -> bool:

@@ -7,6 +7,7 @@ from typing import Any
 
 from torch import Tensor
 
+from gradproof import _torch
 from gradproof._compare.alignment import CallPair, TensorPair
 from gradproof._compare.discrepancy import TensorName
 from gradproof._compare.exact import gradient_flow, local_error
@@ -17,12 +18,15 @@ from gradproof._compare.exact.honest import Precision, record_honest
 from gradproof._compare.exact.local_error import Measurement, RealRun
 from gradproof._compare.exact.models import RecordedModel
 from gradproof._compare.exact.shadows import Shadows
-from gradproof._compare.roles import CANDIDATE, Both
+from gradproof._compare.roles import CANDIDATE, Both, Role
 from gradproof._numerics import measures
-from gradproof._numerics.tolerances.comparison import error_limit, honest_error
+from gradproof._numerics.masks import error_without_worst_rows
+from gradproof._numerics.tolerances.comparison import FAR_OFF, error_limit, honest_error, rows_that_may_flip
 from gradproof._report import ReportBuilder
 from gradproof._run.model import Call
 from gradproof._shadow.calls import mark_of
+
+_CHOICES = ("topk", "argmax", "argmin", "sort", "argsort", "kthvalue", "searchsorted", "bucketize", "max", "min")
 
 
 @dataclass(frozen=True, eq=False)
@@ -33,6 +37,7 @@ class LocalError:
         key: Names the tensor by the reference alone.
         honest: The reference's error there, in the same precision.
         values: The exact tensor and the real one, if the error is beyond its `limit`.
+        steady: The error without the few rows in which a near tie may have tipped, if the site makes choices.
     """
 
     pair: CallPair
@@ -42,6 +47,7 @@ class LocalError:
     honest: float
     limit: float
     values: Both[Tensor] | None
+    steady: float
 
     @property
     def evidence(self) -> dict[str, Any]:
@@ -53,7 +59,7 @@ class LocalError:
     @property
     def too_large(self) -> bool:
         """Whether it is beyond its limit."""
-        return self.error > self.limit
+        return self.steady > self.limit
 
 
 def of_candidate(
@@ -68,7 +74,9 @@ def of_candidate(
     }
     dtypes = {id(each.reference.tensor): each.coarser_dtype for each in shadows.weights.pairs if each.is_float}
     precision = Precision(candidate.main_dtype, candidate.autocast, dtypes)
-    return measure(shadows, RealRun(shadows.root, usable, judged), precision, draws, builder, thorough=False)
+    return measure(
+        shadows, RealRun(shadows.root, usable, judged, frozenset(opaque)), precision, draws, builder, thorough=False
+    )
 
 
 def measure(
@@ -86,16 +94,31 @@ def measure(
         exact, real = each.values
         yardstick = honest_error(eps, honest_errors.get(_key(each)), each.tensor.gradient)
         limit = error_limit(eps, yardstick, real.numel(), each.tensor.gradient)
+        steady = each.error
+        if each.error > min(limit, FAR_OFF) and not thorough and makes_choices(shadows, each.pair):
+            steady = error_without_worst_rows(real, exact, rows_that_may_flip)
         values = Both(exact.clone(), real.to(exact.device)) if each.error > limit else None
-        found[_key(each)] = LocalError(each.pair, each.tensor, each.key, each.error, yardstick, limit, values)
+        found[_key(each)] = LocalError(each.pair, each.tensor, each.key, each.error, yardstick, limit, values, steady)
 
     local_error.measure(shadows, run, shadows.weights.finer(), thorough, judge)
     return list(found.values())
 
 
+def makes_choices(shadows: Shadows, pair: CallPair) -> bool:
+    """Whether a pair's own code picks among values, so that its result jumps where rounding tips a near tie."""
+    ops = [op for role in Role for op in shadows.own_ops(pair, role) if _torch.schema(op.func).name in _CHOICES]
+    indices = {ref.buffer for op in ops for ref in op.results if not measures.is_float(ref.dtype)}
+    # The maximum that a softmax subtracts comes with indices too, which nothing uses.
+    used = [ref for role in Role for op in shadows.own_ops(pair, role) for ref in op.reads] if indices else []
+    passed = [port for inner in (pair, *pair.children) for call in inner.calls for port in call.ports]
+    return any(ref.buffer in indices for ref in [*used, *(mark_of(port).ref for port in passed)])
+
+
 def at_fault(errors: list[LocalError], result: ForwardResult, faulty: set[CallPair]) -> list[LocalError]:
     """The worst error of each site that is beyond its limit, unless another fault explains it."""
-    spoiled = {mark_of(tensor.reference) for tensor in result.inherited}
+    spoiled = {
+        mark_of(tensor.reference) for tensor in [*result.inherited, *(each.seen.tensor for each in result.faults)]
+    }
     beyond = [each for each in errors if each.too_large and not _is_excused(each, result)]
     worst: dict[CallPair, LocalError] = {}
     for each in sorted(beyond, key=lambda each: (not each.tensor.gradient, each.error / each.honest)):

@@ -16,11 +16,19 @@ from gradproof._shadow.calls import mark_of
 _FLOAT64_BYTES = 8
 
 
+def require_results(models: Both[RecordedModel], returns_values: Both[bool]) -> None:
+    """Each model must return something, unless one of them writes its results. `returns_values` beside tensors."""
+    if any(model.written for model in models) and not any(model.root.outputs for model in models):
+        return
+    for role in Role:
+        if not (models[role].root.outputs or returns_values[role] or models[role].written):
+            raise GradproofError(f"The {role} returns no tensor with elements to compare, and no other value.")
+
+
 def other_shapes(root: CallPair) -> Discrepancy | None:
     """If the outputs cannot be compared, the first site that takes alike tensors and returns unlike ones."""
-    for role in Role:
-        if not root.calls[role].outputs:
-            raise GradproofError(f"The {role} returns no tensor with elements to compare.")
+    if not all(call.outputs for call in root.calls):
+        return None
     paired = {tensor.name for tensor in root.outputs}
     unlike = [name for name in root.candidate.outputs if name in root.reference.outputs and name not in paired]
     if paired and not unlike:
@@ -28,20 +36,19 @@ def other_shapes(root: CallPair) -> Discrepancy | None:
     return first_other_shapes(root, unlike[0] if unlike else "")
 
 
-def non_finite(models: Both[RecordedModel], draws: Draws) -> list[Finding]:
-    """Where NaN or infinity is born in the first model that has any in its outputs or gradients."""
-    for role, model in zip(Role, models, strict=True):
-        results = model.recording.native
-        in_outputs = finite.bad_outputs(results)
-        if not (in_outputs or finite.bad_gradients(results)):
-            continue
-        traced = record_model(model.subject, draws, replace(model.recording.options, trace=True)).recording
-        if in_outputs:
-            found = [finite.output_finding(model.subject, traced, results)]
-        else:
-            found = finite.gradient_findings(traced, results)
-        return [replace(finding, message=f"In the {role}: {finding.message}") for finding in found]
-    return []
+def non_finite(model: RecordedModel, role: Role, draws: Draws) -> list[Finding]:
+    """Where NaN or infinity is born, if a model has any in its outputs or gradients."""
+    results = model.recording.native
+    in_outputs = finite.bad_outputs(results)
+    if not (in_outputs or finite.bad_gradients(results)):
+        return []
+    traced = record_model(model.subject, draws, replace(model.recording.options, trace=True)).recording
+    found = (
+        [finite.output_finding(model.subject, traced, results)]
+        if in_outputs
+        else finite.gradient_findings(traced, results)
+    )
+    return [replace(finding, message=f"In the {role}: {finding.message}") for finding in found]
 
 
 def require_room(models: Both[RecordedModel], root: CallPair) -> None:
@@ -49,4 +56,5 @@ def require_room(models: Both[RecordedModel], root: CallPair) -> None:
     buffers = {mark_of(tensor.reference).ref.buffer for pair in root.walk() for tensor in pair.tensors}
     leaves = sum(leaf.tensor.numel() for leaf in models.reference.recording.leaves)
     elements = models.candidate.tape.peak_elements() + 2 * sum(buffer.size for buffer in buffers) + leaves
-    memory.require(_FLOAT64_BYTES * elements, mark_of(root.outputs[0].candidate).ref.buffer.device)
+    if ports := root.candidate.ports[::-1]:
+        memory.require(_FLOAT64_BYTES * elements, mark_of(ports[0]).ref.buffer.device)

@@ -7,31 +7,36 @@ from typing import NamedTuple
 import torch
 
 from gradproof._compare import matching, site_table
-from gradproof._compare.alignment import CallPair
+from gradproof._compare.alignment import Alignment, CallPair
 from gradproof._compare.discrepancy import Discrepancy
 from gradproof._compare.exact import (
     allowance,
+    coverage,
+    far_off,
     faults,
     formulas,
     grouping,
     notes,
     own_code,
+    plain_outputs,
     precision,
     preconditions,
+    same_model,
     weights,
+    zero_weights,
 )
 from gradproof._compare.exact.draws import Draws
 from gradproof._compare.exact.forward import ForwardResult
 from gradproof._compare.exact.models import OPTIONS, RecordedModel, record_model
 from gradproof._compare.exact.precision import LocalError
 from gradproof._compare.exact.shadows import Shadows
+from gradproof._compare.exact.zero_weights import Replacement
 from gradproof._compare.names import NameMap
-from gradproof._compare.roles import Both
+from gradproof._compare.roles import Both, Role
 from gradproof._compare.site_table import Row, SiteError
-from gradproof._numerics import measures
-from gradproof._numerics.tolerances import EXACT
 from gradproof._overrides import announce
 from gradproof._report import Finding, ReportBuilder
+from gradproof._report.coverage import Item, Part
 from gradproof._report.words import listing
 from gradproof._run.subject import Subject
 from gradproof._shadow.float64_ops import NoFloat64Error
@@ -43,21 +48,33 @@ class Comparison(NamedTuple):
     """The outcome of a search.
 
     Attributes:
-        has_backward: The reference had gradients to compare.
         rerouted: The shadows, if rounding changed which experts or branches run, so that some sites were not judged.
+        zeros: Other values for the zero weights that hide a part of the models, if there are such.
+        partly_right: A site is at fault whose tensor differs in only some elements, which may be padding.
+        non_finite: The side whose NaN or infinity ended the comparison.
     """
 
     builder: ReportBuilder
-    has_backward: bool = False
     rerouted: Shadows | None = None
+    zeros: Replacement | None = None
+    partly_right: bool = False
+    non_finite: Role | None = None
 
 
-def run(subjects: Both[Subject], names: NameMap, allow: tuple[str, ...]) -> Comparison:
+class Request(NamedTuple):
+    """What the user asked for. `trained` are the places of the input tensors that were passed requiring a gradient."""
+
+    names: NameMap
+    allow: tuple[str, ...]
+    trained: frozenset[int] = frozenset()
+
+
+def run(subjects: Both[Subject], request: Request) -> Comparison:
     """Record again, with more left to the real run, for as long as some operator has no float64 form."""
     options, draws = OPTIONS, Draws()
     while True:
         try:
-            return _compare(_record(subjects, draws, options), names, allow, draws)
+            return _compare(_record(subjects, draws, options), request, draws)
         except NoFloat64Error as error:
             options = wider_options(options, error)
 
@@ -67,53 +84,86 @@ def _record(subjects: Both[Subject], draws: Draws, options: Options) -> Both[Rec
     return subjects.map(lambda subject: record_model(subject, draws, options))
 
 
-def _compare(models: Both[RecordedModel], names: NameMap, allow: tuple[str, ...], draws: Draws) -> Comparison:
-    alignment = matching.align_models(models.map(lambda model: model.run), names, weights.WeightsRead(models))
-    misshapen = preconditions.other_shapes(alignment.tops[0])
-    if obstacles := [misshapen.finding()] if misshapen else preconditions.non_finite(models, draws):
-        return Comparison(ReportBuilder(findings=obstacles, sites=list(site_table.table(alignment).values())))
+def _compare(models: Both[RecordedModel], request: Request, draws: Draws) -> Comparison:
+    preconditions.require_results(models, models.map(plain_outputs.returns_values))
+    alignment = matching.align_models(models.map(lambda model: model.run), request.names, weights.WeightsRead(models))
+    if misshapen := preconditions.other_shapes(alignment.tops[0]):
+        return Comparison(_stopped_by([misshapen.finding()], alignment))
+    for role in Role:
+        if obstacles := preconditions.non_finite(models[role], role, draws):
+            return Comparison(_stopped_by(obstacles, alignment), non_finite=role)
     preconditions.require_room(models, alignment.tops[0])
     builder = ReportBuilder()
-    has_backward = _has_backward(models.reference, builder)
+    if warning := same_model.warning(models):
+        builder.warn(warning)
     shadows = Shadows(models, alignment, weights.share(models, alignment))
-    rerouted = _search(shadows, allow, draws, builder)
-    return Comparison(builder, has_backward, shadows if rerouted else None)
+    forward, rerouted = _search(shadows, request.allow, draws, builder)
+    return Comparison(
+        builder,
+        rerouted=shadows if rerouted else None,
+        zeros=zero_weights.replacement(shadows, request.trained, builder),
+        partly_right=any(fault.seen.tensor in forward.partly_right for fault in forward.faults),
+    )
 
 
-def _has_backward(reference: RecordedModel, builder: ReportBuilder) -> bool:
-    """A backward that delivers nothing has compared nothing."""
+def _stopped_by(obstacles: list[Finding], alignment: Alignment) -> ReportBuilder:
+    builder = ReportBuilder(findings=obstacles, sites=list(site_table.table(alignment).values()))
+    builder.coverage.expect(Item(Part.SITE, row["site"], "forward") for row in builder.sites)
+    return builder
+
+
+def _why_no_backward(models: Both[RecordedModel]) -> str | None:
+    """None if there is one to compare. A backward that delivers nothing has compared nothing."""
     if not torch.is_grad_enabled():
-        return False
-    if any(gradient is not None and measures.norm(gradient) for gradient in reference.recording.native.gradients):
-        return True
-    if reference.subject.loss is not None:
-        builder.doubt("loss= gives the reference no gradient, so there is no backward to compare. Use another loss.")
-    else:
-        builder.note("No gradient reaches a weight or an input of the reference, so only the forward says anything.")
-    return False
+        return "backward=False leaves it out."
+    if not models.candidate.recording.outputs or _is_outside_autograd(models.candidate):
+        return "The candidate's outputs do not come from torch's autograd, so it has no backward to compare."
+    if all(each is None for each in models.reference.recording.native.gradients):
+        return "No gradient reaches a weight or an input of the reference, so only the forward says anything."
+    return None
 
 
-def _search(shadows: Shadows, allow: tuple[str, ...], draws: Draws, builder: ReportBuilder) -> set[CallPair]:
-    """Report on the formulas and the precision. Returns the pairs whose routing rounding has changed."""
-    result = formulas.compare(shadows, builder)
+def _is_outside_autograd(model: RecordedModel) -> bool:
+    """A model that merely detaches its outputs has cut a gradient, which is a finding."""
+    has_graph = any(output.edge is not None for output in model.recording.outputs)
+    return not has_graph and bool(model.tape.exits or model.tape.hidden_writes)
+
+
+def _search(
+    shadows: Shadows, allow: tuple[str, ...], draws: Draws, builder: ReportBuilder
+) -> tuple[ForwardResult, set[CallPair]]:
+    """Report on the formulas and the precision. Also returns the pairs whose routing rounding has changed."""
+    no_backward = _why_no_backward(shadows.models)
+    if no_backward is not None and torch.is_grad_enabled():
+        builder.note(no_backward)
+    result = formulas.compare(shadows, no_backward is None, builder)
     forward = result.forward
 
     announce("measuring the rounding of each site")
     rerouted = {pair for pair in forward.excused if allowance.is_rerouted(shadows, pair, forward.rerouted)}
     opaque = [pair for pair, allowed in forward.excused.items() if allowed == math.inf and pair not in rerouted]
-    errors = precision.of_candidate(shadows, forward.usable, result.flow, set(opaque), draws, builder)
-    errors = [each for each in errors if each.pair not in rerouted]
+    all_errors = precision.of_candidate(shadows, forward.usable, result.flow, set(opaque), draws, builder)
+    all_errors = [each for each in all_errors if each.tensor.gradient or each.pair not in forward.idle]
+    errors = [each for each in all_errors if each.pair not in rerouted]
     too_large = precision.at_fault(errors, forward, _sites_of(result.found))
     found = result.found + [faults.of_local_error(shadows, each, each.pair in opaque) for each in too_large]
+    far = {} if any(not each.tensor.gradient for each in too_large) else result.far_off
+    named = _sites_of(found)
+    found += far_off.blame(shadows, [each for each in all_errors if each.pair not in named], far, builder)
 
     is_allowed = _allowed_by(allow, shadows, _sites_of(found))
     _add_findings(shadows, forward, [each for each in found if not is_allowed(each.pair)], builder)
     builder.findings += _not_allowed(shadows, result.in_real_run, allow)
-    builder.compared(max([EXACT, *filter(math.isfinite, forward.excused.values())]))
-    builder.resolutions += [each.limit for each in errors if each.pair in opaque]
+    account = coverage.Account(shadows, result, errors, found, is_allowed, no_backward, builder.coverage)
+    account.enter_all()
+    if not found:
+        far_off.miss_lost_gradients(
+            shadows, {item.name for item in builder.coverage.verified(phase="backward")}, builder
+        )
     statuses = {pair: "allowed" if is_allowed(pair) else "differs" for pair in _sites_of(found)}
     _add_remarks(shadows, _rows(shadows, forward, errors, statuses), statuses, rerouted, opaque, builder)
-    return rerouted
+    builder.notes += notes.of_idle_differences(account.idle)
+    return forward, rerouted
 
 
 def _not_allowed(shadows: Shadows, found: Sequence[Discrepancy], allow: tuple[str, ...]) -> list[Finding]:

@@ -16,7 +16,7 @@ from gradproof._compare.roles import CANDIDATE, REFERENCE, Both, Role
 from gradproof._numerics import measures
 from gradproof._numerics.masks import relative_error
 from gradproof._numerics.tolerances import EXACT
-from gradproof._numerics.tolerances.comparison import EXACT_CANCELLED_SHARE, whole_gradient_limit
+from gradproof._numerics.tolerances.comparison import EXACT_CANCELLED_SHARE, ZERO_GRADIENT_SHARE, whole_gradient_limit
 from gradproof._report import Kind
 
 _NAMED_SHARE = 0.01
@@ -46,9 +46,16 @@ class DiffersAtTheWeight(Cause):
         return self.name
 
 
-def differing(shadows: Shadows, values: Both[ShadowValues]) -> dict[str, float]:
-    """The weights and inputs whose gradients differ in the shadow, and by how much."""
-    least_rms = EXACT_CANCELLED_SHARE * max(map(measures.rms, values.candidate.values()), default=0.0)
+def measure(shadows: Shadows, values: Both[ShadowValues]) -> dict[str, float]:
+    """How far the gradient of each weight and input is off in the shadow. Those that are zero in both are left out."""
+    ends = [leaf.gradient for leaf in shadows.models.candidate.recording.leaves if leaf.gradient is not None]
+    sizes = {mark: measures.rms(value) for mark, value in values.candidate.items()}
+    least_rms = EXACT_CANCELLED_SHARE * max(sizes.values(), default=0.0)
+    zero = ZERO_GRADIENT_SHARE * max((sizes[mark] for mark in ends), default=0.0)
+
+    def is_zero(weight: TapedWeight) -> bool:
+        leaf = shadows.graphs.candidate.leaf(weight)
+        return leaf is None or leaf.gradient is None or sizes[leaf.gradient] <= zero
 
     def gradient(weight: TapedWeight, role: Role) -> Tensor | None:
         leaf = shadows.graphs[role].leaf(weight)
@@ -63,6 +70,12 @@ def differing(shadows: Shadows, values: Both[ShadowValues]) -> dict[str, float]:
     for site in _regrouped_and_trained(shadows):
         gradients = Both(*([gradient(weight, role) for weight in site.spare[role]] for role in Role))
         errors |= dict.fromkeys((weight.name for weight in site.spare.candidate), _of_regrouped(gradients, least_rms))
+    zeros = {weight.name for weight in shadows.models.candidate.tensors if is_zero(weight)}
+    return {name: error for name, error in errors.items() if error > EXACT or name not in zeros}
+
+
+def differing(errors: dict[str, float]) -> dict[str, float]:
+    """Those of the measured errors that the shadow's rounding does not explain."""
     return {name: error for name, error in errors.items() if error > EXACT}
 
 
@@ -78,7 +91,7 @@ def _of_regrouped(gradients: Both[list[Tensor | None]], least_rms: float) -> flo
     return max(abs(norms.reference - norms.candidate) / size, abs(cubes.reference - cubes.candidate) / size**3)
 
 
-def beyond_their_parts(shadows: Shadows, expected: ShadowValues, located: BackwardResult) -> dict[str, float]:
+def beyond_their_parts(shadows: Shadows, errors: dict[str, float], located: BackwardResult) -> dict[str, float]:
     """The weights whose gradients differ though every part of them agrees, which no site's difference explains."""
 
     def parts_agree(weight: TapedWeight, role: Role) -> bool:
@@ -90,7 +103,7 @@ def beyond_their_parts(shadows: Shadows, expected: ShadowValues, located: Backwa
         for each in shadows.weights.pairs
         if parts_agree(each.reference, REFERENCE) and parts_agree(each.candidate, CANDIDATE)
     }
-    return {name: error for name, error in differing(shadows, Both(expected, located.totals)).items() if name in sound}
+    return {name: error for name, error in differing(errors).items() if name in sound}
 
 
 def blame_weights_themselves(shadows: Shadows, errors: dict[str, float]) -> list[Discrepancy]:

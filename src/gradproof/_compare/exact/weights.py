@@ -29,10 +29,14 @@ class Edit(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class CheckedWeights:
-    """A pair of weights whose values have been compared. `layout` is the one in which they are equal, if any."""
+    """A pair of weights whose values have been compared. `layout` is the one in which they are equal, if any.
+
+    A `symmetric` matrix, such as a zero one, is equal in both layouts, and its gradients tell which is meant.
+    """
 
     pair: WeightPair
     layout: Layout | None
+    symmetric: bool = False
 
     @property
     def reference(self) -> TapedWeight:
@@ -48,7 +52,7 @@ class CheckedWeights:
     def differs(self) -> bool:
         """A square matrix that is equal only when transposed may be a convention or a slip, and so counts too."""
         same_shape = self.reference.value.shape == self.candidate.value.shape
-        return self.layout is None or (same_shape and self.layout is not Layout.SAME)
+        return self.layout is None or (same_shape and self.layout is not Layout.SAME and not self.symmetric)
 
     @property
     def is_float(self) -> bool:
@@ -132,7 +136,11 @@ def share(models: Both[RecordedModel], alignment: Alignment) -> SharedWeights:
     """Compare the values of the paired weights, and find the edits that make casts vanish."""
     matches, spare_arguments = matching.pair_up(models.map(lambda model: model.arguments), {})
     arguments = [_checked(WeightPair(*both)) for both in matches]
-    checked = {pair: _checked(pair) for pair in alignment.weights if all(taped(w).ref for w in pair.weights)}
+    checked = {
+        pair: _by_gradients(_checked(pair), alignment)
+        for pair in alignment.weights
+        if all(taped(w).ref for w in pair.weights)
+    }
     within_sites = {pair for site in alignment.site_weights.values() for pair in site.pairs}
     # One model may read a weight in another site, as when it casts it further out. That counts only if they are equal.
     across_sites = [each for pair, each in checked.items() if pair not in within_sites and each.layout is Layout.SAME]
@@ -152,6 +160,19 @@ def _checked_site(site: SiteWeights, checked: dict[WeightPair, CheckedWeights], 
 
 def _checked(pair: WeightPair) -> CheckedWeights:
     return CheckedWeights(pair, weight_changes.equal_layout(*pair.values.map(lambda value: value.tensor())))
+
+
+def _by_gradients(each: CheckedWeights, alignment: Alignment) -> CheckedWeights:
+    """Another class may store a square matrix transposed, which the values of a symmetric one cannot show."""
+    ours, theirs, home = each.reference.real_gradient, each.candidate.real_gradient, each.pair.home
+    if each.layout is not Layout.SAME or ours is None or theirs is None or home is None or alignment.same_class(home):
+        return each
+    values = each.candidate.value.tensor()
+    if values.ndim < 2 or not torch.equal(values, values.mT):
+        return each
+    if weight_changes.is_nearer_transposed(measures.wide(ours), measures.wide(theirs).to(measures.wide(ours))):
+        return CheckedWeights(each.pair, Layout.TRANSPOSED, symmetric=True)
+    return each
 
 
 def _edits(pairs: list[CheckedWeights], spares: Sequence[Both[Sequence[Weight]]], role: Role) -> list[Edit]:

@@ -18,11 +18,11 @@ from gradproof._numerics import placement
 
 
 @contextmanager
-def widened(shadows: Shadows) -> Iterator[None]:
+def widened(shadows: Shadows, double: bool = False) -> Iterator[None]:
     """Round the weights and inputs of both models alike, hold them in at least float32, and ignore autocast."""
     guard = shadows.models.reference.subject.guard
     guard.reset()
-    double = any(model.precision == torch.float64 for model in shadows.models)
+    double = double or any(model.precision == torch.float64 for model in shadows.models)
     try:
         for model, edits in zip(shadows.models, shadows.weights.edits, strict=True):
             _widen(model, edits, double)

@@ -95,6 +95,51 @@ def is_shortened(number: float) -> bool:
     return digits in _SHORTENED_DIGITS or (digits > max(_SHORTENED_DIGITS) and is_float32)
 
 
+FLOAT32_KERNEL_CONSTANT = 2.0**-23
+"""Some of torch's kernels hold a constant such as 1/6 in float32, even when they run in float64."""
+
+ZERO_GRADIENT_SHARE = 1e-12
+"""A gradient below this share of the largest is zero but for the shadow's rounding, and so verifies nothing."""
+
+PLAIN_VALUES = MARGIN * FLOAT32_HONEST
+"""Python numbers and arrays are known only from real runs, which are made in at least float32 to settle a doubt."""
+
+FAR_OFF = 0.25
+"""Half precision costs the output of a deep model a few percent. One that is this far off is not the same output."""
+
+LOST_GRADIENT = 0.9
+"""Kinks move half-precision gradients by tens of percent. Beyond this, nothing is left of them."""
+
+_FLIPPED_ROWS = 0.1
+_FLATTENED_SHARE = 0.1
+_ROUNDINGS_IN_A_SITE = 8
+_NOTABLE_ERROR = 0.05
+
+
+def rows_that_may_flip(rows: int) -> int:
+    """In how many rows rounding may tip a near tie, so that a top-k picks something else."""
+    return math.ceil(_FLIPPED_ROWS * rows)
+
+
+def is_flattened(weight: Tensor, dtype: torch.dtype) -> bool:
+    """Whether a cast wipes out much of what tells a weight's elements apart, as when all lie close to 7."""
+    exact = measures.finite(measures.wide(weight))
+    return measures.distance(exact.to(dtype), exact) > _FLATTENED_SHARE * measures.norm(exact - exact.mean()) > 0
+
+
+def is_beyond_rounding(error: float, eps: float) -> bool:
+    """Whether one site's error is too large to be a few roundings, however much the reference loses there too."""
+    return error > max(_ROUNDINGS_IN_A_SITE * eps, _NOTABLE_ERROR)
+
+
+def kinked_gradient_limit(forward_error: float) -> float:
+    """How far the gradients of a site may differ, when rounded weights or constants make its forward differ.
+
+    An error of `e` moves that share of the elements across a kink, which changes a gradient by `sqrt(e)`.
+    """
+    return EXACT_GRADIENT if forward_error <= EXACT else MARGIN * math.sqrt(forward_error)
+
+
 FAR_LARGER = 20.0
 """An error that is this many times another cannot have merely faded to it."""
 

@@ -1,0 +1,132 @@
+"""One pair of models may take several searches: behind zero weights, without padding, and in float32.
+
+Each is made only if the one before calls for it, so most comparisons need a single search.
+"""
+
+from dataclasses import replace
+
+from torch import Tensor
+
+from gradproof._compare.exact import inputs, padding, search, widening
+from gradproof._compare.exact.inputs import Task
+from gradproof._compare.exact.search import Comparison, Request
+from gradproof._compare.exact.shadows import Shadows
+from gradproof._compare.exact.zero_weights import Replacement
+from gradproof._compare.roles import REFERENCE
+from gradproof._report import Finding, Kind, ReportBuilder
+from gradproof._report.coverage import Coverage, Item, Part, Status
+from gradproof._report.words import listing
+from gradproof._run import tree, user_code
+from gradproof._run.guard import Guard
+
+_OF_GRADIENTS = (Kind.DIFFERENT_GRADIENT, Kind.CUT_GRADIENT)
+
+
+def compare(task: Task, request: Request, guard: Guard) -> ReportBuilder:
+    """All that there is to say about one pair of models, or of parts."""
+    trained = frozenset(place for place, tensor in enumerate(_tensors(task)) if tensor.requires_grad)
+    request = request._replace(trained=trained)
+    first = _without_padding(task, request, guard)
+    if first.zeros is None:
+        return first.builder
+    second = _behind_zeros(task, request, first.zeros, guard)
+    if second is not None:
+        return _merged(first.builder, second, first.zeros.names)
+    first.builder.coverage.miss(
+        [Item(Part.WEIGHT, name, "forward") for name in first.zeros.names],
+        "It is zero, which hides what lies before it, and the reference does not work with random values there. Give "
+        "both models other values there yourself.",
+    )
+    return first.builder
+
+
+def _tensors(task: Task) -> list[Tensor]:
+    return [tensor for _, tensor in tree.tensors(task.inputs)]
+
+
+def _behind_zeros(task: Task, request: Request, zeros: Replacement, guard: Guard) -> ReportBuilder | None:
+    """Compare with random values in the place of zeros. None if the reference cannot take those."""
+    given = _tensors(task)
+    values = {id(given[place]): each.to(given[place]).requires_grad_() for place, each in zeros.arguments.items()}
+    task = task._replace(inputs=tree.replace(task.inputs, lambda tensor: values.get(id(tensor), tensor)))
+    try:
+        with guard.starting_from(zeros.weights):
+            result = _without_padding(task, request, guard)
+    except user_code.SubjectError:
+        return None
+    return None if result.non_finite is REFERENCE else result.builder
+
+
+def _merged(first: ReportBuilder, second: ReportBuilder, zeros: list[str]) -> ReportBuilder:
+    """A hidden fault shows at first only in the zero weight's own gradient, so the second search knows better where."""
+    at_first = {(each.kind, each.site): each for each in first.findings}
+    findings = [at_first.get((each.kind, each.site)) or _once_trained(each, zeros) for each in second.findings]
+    named = {each.site for each in findings}
+    is_explained = bool(second.findings or second.accepted)
+    findings += [
+        each for each in first.findings if each.site not in named and not (is_explained and each.kind in _OF_GRADIENTS)
+    ]
+    second.findings = findings
+    second.coverage.absorb(_only(first.coverage, Status.NOT_CHECKED))
+    second.doubts += [doubt for doubt in first.doubts if doubt not in second.doubts]
+    second.note(
+        f"Zero weights hide what lies before them, so these were also compared with random values: {listing(zeros)}."
+    )
+    return second
+
+
+def _once_trained(finding: Finding, zeros: list[str]) -> Finding:
+    which = f"{zeros[0]} is" if len(zeros) == 1 else f"weights such as {zeros[0]} are"
+    return replace(finding, message=f"{finding.message} This shows once {which} no longer zero.")
+
+
+def _only(coverage: Coverage, status: Status) -> Coverage:
+    return Coverage({item: coverage.entries[item] for item in coverage.having(status)})
+
+
+def _without_padding(task: Task, request: Request, guard: Guard) -> Comparison:
+    """If a site differs in only some elements, those may be padding. Then compare again without it."""
+    result = _with_steady_routing(task, request, guard)
+    if not (result.builder.findings and result.partly_right):
+        return result
+    positions = padding.real_positions(task.functions.reference, *task.inputs)
+    if positions is None:
+        return result
+    del result
+    guard.reset()
+    result = _with_steady_routing(task._replace(real_positions=positions), request, guard)
+    result.builder.note("The outputs were compared only at the positions that the mask does not mark as padding.")
+    return result
+
+
+def _with_steady_routing(task: Task, request: Request, guard: Guard) -> Comparison:
+    result = search.run(inputs.subjects(task, guard), request)
+    if result.rerouted is not None:
+        _compare_in_float32(task, result.rerouted, request, result.builder)
+    return result._replace(rerouted=None)
+
+
+def _compare_in_float32(task: Task, shadows: Shadows, request: Request, first: ReportBuilder) -> None:
+    """Rounding changed the routing, so compare the formulas again. Of the `first` try only the precision counts."""
+    candidate = shadows.models.candidate.subject
+    second: Comparison | None
+    try:
+        with widening.widened(shadows), Guard(task.seed) as guard:
+            again = task._replace(inputs=(candidate.args, candidate.kwargs))
+            second = search.run(inputs.subjects(again, guard), request)
+    except user_code.SubjectError:
+        second = None
+    if second is None or second.rerouted is not None:
+        first.doubt("Rounding changes which experts or branches run, even in float32. Try fewer or other inputs.")
+        return
+    named = {finding.site for finding in second.builder.findings}
+    imprecise = [each for each in first.findings if each.kind == Kind.LOST_PRECISION and each.site not in named]
+    first.findings = second.builder.findings + imprecise
+    first.doubts += second.builder.doubts
+    first.coverage, far_off = second.builder.coverage, _only(first.coverage, Status.NOT_CHECKED).entries
+    first.coverage.absorb(
+        Coverage({item: entry for item, entry in far_off.items() if item.part is Part.OUTPUT and not entry.provisional})
+    )
+    for what in second.builder.accepted:
+        first.accept(what)
+    first.note("Rounding changes which experts or branches run, so the formulas were compared in float32.")

@@ -1,0 +1,110 @@
+"""What a model returns beside dense tensors: numbers, arrays, strings, sparse tensors, the class of a distribution.
+
+These are not on the tape, so they are taken from real runs.
+"""
+
+import dataclasses
+import enum
+import numbers
+from collections.abc import Callable, Iterator, Mapping
+from types import SimpleNamespace
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from gradproof import _torch
+from gradproof._numerics import measures
+from gradproof._run import tree
+from gradproof._run.subject import Subject
+from gradproof._shadow.calls import State
+
+_CONTAINERS = (Mapping, tuple, list, SimpleNamespace)
+_NUMBERS = (numbers.Number, np.ndarray, np.generic)
+_WORDS = (str, bytes, enum.Enum, set, frozenset, type(None))
+
+
+class ClassName(NamedTuple):
+    """The class of a distribution, which its parameters do not tell."""
+
+    name: str
+
+    def __repr__(self) -> str:
+        return f"a {self.name}"
+
+
+class Unreadable(NamedTuple):
+    """A tensor whose elements cannot be had."""
+
+    kind: str
+
+
+def of_run(subject: Subject) -> tuple[Any, dict[str, Any]]:
+    """Call a subject. Returns its result, and by name each value that the model returns. Numbers become tensors."""
+    values: dict[str, Any] = {}
+
+    def around(site: str, module: Any, run: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        result = run(*args, **kwargs)
+        if not isinstance(result, State):
+            values.update(_leaves(result, "output", in_object=False, above=()))
+        return result
+
+    return subject.call(around_root=around), values
+
+
+def _leaves(value: Any, name: str, in_object: bool, above: tuple[int, ...]) -> Iterator[tuple[str, Any]]:
+    """An object such as a cache also holds flags and names that are no result, so only its public numbers count."""
+    if id(value) in above or len(above) > tree.MAX_DEPTH:
+        return
+    if isinstance(value, Tensor):
+        yield name, _readable(value)
+    elif (array := _as_tensor(value)) is not None:
+        if not (in_object and isinstance(value, bool)):
+            yield name, array
+    elif isinstance(value, _WORDS) or _is_sequence_of(value, str) or isinstance(value, np.ndarray):
+        if not in_object:
+            yield (
+                name,
+                value.tolist() if isinstance(value, np.ndarray) else list(value) if isinstance(value, tuple) else value,
+            )
+    else:
+        yield from _leaves_within(value, name, in_object, (*above, id(value)))
+
+
+def _leaves_within(value: Any, name: str, in_object: bool, above: tuple[int, ...]) -> Iterator[tuple[str, Any]]:
+    if isinstance(value, torch.distributions.Distribution):
+        yield f"the class of {name}", ClassName(_torch_class(value))
+    is_object = not isinstance(value, _CONTAINERS) and not dataclasses.is_dataclass(value)
+    for suffix, key, part in tree.children(value):
+        if not (is_object and (key.startswith("_") or "config" in key)):
+            yield from _leaves(part, name + suffix, in_object or is_object, above)
+
+
+def _torch_class(distribution: torch.distributions.Distribution) -> str:
+    """A port's own subclass is still a distribution of that family."""
+    return next(each.__name__ for each in type(distribution).__mro__ if each.__module__.startswith("torch."))
+
+
+def _is_sequence_of(value: Any, kind: Any) -> bool:
+    return type(value) in (list, tuple) and all(isinstance(item, kind) for item in value)
+
+
+def _as_tensor(value: Any) -> Tensor | None:
+    """A number, an array or a list of numbers. A list is one value, so that its length is compared too."""
+    if not (isinstance(value, _NUMBERS) or (_is_sequence_of(value, numbers.Number) and value)):
+        return None
+    try:
+        return torch.from_numpy(np.array(value, order="C"))
+    except (TypeError, ValueError):  # strings, dates, fractions and integers of over 64 bits
+        return None
+
+
+def _readable(tensor: Tensor) -> Tensor | Unreadable:
+    tensor = tensor.detach()
+    if tensor.is_quantized:
+        return tensor.dequantize()
+    if tensor.is_nested or tensor.is_meta:
+        return Unreadable("a nested tensor" if tensor.is_nested else "a tensor on the meta device")
+    # The guard may yet put back the memory of an argument or a buffer that is returned.
+    return tensor.clone() if _torch.is_dense(tensor) else measures.dense(tensor)
