@@ -1,4 +1,4 @@
-"""What a comparison of the outputs alone would miss: zero weights, plain values, writes, and what lies beside `allow=`."""
+"""What the output tensors alone would not show: zero weights, plain values, writes, and what lies beside `allow=`."""
 
 import copy
 import dataclasses

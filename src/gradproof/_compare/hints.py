@@ -8,7 +8,7 @@ from gradproof._compare.changed_weights import stores_transposed
 from gradproof._compare.discrepancy import Describable
 from gradproof._compare.mismatch import Mismatch
 from gradproof._compare.roles import CANDIDATE, Both, Role
-from gradproof._compare.settings import OtherSetting as OtherSetting  # noqa: PLC0414
+from gradproof._compare.settings import OtherSetting as OtherSetting
 from gradproof._numerics.tolerances.drift import OTHER_TENSOR
 from gradproof._report.words import listing
 from gradproof._run.model import CodeLine

@@ -221,7 +221,8 @@ def _config_settings(module: nn.Module, name: str, config: Any) -> Iterator[tupl
 
     That is what its code names. Buffers are often computed elsewhere, so a module with some gets all the numbers too.
     """
-    named, has_buffers = _names_in_code(type(module)), next(module.buffers(recurse=False), None) is not None
+    kind: type = type(module)
+    named, has_buffers = _names_in_code(kind), next(module.buffers(recurse=False), None) is not None
     for suffix, key, value in tree.children(config):
         if not isinstance(key, str) or key.startswith("_"):
             continue

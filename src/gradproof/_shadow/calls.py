@@ -1,6 +1,6 @@
 """The calls of a model as a `Run` whose tensors are on the tape, so that the shadow can replay any of them."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -21,12 +21,14 @@ class TapedPort(Port):
     """A port that also knows its place on the tape, and in the autograd graph if it requires a gradient.
 
     Attributes:
-        base_edge: If it is a reshape of a whole other tensor, that one's place in the graph.
+        base_edge: If it is a view of another tensor, that one's place in the graph.
+        is_reshape: It has all the elements of that tensor, in the same order.
     """
 
     mark: Mark
     edge: Edge | None
     base_edge: Edge | None = None
+    is_reshape: bool = False
 
     @property
     def gets_gradient(self) -> bool:
@@ -70,16 +72,25 @@ def edge_of(port: Port) -> Edge | None:
     return port.edge
 
 
-def gradient_edge(port: Port, call: Call | None = None) -> Edge | None:
-    """The edge that a port's gradient takes. For an output, give the `call` that returns it.
+def gradient_edges(ports: Sequence[Port], calls: Sequence[Call | None]) -> list[Edge | None]:
+    """The edges that the gradients of one tensor take in several runs. For an output, give the `calls` that return it.
 
     Once a view is changed in place, autograd sends the gradient past it to its base. `nn.Linear` returns such a view.
     """
-    assert isinstance(port, TapedPort)
+    taped = [port for port in ports if isinstance(port, TapedPort)]
+    bases = [_bypassing_edge(port, call) for port, call in zip(taped, calls, strict=True)]
+    layouts = {(ref.shape, ref.stride, ref.offset, ref.buffer.size) for ref in (port.mark.ref for port in taped)}
+    are_alike = all(bases) and len(layouts) == 1
+    return [
+        base if base and (are_alike or port.is_reshape) else port.edge for port, base in zip(taped, bases, strict=True)
+    ]
+
+
+def _bypassing_edge(port: TapedPort, call: Call | None) -> Edge | None:
     base = port.base_edge
     if base is None or port.gets_gradient or not port.mark.ref.buffer.written:
-        return port.edge
-    return base if call is None or call.site in base.node.place.stack else port.edge
+        return None
+    return base if call is None or call.site in base.node.place.stack else None
 
 
 def span_of(call: Call) -> range:
@@ -146,23 +157,21 @@ class TapeCapture(Capture[TapedCall]):
             return Boundary({name: self._port(t) for name, t in tensors if _torch.is_dense(t) and t.numel()})
 
     def _port(self, tensor: Tensor) -> TapedPort:
-        recorder, edge, base_edge = self._recorder, None, None
+        recorder, edge = self._recorder, None
         recorder.meet(tensor)
         if tensor.requires_grad and recorder.inside is None:  # within a custom Function there is no graph
             recorder.note(tensor, recorder.place())
             edge = recorder.graph.edge(tensor)
-            base = _torch.view_base(tensor)
-            if base is not None and _is_reshape(tensor, base):
-                base_edge = recorder.graph.edge(base)
         mark = recorder.mark(tensor, native=True)
         assert mark.native is not None
-        return TapedPort(
-            Value.of(mark.native), requires_grad=edge is not None, mark=mark, edge=edge, base_edge=base_edge
-        )
+        port = TapedPort(Value.of(mark.native), requires_grad=edge is not None, mark=mark, edge=edge)
+        if edge is not None and (base := _torch.view_base(tensor)) is not None and base.dtype == tensor.dtype:
+            port.base_edge, port.is_reshape = recorder.graph.edge(base), _is_reshape(tensor, base)
+        return port
 
 
 def _is_reshape(view: Tensor, base: Tensor) -> bool:
-    return view.is_contiguous() and base.is_contiguous() and (view.numel(), view.dtype) == (base.numel(), base.dtype)
+    return view.is_contiguous() and base.is_contiguous() and view.numel() == base.numel()
 
 
 def _describe_own_code(calls: dict[str, TapedCall], tape: Tape) -> None:

@@ -272,13 +272,22 @@ def _innermost(
         if write is None and pair not in wrong:
             continue
         own = _own_limit(shadows, pair, result)
-        limits[pair] = max(own, covered.get(pair, 0.0))
+        is_plain_cut = pair not in explained and _has_own_cut(pair, wrong.get(pair, []))
+        limits[pair] = own if is_plain_cut else max(own, covered.get(pair, 0.0))
         fault = write or _first_beyond(wrong[pair], limits[pair])
         if fault is not None:
             faults.append(fault)
         if write or spreads(pair):
             cover(pair.ancestors(), math.inf if fault else max(BACKWARD_GROWTH * own, limits[pair]))
     return sorted(faults, key=lambda fault: -own_code.end(fault.pair)), limits
+
+
+def _has_own_cut(pair: CallPair, wrong: list[WrongGradient]) -> bool:
+    """Whether a pair's own code detaches what it passes on, and a whole gradient is lost. No child explains that."""
+    stops = pair.own.map(lambda calls: sum(len(call.stop_gradients or ()) for call in calls))
+    passed = [tensor for child in pair.children for tensor in child.inputs]
+    detaches = any(tensor.reference.requires_grad and not tensor.candidate.requires_grad for tensor in passed)
+    return stops.candidate > stops.reference and detaches and any(not each.values.candidate.any() for each in wrong)
 
 
 def _own_limit(shadows: Shadows, pair: CallPair, result: ForwardResult) -> float:

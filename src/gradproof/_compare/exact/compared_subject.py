@@ -1,9 +1,12 @@
 """One of the two models of a comparison. Beside its outputs it shows what it leaves in its arguments and buffers."""
 
+import copy
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
 from torch import Tensor
+from torch.distributions import Distribution
 
 from gradproof._compare.exact import padding
 from gradproof._run import sites, tree
@@ -27,28 +30,27 @@ class ComparedSubject(Subject):
     def _call_on(self, args: Any, kwargs: Any, around_root: Callable[..., Any] | None) -> Any:
         def around(site: str, module: Any, run: Callable[..., Any], args: Any, kwargs: Any) -> Any:
             if around_root is None:
-                return self._call_without_padding(_just_run, site, module, run, args, kwargs)
+                return self._call_comparably(_just_run, site, module, run, args, kwargs)
             before = self._state(args, kwargs)
-            result = self._call_without_padding(around_root, site, module, run, args, kwargs)
+            result = self._call_comparably(around_root, site, module, run, args, kwargs)
             around_root(_STATE_SITE, None, lambda: _sorted_out(before, self._state(args, kwargs)), (), {})
             return result
 
-        return super()._call_on(args, kwargs, around)
+        return super()._call_on(*_with_own_arrays((args, kwargs)), around)
 
-    def _call_without_padding(
+    def _call_comparably(
         self, around: Callable[..., Any], site: str, module: Any, run: Callable[..., Any], args: Any, kwargs: Any
     ) -> Any:
-        positions = self.real_positions
-        if positions is None:
-            return around(site, module, run, args, kwargs)
-        whole = []
+        """Make the call so that `around` sees its result without what two right models may differ in."""
+        as_returned = []
 
-        def masked_run(*args: Any, **kwargs: Any) -> Any:
-            whole.append(run(*args, **kwargs))
-            return padding.zeroed(whole[0], positions)
+        def comparable_run(*args: Any, **kwargs: Any) -> Any:
+            as_returned.append(run(*args, **kwargs))
+            result = _by_probabilities(as_returned[0])
+            return result if self.real_positions is None else padding.zeroed(result, self.real_positions)
 
-        masked = around(site, module, masked_run, args, kwargs)
-        return masked if self.loss is None else whole[0]  # the user's loss decides for itself what counts
+        comparable = around(site, module, comparable_run, args, kwargs)
+        return comparable if self.loss is None else as_returned[0]  # the user's loss decides for itself what counts
 
     def _state(self, args: Any, kwargs: Any) -> dict[str, Tensor]:
         """Every tensor that outlives a call, once each. An argument has the name that the root's input has."""
@@ -66,6 +68,35 @@ class ComparedSubject(Subject):
 
 def _just_run(site: str, module: Any, run: Callable[..., Any], args: Any, kwargs: Any) -> Any:
     return run(*args, **kwargs)
+
+
+def _with_own_arrays(inputs: tuple[Any, Any]) -> tuple[Any, Any]:
+    """The guard does not know NumPy's memory, so each run gets copies of the arrays among its arguments."""
+    parts = [part for _, part in tree.walk(inputs)]
+    if not any(isinstance(part, np.ndarray) for part in parts):
+        return inputs
+    shared = [part for part in parts if not tree.children(part) and not isinstance(part, np.ndarray | list | dict)]
+    return copy.deepcopy(inputs, {id(part): part for part in shared})
+
+
+def _by_probabilities(result: Any) -> Any:
+    """A distribution such as `Categorical` is the same whether it was given `logits` or `probs`."""
+    if not any(_has_two_spellings(part) for _, part in tree.walk(result)):
+        return result
+    result = tree.snapshot(result, lambda tensor: tensor)
+    for part in [part for _, part in tree.walk(result) if _has_two_spellings(part)]:
+        spellings = [vars(part)[name] for name in ("logits", "probs") if name in vars(part)]
+        others = {name: value for name, value in vars(part).items() if not any(value is each for each in spellings)}
+        part.__dict__ = others | {"probs": part.probs}
+    return result
+
+
+def _has_two_spellings(part: Any) -> bool:
+    return (
+        isinstance(part, Distribution)
+        and hasattr(type(part), "logits")
+        and not {"logits", "probs"}.isdisjoint(vars(part))
+    )
 
 
 def _sorted_out(before: dict[str, Tensor], after: dict[str, Tensor]) -> State:

@@ -123,12 +123,9 @@ def miss_lost_gradients(shadows: Shadows, verified: set[str], builder: ReportBui
     if not is_half(measures.eps(shadows.precision)):
         return
     errors, sizes = [], []
-    for each in shadows.weights.pairs:
-        both = (
-            gradient_flow.comparable(Both(each.reference.real_gradient, each.candidate.real_gradient), each)
-            if each.pair.name in verified
-            else None
-        )
+    for each in filter(lambda each: each.pair.name in verified, shadows.weights.pairs):
+        real = Both(each.reference.real_gradient, each.candidate.real_gradient)
+        both = gradient_flow.comparable(real.map(lambda one: None if one is None else measures.dense(one)), each)
         if both is not None:
             errors.append(measures.distance(*both))
             sizes.append(measures.norm(both.reference))

@@ -29,8 +29,8 @@ from gradproof._numerics.tolerances.comparison import (
     FAR_LARGER,
     OTHER_FORMULA,
     VISIBLE,
-    kinked_gradient_limit,
     has_vanished,
+    kinked_gradient_limit,
 )
 from gradproof._shadow.calls import mark_of, span_of
 from gradproof._shadow.replay import Watch, overwrite

@@ -15,7 +15,7 @@ from gradproof._compare.exact.models import RecordedModel, TapedWeight
 from gradproof._compare.exact.weights import CheckedWeights
 from gradproof._compare.roles import Both, Role, for_both
 from gradproof._run.model import Call, Port
-from gradproof._shadow.calls import edge_of, gradient_edge, mark_of
+from gradproof._shadow.calls import edge_of, gradient_edges, mark_of
 from gradproof._shadow.recording import Leaf
 from gradproof._shadow.tape import Buffer, Edge, Mark, Node
 
@@ -203,7 +203,7 @@ def _grad_outputs(pair: CallPair, usable: set[TensorPair]) -> Iterator[GradOutpu
     """An output that is an input or a weight handed straight on has no gradient of its own."""
     given = pair.calls.map(lambda call: _edges(call.inputs))
     for tensor in pair.outputs:
-        ours, theirs = map(gradient_edge, tensor.ports, pair.calls)
+        ours, theirs = gradient_edges(tensor.ports, pair.calls)
         if tensor not in usable or ours is None or ours.number not in ours.node.grad_outputs:
             continue
         if not _is_handed_on(ours, given.reference) and not _is_handed_on(theirs, given.candidate):
@@ -218,7 +218,7 @@ def _is_handed_on(edge: Edge | None, given: set[Edge | None]) -> bool:
 def _grad_inputs(pair: CallPair, graphs: Both[GraphIndex], usable: set[TensorPair]) -> Iterator[GradInput]:
     returned = pair.calls.map(lambda call: _edges(call.outputs))
     for tensor in pair.inputs:
-        ours, theirs = tensor.ports.map(gradient_edge)
+        ours, theirs = gradient_edges(tensor.ports, [None, None])
         if tensor not in usable or ours is None or theirs is None:
             continue
         if ours not in returned.reference and theirs not in returned.candidate:

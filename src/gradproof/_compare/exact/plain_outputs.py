@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
+from enum import Enum, auto
 from typing import Any, NamedTuple
 
 from torch import Tensor
@@ -10,7 +11,7 @@ from torch import Tensor
 from gradproof import _torch
 from gradproof._compare.discrepancy import Cause, Discrepancy
 from gradproof._compare.exact import allowance, faults, plain_values, widening
-from gradproof._compare.exact.compared_subject import ComparedSubject
+from gradproof._compare.exact.compared_subject import ComparedSubject, is_argument
 from gradproof._compare.exact.models import RecordedModel
 from gradproof._compare.exact.plain_values import Unreadable
 from gradproof._compare.exact.shadows import Shadows
@@ -23,6 +24,15 @@ from gradproof._report.coverage import Item, Part
 from gradproof._report.words import listing
 from gradproof._run import user_code
 from gradproof._run.distance import Distance
+
+
+class _Unchanged(Enum):
+    """Stands for the part of an argument that only the other model changes."""
+
+    VALUE = auto()
+
+    def __repr__(self) -> str:
+        return "as it was"
 
 
 class PlainOutput(NamedTuple):
@@ -48,7 +58,7 @@ class OtherValue(Cause):
 
     def describe(self) -> str:
         name, values, error, limit = self.output
-        subject = name[0].upper() + name[1:] if " " in name else f"The {name}"
+        subject = f"After the forward, {name}" if is_argument(name) else f"The {name.removeprefix('the ')}"
         if _are_alike(values) and values.reference.numel() > 1:
             effect = Distance(error, 1.0) if limit else Distance(changed=error)
             return f"{subject} {effect.describe()}."
@@ -71,7 +81,7 @@ def compare(shadows: Shadows, builder: ReportBuilder) -> list[PlainOutput]:
     values = shadows.models.map(first_values)
     found = []
     for names in _paired(shadows, values, builder):
-        both = for_both(lambda role, names=names: values[role][names[role]])  # type: ignore[misc]
+        both = Both(*(values[role].get(names[role], _Unchanged.VALUE) for role in Role))
         if unreadable := next((each for each in both if isinstance(each, Unreadable)), None):
             builder.coverage.miss([item(shadows, names.candidate)], f"It is {unreadable.kind}. Return a dense one.")
         elif (output := _settled(shadows, names, both)) is not None:
@@ -85,7 +95,7 @@ def compare(shadows: Shadows, builder: ReportBuilder) -> list[PlainOutput]:
 def item(shadows: Shadows, name: str) -> Item:
     """An output's entry in the coverage. That of an included part has its site in front."""
     site = shadows.root.site
-    return Item(Part.OUTPUT, f"{site}.{name}" if site else name, "forward")
+    return Item(Part.ARGUMENT if is_argument(name) else Part.OUTPUT, f"{site}.{name}" if site else name, "forward")
 
 
 def blame(shadows: Shadows, outputs: list[PlainOutput]) -> Discrepancy:
@@ -102,6 +112,9 @@ def blame(shadows: Shadows, outputs: list[PlainOutput]) -> Discrepancy:
 def _paired(shadows: Shadows, values: Both[dict[str, Any]], builder: ReportBuilder) -> Iterator[Both[str]]:
     """By name, and then arrays by shape. What the shadow compares is left out."""
     spare = for_both(lambda role: [name for name in values[role] if name not in _in_shadow(shadows, role)])
+    for name in dict.fromkeys(filter(is_argument, [*spare.candidate, *spare.reference])):
+        yield Both(name, name)
+    spare = spare.map(lambda names: [name for name in names if not is_argument(name)])
     for name in list(spare.candidate):
         options = (
             [name] if name in spare.reference else [each for each in spare.reference if each not in values.candidate]
@@ -154,9 +167,11 @@ def _settled(shadows: Shadows, names: Both[str], values: Both[Any]) -> PlainOutp
     for role in Role:
         subjects[role].reset()
         with _torch.eager():
-            again = plain_values.of_run(subjects[role])[1].get(names[role])
+            again = plain_values.of_run(subjects[role])[1].get(names[role], _Unchanged.VALUE)
         if _measured("", Both(values[role], again), MARGIN * measures.eps(shadows.precision)).differs:
             return None
+    if is_argument(names.candidate):  # nothing puts an argument back between the runs in more digits
+        return _measured(names.candidate, values, _loose_limit(shadows))
     derived = allowance.of_derived_weights(shadows, shadows.root, needs_spare=True)
     for double in (True, False):
         if (wide := _run_widened(shadows, names, double)) is not None:
@@ -169,7 +184,11 @@ def _settled(shadows: Shadows, names: Both[str], values: Both[Any]) -> PlainOutp
                 default=0.0,
             )
             return _measured(names.candidate, wide, max(PLAIN_VALUES, derived, MARGIN * coarsest))
-    return _measured(names.candidate, values, max(PLAIN_VALUES, BACKWARD_GROWTH * measures.eps(shadows.precision)))
+    return _measured(names.candidate, values, _loose_limit(shadows))
+
+
+def _loose_limit(shadows: Shadows) -> float:
+    return max(PLAIN_VALUES, BACKWARD_GROWTH * measures.eps(shadows.precision))
 
 
 def _run_widened(shadows: Shadows, names: Both[str], double: bool) -> Both[Any] | None:

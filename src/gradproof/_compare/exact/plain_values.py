@@ -3,6 +3,7 @@
 These are not on the tape, so they are taken from real runs.
 """
 
+import copy
 import dataclasses
 import enum
 import numbers
@@ -23,10 +24,12 @@ from gradproof._shadow.calls import State
 _CONTAINERS = (Mapping, tuple, list, SimpleNamespace)
 _NUMBERS = (numbers.Number, np.ndarray, np.generic)
 _WORDS = (str, bytes, enum.Enum, set, frozenset, type(None))
+_HIDDEN: Any = object()
+"""Stands in for a tensor, and has no leaves."""
 
 
 class ClassName(NamedTuple):
-    """The class of a distribution, which its parameters do not tell."""
+    """The class of a distribution or a transform, which its parameters do not tell."""
 
     name: str
 
@@ -41,16 +44,36 @@ class Unreadable(NamedTuple):
 
 
 def of_run(subject: Subject) -> tuple[Any, dict[str, Any]]:
-    """Call a subject. Returns its result, and by name each value that the model returns. Numbers become tensors."""
+    """Call a subject. Returns its result, and by name each value that the model returns or leaves in an argument.
+
+    Numbers become tensors.
+    """
     values: dict[str, Any] = {}
 
     def around(site: str, module: Any, run: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        before = _in_arguments(args, kwargs)
         result = run(*args, **kwargs)
         if not isinstance(result, State):
             values.update(_leaves(result, "output", in_object=False, above=()))
+            after = _in_arguments(args, kwargs)
+            values.update(
+                {name: each for name, each in after.items() if name not in before or not _is_same(before[name], each)}
+            )
         return result
 
     return subject.call(around_root=around), values
+
+
+def _in_arguments(args: Any, kwargs: Any) -> dict[str, Any]:
+    """Without the tensors, whose writes the tape shows."""
+    plain = tree.replace((args, kwargs), lambda _: _HIDDEN)
+    return dict([*_leaves(dict(enumerate(plain[0])), "args", False, ()), *_leaves(plain[1], "kwargs", False, ())])
+
+
+def _is_same(a: Any, b: Any) -> bool:
+    if isinstance(a, Tensor) or isinstance(b, Tensor):
+        return type(a) is type(b) and a.shape == b.shape and bool(((a == b) | a.isnan()).all())
+    return bool(a == b)
 
 
 def _leaves(value: Any, name: str, in_object: bool, above: tuple[int, ...]) -> Iterator[tuple[str, Any]]:
@@ -62,18 +85,15 @@ def _leaves(value: Any, name: str, in_object: bool, above: tuple[int, ...]) -> I
     elif (array := _as_tensor(value)) is not None:
         if not (in_object and isinstance(value, bool)):
             yield name, array
-    elif isinstance(value, _WORDS) or _is_sequence_of(value, str) or isinstance(value, np.ndarray):
+    elif isinstance(value, (*_WORDS, np.ndarray)) or _is_sequence_of(value, str):
         if not in_object:
-            yield (
-                name,
-                value.tolist() if isinstance(value, np.ndarray) else list(value) if isinstance(value, tuple) else value,
-            )
+            yield name, _as_words(value)
     else:
         yield from _leaves_within(value, name, in_object, (*above, id(value)))
 
 
 def _leaves_within(value: Any, name: str, in_object: bool, above: tuple[int, ...]) -> Iterator[tuple[str, Any]]:
-    if isinstance(value, torch.distributions.Distribution):
+    if isinstance(value, torch.distributions.Distribution | torch.distributions.Transform):
         yield f"the class of {name}", ClassName(_torch_class(value))
     is_object = not isinstance(value, _CONTAINERS) and not dataclasses.is_dataclass(value)
     for suffix, key, part in tree.children(value):
@@ -81,9 +101,15 @@ def _leaves_within(value: Any, name: str, in_object: bool, above: tuple[int, ...
             yield from _leaves(part, name + suffix, in_object or is_object, above)
 
 
-def _torch_class(distribution: torch.distributions.Distribution) -> str:
+def _torch_class(distribution: object) -> str:
     """A port's own subclass is still a distribution of that family."""
     return next(each.__name__ for each in type(distribution).__mro__ if each.__module__.startswith("torch."))
+
+
+def _as_words(value: Any) -> Any:
+    if isinstance(value, np.ndarray):
+        return value.tolist()
+    return list(value) if isinstance(value, tuple | list) else copy.copy(value)
 
 
 def _is_sequence_of(value: Any, kind: Any) -> bool:

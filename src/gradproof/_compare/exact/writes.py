@@ -175,11 +175,15 @@ def _places(shadows: Shadows, role: Role, tensor: Ref, wrong: Tensor | None) -> 
     tape = shadows.models[role].tape
     for entry in tape.entries[: tape.forward_end]:
         if isinstance(entry, Op | Load):
-            refs = [
-                ref for ref in (entry.results if isinstance(entry, Op) else [entry.ref]) if ref.buffer is tensor.buffer
-            ]
+            refs = [ref for ref in (_written_by(entry, in_place=tensor.buffer.written)) if ref.buffer is tensor.buffer]
             if any(flags is None or ref.view(flags).any() for ref in refs):
                 yield entry.place
+
+
+def _written_by(entry: Op | Load, in_place: bool) -> list[Ref]:
+    if isinstance(entry, Load):
+        return [entry.ref]
+    return entry.writes if in_place else entry.results
 
 
 def judge(shadows: Shadows, write: Write, forward: ForwardResult, expected: ShadowValues) -> Judged:

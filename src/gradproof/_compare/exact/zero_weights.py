@@ -39,7 +39,11 @@ def replacement(shadows: Shadows, trained_arguments: frozenset[int], builder: Re
     places = {
         id(tensor): place for place, (_, tensor) in enumerate(model.subject.arguments) if place in trained_arguments
     }
-    eligible = [each for each in shadows.weights.pairs if _is_parameter(each) or id(each.candidate.tensor) in places]
+    eligible = [
+        each
+        for each in shadows.weights.pairs
+        if _is_parameter(each) or _is_gate(shadows, each) or id(each.candidate.tensor) in places
+    ]
     zeros = [
         each for each in eligible if each.layout is not None and _is_zero(each.reference) and _is_zero(each.candidate)
     ]
@@ -61,6 +65,14 @@ def replacement(shadows: Shadows, trained_arguments: frozenset[int], builder: Re
 
 def _is_parameter(each: CheckedWeights) -> bool:
     return isinstance(each.candidate.tensor, nn.Parameter) or isinstance(each.reference.tensor, nn.Parameter)
+
+
+def _is_gate(shadows: Shadows, each: CheckedWeights) -> bool:
+    """A buffer that a schedule may yet turn up. Larger ones are masks and caches, whose zeros mean something."""
+    model, weight = shadows.models.reference, each.reference
+    if weight in model.arguments or weight.ref is None or weight.ref.buffer.written or len(weight.ref.shape) > 1:
+        return False
+    return not weight.name.endswith("running_mean") and _is_zero(weight) and bool(_factors(model, [weight]))
 
 
 def _is_zero(weight: TapedWeight) -> bool:
