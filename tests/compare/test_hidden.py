@@ -165,6 +165,15 @@ def test_a_zero_weight_that_is_an_argument():
     assert not gp.compare(lambda x, a, b: x + x @ a @ b, lambda x, a, b: x + scaled(2)(x @ a) @ b, args)
 
 
+def test_a_zero_gate_that_is_a_buffer():
+    reference = Net(lambda self, x: x + self.gate * self.f(x), f=nn.Tanh())
+    reference.register_buffer("gate", torch.zeros(()))
+    candidate = copy.deepcopy(reference)
+    passes(gp.compare(reference, candidate, X))
+    candidate.f = nn.ReLU()
+    assert places(gp.compare(reference, candidate, X)) == [("f", "forward")]
+
+
 def test_a_zero_bias_needs_no_second_comparison():
     reference = mlp(nn.LayerNorm(16))
     assert not passes(gp.compare(reference, copy.deepcopy(reference), X)).notes
@@ -190,6 +199,7 @@ RETURNS = {
     "sparse": lambda y, bug: (y.float() * (1 + bug)).to_sparse(),
     "scale": lambda y, bug: torch.distributions.Normal(y, 1.0 + bug),
     "family": lambda y, bug: (torch.distributions.Laplace if bug else torch.distributions.Normal)(y, 1.0),
+    "probs": lambda y, bug: torch.distributions.Categorical(logits=(1 + bug) * y),
     "boolean": lambda y, bug: (y, y.abs() > (0.1 if bug else 100)),
     "integer": lambda y, bug: (y, torch.arange(len(y)) + bug),
     "integer array": lambda y, bug: (y, np.arange(len(y)) + bug),
@@ -228,7 +238,28 @@ def test_a_value_that_changes_on_every_call_is_a_note():
     assert status(report, "output[1]", "forward") == "not applicable"
 
 
+def test_a_distribution_is_the_same_from_logits_and_from_probabilities():
+    categorical = torch.distributions.Categorical
+    passes(gp.compare(lambda x: categorical(logits=x), lambda x: categorical(probs=x.softmax(-1)), X))
+    assert not gp.compare(lambda x: categorical(logits=x), lambda x: categorical(probs=x.sigmoid()), X)
+
+
 # Writes
+
+
+@pytest.mark.parametrize("state", [{0: 0}, np.zeros(2)], ids=["dict", "array"])
+def test_a_plain_value_that_is_left_in_an_argument(state):
+    def counting(step):
+        def function(x, state):
+            state[0] += step
+            return 2 * x
+
+        return function
+
+    passes(gp.compare(counting(1), counting(1), (X, state)))
+    only_finding(gp.compare(counting(1), counting(2), (X, state)), "different-code")
+    only_finding(gp.compare(counting(1), counting(0), (X, state)), "different-code")
+    assert state[0] == 0
 
 
 def fills_slot(self, x, cache):
@@ -348,6 +379,20 @@ def test_a_wrong_backward_around_or_before_an_allowed_site(other, site):
     else:
         candidate.between = scaled(1.01)
     assert places(gp.compare(reference, candidate, x, allow="act")) == [(site, "backward")]
+
+
+def test_a_detach_just_before_an_allowed_site():
+    reference = Net(
+        lambda self, x: x + self.act(self.pass_on(self.stem(x))),
+        stem=nn.Linear(16, 16),
+        act=nn.Tanh(),
+        pass_on=torch.clone,
+    )
+    candidate = copy.deepcopy(reference)
+    candidate.act = nn.GELU()
+    passes(gp.compare(reference, candidate, X, allow="act"))
+    candidate.pass_on = lambda x: x.detach()
+    assert only_finding(gp.compare(reference, candidate, X, allow="act"), "cut-gradient").site == ""
 
 
 # Half precision

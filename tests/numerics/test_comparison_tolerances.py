@@ -223,6 +223,43 @@ def test_a_fresh_weight_is_uncorrelated_and_a_trained_one_is_not():
     assert not exact.is_uncorrelated(weight, weight + 3 * torch.randn(64, 64))
 
 
+@pytest.mark.parametrize(("centre", "flattened"), [(0.0, False), (7.0, True)])
+def test_a_cast_flattens_only_values_that_lie_close_together(centre, flattened):
+    assert exact.is_flattened(centre + 0.06 * torch.rand(16), torch.bfloat16) == flattened
+    assert not exact.is_flattened(torch.ones(16), torch.bfloat16)
+
+
+@pytest.mark.parametrize(("wrong", "seen"), [(3, False), (10, True)])
+def test_only_a_few_rows_may_flip(wrong, seen):
+    expected = torch.randn(32, 4)
+    got = torch.cat([-expected[:wrong], expected[wrong:]])
+    assert bool(masks.error_without_worst_rows(got, expected, exact.rows_that_may_flip)) == seen
+
+
+def test_a_long_sum_is_rounding_and_a_tenth_is_not():
+    assert not exact.is_beyond_rounding(product_error(torch.bfloat16, 4096), BF16)
+    assert exact.is_beyond_rounding(0.1, BF16)
+
+
+def test_kinks_explain_what_rounded_weights_do_to_a_gradient_and_no_wrong_slope():
+    x, forward_error = torch.randn(10**6), 1e-4
+    moved = x + forward_error * torch.randn_like(x)
+    assert error(moved > 0, x > 0) < exact.kinked_gradient_limit(forward_error) < 0.05
+    assert exact.kinked_gradient_limit(1e-14) == exact.EXACT_GRADIENT
+
+
+@pytest.mark.parametrize(("factor", "verdict"), [(1 + 1e-6, "pass"), (1 + 1e-4, "fail")])
+def test_the_smallest_fault_that_shows_in_a_python_number(factor, verdict):
+    report = gp.compare(lambda x: x.norm().item(), lambda x: factor * x.norm().item(), torch.randn(8))
+    assert report.verdict == verdict
+
+
+def test_tensors_agree_in_part_only_where_they_are_not_zero():
+    x = torch.randn(8, 8)
+    assert masks.agrees_in_part(x.triu(), x, exact.VISIBLE)
+    assert not masks.agrees_in_part(1.01 * x.relu(), x.relu(), exact.VISIBLE)
+
+
 @pytest.mark.parametrize(("hidden", "same"), [(-1e4, True), (-9984.0, True), (-1e9, True), (-1e3, False)])
 def test_masks_are_equal_whichever_large_number_they_hide_with(hidden, same):
     scores = torch.randn(8, 8)

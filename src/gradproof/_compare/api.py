@@ -18,9 +18,11 @@ from gradproof._report.words import counted
 from gradproof._run import arguments, parts, tree
 from gradproof._run.arguments import Globs
 from gradproof._run.guard import Guard
+from gradproof._run.interrupts import interruptible
 from gradproof._run.subject import Subject, UnsteadyError
 
 
+@interruptible
 def compare(
     reference: Callable[..., Any],
     candidate: Callable[..., Any],
