@@ -39,9 +39,12 @@ def command(
             from gradproof._cli import models
 
             settings = models.LoadSettings(device=device, train=train, seed=seed)
-            loaded = models.load(reference, settings)
+            notes: list[str] = []
+            loaded = models.load(reference, settings, notes=notes)
             announce(f"loading {candidate or reference}")
-            candidate_model = models.load_candidate(candidate, reference, loaded.model, replace(settings, dtype=dtype))
+            candidate_model = models.load_candidate(
+                candidate, reference, loaded.model, replace(settings, dtype=dtype), notes=notes
+            )
             report = gradproof.compare(
                 loaded.model,
                 candidate_model,
@@ -56,4 +59,4 @@ def command(
             )
         cast = f" in {dtype}" if dtype else ""
         title = f"{candidate or reference}{cast} against {reference}"
-        output.finish(replace(report, title=title), json, html)
+        output.finish(replace(report, title=title, notes=list(dict.fromkeys(notes + report.notes))), json, html)
