@@ -9,7 +9,7 @@ from torch import nn
 
 from gradproof._gradients import examine
 from gradproof._numerics import placement
-from gradproof._report import Coverage, Report, ReportBuilder
+from gradproof._report import Coverage, Part, Report, ReportBuilder
 from gradproof._run import arguments
 from gradproof._run.interrupts import interruptible
 from gradproof._ties import audit
@@ -37,7 +37,7 @@ def check(
         loss: Turns the output into a scalar. Without it the backward starts from a seeded random gradient, which
             tests more.
         optimizer: One or several. They are audited as in `check_ties`, but an untied parameter that none of
-            them holds is only a note.
+            them holds is only a note, unless the model keeps it where `parameters()` does not look.
         allow: Globs of call sites whose surrogate gradients are deliberate.
         include: Globs of call sites to check one by one, instead of the whole.
         seed: Seeds the probes, and the model's random draws.
@@ -76,5 +76,7 @@ def check(
 def _add_audit_of_ties(builder: ReportBuilder, ties: ReportBuilder) -> None:
     # A report lists the cause first, and a broken tie may be why a gradient is wrong.
     builder.findings = ties.findings + builder.findings
-    # Sound ties say nothing about gradients, so they must not count as a comparison that held.
-    builder.absorb(replace(ties, findings=[], coverage=Coverage(), resolutions=[]))
+    # Sound ties say nothing about gradients, so they must not earn a pass alone, nor make a weight seem verified.
+    kept = (Part.TIE, Part.OPTIMIZER) if builder.coverage.verified() else ()
+    coverage = Coverage({item: entry for item, entry in ties.coverage.entries.items() if item.part in kept})
+    builder.absorb(replace(ties, findings=[], coverage=coverage))

@@ -29,7 +29,8 @@ def command(
             announce(f"loading {model}")
             from gradproof._cli import models
 
-            loaded = models.load(model, models.LoadSettings(dtype, device, train, seed))
+            notes: list[str] = []
+            loaded = models.load(model, models.LoadSettings(dtype, device, train, seed), notes=notes)
             report = gradproof.check(
                 loaded.model,
                 loaded.args,
@@ -39,4 +40,4 @@ def command(
                 seed=seed,
                 shadow_device=shadow_device,
             )
-        output.finish(replace(report, title=model), json, html)
+        output.finish(replace(report, title=model, notes=notes + report.notes), json, html)

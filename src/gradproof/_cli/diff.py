@@ -31,14 +31,15 @@ def command(
         mapping = None if names is None else files.read_names(names)
         with output.working():
             trace_or_model: Any = reference
+            notes: list[str] = []
             if _names_a_model(reference):
                 announce(f"loading {reference}")
                 from gradproof._cli import models
 
                 settings = models.LoadSettings(device=device, train=train, seed=seed)
-                trace_or_model = models.load(reference, settings, needs_inputs=False).model
+                trace_or_model = models.load(reference, settings, needs_inputs=False, notes=notes).model
             report = gradproof.diff(trace_or_model, candidate, names=mapping, exact=exact, shadow_device=shadow_device)
-        output.finish(replace(report, title=f"{candidate} against {reference}"), json, html)
+        output.finish(replace(report, title=f"{candidate} against {reference}", notes=notes + report.notes), json, html)
 
 
 def _names_a_model(name: str) -> bool:

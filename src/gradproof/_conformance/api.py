@@ -11,6 +11,7 @@ from gradproof._conformance.cases import Case
 from gradproof._conformance.plan import KnownFailureRule, SweepPlan, plan_for_spec
 from gradproof._report import GradproofError, Report
 from gradproof._run import arguments
+from gradproof._run.interrupts import interruptible
 
 
 class OpSpec:
@@ -82,6 +83,7 @@ class OpSpec:
         return as_pytest.make_test(plan, arguments.function(candidate, "The candidate"))
 
 
+@interruptible
 def check_op(
     reference: Callable[..., Any] | OpSpec | str,
     candidate: Callable[..., Any],

@@ -20,8 +20,10 @@ from gradproof._explain.targets import TargetScorer
 from gradproof._report import GradproofError, Item, Part, ReportBuilder
 from gradproof._report.words import listing
 from gradproof._run import arguments
+from gradproof._run.interrupts import interruptible
 
 
+@interruptible
 def explain(
     model: Callable[..., Any],
     args: Any,

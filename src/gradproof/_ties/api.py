@@ -11,6 +11,7 @@ from gradproof import _torch
 from gradproof._report import Coverage, GradproofError, Item, Part, Report, ReportBuilder
 from gradproof._report.words import counted, listing
 from gradproof._run import arguments
+from gradproof._run.interrupts import interruptible
 from gradproof._ties import checkpoint_files, checkpoints, expectation, optimizers, shares, structure, unregistered
 from gradproof._ties.expectation import ExpectedTies
 from gradproof._ties.owners import Ties
@@ -23,6 +24,7 @@ _RULES = Item(Part.RUN, "the rules")
 _Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 
 
+@interruptible
 def check_ties(
     model: nn.Module,
     *,

@@ -48,6 +48,7 @@ from gradproof._torch.distributed import (
 from gradproof._torch.errors import is_in_place_on_leaf, is_missing_formula
 from gradproof._torch.functions import FUNCTIONS, FunctionCall, FunctionListener, function_of, in_function_forward
 from gradproof._torch.interception import Around, Interception, NotInterceptedError, inconclusive_if_blind
+from gradproof._torch.jagged import jagged_values
 from gradproof._torch.kernels import (
     CheckedSizes,
     cpu_matmul_is_exact,
@@ -80,7 +81,7 @@ from gradproof._torch.operators import (
     overloads,
     schema,
 )
-from gradproof._torch.optimizers import NEW_OPTIMIZERS, OPTIMIZER_STEPS, SCALER_STEPS, StepHooks
+from gradproof._torch.optimizers import NEW_OPTIMIZERS, OPTIMIZER_STEPS, SCALER_STEPS, StepHooks, running_steps
 from gradproof._torch.portable import PORTABLE
 from gradproof._torch.tensors import (
     has_memory,
@@ -165,6 +166,7 @@ __all__ = [
     "is_strided",
     "is_tracing",
     "is_wrapper",
+    "jagged_values",
     "last_node_number",
     "leaf_of",
     "local",
@@ -184,6 +186,7 @@ __all__ = [
     "revive",
     "rng_state",
     "running_node",
+    "running_steps",
     "schema",
     "seed_accelerator",
     "set_rng_state",

@@ -17,7 +17,6 @@ from gradproof._numerics import measures
 from gradproof._run import sketch
 from gradproof._run.model import Call, Port
 from gradproof._run.values import Value
-from gradproof._torch.jagged import jagged_values
 
 # By the names of torch's autograd nodes: operators whose derivative has steps, and those whose value has.
 _KINKS = re.compile(
@@ -51,7 +50,7 @@ def unnested(tensor: Tensor) -> Tensor:
     """A jagged tensor's rows end to end, and any other nested tensor padded with zeros."""
     if not tensor.is_nested:
         return tensor
-    return jagged_values(tensor) if tensor.layout == torch.jagged else tensor.to_padded_tensor(0.0)
+    return _torch.jagged_values(tensor) if tensor.layout == torch.jagged else tensor.to_padded_tensor(0.0)
 
 
 class LocalGradient(NamedTuple):

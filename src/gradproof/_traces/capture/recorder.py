@@ -16,7 +16,6 @@ from gradproof._report import GradproofError, closest
 from gradproof._run import arguments
 from gradproof._run.arguments import Globs
 from gradproof._run.model import MOST_SKIPS
-from gradproof._torch.optimizers import running_steps
 from gradproof._traces.capture import disk, taps
 from gradproof._traces.capture.scope import Scope
 from gradproof._traces.capture.watcher import StepWatcher, warn
@@ -239,7 +238,7 @@ class Recorder:
     def _before_update(self, optimizer: Optimizer, args: Any, kwargs: Any) -> None:
         if not (self._concerns(optimizer) or (self._awaits_model() and _has_closure(args, kwargs))):
             return
-        watcher, frames, self._reached = self._watcher, running_steps(), True
+        watcher, frames, self._reached = self._watcher, _torch.running_steps(), True
         self._forget_failed_updates(frames)
         groups = 0 if watcher is None else len(watcher.step.groups)
         self._running.append(_Update(optimizer, frames[0] if frames else None, groups))
@@ -252,7 +251,7 @@ class Recorder:
             watcher.updating = groups + len(optimizer.param_groups)
 
     def _after_update(self, optimizer: Optimizer, args: Any, kwargs: Any) -> None:
-        frames = running_steps()
+        frames = _torch.running_steps()
         while len(self._running) > 1 and self._running[-1].frame not in [None, *frames]:
             self._running.pop()  # an inner step raised, and the outer one caught that
         if self._running and self._running[-1].optimizer is optimizer:
