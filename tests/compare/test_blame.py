@@ -143,6 +143,22 @@ def test_the_worst_of_merged_findings_is_not_hidden(later, site, words):
     assert (finding.site, finding.evidence["sites"]) == (site, ["1", "3"]) and words in finding.message
 
 
+def test_a_slightly_wrong_bias_does_not_hide_a_wrong_matrix():
+    reference = nn.Linear(16, 4)
+    candidate = copy.deepcopy(reference)
+    candidate.bias.data *= 1.001
+    candidate.weight.data *= 2
+    assert "weight is scaled by 2" in only_finding(gp.compare(reference, candidate, X), "different-weights").message
+
+
+def test_a_packed_sequence():
+    reference, rows = nn.GRU(16, 8), (nn.utils.rnn.pack_sequence([X[:3], X[3:5]]),)
+    candidate = copy.deepcopy(reference)
+    passes(gp.compare(reference, candidate, rows))
+    candidate.bias_hh_l0.data += 1
+    only_finding(gp.compare(reference, candidate, rows), "different-weights")
+
+
 def test_torchs_own_float32_constant_is_no_fault_and_hides_none():
     reference = mlp(nn.Hardsigmoid())
     candidate = copy.deepcopy(reference)

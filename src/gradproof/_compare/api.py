@@ -93,7 +93,7 @@ def compare(
     if included is None:
         name_map.note_unused(builder)
     builder.note_idle(allowed, "difference")
-    _doubt_empty_pass(task, bool(backward), builder)
+    _doubt_empty_pass(builder)
     return builder.finish(
         f"{arguments.title(candidate)} against {arguments.title(reference)}", _claim(builder.coverage)
     )
@@ -104,8 +104,8 @@ def _compare_all(
 ) -> None:
     """Compare the whole models, or each included part."""
     given = [tensor for _, tensor in tree.tensors(task.inputs)]
-    if given and not any(tensor.numel() for tensor in given):
-        builder.doubt("The inputs are empty, so there is nothing to compare. Pass at least one row.")
+    if given and (given[0].shape[:1] == (0,) or not any(tensor.numel() for tensor in given)):
+        builder.doubt("The batch is empty, so there is nothing to compare. Pass at least one row.")
         return
     try:
         for each in [task] if included is None else _parts(task, included, request.names, guard):
@@ -117,7 +117,7 @@ def _compare_all(
         builder.note(f"Only the call sites {list(included)} were compared, each on the candidate's inputs.")
 
 
-def _doubt_empty_pass(task: Task, backward: bool, builder: ReportBuilder) -> None:
+def _doubt_empty_pass(builder: ReportBuilder) -> None:
     """Zeros agree whatever the code does, so they verify nothing."""
     coverage = builder.coverage
     if builder.findings or builder.doubts or builder.accepted or coverage.having(Status.NOT_CHECKED):
@@ -125,10 +125,6 @@ def _doubt_empty_pass(task: Task, backward: bool, builder: ReportBuilder) -> Non
     if not any(coverage.verified(part, "forward") for part in (Part.OUTPUT, Part.ARGUMENT, Part.BUFFER)):
         builder.doubt(
             "The models have no output in common that is not zero, so nothing was compared. Use other inputs."
-        )
-    elif backward and task.loss is not None and not coverage.verified(phase="backward"):
-        builder.doubt(
-            "loss= gives no gradient, so there is no backward to compare. Use another loss, or backward=False."
         )
 
 

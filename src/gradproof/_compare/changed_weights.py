@@ -10,10 +10,11 @@ from gradproof._compare.alignment import Alignment, CallPair, Layout, WeightPair
 from gradproof._compare.discrepancy import Cause, Describable, Discrepancy
 from gradproof._compare.roles import Both
 from gradproof._compare.weight_changes import Change, WeightChange
+from gradproof._numerics.tolerances.comparison import FAR_LARGER
 from gradproof._numerics.tolerances.drift import OTHER_TENSOR
 from gradproof._report import Kind
 from gradproof._run import evidence
-from gradproof._run.distance import distance
+from gradproof._run.distance import distance, rough_distance
 from gradproof._run.rank_errors import ranks_at_fault
 
 
@@ -81,8 +82,8 @@ def stores_transposed(alignment: Alignment, site: CallPair) -> bool:
 def blame_weights(
     alignment: Alignment, weights: Sequence[WeightPair], site: CallPair | None, classify: bool = True
 ) -> Discrepancy:
-    """One discrepancy for some weights, which describes the first. To `classify` it, both must be whole."""
-    first = weights[0]
+    """One discrepancy for some weights, which describes one. To `classify` it, both must be whole."""
+    first = _first_or_worst(weights)
     facts: dict[str, object] = {"tensor": first.name}
     comparable = first.reference.value.shape == first.candidate.value.shape
     change: Describable
@@ -104,6 +105,16 @@ def blame_weights(
         ranks=ranks_at_fault(*first.values),
         evidence=facts,
     )
+
+
+def _first_or_worst(weights: Sequence[WeightPair]) -> WeightPair:
+    """A slight change of the first must not hide a gross one of another."""
+
+    def apart(each: WeightPair) -> float:
+        return rough_distance(*each.values) if each.reference.value.form == each.candidate.value.form else 0.0
+
+    worst = max(weights, key=apart)
+    return worst if apart(worst) > FAR_LARGER * apart(weights[0]) > 0 else weights[0]
 
 
 def _origin_of_buffer(alignment: Alignment, weight: WeightPair, site: CallPair | None) -> tuple[Describable, ...]:

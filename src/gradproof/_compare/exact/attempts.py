@@ -27,8 +27,15 @@ def compare(task: Task, request: Request, guard: Guard) -> ReportBuilder:
     trained = frozenset(place for place, tensor in enumerate(_tensors(task)) if tensor.requires_grad)
     request = request._replace(trained=trained)
     first = _without_padding(task, request, guard)
-    if first.zeros is None:
-        return first.builder
+    builder = first.builder if first.zeros is None else _also_behind_zeros(task, request, first, guard)
+    is_quiet = not (builder.findings or builder.accepted)
+    if task.loss is not None and first.could_backward and is_quiet and not builder.coverage.verified(phase="backward"):
+        builder.doubt("loss= gives no gradient, so there is no backward to compare. Use another loss.")
+    return builder
+
+
+def _also_behind_zeros(task: Task, request: Request, first: Comparison, guard: Guard) -> ReportBuilder:
+    assert first.zeros is not None
     second = _behind_zeros(task, request, first.zeros, guard)
     if second is not None:
         return _merged(first.builder, second, first.zeros.names)
@@ -117,7 +124,8 @@ def _compare_in_float32(task: Task, shadows: Shadows, request: Request, first: R
     except user_code.SubjectError:
         second = None
     if second is None or second.rerouted is not None:
-        first.doubt("Rounding changes which experts or branches run, even in float32. Try fewer or other inputs.")
+        cause = "Rounding, or the difference that allow= accepts," if first.accepted else "Rounding"
+        first.doubt(f"{cause} changes which experts or branches run, even in float32. Try fewer or other inputs.")
         return
     named = {finding.site for finding in second.builder.findings}
     imprecise = [each for each in first.findings if each.kind == Kind.LOST_PRECISION and each.site not in named]

@@ -56,7 +56,9 @@ def outputs(shadows: Shadows, exact_outputs: ShadowValues, formulas_agree: bool)
     for tensor in filter(lambda each: each.candidate.value.is_float, shadows.root.outputs):
         exact, got = exact_outputs[mark_of(tensor.candidate)], tensor.candidate.value.tensor()
         # The shadows start from rounded weights, so only the reference's real run shows what rounding them costs.
-        expected = measures.wide(tensor.reference.value.tensor()) if formulas_agree else exact
+        expected = tensor.reference.value.tensor() if formulas_agree else exact
+        if relative_error(got, expected) <= FAR_OFF:
+            continue
         error = relative_error(got, expected, _least_rms(shadows, tensor, exact))
         if error > FAR_OFF and any(precision.makes_choices(shadows, pair) for pair in shadows.root.walk()):
             error = min(error, error_without_worst_rows(got, expected, rows_that_may_flip))
@@ -118,10 +120,11 @@ def _too_coarse(shadows: Shadows, each: LocalError, weight: str | None) -> Discr
     )
 
 
-def miss_lost_gradients(shadows: Shadows, verified: set[str], builder: ReportBuilder) -> None:
+def miss_lost_gradients(shadows: Shadows, builder: ReportBuilder) -> None:
     """In half precision the real gradients may underflow, or drown in rounding, though their formula is right."""
     if not is_half(measures.eps(shadows.precision)):
         return
+    verified = {item.name for item in builder.coverage.verified(phase="backward")}
     errors, sizes = [], []
     for each in filter(lambda each: each.pair.name in verified, shadows.weights.pairs):
         real = Both(each.reference.real_gradient, each.candidate.real_gradient)

@@ -142,4 +142,5 @@ def _cotangent(outputs: Both[Tensor], reference: Subject) -> Tensor:
         values = torch.view_as_complex(values)
     if not is_loss and any(each.dtype == torch.float16 for each in outputs):
         values = values * _FLOAT16_SCALE
-    return torch.where(output.isfinite() & outputs.reference.isfinite().to(output.device), values, 0)
+    finite = outputs.map(lambda each: (each.float() if each.itemsize == 1 else each).isfinite())  # float8 has no test
+    return torch.where(finite.candidate & finite.reference.to(output.device), values, 0)

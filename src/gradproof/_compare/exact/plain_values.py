@@ -3,6 +3,7 @@
 These are not on the tape, so they are taken from real runs.
 """
 
+import contextlib
 import copy
 import dataclasses
 import enum
@@ -23,9 +24,7 @@ from gradproof._shadow.calls import State
 
 _CONTAINERS = (Mapping, tuple, list, SimpleNamespace)
 _NUMBERS = (numbers.Number, np.ndarray, np.generic)
-_WORDS = (str, bytes, enum.Enum, set, frozenset, type(None))
-_HIDDEN: Any = object()
-"""Stands in for a tensor, and has no leaves."""
+_WORDS = (bool, str, bytes, enum.Enum, set, frozenset, type(None))
 
 
 class ClassName(NamedTuple):
@@ -54,11 +53,8 @@ def of_run(subject: Subject) -> tuple[Any, dict[str, Any]]:
         before = _in_arguments(args, kwargs)
         result = run(*args, **kwargs)
         if not isinstance(result, State):
-            values.update(_leaves(result, "output", in_object=False, above=()))
-            after = _in_arguments(args, kwargs)
-            values.update(
-                {name: each for name, each in after.items() if name not in before or not _is_same(before[name], each)}
-            )
+            values.update({name: _kept(leaf) for name, leaf in _leaves(result, "output")})
+            values.update(_changed(before, _in_arguments(args, kwargs)))
         return result
 
     return subject.call(around_root=around), values
@@ -66,8 +62,12 @@ def of_run(subject: Subject) -> tuple[Any, dict[str, Any]]:
 
 def _in_arguments(args: Any, kwargs: Any) -> dict[str, Any]:
     """Without the tensors, whose writes the tape shows."""
-    plain = tree.replace((args, kwargs), lambda _: _HIDDEN)
-    return dict([*_leaves(dict(enumerate(plain[0])), "args", False, ()), *_leaves(plain[1], "kwargs", False, ())])
+    leaves = [*_leaves(dict(enumerate(args)), "args"), *_leaves(kwargs, "kwargs")]
+    return {name: _kept(leaf) for name, leaf in leaves if not isinstance(leaf, Tensor)}
+
+
+def _changed(before: dict[str, Any], after: dict[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in after.items() if name not in before or not _is_same(before[name], value)}
 
 
 def _is_same(a: Any, b: Any) -> bool:
@@ -76,18 +76,15 @@ def _is_same(a: Any, b: Any) -> bool:
     return bool(a == b)
 
 
-def _leaves(value: Any, name: str, in_object: bool, above: tuple[int, ...]) -> Iterator[tuple[str, Any]]:
+def _leaves(value: Any, name: str, in_object: bool = False, above: tuple[int, ...] = ()) -> Iterator[tuple[str, Any]]:
     """An object such as a cache also holds flags and names that are no result, so only its public numbers count."""
     if id(value) in above or len(above) > tree.MAX_DEPTH:
         return
-    if isinstance(value, Tensor):
-        yield name, _readable(value)
-    elif (array := _as_tensor(value)) is not None:
-        if not (in_object and isinstance(value, bool)):
-            yield name, array
-    elif isinstance(value, (*_WORDS, np.ndarray)) or _is_sequence_of(value, str):
+    if isinstance(value, _WORDS) or _is_sequence_of(value, str):
         if not in_object:
-            yield name, _as_words(value)
+            yield name, value
+    elif isinstance(value, (Tensor, *_NUMBERS)) or _is_sequence_of(value, numbers.Number):
+        yield name, value  # a list is one value, so that its length is compared too
     else:
         yield from _leaves_within(value, name, in_object, (*above, id(value)))
 
@@ -106,24 +103,20 @@ def _torch_class(distribution: object) -> str:
     return next(each.__name__ for each in type(distribution).__mro__ if each.__module__.startswith("torch."))
 
 
-def _as_words(value: Any) -> Any:
-    if isinstance(value, np.ndarray):
-        return value.tolist()
-    return list(value) if isinstance(value, tuple | list) else copy.copy(value)
-
-
 def _is_sequence_of(value: Any, kind: Any) -> bool:
     return type(value) in (list, tuple) and all(isinstance(item, kind) for item in value)
 
 
-def _as_tensor(value: Any) -> Tensor | None:
-    """A number, an array or a list of numbers. A list is one value, so that its length is compared too."""
-    if not (isinstance(value, _NUMBERS) or (_is_sequence_of(value, numbers.Number) and value)):
-        return None
-    try:
-        return torch.from_numpy(np.array(value, order="C"))
-    except (TypeError, ValueError):  # strings, dates, fractions and integers of over 64 bits
-        return None
+def _kept(leaf: Any) -> Any:
+    """A copy of a leaf that can be compared: a tensor if it holds numbers."""
+    if isinstance(leaf, Tensor):
+        return _readable(leaf)
+    if isinstance(leaf, _NUMBERS) or (_is_sequence_of(leaf, numbers.Number) and leaf):
+        with contextlib.suppress(TypeError, ValueError):  # strings, dates, fractions and integers of over 64 bits
+            return torch.from_numpy(np.array(leaf, order="C"))
+    if isinstance(leaf, np.ndarray):
+        return leaf.tolist()
+    return list(leaf) if type(leaf) in (tuple, list) else copy.copy(leaf)
 
 
 def _readable(tensor: Tensor) -> Tensor | Unreadable:

@@ -26,6 +26,7 @@ from gradproof._compare.exact import (
     zero_weights,
 )
 from gradproof._compare.exact.draws import Draws
+from gradproof._compare.exact.formulas import FormulaResult
 from gradproof._compare.exact.forward import ForwardResult
 from gradproof._compare.exact.models import OPTIONS, RecordedModel, record_model
 from gradproof._compare.exact.precision import LocalError
@@ -51,6 +52,7 @@ class Comparison(NamedTuple):
         rerouted: The shadows, if rounding changed which experts or branches run, so that some sites were not judged.
         zeros: Other values for the zero weights that hide a part of the models, if there are such.
         partly_right: A site is at fault whose tensor differs in only some elements, which may be padding.
+        could_backward: The candidate has a backward, and the user asked to compare it.
         non_finite: The side whose NaN or infinity ended the comparison.
     """
 
@@ -58,6 +60,7 @@ class Comparison(NamedTuple):
     rerouted: Shadows | None = None
     zeros: Replacement | None = None
     partly_right: bool = False
+    could_backward: bool = False
     non_finite: Role | None = None
 
 
@@ -102,6 +105,7 @@ def _compare(models: Both[RecordedModel], request: Request, draws: Draws) -> Com
         builder,
         rerouted=shadows if rerouted else None,
         zeros=zero_weights.replacement(shadows, request.trained, builder),
+        could_backward=torch.is_grad_enabled() and not _is_outside_autograd(models.candidate),
         partly_right=any(fault.seen.tensor in forward.partly_right for fault in forward.faults),
     )
 
@@ -129,6 +133,20 @@ def _is_outside_autograd(model: RecordedModel) -> bool:
     return not has_graph and bool(model.tape.exits or model.tape.hidden_writes)
 
 
+class _RealRun(NamedTuple):
+    """What the real run of each site showed.
+
+    Attributes:
+        rerouted: The pairs whose routing rounding has changed. Their `errors` are left out.
+        opaque: Those that only their real errors can judge.
+    """
+
+    found: list[Discrepancy]
+    errors: list[LocalError]
+    rerouted: set[CallPair]
+    opaque: list[CallPair]
+
+
 def _search(
     shadows: Shadows, allow: tuple[str, ...], draws: Draws, builder: ReportBuilder
 ) -> tuple[ForwardResult, set[CallPair]]:
@@ -137,33 +155,39 @@ def _search(
     if no_backward is not None and torch.is_grad_enabled():
         builder.note(no_backward)
     result = formulas.compare(shadows, no_backward is None, builder)
-    forward = result.forward
-
-    announce("measuring the rounding of each site")
-    rerouted = {pair for pair in forward.excused if allowance.is_rerouted(shadows, pair, forward.rerouted)}
-    opaque = [pair for pair, allowed in forward.excused.items() if allowed == math.inf and pair not in rerouted]
-    all_errors = precision.of_candidate(shadows, forward.usable, result.flow, set(opaque), draws, builder)
-    all_errors = [each for each in all_errors if each.tensor.gradient or each.pair not in forward.idle]
-    errors = [each for each in all_errors if each.pair not in rerouted]
-    too_large = precision.at_fault(errors, forward, _sites_of(result.found))
-    found = result.found + [faults.of_local_error(shadows, each, each.pair in opaque) for each in too_large]
-    far = {} if any(not each.tensor.gradient for each in too_large) else result.far_off
-    named = _sites_of(found)
-    found += far_off.blame(shadows, [each for each in all_errors if each.pair not in named], far, builder)
+    real = _judge_precision(shadows, result, draws, builder)
+    found = result.found + real.found
 
     is_allowed = _allowed_by(allow, shadows, _sites_of(found))
-    _add_findings(shadows, forward, [each for each in found if not is_allowed(each.pair)], builder)
+    _add_findings(shadows, result.forward, [each for each in found if not is_allowed(each.pair)], builder)
     builder.findings += _not_allowed(shadows, result.in_real_run, allow)
-    account = coverage.Account(shadows, result, errors, found, is_allowed, no_backward, builder.coverage)
+    account = coverage.Account(shadows, result, real.errors, found, is_allowed, no_backward, builder.coverage)
     account.enter_all()
     if not found:
-        far_off.miss_lost_gradients(
-            shadows, {item.name for item in builder.coverage.verified(phase="backward")}, builder
-        )
+        far_off.miss_lost_gradients(shadows, builder)
     statuses = {pair: "allowed" if is_allowed(pair) else "differs" for pair in _sites_of(found)}
-    _add_remarks(shadows, _rows(shadows, forward, errors, statuses), statuses, rerouted, opaque, builder)
+    rows = _rows(shadows, result.forward, real.errors, statuses)
+    _add_remarks(shadows, rows, statuses, real.rerouted, real.opaque, builder)
     builder.notes += notes.of_idle_differences(account.idle)
-    return forward, rerouted
+    return result.forward, real.rerouted
+
+
+def _judge_precision(shadows: Shadows, result: FormulaResult, draws: Draws, builder: ReportBuilder) -> _RealRun:
+    announce("measuring the rounding of each site")
+    forward = result.forward
+    rerouted = {pair for pair in forward.excused if allowance.is_rerouted(shadows, pair, forward.rerouted)}
+    opaque = [pair for pair, allowed in forward.excused.items() if allowed == math.inf and pair not in rerouted]
+    measured = precision.of_candidate(shadows, forward.usable, result.flow, set(opaque), draws, builder)
+    measured = [each for each in measured if each.tensor.gradient or each.pair not in forward.idle]
+    errors = [each for each in measured if each.pair not in rerouted]
+    too_large = precision.at_fault(errors, forward, _sites_of(result.found))
+    found = [faults.of_local_error(shadows, each, each.pair in opaque) for each in too_large]
+
+    # A site that is less accurate than the reference already explains an output that is far off.
+    far = {} if any(not each.tensor.gradient for each in too_large) else result.far_off
+    named = _sites_of(result.found + found)
+    found += far_off.blame(shadows, [each for each in measured if each.pair not in named], far, builder)
+    return _RealRun(found, errors, rerouted, opaque)
 
 
 def _not_allowed(shadows: Shadows, found: Sequence[Discrepancy], allow: tuple[str, ...]) -> list[Finding]:
