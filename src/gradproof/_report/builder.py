@@ -32,7 +32,6 @@ class ReportBuilder:
     ties: list[dict[str, Any]] = field(default_factory=list)
     grid: list[dict[str, Any]] = field(default_factory=list)
     accepted: list[str] = field(default_factory=list)
-    resolutions: list[float] = field(default_factory=list)
 
     def note(self, text: str) -> None:
         """Add something worth knowing, once."""
@@ -59,15 +58,10 @@ class ReportBuilder:
         if text not in self.doubts:
             self.doubts.append(text)
 
-    def compared(self, resolution: float) -> None:
-        """Record a comparison of the run as a whole."""
-        self.resolutions.append(resolution)
-
     def absorb(self, other: "ReportBuilder") -> None:
         """Take over what another builder holds, apart from its drift and its grid."""
         self.findings += other.findings
         self.coverage.absorb(other.coverage)
-        self.resolutions += other.resolutions
         self.sites += other.sites
         self.ties += other.ties
         self.accepted += other.accepted
@@ -77,8 +71,6 @@ class ReportBuilder:
 
     def finish(self, title: str, claim: str) -> Report:
         """Settle the verdict. `claim` is what a pass says, and may speak only of what `coverage` has verified."""
-        if self.resolutions:
-            self.coverage.verify([Item(Part.RUN, "")], min(max(self.resolutions), 0.999))
         self.coverage.fail([item for item in self.coverage.entries if self._is_blamed(item)])
         rows = self._coverage_rows()
         verdict: Verdict

@@ -2,19 +2,16 @@
 
 No gradient passes back through a zero weight, and no value forward, so it hides every fault before it. LoRA's second
 matrix, a zero-initialised gate and a residual branch's last layer all start that way. A check therefore looks a second
-time, with such weights random.
+time, with such weights random; `Guard.starting_from` puts the values in place.
 """
 
 import math
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
 
 import torch
 from torch import Tensor
 
 from gradproof import _torch
 from gradproof._numerics import measures
-from gradproof._run.guard import Guard
 
 _SIZE = 0.1
 """Of the branch's output, relative to its input. Small enough to keep a trained model in its usual range."""
@@ -45,17 +42,3 @@ def random_like(weight: Tensor, generator: torch.Generator) -> Tensor:
     fan_in = math.prod(weight.shape[1:])
     values = measures.random_signed_sizes(weight, generator, torch.complex64 if weight.is_complex() else torch.float32)
     return (values * _SIZE / math.sqrt(fan_in)).to(weight.dtype)
-
-
-@contextmanager
-def replaced(values: Mapping[Tensor, Tensor]) -> Iterator[None]:
-    """Give some weights other values, and put their own back afterwards.
-
-    A guard that already knows these weights would undo this at its next `reset`, so use a new one within.
-    """
-    with Guard(seed=0) as guard:
-        for weight, value in values.items():
-            guard.keep_tensor(weight)
-            weight.data.copy_(value)  # through `.data`, which leaves the version that the user's graphs have saved
-        torch.clear_autocast_cache()
-        yield
