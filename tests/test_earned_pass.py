@@ -17,8 +17,8 @@ COMPARED_ONE_IN = 4
 
 
 def plain_results(model, args):
-    """The outputs and gradients in plain torch, after training has moved the zero weights."""
-    model, args = copy.deepcopy(model), copy.deepcopy(args)
+    """The outputs and gradients in plain torch and float64, after training has moved the zero weights."""
+    model, args = copy.deepcopy(model).double(), [x.detach().double().requires_grad_(x.requires_grad) for x in args]
     torch.manual_seed(0)
     for weight in model.parameters():
         if not weight.any():
@@ -30,7 +30,7 @@ def plain_results(model, args):
 
 def has_effect(healthy, faulty, args):
     pairs = zip(plain_results(healthy, args), plain_results(faulty, args), strict=True)
-    return not all(torch.equal(one, other) for one, other in pairs)
+    return not all(torch.allclose(one, other, rtol=1e-9, atol=1e-12) for one, other in pairs)
 
 
 def judge(report, path, healthy, faulty, args):

@@ -17,7 +17,7 @@ def _hooked(x):
     x = x.clone()
     if x.requires_grad:
         x.register_hook(lambda grad: 1.02 * grad)
-    return x
+    return x.clone()  # on the spot's own output, a hook would belong to the code around it just as well
 
 
 BACKWARD_FAULTS = {

@@ -1,4 +1,4 @@
-"""One pair of models may take several searches: behind zero weights, without padding, and in float32.
+"""One pair of models may take several searches: from written arguments, behind zeros, without padding, in float32.
 
 Each is made only if the one before calls for it, so most comparisons need a single search.
 """
@@ -27,15 +27,30 @@ def compare(task: Task, request: Request, guard: Guard) -> ReportBuilder:
     trained = frozenset(place for place, tensor in enumerate(_tensors(task)) if tensor.requires_grad)
     request = request._replace(trained=trained)
     first = _without_padding(task, request, guard)
-    builder = first.builder if first.zeros is None else _also_behind_zeros(task, request, first, guard)
+    builder = _also_behind_zeros(task, request, first, guard)
+    if first.graph_writes and task.loss is None and not builder.findings:
+        _add_backward_from_writes(task._replace(returned_writes=first.graph_writes), request, guard, builder)
     is_quiet = not (builder.findings or builder.accepted)
     if task.loss is not None and first.could_backward and is_quiet and not builder.coverage.verified(phase="backward"):
         builder.doubt("loss= gives no gradient, so there is no backward to compare. Use another loss.")
     return builder
 
 
+def _add_backward_from_writes(task: Task, request: Request, guard: Guard, builder: ReportBuilder) -> None:
+    """What a model writes into an argument has a backward of its own, which no output may lead to."""
+    guard.reset()
+    second = _also_behind_zeros(task, request, _without_padding(task, request, guard), guard)
+    if not builder.coverage.verified(phase="backward"):  # its notes say that there was no backward
+        builder.notes = second.notes
+    builder.findings += second.findings
+    builder.doubts += [doubt for doubt in second.doubts if doubt not in builder.doubts]
+    gradients = {item: entry for item, entry in second.coverage.entries.items() if item.phase == "backward"}
+    builder.coverage.absorb(Coverage(gradients))
+
+
 def _also_behind_zeros(task: Task, request: Request, first: Comparison, guard: Guard) -> ReportBuilder:
-    assert first.zeros is not None
+    if first.zeros is None:
+        return first.builder
     second = _behind_zeros(task, request, first.zeros, guard)
     if second is not None:
         return _merged(first.builder, second, first.zeros.names)

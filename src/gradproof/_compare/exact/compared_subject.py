@@ -21,10 +21,14 @@ class ComparedSubject(Subject):
 
     Attributes:
         real_positions: If set, its outputs are zero at the other positions, which are padding.
+        returned_writes: If set, it returns these arguments in the place of its result.
+        graph_writes: The arguments that its last run wrote a differentiable result into, and did not return.
         first_values: By name, what its first run returned, tensors and plain values alike.
     """
 
     real_positions: Tensor | None = None
+    returned_writes: tuple[str, ...] = ()
+    graph_writes: tuple[str, ...] = ()
     first_values: dict[str, Any]
 
     def _call_on(self, args: Any, kwargs: Any, around_root: Callable[..., Any] | None) -> Any:
@@ -45,12 +49,23 @@ class ComparedSubject(Subject):
         as_returned = []
 
         def comparable_run(*args: Any, **kwargs: Any) -> Any:
-            as_returned.append(run(*args, **kwargs))
+            as_returned.append(self._run_noting_writes(run, args, kwargs))
             result = _by_probabilities(as_returned[0])
             return result if self.real_positions is None else padding.zeroed(result, self.real_positions)
 
         comparable = around(site, module, comparable_run, args, kwargs)
         return comparable if self.loss is None else as_returned[0]  # the user's loss decides for itself what counts
+
+    def _run_noting_writes(self, run: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        given = dict([*tree.tensors(args, "args"), *tree.tensors(kwargs, "kwargs")])
+        nodes = {name: tensor.grad_fn for name, tensor in given.items()}
+        result = run(*args, **kwargs)
+        if self.returned_writes:
+            return {name: given[name] for name in self.returned_writes}
+        returned = {id(tensor) for _, tensor in tree.tensors(result)}
+        changed = [name for name, tensor in given.items() if tensor.grad_fn is not nodes[name]]
+        self.graph_writes = tuple(name for name in changed if id(given[name]) not in returned)
+        return result
 
     def _state(self, args: Any, kwargs: Any) -> dict[str, Tensor]:
         """Every tensor that outlives a call, once each. An argument has the name that the root's input has."""

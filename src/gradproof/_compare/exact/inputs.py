@@ -31,6 +31,7 @@ class Task(NamedTuple):
     Attributes:
         within: Set if they are parts of models.
         real_positions: Set to leave padded positions out. It is True at the others, for each row of the batch.
+        returned_writes: Set to start the backward from these written arguments, and not from the outputs.
     """
 
     functions: Both[Callable[..., Any]]
@@ -39,6 +40,7 @@ class Task(NamedTuple):
     loss: Callable[[Any], Any] | None = None
     within: Both[Part | None] = Both(None, None)
     real_positions: Tensor | None = None
+    returned_writes: tuple[str, ...] = ()
 
 
 def subjects(task: Task, guard: Guard) -> Both[ComparedSubject]:
@@ -57,6 +59,7 @@ def _subjects(task: Task, guard: Guard, input_gradients: bool) -> Both[ComparedS
             guard.keep(function)  # this need not be the guard that knows the whole model
         subject = ComparedSubject(function, args, kwargs, guard, task.seed, loss=task.loss, within=task.within[role])
         subject.role, subject.real_positions = f"The {role}", task.real_positions
+        subject.returned_writes = task.returned_writes
         return subject
 
     both = for_both(make)

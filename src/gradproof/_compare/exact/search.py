@@ -25,6 +25,7 @@ from gradproof._compare.exact import (
     weights,
     zero_weights,
 )
+from gradproof._compare.exact.compared_subject import ComparedSubject
 from gradproof._compare.exact.draws import Draws
 from gradproof._compare.exact.formulas import FormulaResult
 from gradproof._compare.exact.forward import ForwardResult
@@ -39,7 +40,6 @@ from gradproof._overrides import announce
 from gradproof._report import Finding, ReportBuilder
 from gradproof._report.coverage import Item, Part
 from gradproof._report.words import listing
-from gradproof._run.subject import Subject
 from gradproof._shadow.float64_ops import NoFloat64Error
 from gradproof._shadow.options import Options
 from gradproof._shadow.recording import wider_options
@@ -54,6 +54,7 @@ class Comparison(NamedTuple):
         partly_right: A site is at fault whose tensor differs in only some elements, which may be padding.
         could_backward: The candidate has a backward, and the user asked to compare it.
         non_finite: The side whose NaN or infinity ended the comparison.
+        graph_writes: The arguments that the reference wrote a differentiable result into, and did not return.
     """
 
     builder: ReportBuilder
@@ -62,6 +63,7 @@ class Comparison(NamedTuple):
     partly_right: bool = False
     could_backward: bool = False
     non_finite: Role | None = None
+    graph_writes: tuple[str, ...] = ()
 
 
 class Request(NamedTuple):
@@ -72,17 +74,18 @@ class Request(NamedTuple):
     trained: frozenset[int] = frozenset()
 
 
-def run(subjects: Both[Subject], request: Request) -> Comparison:
+def run(subjects: Both[ComparedSubject], request: Request) -> Comparison:
     """Record again, with more left to the real run, for as long as some operator has no float64 form."""
     options, draws = OPTIONS, Draws()
     while True:
         try:
-            return _compare(_record(subjects, draws, options), request, draws)
+            comparison = _compare(_record(subjects, draws, options), request, draws)
+            return comparison._replace(graph_writes=subjects.reference.graph_writes)
         except NoFloat64Error as error:
             options = wider_options(options, error)
 
 
-def _record(subjects: Both[Subject], draws: Draws, options: Options) -> Both[RecordedModel]:
+def _record(subjects: Both[ComparedSubject], draws: Draws, options: Options) -> Both[RecordedModel]:
     announce("recording both models")
     return subjects.map(lambda subject: record_model(subject, draws, options))
 
