@@ -175,3 +175,24 @@ def test_an_interrupt_that_lands_in_a_finalizer_still_stops_the_check(name, tmp_
     with pytest.raises(KeyboardInterrupt):
         CHECKS[name](model, x, given)
     assert sys.unraisablehook is hook
+
+
+@pytest.mark.parametrize("owner", ["TorchDispatchMode", "set_stance", "set_grad_enabled", "_GeneratorContextManager"])
+def test_an_interrupt_at_the_start_of_a_clean_up_is_made_good(owner):
+    model, x = make_model(), torch.randn(6, 4, requires_grad=True)
+    twin = copy.deepcopy(model)
+    gp.compare(model, twin, x)
+    before = world(model, twin)
+
+    def trace(frame, event, _):
+        if frame.f_code.co_qualname == f"{owner}.__exit__":
+            raise KeyboardInterrupt
+
+    tracer = sys.gettrace()
+    sys.settrace(trace)
+    try:
+        with pytest.raises(KeyboardInterrupt):
+            gp.compare(model, twin, x, backward=False)
+    finally:
+        sys.settrace(tracer)
+    assert world(model, twin) == before

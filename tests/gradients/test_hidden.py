@@ -260,7 +260,8 @@ def test_a_penalty_without_create_graph_is_named(create_graph, with_output):
     if create_graph:
         passes(report)
     else:
-        assert "create_graph=True" in only_finding(report, "cut-gradient").message
+        finding = only_finding(report, "cut-gradient")
+        assert "create_graph=True" in finding.message and finding.site == ""
 
 
 def in_thread(function, x):

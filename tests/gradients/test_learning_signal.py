@@ -134,3 +134,12 @@ def test_a_small_gradient_and_a_bias_that_cancels_are_no_warning():
     assert not passes(gp.check(model, randn(32, 8))).warnings
     report = passes(gp.check(model[:2], randn(32, 8)))
     assert not report.warnings and any("0.bias cancels" in note for note in report.notes)
+
+
+@pytest.mark.parametrize("zeros", [["b"], ["a", "b"]])
+def test_zero_factors_that_hide_each_other(zeros):
+    model = Net(lambda self, x: x + self.b(self.a(x)), a=nn.Linear(8, 2, bias=False), b=nn.Linear(2, 8, bias=False))
+    for name in zeros:
+        nn.init.zeros_(model.get_submodule(name).weight)
+    warned = [each.names for each in passes(gp.check(model, randn(4, 8))).warnings]
+    assert warned == ([("a.weight", "b.weight")] if len(zeros) == 2 else [])

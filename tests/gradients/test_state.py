@@ -47,7 +47,8 @@ def test_a_weight_that_is_cached_without_a_graph(keep, derive, validated):
         with torch.no_grad():
             healthy(x), faulty(x)
     assert not passes(gp.check(healthy, x)).warnings
-    finding = only_finding(gp.check(faulty, x), "cut-gradient")
+    finding = only_finding(report := gp.check(faulty, x), "cut-gradient")
+    assert covered(report, "1.weight") == "failed"
     assert (finding.site, finding.names) == ("1", ("1.weight",))
     assert (faulty[1].cache is not None or bool(faulty[1].by_device)) == validated
 

@@ -1,5 +1,6 @@
 """A check leaves the user's world as it found it."""
 
+import copy
 import random
 import sys
 
@@ -9,6 +10,7 @@ import torch
 from torch import nn
 
 import gradproof as gp
+from gradproof._run.guard import Guard
 from tests.cases import awkward_cases
 from tests.cases.tools import mlp, passes, randn, scaled
 
@@ -156,3 +158,23 @@ def test_an_argument_that_starts_empty():
     cache = Cache()
     passes(gp.check_gradients(fn, (randn(2), cache)))
     assert cache.keys is None
+
+
+@pytest.mark.parametrize("check", [gp.check, lambda model, x: gp.compare(model, copy.deepcopy(model), x)])
+def test_a_lazy_module_that_was_loaded_stays_whole(check):
+    model, x = nn.LazyLinear(3), torch.randn(2, 4)
+    model.load_state_dict(nn.Linear(4, 3).state_dict())
+    assert check(model, x).ok
+    assert model(x).shape == (2, 3)
+
+
+@pytest.mark.filterwarnings("ignore:Sparse CSR")
+@pytest.mark.parametrize("sparse", [torch.Tensor.to_sparse, torch.Tensor.to_sparse_csr])
+@pytest.mark.parametrize("write", [lambda table: table.mul_(0.5), torch.Tensor.zero_])
+def test_a_sparse_buffer_is_put_back(sparse, write):
+    model = nn.Module()
+    model.register_buffer("table", sparse(torch.eye(3)))
+    with Guard(0) as guard:
+        guard.keep(model)
+        write(model.table)
+    assert torch.equal(model.table.to_dense(), torch.eye(3))

@@ -40,6 +40,7 @@ def check(subject: Subject, first: CheckedRun, check_again: CheckAgain, builder:
         _leave_open(subject, first, names, builder)
         return first
     builder.coverage.absorb(own.coverage)
+    _warn_if_stuck(first, second, builder)
     for accepted in own.accepted:
         builder.accept(accepted)
     builder.note(f"Checked a second time with random values in {listing(names, 2)}, to see what the present ones hide.")
@@ -77,6 +78,21 @@ def _with_other_values(
             return check_again(builder)
     except user_code.SubjectError:
         return None
+
+
+def _warn_if_stuck(first: CheckedRun, second: CheckedRun, builder: ReportBuilder) -> None:
+    """Zero weights that hide one another, as both factors of a LoRA, get no gradient until one moves: never."""
+    woken = {leaf.name for leaf in second.with_gradient}
+    zeros = [leaf for leaf in first.weights if zero_weights.is_zero(leaf.tensor)]
+    stuck = [leaf for leaf in zeros if leaf in first.with_zero_gradient and leaf.name in woken]
+    # A zero weight that has a gradient will move, and may then set the others free.
+    if len(stuck) > 1 and not any(leaf in first.with_gradient for leaf in zeros):
+        names = tuple(leaf.name for leaf in stuck)
+        message = (
+            f"{listing(names)} are all zero, and so are their gradients, since each hides the other. They will not "
+            "move. Start one of them at random values."
+        )
+        builder.warn(Finding(kind=Kind.CUT_GRADIENT, message=message, names=names, phase="backward"))
 
 
 def _with_explanation(finding: Finding, names: list[str]) -> Finding:

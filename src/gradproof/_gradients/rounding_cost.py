@@ -137,7 +137,10 @@ def _cancelled(gradients: list[LeafGradient], recording: Recording) -> list[Leaf
 
 def _report_cancelled(cancelled: list[LeafGradient], recording: Recording, builder: ReportBuilder) -> None:
     """A bias before a softmax or a norm has no effect, and is common. A whole matrix with none is hardly meant."""
-    weights = [gradient.leaf for gradient in cancelled if isinstance(gradient.leaf.tensor, nn.Parameter)]
+    # One that is exactly zero in the shadow has its own note.
+    weights = [
+        each.leaf for each in cancelled if isinstance(each.leaf.tensor, nn.Parameter) and measures.peak(each.exact)
+    ]
     if not weights:
         return
     names = [leaf.name for leaf in weights]
@@ -149,7 +152,7 @@ def _report_cancelled(cancelled: list[LeafGradient], recording: Recording, build
     users = (node.place.site for node in recording.tape.nodes if Edge(matrices[0].node, 0) in node.inputs)
     warning = Finding(
         kind=Kind.CUT_GRADIENT,
-        message=f"{fact} The outputs do not change with it, so it cannot learn. Look for a value that is divided by "
+        message=f"{fact} The outputs do not change with it. If it should learn, look for a value that is divided by "
         "itself, as a router's one chosen probability is when it is normalised.",
         site=next(users, None),
         names=tuple(names),

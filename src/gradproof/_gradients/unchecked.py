@@ -19,7 +19,10 @@ from gradproof._shadow import graph
 from gradproof._shadow.recording import Leaf
 
 _EMPTY = "Every output is empty, so no backward was tested. Pass a batch with at least one row."
-_ALL_ZERO = "Nothing gets a gradient other than zero at these inputs, so no backward was tested. Try other inputs."
+_ALL_ZERO = (
+    "Nothing gets a gradient other than zero at these inputs, so no backward was tested. Try other inputs, "
+    "or look for what makes the output constant, such as a softmax over one logit."
+)
 _USED_BEFORE = (
     "The run uses a tensor that was computed from it before the check began, as a cache would. Clear that tensor."
 )

@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from gradproof._report.coverage import Coverage, Item, Part, Status
+from gradproof._report.kinds import Kind
 from gradproof._report.report import Finding, Report, Verdict
 from gradproof._report.words import counted, listing
 
@@ -71,7 +72,8 @@ class ReportBuilder:
 
     def finish(self, title: str, claim: str) -> Report:
         """Settle the verdict. `claim` is what a pass says, and may speak only of what `coverage` has verified."""
-        self.coverage.fail([item for item in self.coverage.entries if self._is_blamed(item)])
+        for finding in self.findings:
+            self.coverage.fail(self._blamed_by(finding))
         rows = self._coverage_rows()
         verdict: Verdict
         resolution = None
@@ -103,8 +105,14 @@ class ReportBuilder:
             grid=self.grid,
         )
 
-    def _is_blamed(self, item: Item) -> bool:
-        return any(_blames(finding, item) for finding in self.findings)
+    def _blamed_by(self, finding: Finding) -> list[Item]:
+        """What a finding names, in its phase. A cut lies in the forward, and shows in the backward's items."""
+        sites = finding.evidence.get("sites", [finding.site])
+        named = [
+            item for item in self.coverage.entries if item.name in (sites if item.part is Part.SITE else finding.names)
+        ]
+        phase = "backward" if finding.kind == Kind.CUT_GRADIENT else finding.phase
+        return [item for item in named if item.phase in (phase, None)] or named
 
     def _coverage_rows(self) -> list[dict[str, Any]]:
         """The entries, and one more for each doubt that explains none of them."""
@@ -117,14 +125,6 @@ class ReportBuilder:
                 whole_run.miss([Item(Part.RUN, "")], doubt)
                 rows += whole_run.rows(doubt)
         return rows
-
-
-def _blames(finding: Finding, item: Item) -> bool:
-    if None not in (item.phase, finding.phase) and item.phase != finding.phase:
-        return False
-    if item.part is Part.SITE:
-        return item.name in finding.evidence.get("sites", [finding.site])
-    return item.name in finding.names
 
 
 def _gaps(rows: list[dict[str, Any]], told: list[str]) -> list[str]:

@@ -6,6 +6,7 @@ references stay valid, and nothing of theirs has to support `deepcopy`.
 """
 
 import contextlib
+import functools
 import operator
 import random
 import weakref
@@ -22,6 +23,7 @@ from gradproof import _torch
 from gradproof._run import interrupts, memory, tree
 
 _NUMPY_SEEDS = 2**32
+_SPARSE_LAYOUTS = (torch.sparse_coo, torch.sparse_csr, torch.sparse_csc, torch.sparse_bsr, torch.sparse_bsc)
 
 
 class _SavedStorage(NamedTuple):
@@ -135,6 +137,8 @@ class Guard:
         """`tree.walk` stops at a module. Its parameters, buffers and children are all among its attributes."""
         if not self._is_new(module):
             return
+        if isinstance(module, nn.modules.lazy.LazyModuleMixin):  # it takes another class at its first call
+            self._undo.append(functools.partial(setattr, module, "__class__", type(module)))
         attributes = vars(module)
         self._keep_container(attributes)
         self.keep([value for name, value in attributes.items() if self._weights or not _torch.is_hook_table(name)])
@@ -152,7 +156,11 @@ class Guard:
 
     def keep_tensor(self, tensor: Tensor) -> None:
         """Remember a tensor's bytes, which memory it points to, its flag and its gradient."""
-        if nn.parameter.is_lazy(tensor) or not _torch.is_dense(tensor):
+        if nn.parameter.is_lazy(tensor):
+            return
+        if tensor.layout in _SPARSE_LAYOUTS and self._is_new(tensor):
+            self._undo.append(_SavedSparse(tensor).restore)
+        if not _torch.is_dense(tensor):
             return
         self.keep_storage(tensor.untyped_storage())
         if tensor.is_leaf and tensor not in self._kept_tensors:
@@ -235,6 +243,23 @@ class _SavedLeaf:
         if tensor.dtype != self._data.dtype or tensor.shape != self._data.shape:
             return True
         return not tensor.is_set_to(self._data) and tensor.numel() > 0
+
+
+class _SavedSparse:
+    """A sparse tensor has no one storage, so it is copied whole, and put back if an operator has written to it."""
+
+    def __init__(self, tensor: Tensor) -> None:
+        self._tensor = tensor
+        self._copy = tensor.detach().clone()
+        self._version = _torch.version(tensor)
+
+    def restore(self) -> None:
+        if _torch.version(self._tensor) != self._version:
+            with torch.no_grad():
+                if self._tensor.layout != torch.sparse_coo:  # these copy only onto as many stored elements
+                    self._tensor.resize_as_sparse_(self._copy)
+                self._tensor.copy_(self._copy)
+            self._version = _torch.version(self._tensor)
 
 
 def _state_access(value: Any) -> tuple[Callable[[], Any], Callable[[Any], Any]] | None:

@@ -1,15 +1,19 @@
-"""Makes sure that Ctrl-C stops a check.
+"""Makes sure that Ctrl-C stops a check, and leaves torch as it was.
 
 Python raises `KeyboardInterrupt` in whatever code is running. If that is a finalizer or the callback of a weak
-reference, it prints "Exception ignored" and carries on. A check frees thousands of tensors that have those, so about
-one interrupt in twenty would be lost. We catch them there, and raise them again at the next safe point.
+reference, it prints "Exception ignored" and carries on. A check frees thousands of tensors that have those. We catch
+an interrupt there, and raise it again at the next safe point.
 """
 
 import functools
+import gc
 import sys
 import threading
+import traceback
 from collections.abc import Callable
 from typing import Any, ParamSpec, TypeVar
+
+from gradproof import _torch
 
 _Parameters = ParamSpec("_Parameters")
 _Result = TypeVar("_Result")
@@ -25,10 +29,14 @@ def interruptible(check: Callable[_Parameters, _Result]) -> Callable[_Parameters
         __tracebackhide__ = True
         if not _gets_signals():
             return check(*args, **kwargs)
-        before = sys.unraisablehook
+        before, state = sys.unraisablehook, _torch.ThreadState.now()
         try:
             sys.unraisablehook = functools.partial(_keep_interrupt, before)
             return check(*args, **kwargs)
+        except (KeyboardInterrupt, Exception) as error:
+            if _was_interrupted(error):
+                _repair(state, error)
+            raise
         finally:
             sys.unraisablehook = before
             raise_swallowed()
@@ -42,6 +50,19 @@ def raise_swallowed() -> None:
         interrupt = _swallowed.pop()
         _swallowed.clear()
         raise interrupt
+
+
+def _was_interrupted(error: BaseException | None) -> bool:
+    """A clean-up that was cut short may raise an error of its own in the place of the interrupt."""
+    return error is not None and (isinstance(error, KeyboardInterrupt) or _was_interrupted(error.__context__))
+
+
+def _repair(state: _torch.ThreadState, error: BaseException) -> None:
+    # The frames hold any context that was entered and never left. It would flip its switch back whenever it is freed.
+    traceback.clear_frames(error.__traceback__)
+    if _torch.ThreadState.now() != state:
+        gc.collect()
+        state.restore()
 
 
 def _gets_signals() -> bool:

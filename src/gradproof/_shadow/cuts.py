@@ -15,6 +15,7 @@ from torch import Tensor
 
 from gradproof import _torch
 from gradproof._run import frames
+from gradproof._run.sites import Sites
 from gradproof._shadow.tape import Buffer, Node, Place, StopGradient, Tape
 
 
@@ -31,9 +32,10 @@ class CutWatcher:
         resolved: Copies that torch makes of a conjugate view, below autograd, for an operator that cannot read one.
     """
 
-    def __init__(self, tape: Tape, place: Callable[[], Place]) -> None:
+    def __init__(self, tape: Tape, sites: Sites, place: Callable[[], Place]) -> None:
         self.resolved: set[Buffer] = set()
         self._tape = tape
+        self._sites = sites
         self._place = place
         self._cuts: dict[tuple[str, Place], StopGradient] = {}
         self._aliases = _torch.WeakIdKeyDictionary()
@@ -90,7 +92,7 @@ class CutWatcher:
         elif torch.is_grad_enabled():  # an in-place operator draws an alias back into the graph
             self._aliases.pop(tensor, None)
         elif not self._tape.forward_end and _torch.running_node() is not None:
-            self._first_order[buffer] = self._place()
+            self._first_order[buffer] = Place(self._sites.stack, frames.current_line())
 
     def returned(self, tensor: Tensor) -> None:
         """A custom forward returns this tensor, so it joins the graph even if it is a detached alias."""

@@ -59,7 +59,7 @@ class TapeWriter:
         self.tape = Tape()
         self.buffers = BufferTable(guard)
         self.graph = GraphWatcher(self.tape, self.mark)
-        self.cuts = CutWatcher(self.tape, self.place)
+        self.cuts = CutWatcher(self.tape, sites, self.place)
 
         self.in_forward = True
         self.inside: Node | None = None

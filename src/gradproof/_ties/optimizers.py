@@ -99,11 +99,11 @@ def _account_for_optimizers(
 
 
 def _trains_nothing(trainable: list[_ListedParameter], frozen: list[_ListedParameter]) -> Finding:
-    """For optimizers that hold only frozen tensors."""
+    """For optimizers that hold only frozen tensors, or none."""
     if trainable:
         message = (
             f"The optimizer holds none of the model's trainable weights, such as {trainable[0].name}, so a step "
-            "changes nothing. All that it holds is frozen. Build it after adapters are added and layers are frozen."
+            "changes nothing. Build it after adapters are added and layers are frozen."
         )
         return _finding(Kind.NEVER_STEPPED, message, trainable, stale=False)
     message = "No weight of the model or the optimizer requires a gradient, so a step changes nothing. Unfreeze some."

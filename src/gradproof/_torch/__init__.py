@@ -94,6 +94,7 @@ from gradproof._torch.tensors import (
     version,
     view_base,
 )
+from gradproof._torch.thread_state import ThreadState
 
 __all__ = [
     "AUTOCAST_REGIONS",
@@ -134,6 +135,7 @@ __all__ = [
     "Sharding",
     "StepHooks",
     "StorageWeakRef",
+    "ThreadState",
     "WeakIdKeyDictionary",
     "accelerator_rng_states",
     "autocast_dtypes",

@@ -4,6 +4,7 @@ A patch can install without an error and never be reached, as when a method move
 then see nothing wrong, and pass. So no interception is used before a tiny run has shown that its listener is called.
 """
 
+import threading
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
@@ -80,19 +81,47 @@ class Interception(Generic[Listener]):
         return self.install(listener) if self.works() else nullcontext()
 
 
+_MISSING = object()
+
+
+@dataclass(eq=False)
+class Patch:
+    """An attribute that is replaced for now, and what was there `before`."""
+
+    owner: Any
+    name: str
+    before: Any
+    thread: int
+
+    def undo(self) -> None:
+        """Put it back, unless that has been done."""
+        if self not in _patches:
+            return
+        if self.before is not _MISSING:
+            setattr(self.owner, self.name, self.before)
+        elif self.name in vars(self.owner):
+            delattr(self.owner, self.name)
+        _patches.remove(self)
+
+
+_patches: list[Patch] = []
+
+
+def patches_of_this_thread() -> list[Patch]:
+    """Those that are in place, the oldest first."""
+    return [patch for patch in _patches if patch.thread == threading.get_ident()]
+
+
 @contextmanager
 def patched(owner: Any, name: str, replacement: Any) -> Iterator[None]:
     """Set an attribute of a class or module, and put back exactly what was there."""
-    missing = object()
-    before = vars(owner).get(name, missing)
+    patch = Patch(owner, name, vars(owner).get(name, _MISSING), threading.get_ident())
     try:
+        _patches.append(patch)
         setattr(owner, name, replacement)
         yield
     finally:
-        if before is not missing:
-            setattr(owner, name, before)
-        elif name in vars(owner):
-            delattr(owner, name)
+        patch.undo()
 
 
 def intercepts(install: Callable[[Around], AbstractContextManager[Any]], action: Callable[[], object]) -> bool:
