@@ -11,11 +11,11 @@ from gradproof._compare.exact.inputs import Task
 from gradproof._compare.exact.search import Request
 from gradproof._compare.names import NameMap, plain
 from gradproof._compare.roles import Both
-from gradproof._numerics import placement
+from gradproof._numerics import measures, placement
 from gradproof._report import GradproofError, Report, ReportBuilder
 from gradproof._report.coverage import Coverage, Item, Part, Status
 from gradproof._report.words import counted
-from gradproof._run import arguments, parts, tree
+from gradproof._run import arguments, parts, tree, user_code
 from gradproof._run.arguments import Globs
 from gradproof._run.guard import Guard
 from gradproof._run.interrupts import interruptible
@@ -110,11 +110,27 @@ def _compare_all(
     try:
         for each in [task] if included is None else _parts(task, included, request.names, guard):
             builder.absorb(attempts.compare(each, request, guard))
+    except user_code.SubjectError as error:
+        _refuse_if_cast_in_place(task, error)
+        raise
     except UnsteadyError as error:
         builder.doubt(f"A model does not repeat itself under a fixed seed: {error}.")
     if included is not None:
         builder.coverage.exclude([Item(Part.RUN, "")], "include= leaves out the other call sites.")
         builder.note(f"Only the call sites {list(included)} were compared, each on the candidate's inputs.")
+
+
+def _refuse_if_cast_in_place(task: Task, error: user_code.SubjectError) -> None:
+    """After `compare(model, model.bfloat16(), x)`, no model is left that takes the dtype of `x`."""
+    weight = models.main_weight(task.functions.reference)
+    if weight is None or task.functions.reference is not task.functions.candidate:
+        return
+    if any(each.is_floating_point() and each.dtype != weight.dtype for _, each in tree.tensors(task.inputs)):
+        raise GradproofError(
+            f"The reference and the candidate are one model, in {measures.dtype_name(weight.dtype)}, and the inputs "
+            "have another dtype. .to() and .bfloat16() cast a module in place: load it again, and use "
+            f"copy.deepcopy(model) for one side. {error}"
+        ) from error.__cause__
 
 
 def _doubt_empty_pass(builder: ReportBuilder) -> None:

@@ -24,6 +24,9 @@ _GOOD_FIT = 1e-3
 _NEARLY_ALL = 0.9
 """When this share of the nonzero elements is wrong, their place says nothing."""
 
+_ROUND_FACTORS = (1.5, 2, 3, 10)
+"""Code has these for many reasons, so it is chance if one is also the square root of a size, or n/(n-1)."""
+
 # Nearer to 1 than these, a factor needs more decimals to show how far off it is.
 _TWO_DECIMALS_FROM = 1.0095
 _FOUR_DECIMALS_FROM = 1.0005
@@ -271,6 +274,8 @@ def _sizes_that_explain(factor: float, shapes: Shapes) -> Iterator[str]:
     for size, where in sizes:
         if is_factor(size):
             yield f"{size} is the size of {where}"
+    if any(map(is_factor, _ROUND_FACTORS)):
+        return
     for size, where in sizes:
         if is_factor(math.sqrt(size)):
             yield f"that is the square root of {size}, the size of {where}"

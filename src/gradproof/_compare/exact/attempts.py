@@ -108,17 +108,40 @@ def _only(coverage: Coverage, status: Status) -> Coverage:
 
 def _without_padding(task: Task, request: Request, guard: Guard) -> Comparison:
     """If a site differs in only some elements, those may be padding. Then compare again without it."""
-    result = _with_steady_routing(task, request, guard)
-    if not (result.builder.findings and result.partly_right):
-        return result
-    positions = padding.real_positions(task.functions.reference, *task.inputs)
-    if positions is None:
-        return result
-    del result
-    guard.reset()
-    result = _with_steady_routing(task._replace(real_positions=positions), request, guard)
-    result.builder.note("The outputs were compared only at the positions that the mask does not mark as padding.")
+    result = first = _with_steady_routing(task, request, guard)
+    may_be_padding = first.builder.findings and first.partly_right
+    if may_be_padding and (positions := padding.real_positions(task.functions.reference, *task.inputs)) is not None:
+        guard.reset()
+        result = _with_steady_routing(task._replace(real_positions=positions), request, guard)
+        result.builder.note("The outputs were compared only at the positions that the mask does not mark as padding.")
+        if excused := _sites_at_fault(first) - _sites_at_fault(result):
+            result = _unless_wrong_unpadded(task, request, guard, result, excused)
+    if first.first_call is not None:
+        result.builder.findings.insert(0, first.first_call)
     return result
+
+
+def _unless_wrong_unpadded(
+    task: Task, request: Request, guard: Guard, padded: Comparison, excused: set[str | None]
+) -> Comparison:
+    """A dim of classes, or of another sequence, may be as long as the mask. What differs there needs no padding."""
+    guard.reset()
+    try:
+        unpadded = task._replace(inputs=padding.removed(task.functions.reference, *task.inputs))
+        result = _with_steady_routing(unpadded, request, guard)
+    except user_code.SubjectError:
+        return padded
+    named = _sites_at_fault(result)
+    if excused.isdisjoint(named):
+        return padded
+    result.builder.findings += [each for each in padded.builder.findings if each.site not in named]
+    result.builder.note("The models also differ when the mask marks nothing as padding. The figures are from that run.")
+    return result
+
+
+def _sites_at_fault(result: Comparison) -> set[str | None]:
+    forward = [each for each in result.builder.findings if each.phase == "forward"]
+    return {site for each in forward for site in each.evidence.get("sites", [each.site])}
 
 
 def _with_steady_routing(task: Task, request: Request, guard: Guard) -> Comparison:

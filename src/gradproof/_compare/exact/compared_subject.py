@@ -2,7 +2,7 @@
 
 import copy
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from torch import Tensor
@@ -12,6 +12,10 @@ from gradproof._compare.exact import padding
 from gradproof._run import sites, tree
 from gradproof._run.subject import Subject
 from gradproof._shadow.calls import State
+
+if TYPE_CHECKING:
+    from gradproof._compare.exact.first_call import PlainCall
+    from gradproof._compare.exact.sparse_state import SparseState
 
 _STATE_SITE = "(state)"
 
@@ -23,21 +27,23 @@ class ComparedSubject(Subject):
         real_positions: If set, its outputs are zero at the other positions, which are padding.
         returned_writes: If set, it returns these arguments in the place of its result.
         graph_writes: The arguments that its last run wrote a differentiable result into, and did not return.
-        first_values: By name, what its first run returned, tensors and plain values alike.
+        first: What its first run showed.
+        sparse: Its sparse tensors before and after that run.
     """
 
     real_positions: Tensor | None = None
     returned_writes: tuple[str, ...] = ()
     graph_writes: tuple[str, ...] = ()
-    first_values: dict[str, Any]
+    first: "PlainCall"
+    sparse: "SparseState"
 
     def _call_on(self, args: Any, kwargs: Any, around_root: Callable[..., Any] | None) -> Any:
         def around(site: str, module: Any, run: Callable[..., Any], args: Any, kwargs: Any) -> Any:
             if around_root is None:
                 return self._call_comparably(_just_run, site, module, run, args, kwargs)
-            before = self._state(args, kwargs)
+            before = self.state(args, kwargs)
             result = self._call_comparably(around_root, site, module, run, args, kwargs)
-            around_root(_STATE_SITE, None, lambda: _sorted_out(before, self._state(args, kwargs)), (), {})
+            around_root(_STATE_SITE, None, lambda: _sorted_out(before, self.state(args, kwargs)), (), {})
             return result
 
         return super()._call_on(*_with_own_arrays((args, kwargs)), around)
@@ -67,7 +73,7 @@ class ComparedSubject(Subject):
         self.graph_writes = tuple(name for name in changed if id(given[name]) not in returned)
         return result
 
-    def _state(self, args: Any, kwargs: Any) -> dict[str, Tensor]:
+    def state(self, args: Any, kwargs: Any) -> dict[str, Tensor]:
         """Every tensor that outlives a call, once each. An argument has the name that the root's input has."""
         given = {id(tensor) for _, tensor in self.arguments}
         held = [each for prefix, root in self.sites.roots.items() for each in sites.named_tensors(prefix, root)]
@@ -79,6 +85,12 @@ class ComparedSubject(Subject):
                 seen.add(id(tensor))
                 found.setdefault(name, tensor)
         return found
+
+
+def compared(subject: Subject) -> ComparedSubject:
+    """The subject of a model under comparison, as what it is."""
+    assert isinstance(subject, ComparedSubject)
+    return subject
 
 
 def _just_run(site: str, module: Any, run: Callable[..., Any], args: Any, kwargs: Any) -> Any:

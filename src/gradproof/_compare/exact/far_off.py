@@ -8,9 +8,10 @@ from dataclasses import dataclass
 
 import torch
 
-from gradproof._compare.alignment import CallPair, TensorPair
+from gradproof._compare.alignment import CallPair
 from gradproof._compare.discrepancy import Cause, Discrepancy, TensorName
 from gradproof._compare.exact import faults, gradient_flow, plain_outputs, precision
+from gradproof._compare.exact.plain_outputs import PlainOutput
 from gradproof._compare.exact.precision import LocalError
 from gradproof._compare.exact.shadows import Shadows, ShadowValues
 from gradproof._compare.roles import Both
@@ -50,24 +51,40 @@ class TooCoarse(Cause):
         return f"{problem} The values of {self.weight} lie too close together for {dtype}. Keep it in float32."
 
 
-def outputs(shadows: Shadows, exact_outputs: ShadowValues, formulas_agree: bool) -> dict[TensorPair, float]:
+def outputs(
+    shadows: Shadows, exact_outputs: ShadowValues, plain: list[PlainOutput], formulas_agree: bool
+) -> dict[str, float]:
     """The candidate's real outputs that are far off, by how much. `exact_outputs` are those of its shadow."""
-    found = {}
-    for tensor in filter(lambda each: each.candidate.value.is_float, shadows.root.outputs):
+    errors = {}
+    for tensor in shadows.root.outputs:
         exact, got = exact_outputs[mark_of(tensor.candidate)], tensor.candidate.value.tensor()
         # The shadows start from rounded weights, so only the reference's real run shows what rounding them costs.
         expected = tensor.reference.value.tensor() if formulas_agree else exact
-        if relative_error(got, expected) <= FAR_OFF:
-            continue
-        error = relative_error(got, expected, _least_rms(shadows, tensor, exact))
-        if error > FAR_OFF and any(precision.makes_choices(shadows, pair) for pair in shadows.root.walk()):
-            error = min(error, error_without_worst_rows(got, expected, rows_that_may_flip))
-        if error > FAR_OFF:
-            found[tensor] = error
-    return found
+        if formulas_agree or tensor.candidate.value.is_float:
+            errors[tensor.name] = _error(shadows, got, expected, exact)
+    if formulas_agree and not shadows.models.candidate.redrawn:  # else the real runs drew other random numbers
+        for each in plain:
+            if each.real is not None and not each.differs:
+                errors[each.name] = _error(shadows, each.real.candidate, each.real.reference, each.values.candidate)
+    return {name: error for name, error in errors.items() if error > FAR_OFF}
 
 
-def _least_rms(shadows: Shadows, tensor: TensorPair, exact: torch.Tensor) -> float:
+def _error(shadows: Shadows, got: torch.Tensor, expected: torch.Tensor, exact: torch.Tensor) -> float:
+    """Without what may be chance. An error below `FAR_OFF` is not looked at more closely."""
+    error = relative_error(got, expected)
+    if error <= FAR_OFF:
+        return error
+    if not measures.is_float(expected.dtype):
+        # Near ties tip a few indices, and counts that are off by one are near enough.
+        as_numbers = relative_error(measures.wide(got).double(), measures.wide(expected).double())
+        return min(as_numbers, error_without_worst_rows(got, expected, rows_that_may_flip))
+    error = relative_error(got, expected, _least_rms(shadows, exact))
+    if error > FAR_OFF and any(precision.makes_choices(shadows, pair) for pair in shadows.root.walk()):
+        return min(error, error_without_worst_rows(got, expected, rows_that_may_flip))
+    return error
+
+
+def _least_rms(shadows: Shadows, exact: torch.Tensor) -> float:
     """A lone logit may be near zero by chance, and a result that is truly zero is all rounding."""
     root = shadows.root.reference
     before = (root.children[-1] if root.children else root).inputs.values()
@@ -75,12 +92,12 @@ def _least_rms(shadows: Shadows, tensor: TensorPair, exact: torch.Tensor) -> flo
     scale = max((port.value.rms for port in ports if port.value.is_float), default=0.0)
     if measures.rms(exact) <= ZERO_GRADIENT_SHARE * scale:
         return scale
-    is_few = tensor.candidate.value.count < FEW_ELEMENTS
+    is_few = exact.numel() < FEW_ELEMENTS
     return MARGIN * measures.eps(shadows.precision) * scale / FAR_OFF if is_few else 0.0
 
 
 def blame(
-    shadows: Shadows, errors: list[LocalError], far: dict[TensorPair, float], builder: ReportBuilder
+    shadows: Shadows, errors: list[LocalError], far: dict[str, float], builder: ReportBuilder
 ) -> list[Discrepancy]:
     """The sites that cannot work in the candidate's precision. Where none stands out, the outputs are not verified."""
     eps = measures.eps(shadows.precision)
@@ -90,9 +107,9 @@ def blame(
         worst = max(large, key=lambda each: each.steady)
         found[worst.pair] = _too_coarse(shadows, worst, None)
     if not found:
-        for tensor, error in far.items():
+        for output, error in far.items():
             builder.coverage.miss(
-                [plain_outputs.item(shadows, tensor.name)],
+                [plain_outputs.item(shadows, output)],
                 f"The formulas agree, but rounding grows from site to site until the real values are {amount(error)} "
                 "apart. Use a wider dtype.",
             )

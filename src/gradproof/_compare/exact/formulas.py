@@ -14,11 +14,15 @@ from gradproof._compare.exact import (
     faults,
     gradient_flow,
     notes,
+    one_cause,
     plain_outputs,
     real_run,
+    sparse_state,
+    stale_copies,
     totals,
     writes,
 )
+from gradproof._compare.exact.compared_subject import compared
 from gradproof._compare.exact.forward import ForwardResult, ForwardSearch
 from gradproof._compare.exact.gradient_flow import Flow, GradInput
 from gradproof._compare.exact.outgoing import Outgoing
@@ -72,7 +76,7 @@ class FormulaResult:
     gradients: Gradients
     writes: list[Judged]
     plain: list[PlainOutput]
-    far_off: dict[TensorPair, float]
+    far_off: dict[str, float]
     zeros: set[TensorPair]
 
 
@@ -97,8 +101,11 @@ def compare(shadows: Shadows, has_backward: bool, builder: ReportBuilder) -> For
     gradients_differ = bool(totals.differing(gradients.totals))
     forward = search.finish(_suspects(shadows, search, written, plain, gradients_differ))
     found = [faults.of_forward(shadows, fault, expected) for fault in forward.faults]
+    sparse = shadows.models.map(lambda model: compared(model.subject).sparse)
+    found = [sparse_state.with_other_values(shadows, sparse, each) for each in found]
     found += _unused_differences(shadows, forward)
     judged = [writes.judge(shadows, each, forward, expected) for each in written]
+    judged += sparse_state.judge_writes(shadows, sparse, forward)
     result = FormulaResult(
         found=found,
         in_real_run=in_real_run,
@@ -107,12 +114,20 @@ def compare(shadows: Shadows, has_backward: bool, builder: ReportBuilder) -> For
         gradients=gradients,
         writes=judged,
         plain=plain,
-        far_off=far_off.outputs(shadows, outputs, formulas_agree=not forward.faults),
+        far_off=far_off.outputs(shadows, outputs, plain, formulas_agree=not forward.faults),
         zeros=_zero_outputs(shadows, expected),
     )
     if gradients_differ:
         result = _with_backward(shadows, expected, result, builder)
-    return replace(result, found=result.found + _beyond_tensors(shadows, result, expected))
+    found = _with_stale_copies(shadows, result) if has_backward else result.found
+    return replace(result, found=found + _beyond_tensors(shadows, result, expected))
+
+
+def _with_stale_copies(shadows: Shadows, result: FormulaResult) -> list[Discrepancy]:
+    """They take the place of what says only that the same weights' gradients differ."""
+    stale = stale_copies.find(shadows, result.forward)
+    names = {name for each in stale for name in each.names}
+    return [each for each in result.found if not (each.names and names.issuperset(each.names))] + stale
 
 
 def _flow(shadows: Shadows, usable: set[TensorPair]) -> Flow:
@@ -236,7 +251,7 @@ def _with_backward(
             f"Checkpointing repeats a differing site, so the backward of {len(repeated)} sites was not judged."
         )
     located = backward.search(shadows, expected, forward, result.flow, explained | repeated)
-    found = [faults.of_backward(shadows, fault) for fault in located.faults]
+    found = one_cause.with_create_graph_joined(shadows, [faults.of_backward(shadows, each) for each in located.faults])
     corrected = totals.measure(shadows, Both(expected, located.totals))
     unexplained = totals.differing(result.gradients.totals)
     if found or explained or forward.conventions or forward.excused or located.errors:

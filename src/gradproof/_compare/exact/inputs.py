@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from gradproof import _torch
-from gradproof._compare.exact import plain_values
+from gradproof._compare.exact import first_call, sparse_state
 from gradproof._compare.exact.compared_subject import ComparedSubject
 from gradproof._compare.exact.models import main_weight
 from gradproof._compare.roles import Both, Role, for_both
@@ -16,7 +16,6 @@ from gradproof._numerics.tolerances.masks import MILD_MASK_LEVEL
 from gradproof._run import tree, user_code
 from gradproof._run.guard import Guard
 from gradproof._run.subject import Subject, float_outputs
-from gradproof._shadow import products
 
 _FLOAT16_SCALE = 1 / 64
 """A gradient of size 1 at every output may overflow float16 by itself."""
@@ -101,21 +100,17 @@ def _share_cotangents(subjects: Both[ComparedSubject]) -> None:
 
 
 def _outputs(subject: ComparedSubject) -> dict[str, Tensor]:
-    """Make the first run, which also gives the subject its `first_values`."""
-
-    def run() -> Any:
-        subject.reset()
-        result, subject.first_values = plain_values.of_run(subject)
-        return result
-
-    with _torch.eager(), products.widening():
-        try:
-            result = run()
-        except user_code.SubjectError as error:
-            if not _torch.is_in_place_on_leaf(error):
-                raise
-            subject.copy_arguments = True
-            result = run()
+    """Make the first run, and leave what it showed with the subject."""
+    subject.reset()
+    before = sparse_state.copies(subject.state(subject.args, subject.kwargs))
+    try:
+        result, subject.first = first_call.call(subject)
+    except user_code.SubjectError as error:
+        if not _torch.is_in_place_on_leaf(error):
+            raise
+        subject.copy_arguments = True
+        result, subject.first = first_call.call(subject)
+    subject.sparse = sparse_state.SparseState(before, sparse_state.copies(subject.state(subject.args, subject.kwargs)))
     return {name: output.detach() for name, output in float_outputs(result)}
 
 

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from gradproof._compare import settings
 from gradproof._compare.alignment import CallPair
 from gradproof._compare.exact.shadows import Shadows, ShadowValues
-from gradproof._compare.roles import Role
+from gradproof._compare.roles import Role, for_both
 from gradproof._compare.site_table import Row
 from gradproof._numerics import measures
 from gradproof._numerics.masks import relative_error
@@ -44,11 +44,18 @@ def of_matching(shadows: Shadows, rerouted: set[CallPair]) -> Iterator[str]:
     if guessed:
         example = f"{guessed[0].reference.site} to {guessed[0].site}"
         yield f"Matched {counted(len(guessed), 'call site')} by weights and structure, such as {example}."
+    alone = for_both(lambda role: _unpaired(shadows, rerouted, role))
     for role in Role:
-        placed = {pair.calls[role] for pair in shadows.root.walk()}
-        placed |= {call for pair in rerouted for call in pair.calls[role].walk()}
-        if alone := [call.site for call in shadows.root.calls[role].walk() if call not in placed]:
-            yield f"Only in the {role}, so judged through their parents: {listing(alone)}."
+        if only := [site for site in alone[role] if site not in alone[role.other]]:
+            yield f"Only in the {role}, so judged through their parents: {listing(only)}."
+    if both := [site for site in alone.candidate if site in alone.reference]:
+        yield f"In both models but with no tensors to pair, so judged through their parents: {listing(both)}."
+
+
+def _unpaired(shadows: Shadows, rerouted: set[CallPair], role: Role) -> list[str]:
+    placed = {pair.calls[role] for pair in shadows.root.walk()}
+    placed |= {call for pair in rerouted for call in pair.calls[role].walk()}
+    return [call.site for call in shadows.root.calls[role].walk() if call not in placed]
 
 
 def of_idle_differences(pairs: list[CallPair]) -> Iterator[str]:

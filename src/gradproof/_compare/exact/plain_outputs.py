@@ -11,7 +11,7 @@ from torch import Tensor
 from gradproof import _torch
 from gradproof._compare.discrepancy import Cause, Discrepancy
 from gradproof._compare.exact import allowance, faults, plain_values, widening
-from gradproof._compare.exact.compared_subject import ComparedSubject, is_argument
+from gradproof._compare.exact.compared_subject import compared, is_argument
 from gradproof._compare.exact.models import RecordedModel
 from gradproof._compare.exact.plain_values import Unreadable
 from gradproof._compare.exact.shadows import Shadows
@@ -36,12 +36,16 @@ class _Unchanged(Enum):
 
 
 class PlainOutput(NamedTuple):
-    """One output of both models, how far apart it is, and how far it may be. The `limit` of an exact value is 0."""
+    """One output of both models, how far apart it is, and how far it may be. The `limit` of an exact value is 0.
+
+    `real` are the values in the models' own dtypes, if those differ and `values` come from runs in more digits.
+    """
 
     name: str
     values: Both[Any]
     error: float
     limit: float
+    real: Both[Tensor] | None = None
 
     @property
     def differs(self) -> bool:
@@ -57,7 +61,7 @@ class OtherValue(Cause):
     output: PlainOutput
 
     def describe(self) -> str:
-        name, values, error, limit = self.output
+        name, values, error, limit, _ = self.output
         subject = f"After the forward, {name}" if is_argument(name) else f"The {name.removeprefix('the ')}"
         if _are_alike(values) and values.reference.numel() > 1:
             effect = Distance(error, 1.0) if limit else Distance(changed=error)
@@ -67,8 +71,7 @@ class OtherValue(Cause):
 
 def first_values(model: RecordedModel) -> dict[str, Any]:
     """What a model returned in its first run."""
-    assert isinstance(model.subject, ComparedSubject)
-    return model.subject.first_values
+    return compared(model.subject).first.values
 
 
 def returns_values(model: RecordedModel) -> bool:
@@ -183,7 +186,8 @@ def _settled(shadows: Shadows, names: Both[str], values: Both[Any]) -> PlainOutp
                 ),
                 default=0.0,
             )
-            return _measured(names.candidate, wide, max(PLAIN_VALUES, derived, MARGIN * coarsest))
+            settled = _measured(names.candidate, wide, max(PLAIN_VALUES, derived, MARGIN * coarsest))
+            return settled._replace(real=output.values if _are_alike(values) else None)
     return _measured(names.candidate, values, _loose_limit(shadows))
 
 

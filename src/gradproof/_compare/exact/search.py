@@ -14,9 +14,11 @@ from gradproof._compare.exact import (
     coverage,
     far_off,
     faults,
+    first_call,
     formulas,
     grouping,
     notes,
+    one_cause,
     own_code,
     plain_outputs,
     precision,
@@ -25,7 +27,7 @@ from gradproof._compare.exact import (
     weights,
     zero_weights,
 )
-from gradproof._compare.exact.compared_subject import ComparedSubject
+from gradproof._compare.exact.compared_subject import ComparedSubject, compared
 from gradproof._compare.exact.draws import Draws
 from gradproof._compare.exact.formulas import FormulaResult
 from gradproof._compare.exact.forward import ForwardResult
@@ -55,6 +57,7 @@ class Comparison(NamedTuple):
         could_backward: The candidate has a backward, and the user asked to compare it.
         non_finite: The side whose NaN or infinity ended the comparison.
         graph_writes: The arguments that the reference wrote a differentiable result into, and did not return.
+        first_call: A finding, if the candidate's first call was unlike later ones. No further search sees that call.
     """
 
     builder: ReportBuilder
@@ -64,6 +67,7 @@ class Comparison(NamedTuple):
     could_backward: bool = False
     non_finite: Role | None = None
     graph_writes: tuple[str, ...] = ()
+    first_call: Finding | None = None
 
 
 class Request(NamedTuple):
@@ -102,6 +106,7 @@ def _compare(models: Both[RecordedModel], request: Request, draws: Draws) -> Com
     builder = ReportBuilder()
     if warning := same_model.warning(models):
         builder.warn(warning)
+    unlike_later = _judge_first_calls(models, request.allow, builder)
     shadows = Shadows(models, alignment, weights.share(models, alignment))
     forward, rerouted = _search(shadows, request.allow, draws, builder)
     return Comparison(
@@ -110,7 +115,20 @@ def _compare(models: Both[RecordedModel], request: Request, draws: Draws) -> Com
         zeros=zero_weights.replacement(shadows, request.trained, builder),
         could_backward=torch.is_grad_enabled() and not _is_outside_autograd(models.candidate),
         partly_right=any(fault.seen.tensor in forward.partly_right for fault in forward.faults),
+        first_call=unlike_later,
     )
+
+
+def _judge_first_calls(models: Both[RecordedModel], allow: tuple[str, ...], builder: ReportBuilder) -> Finding | None:
+    """The candidate's finding. That of the reference is a warning, since it is not under test."""
+    ours, theirs = (first_call.finding(models[role], compared(models[role].subject).first, role) for role in Role)
+    models.candidate.subject.guard.reset()
+    if ours is not None:
+        builder.warn(ours)
+    if theirs is not None and models.candidate.subject.sites.matches(theirs.site or "", allow):
+        builder.accept(f"the first call of {theirs.site or '(root)'}")
+        return None
+    return theirs
 
 
 def _stopped_by(obstacles: list[Finding], alignment: Alignment) -> ReportBuilder:
@@ -223,7 +241,8 @@ def _add_findings(shadows: Shadows, forward: ForwardResult, found: list[Discrepa
         pair = each.pair or shadows.root
         return (1, -own_code.end(pair)) if each.phase == "backward" else (0, first_seen.get(pair, own_code.end(pair)))
 
-    builder.findings += [each.finding() for each in grouping.merged(shadows.alignment, sorted(found, key=order))]
+    joined = one_cause.with_folds_joined(shadows, sorted(found, key=order))
+    builder.findings += [each.finding() for each in grouping.merged(shadows.alignment, joined)]
 
 
 def _rows(

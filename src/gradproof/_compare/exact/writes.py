@@ -1,10 +1,11 @@
 """What a forward leaves behind: its writes to arguments such as a cache, and to buffers such as running statistics."""
 
 import math
-from collections.abc import Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
 
 from gradproof._compare import settings
@@ -81,7 +82,9 @@ def find(shadows: Shadows, builder: ReportBuilder) -> list[Write]:
     found, alone = [], []
     for names in _paired_names(shadows):
         ports = Both(*(model.written.get(name or "") for model, name in zip(shadows.models, names, strict=True)))
-        item = _item(shadows, names.candidate or names.reference or "")
+        item = item_of(shadows, names.candidate or names.reference or "")
+        if item.part is Part.BUFFER and all(_keeps_its_values(shadows, names, ports, role) for role in Role):
+            continue  # batch norm's operator counts as writing its statistics even in eval mode
         if None in names or _is_no_result(shadows, item, ports):
             alone.append(item)
         elif ports.reference and ports.candidate and ports.reference.value.form == ports.candidate.value.form:
@@ -94,7 +97,8 @@ def find(shadows: Shadows, builder: ReportBuilder) -> list[Write]:
     return found
 
 
-def _item(shadows: Shadows, name: str) -> Item:
+def item_of(shadows: Shadows, name: str) -> Item:
+    """A written tensor's entry in the coverage."""
     if not is_argument(name):
         return Item(Part.BUFFER, name, "forward")
     return Item(Part.ARGUMENT, f"{shadows.root.site}.{name}" if shadows.root.site else name, "forward")
@@ -146,13 +150,25 @@ def _is_unchanged(shadows: Shadows, names: Both[str | None], ports: Both[Port | 
     """Whether the one model that writes has left the same values, as after a cast."""
     role = only_side(ports.map(bool))
     assert role is not None
+    return _keeps_its_values(shadows, names, ports, role, equal_up_to_cast)
+
+
+def _keeps_its_values(
+    shadows: Shadows,
+    names: Both[str | None],
+    ports: Both[Port | None],
+    role: Role,
+    equal: Callable[[Tensor, Tensor], bool] = torch.equal,
+) -> bool:
     model, name, port = shadows.models[role], names[role], ports[role]
+    if port is None:
+        return True
     weights = {weight.name: weight.value for weight in model.run.weights}
     before = (weights | {key: each.value for key, each in model.root.inputs.items()}).get(name or "")
-    if before is None or port is None or before.form != port.value.form:
+    if before is None or before.form != port.value.form:
         return False
     after = port.value.tensor()
-    return equal_up_to_cast(before.tensor().to(after.device), after)
+    return equal(before.tensor().to(after.device), after)
 
 
 def writers(shadows: Shadows, write: Write, wrong: Tensor | None = None) -> list[CallPair]:

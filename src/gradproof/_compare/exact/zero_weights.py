@@ -82,6 +82,8 @@ def _is_zero(weight: TapedWeight) -> bool:
 def _random_values(shadows: Shadows, each: CheckedWeights, generator: torch.Generator) -> Tensor:
     """In the candidate's layout, and such that both dtypes hold them."""
     values = zero_weights.random_like(each.candidate.value.tensor(), generator)
+    if values.is_floating_point() and values.squeeze().ndim <= 1:
+        values = values.abs()  # a gate that is clamped or rectified stays shut at a negative value
     home = each.pair.home
     may_be_transposed = home is not None and not shadows.alignment.same_class(home)
     if (
