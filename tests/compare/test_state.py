@@ -52,6 +52,7 @@ def test_weights_that_were_fused_into_a_parameter_or_into_a_constant():
     candidate.qk = torch.cat([candidate.q.weight, candidate.k.weight]).detach()
     assert only_finding(gp.compare(reference, candidate, X), "cut-gradient").names == ("q.weight", "k.weight")
     candidate.qk = nn.Parameter(candidate.qk)
+    del candidate.q, candidate.k
     passes(gp.compare(reference, candidate, X))
 
 

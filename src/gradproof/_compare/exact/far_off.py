@@ -110,8 +110,8 @@ def blame(
         for output, error in far.items():
             builder.coverage.miss(
                 [plain_outputs.item(shadows, output)],
-                f"The formulas agree, but rounding grows from site to site until the real values are {amount(error)} "
-                "apart. Use a wider dtype.",
+                f"The formulas agree, but rounding grows until the real values are {amount(error)} apart. Use a wider "
+                "dtype.",
             )
     return list(found.values())
 

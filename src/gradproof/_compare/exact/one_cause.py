@@ -54,11 +54,17 @@ def with_folds_joined(shadows: Shadows, found: list[Discrepancy]) -> list[Discre
         if norm is None or not (isinstance(layer.cause, OtherWeights) and isinstance(gone.cause, OtherFormula)):
             continue
         joined = layer
-        if layer.cause.signature() != Change.UNRELATED.label:  # else it was never loaded, which says more
+        if not _was_never_loaded(shadows, first, layer.cause):
             cause = WrongFold(norm, layer.names)
             joined = replace(layer, cause=cause, hints=(), evidence={"tensor": layer.names[0], "gap": gone.error})
         found = [joined if each is layer else each for each in found if each is not gone]
     return found
+
+
+def _was_never_loaded(shadows: Shadows, layer: CallPair, cause: OtherWeights) -> bool:
+    """Only a matrix tells, since even a rightly folded bias is unrelated to the reference's."""
+    matrices = {each.name for each in shadows.weights.sites[layer].changed if len(each.candidate.value.shape) > 1}
+    return cause.name in matrices and cause.signature() == Change.UNRELATED.label
 
 
 def _lost_batch_norm(shadows: Shadows, first: CallPair, second: CallPair) -> str | None:
