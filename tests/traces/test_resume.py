@@ -140,3 +140,8 @@ def test_weights_that_lie_between_two_steps(original, share, lines_up, tmp_path)
     for name, weight in run.model.named_parameters():
         weight.data = trace.parameter(3, name) + share * trace.update(3, name)
     assert ("resumes" in " ".join(gp.diff(original, run.recorded(tmp_path, 1)).notes)) == lines_up
+
+
+def test_a_first_step_that_is_too_high_is_corrected(original, tmp_path):
+    report = passes(gp.diff(original, resumed(tmp_path, first_step=4)))
+    assert "The candidate resumes the reference's run at step 3" in " ".join(report.notes)

@@ -88,10 +88,7 @@ class WrongLoss(Cause):
     symptom: Symptom
 
     def describe(self) -> str:
-        return (
-            f"The forward agrees, but {self.symptom}. Look at the code after it: the loss, its labels, and how it is "
-            "divided among micro-batches."
-        )
+        return f"The forward agrees, but {self.symptom}. Look at the code after it: the loss and its labels."
 
 
 @dataclass(frozen=True)
@@ -124,7 +121,7 @@ class Advice(FixedWords):
     """Further sentences for these causes."""
 
     ORDER_IS_A_GUESS = "Neither side tells the order of the calls, so this is a guess from the errors."
-    DIVIDED_LOSS = "If the model returns the loss, look at how that is divided among micro-batches."
+    SCALED_LOSS = "If the model computes the loss, look at how that is scaled."
     CUSTOM_BACKWARD = "This site has a custom backward: check it with gp.check_gradients."
     HOOK_OR_PENALTY = "A hook on the weight, or a penalty in the loss, does that too."
     MOST_GRADIENTS = "So do most others: look at how gradients are accumulated, averaged or hooked."

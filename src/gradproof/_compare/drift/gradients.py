@@ -206,7 +206,7 @@ def _general_cause(pair: CallPair, symptom: Symptom) -> Cause:
 def _advice(pair: CallPair, distance: Distance) -> list[Advice]:
     found = []
     if pair.label == "" and distance.is_scaling():
-        found.append(Advice.DIVIDED_LOSS)
+        found.append(Advice.SCALED_LOSS)
     if pair.own_code(lambda call: call.custom_backward).candidate:
         found.append(Advice.CUSTOM_BACKWARD)
     return found

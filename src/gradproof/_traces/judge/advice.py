@@ -6,9 +6,11 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 from gradproof._compare.alignment import CallPair, TensorPair
+from gradproof._compare.diagnosis import WrongBackward
 from gradproof._compare.discrepancy import Cause, Discrepancy, FixedWords
+from gradproof._compare.drift.causes import WrongLoss
 from gradproof._compare.drift.step import StepComparison
-from gradproof._compare.roles import CANDIDATE, Role
+from gradproof._compare.roles import Role
 from gradproof._numerics import measures
 from gradproof._numerics.tolerances import drift as rules
 from gradproof._report import Kind
@@ -31,6 +33,8 @@ class Advice(FixedWords):
     )
     OTHER_DRAWS = "It draws random numbers, which fall on other rows in micro-batches. Switch dropout off to compare."
     PADDING_COUNTS = "The micro-batches are padded to other lengths, so look for code that lets the padding count."
+    DIVIDED_LOSS = "Look too at how the loss is divided among micro-batches."
+    PENALTY = "The loss holds a gradient, as a gradient penalty does, so look at the weight of that term."
     INNER_GRAD = "The traced model calls autograd.grad without create_graph=True, so no gradient passes that result."
 
 
@@ -93,7 +97,7 @@ def with_advice(step: StepComparison, found: Discrepancy, joiner: Joiner | None)
     if norm := _batch_norm_at_fault(step, found, joiner):
         return replace(found, hints=(norm,)).with_evidence(cause="batch statistics")
     if joiner is None:
-        return found
+        return _with_likely_term(step, found)
     if found.kind == Kind.DIFFERENT_GRADIENT:
         return _weighting(step, found, joiner)
     if found.phase != "forward" or found.pair is None or found.kind == Kind.DIFFERENT_WEIGHTS:
@@ -101,6 +105,16 @@ def with_advice(step: StepComparison, found: Discrepancy, joiner: Joiner | None)
     if all(call.rng_digest for call in found.pair.calls):
         return found.with_hint(Advice.OTHER_DRAWS)
     return found if joiner.real is None else found.with_hint(Advice.PADDING_COUNTS)
+
+
+def _with_likely_term(step: StepComparison, found: Discrepancy) -> Discrepancy:
+    """A gradient that is wrong as it enters the model, or leaves a loss in the root, points at how the loss is made."""
+    if not isinstance(found.cause, WrongLoss | WrongBackward) or found.site:
+        return found
+    if all(any(each.creates_graph for each in run.backwards) for run in step.runs):
+        return found.with_hint(Advice.PENALTY)
+    accumulates = any(len(run.training_batches()) > 1 for run in step.runs)
+    return found.with_hint(Advice.DIVIDED_LOSS) if accumulates else found
 
 
 def _missing_create_graph(step: StepComparison, found: Discrepancy) -> Discrepancy | None:
@@ -115,8 +129,7 @@ def _missing_create_graph(step: StepComparison, found: Discrepancy) -> Discrepan
             culprit = next((each for each in plain if each not in plain_too), plain[0])
             pairs = (pair for pair in step.alignment.walk() if not pair.outside)
             pair = next((pair for pair in pairs if pair.calls[role].site == culprit.site), None)
-            source = culprit.source if role is CANDIDATE else None
-            cause = MissingCreateGraph(role, culprit)
+            cause, source = MissingCreateGraph(role, culprit), culprit.source
             return replace(found, cause=cause, pair=pair, source=source, hints=()).with_evidence(cause="create_graph")
     return None
 

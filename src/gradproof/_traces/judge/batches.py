@@ -126,7 +126,7 @@ def _explanation(step: StepComparison, both: Both[MicroBatch], read: ReadStep) -
     sizes = both.map(lambda batch: sum(port.value.count for port in batch.inputs.values()))
     if counts.reference != counts.candidate and sizes.reference != sizes.candidate:
         return _OtherCounts(counts)
-    contents = step.runs.map(lambda run: sorted(map(_digests, run.micro_batches)))
+    contents = step.runs.map(lambda run: sorted(map(digests, run.micro_batches)))
     if len(step.tops) > 1 and contents.reference == contents.candidate:
         return _Words.OTHER_ORDER
 
@@ -135,7 +135,7 @@ def _explanation(step: StepComparison, both: Both[MicroBatch], read: ReadStep) -
         if offset > 0 and len(step.tops) > 1:  # the next batch may be in this very step
             runs.append(step.runs[role])
         others = [batch for run in runs if run is not None for batch in run.micro_batches if batch not in both]
-        return _digests(wanted) in map(_digests, others)
+        return digests(wanted) in map(digests, others)
 
     if holds(REFERENCE, +1, both.candidate):
         return _Words.CANDIDATE_AHEAD
@@ -144,5 +144,6 @@ def _explanation(step: StepComparison, both: Both[MicroBatch], read: ReadStep) -
     return _Words.REPEATED if holds(CANDIDATE, -1, both.candidate) else _Words.UNKNOWN
 
 
-def _digests(batch: MicroBatch) -> list[str]:
+def digests(batch: MicroBatch) -> list[str]:
+    """What tells one micro-batch's data from another's."""
     return sorted(port.value.digest for port in batch.inputs.values())

@@ -37,7 +37,10 @@ _NO_UPDATE = "No update that both runs made was recorded."
 _FROZEN = "It is frozen."
 _BORROWED = "The reference took it from the trace."
 _NO_LIVE_UPDATE = "A live reference has no optimizer."
-SUMMED = "A live reference checks a gradient only if one call of one site made it. Record the reference too."
+SUMMED = (
+    "A live reference cannot check a gradient that several calls of the model add up to, or a shared weight's where "
+    "drift is large. Record the reference too."
+)
 
 
 def of_step(number: int) -> Item:

@@ -25,7 +25,7 @@ from gradproof._run.subject import Subject
 from gradproof._shadow.float64_ops import NoFloat64Error
 from gradproof._shadow.options import Options
 from gradproof._shadow.recording import wider_options
-from gradproof._traces.judge import coverage, live_inputs, live_results, padding, results
+from gradproof._traces.judge import coverage, live_inputs, live_results, live_shared, padding, results
 from gradproof._traces.judge.advice import Advice
 from gradproof._traces.judge.live_verdict import SettingsTrial, Verdict
 from gradproof._traces.judge.summary import StepResult, StepSummary
@@ -108,6 +108,8 @@ class _Rerun:
             first = self._aligned(record_model(self._subject(guard), Draws(exact=True)))
         if self._trace.step == 0 and (found := weights.at_first_step(first)):
             return self._result(first, found, builder)
+        if found := live_shared.lost_tie(first):
+            return self._result(first, found, builder)
         if not self._load_weights(first, builder):
             first.coverage.skip([coverage.of_step(self._trace.step)], _NO_WEIGHTS)
             return StepResult(first, [], builder, [])
@@ -177,6 +179,8 @@ class _Rerun:
         verdict.report_on(builder)
         found = verdict.forward_fault() or self._other_results(step) or self._trial.fault(step, pairs, self._inputs)
         found = found or self._with_advice(verdict.backward_fault())
+        if found is None and subject.selection is not None:
+            found = live_shared.first_fault(step, self._batch)
         return self._result(step, found, builder)._replace(errors=verdict.site_errors())
 
     def _with_advice(self, found: Discrepancy | None) -> Discrepancy | None:

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from gradproof._compare.alignment import CallPair
+from gradproof._compare.alignment import CallPair, WeightPair
 from gradproof._compare.drift.forward import is_convention
 from gradproof._compare.drift.step import StepComparison
 from gradproof._compare.exact.honest import Precision
@@ -106,12 +106,17 @@ def _unscaled(gradient: Value | None, scale: float) -> Tensor | None:
     return gradient.tensor() if scale == 1 else measures.wide(gradient.tensor()) / scale
 
 
+def made_by(step: StepComparison, batch: MicroBatch) -> list[WeightPair]:
+    """The weights whose gradients in the trace come from this one call of the model alone."""
+    if sum(each.grad_enabled for each in step.runs.candidate.micro_batches) != 1 or len(batch.calls) != 1:
+        return []
+    return [each for each in step.weights if not each.candidate.stale]
+
+
 def _weight_gradients(step: StepComparison, batch: MicroBatch) -> dict[str, Tensor]:
-    """By the reference's names, those that come from this one call alone."""
+    """By the reference's names, those that one site may have made."""
     trace = step.runs.candidate
-    if sum(each.grad_enabled for each in trace.micro_batches) != 1 or len(batch.calls) != 1:
-        return {}
-    own = [each for each in step.weights if not each.candidate.stale and len(each.candidate.names) == 1]
+    own = [each for each in made_by(step, batch) if len(each.candidate.names) == 1]
     gradients = {each.reference.name: _unscaled(each.candidate.gradient, trace.scale) for each in own}
     return {name: gradient for name, gradient in gradients.items() if gradient is not None}
 

@@ -35,7 +35,8 @@ def has_any(root: CallPair) -> bool:
     """Whether the traced model returned something that only a plain run can be held to."""
     nesting = root.candidate.output_layout
     has_class = any(isinstance(part, dict) and "class" in part for _, part in layout.parts(nesting, "output"))
-    return has_class or bool(results.numbers(nesting)) or len(root.outputs) < len(root.candidate.outputs)
+    has_plain = bool(results.numbers(nesting) or results.texts(nesting))
+    return has_class or has_plain or len(root.outputs) < len(root.candidate.outputs)
 
 
 def first_fault(step: StepComparison, root: CallPair, result: Any) -> Discrepancy | None:
@@ -68,4 +69,4 @@ def first_fault(step: StepComparison, root: CallPair, result: Any) -> Discrepanc
             return Discrepancy(
                 OtherResult(name, each), "forward", root, evidence={"tensor": name, "error": each.relative}
             )
-    return results.other_class(root, nesting)
+    return results.other_class(root, nesting) or results.other_text(step, root, nesting)

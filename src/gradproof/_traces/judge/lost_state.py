@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 
 import torch
 
-from gradproof._compare.alignment import WeightPair
+from gradproof._compare.alignment import CallPair, WeightPair
 from gradproof._compare.discrepancy import Cause, Discrepancy, FixedWords
 from gradproof._compare.drift import weights
 from gradproof._compare.drift.step import StepComparison
@@ -14,7 +14,7 @@ from gradproof._compare.roles import CANDIDATE, REFERENCE, Both, Role
 from gradproof._numerics import measures
 from gradproof._numerics.tolerances import drift as rules
 from gradproof._report import Kind
-from gradproof._run.model import Run
+from gradproof._run.model import Call, Run
 from gradproof._traces.judge import update
 from gradproof._traces.judge.resume import HALF_DTYPES, Timeline, distance_up_to_cast
 from gradproof._traces.judge.update_causes import OtherOptimizerSettings, UpdateCause
@@ -115,9 +115,11 @@ def _has_same_origin(step: StepComparison) -> bool:
 
 def _lost_weights(step: StepComparison, role: Role) -> list[Discrepancy]:
     differing = [each for each in step.weights if not weights.is_cast(step, each)]
-    dtype = next((each for each in HALF_DTYPES if any(_is_rounded(weight, role, each) for weight in differing)), None)
+    # A weight near 1 may round alike in both dtypes, so the one that explains the most weights counts.
+    counts = {each: sum(_is_rounded(weight, role, each) for weight in differing) for each in HALF_DTYPES}
+    dtype = max(counts, key=counts.__getitem__)
     found = weights.blame(step, differing)
-    return [] if found is None else [replace(found, hints=(_Advice.WEIGHTS if dtype is None else _Rounded(dtype),))]
+    return [] if found is None else [replace(found, hints=(_Rounded(dtype) if counts[dtype] else _Advice.WEIGHTS,))]
 
 
 def _is_rounded(weight: WeightPair, role: Role, dtype: torch.dtype) -> bool:
@@ -140,7 +142,14 @@ def _lost_generator(step: StepComparison) -> list[Discrepancy]:
     first = next((pair for pair in drawing if not any(child.candidate.rng_digest for child in pair.children)), None)
     if first is None or first.reference.rng_digest == first.candidate.rng_digest:
         return []
-    return [Discrepancy(LostGenerator(), "forward", first)]
+    # With other data a dropout may have another shape, and is then in no pair.
+    calls = first.calls.map(_first_to_draw)
+    is_inner = calls.candidate is not first.candidate and calls.reference.site == calls.candidate.site
+    return [Discrepancy(LostGenerator(), "forward", CallPair.of(calls, first) if is_inner else first)]
+
+
+def _first_to_draw(call: Call) -> Call:
+    return next((_first_to_draw(child) for child in call.children if child.rng_digest), call)
 
 
 def _lost_optimizer_state(step: StepComparison, role: Role, same_origin: bool) -> list[Discrepancy]:

@@ -1,8 +1,9 @@
 """Lines up the micro-batches of two runs, and joins them where the runs split the batch differently."""
 
+from dataclasses import replace
 from typing import NamedTuple
 
-from gradproof._compare.roles import Both, for_both
+from gradproof._compare.roles import Both, for_both, only_side
 from gradproof._report import ReportBuilder
 from gradproof._run.model import MicroBatch, Run
 from gradproof._traces.judge import accumulation
@@ -15,6 +16,29 @@ class LinedUp(NamedTuple):
 
     pairs: list[Both[MicroBatch]]
     joiner: accumulation.Joiner | None = None
+
+
+def without_lone_root(runs: Both[Run], builder: ReportBuilder) -> Both[Run]:
+    """A script that calls `model.forward(x)` shows only the model's parts. So the other run is cut down to those."""
+    outermost = runs.map(lambda run: {call.path for batch in run.micro_batches for call in batch.calls})
+    role = only_side(outermost.map(lambda paths: "" in paths))
+    if role is None or not all(run.complete for run in runs) or "" in runs[role.other].excluded_sites:
+        return runs
+    whole, parts = runs[role], runs[role.other]
+    # If it calls the whole model inside a wrapper instead, its weights have longer names.
+    if not (outermost[role.other] and {each.name for each in whole.weights} & {each.name for each in parts.weights}):
+        return runs
+    builder.note(
+        f"The {role.other} calls only the model's parts, as model.forward(x) does, so the root's own code and result "
+        "were judged only through those. Call model(x) to have them recorded."
+    )
+    opened = replace(whole, micro_batches=list(map(_without_root, whole.micro_batches)))
+    return for_both(lambda side: opened if side is role else parts)
+
+
+def _without_root(batch: MicroBatch) -> MicroBatch:
+    calls = [part for call in batch.calls for part in (call.children if call.path == "" else [call])]
+    return replace(batch, calls=calls, inputs=calls[0].inputs) if calls else batch
 
 
 def line_up(runs: Both[Run], builder: ReportBuilder) -> LinedUp:

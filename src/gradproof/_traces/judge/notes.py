@@ -34,12 +34,15 @@ def _environment(step: StepComparison) -> Notes:
 
 
 def _other_shapes(step: StepComparison) -> Notes:
-    if sites := [calls.candidate.site for pair in step.alignment.walk() for calls in pair.misshapen]:
+    sites = [calls.candidate.site for pair in step.alignment.walk() for calls in pair.misshapen]
+    in_reference, in_candidate = (_unpaired_sites(step, role) for role in Role)
+    if sites := sites + [site for site in in_candidate if site in in_reference]:
         yield "shapes", f"Other shapes, so judged through the code around them: {listing(sites)}."
 
 
 def _on_one_side(step: StepComparison, role: Role) -> Notes:
-    if sites := _unpaired_sites(step, role):
+    in_other = _unpaired_sites(step, role.other)
+    if sites := [site for site in _unpaired_sites(step, role) if site not in in_other]:
         yield f"sites {role}", f"Only in the {role}, so judged through the code around them: {listing(sites)}."
     tracked = {each.weights[role].name for each in step.weights}
     spare = [weight.name for weight in step.runs[role].weights if weight.name not in tracked and not weight.buffer]

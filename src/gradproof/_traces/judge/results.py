@@ -12,6 +12,8 @@ from gradproof._compare.discrepancy import Cause, Discrepancy
 from gradproof._compare.drift import items
 from gradproof._compare.drift.step import StepComparison
 from gradproof._compare.roles import Both, Role
+from gradproof._numerics import measures
+from gradproof._numerics.tolerances import drift as rules
 from gradproof._report import Kind
 from gradproof._run import layout
 from gradproof._run.model import Call, MicroBatch, Port
@@ -20,7 +22,7 @@ from gradproof._run.values import Value
 NOT_RECORDED = "It is an object that was not recorded, such as a cache. To have it compared, return its tensors."
 ONE_SIDE = "Only one of the runs returns it."
 _OTHER_FORM = "The runs return it in forms that cannot be compared. Make both return the same type."
-_OTHER_TEXT = "It is text that differs between the runs. Look whether that is meant, and if so leave it out."
+_OTHER_TEXT = "It is text that differs, which drift may have caused. Return the scores that it is made from too."
 
 _LARGEST_INTEGER = 2**63 - 1
 
@@ -35,6 +37,42 @@ class OtherClass(Cause):
 
     def describe(self) -> str:
         return f"Its {self.name} is a {self.classes.candidate}, and the reference's a {self.classes.reference}."
+
+
+@dataclass(frozen=True)
+class OtherText(Cause):
+    """The model returns other text, such as labels."""
+
+    kind = Kind.DIFFERENT_CODE
+    name: str
+    texts: Both[Any]
+
+    def describe(self) -> str:
+        return f"Its {self.name} is {self.texts.candidate!r:.80}, and the reference's {self.texts.reference!r:.80}."
+
+
+def texts(nesting: Any) -> dict[str, Any]:
+    """The strings in the layout of a result, and after them the lists of nothing but strings."""
+    parts = _parts(nesting)
+    lists = {name: part["list"] for name, part in parts.items() if isinstance(part, dict) and part.get("list")}
+    strings = {name: part for name, part in parts.items() if isinstance(part, str)}
+    return strings | {name: each for name, each in lists.items() if all(isinstance(part, str) for part in each)}
+
+
+def other_text(step: StepComparison, pair: CallPair, expected: Any) -> Discrepancy | None:
+    """Against the `expected` layout. Text may follow from a near tie, so it is blamed only if nothing has drifted."""
+    ours, theirs = texts(expected), texts(pair.candidate.output_layout)
+    common = [name for name in theirs if name in ours]
+    differing = [name for name in common if ours[name] != theirs[name]]
+    step.coverage.verify([items.of_output(pair.site, name) for name in common if name not in differing], 0.0)
+    if not differing:
+        return None
+    drift = max(step.largest_error(tensor for inner in pair.walk() for tensor in inner.tensors), step.weight_drift)
+    if drift > rules.site_rounding(measures.eps(torch.float32)):
+        step.coverage.miss([items.of_output(pair.site, name) for name in differing], _OTHER_TEXT)
+        return None
+    name = differing[0]
+    return Discrepancy(OtherText(name, Both(ours[name], theirs[name])), "forward", pair, evidence={"tensor": name})
 
 
 def numbers(nesting: Any) -> dict[str, Value]:
@@ -84,7 +122,7 @@ def first_fault(step: StepComparison, top: CallPair, as_recorded: bool) -> Discr
     """Account for the model's results that the search did not compare. Shapes count only if they are `as_recorded`."""
     for pair in top.children:
         found = (_other_shape(step, pair) if as_recorded else None) or other_class(pair, pair.reference.output_layout)
-        if found is not None:
+        if found := found or other_text(step, pair, pair.reference.output_layout):
             return found
         _account_for_rest(step, pair)
     return None
@@ -129,9 +167,6 @@ def _account_for_rest(step: StepComparison, pair: CallPair) -> None:
     for call, names in zip(pair.calls, _unpaired(pair), strict=True):
         if call.output_layout is not None:  # a live model also shows the tensors within objects
             coverage.skip([items.of_output(pair.site, name) for name in names], ONE_SIDE)
-    for name, parts in _in_both(pair, pair.reference.output_layout):
-        if all(isinstance(part, str) for part in parts) and parts.reference != parts.candidate:
-            coverage.miss([items.of_output(pair.site, name)], _OTHER_TEXT)
     for call in pair.calls:
         missing = [items.of_output(pair.site, name) for name in not_recorded(call)]
         # Beside other results such an object is usually a cache. Alone it leaves the result unknown.

@@ -69,12 +69,20 @@ def line_up(sources: Both[Source], builder: ReportBuilder) -> Timeline:
     """Either side may be the resumed one."""
     for role in (CANDIDATE, REFERENCE):
         if offset := _offset(sources[role.other], sources[role]):
-            builder.note(
-                f"The {role} resumes the {role.other}'s run at step {offset}, by its weights. Steps are counted as in "
-                f"the {role.other}."
-            )
-            return Timeline(sources, Both(0, offset) if role is CANDIDATE else Both(offset, 0))
+            declared = sources[role.other].read(sources[role.other].steps[0]).first_step
+            if offset < declared:  # the other run began later, so it is the resumed one, with too high a first_step
+                return _moved(sources, role.other, declared, -offset, builder)
+            return _moved(sources, role, 0, offset, builder)
     return Timeline(sources, Both(0, 0))
+
+
+def _moved(sources: Both[Source], role: Role, declared: int, offset: int, builder: ReportBuilder) -> Timeline:
+    despite = f", although it was recorded with first_step={declared}" if declared else ""
+    builder.note(
+        f"The {role} resumes the {role.other}'s run at step {declared + offset}, by its weights{despite}. Steps are "
+        f"counted as in the {role.other}."
+    )
+    return Timeline(sources, Both(0, offset) if role is CANDIDATE else Both(offset, 0))
 
 
 def _offset(original: Source, resumed: Source) -> int:

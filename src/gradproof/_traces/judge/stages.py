@@ -23,6 +23,7 @@ from gradproof._traces.judge import (
     curve,
     lost_state,
     micro_batches,
+    missing_stages,
     padding,
     parallel,
     results,
@@ -56,6 +57,10 @@ def run(sources: Both[Source], names: NameMap, exact: bool, builder: ReportBuild
         result = _compare_step(runs, names, history.copy(), exact, timeline)
         if not exact and _may_be_padding(result) and (blanked := padding.blanked(runs)):
             result = _past_padding(result, _compare_step(blanked, names, history, exact, timeline))
+        is_explained = result.findings and all(each.ran for each in runs)
+        if not is_explained and (reason := missing_stages.why_incomparable(runs)):
+            builder.doubt(reason)
+            break
         summary.add(result)
         history = result.step.history
         if result.findings:
@@ -79,6 +84,7 @@ def _past_padding(first: StepResult, second: StepResult) -> StepResult:
 
 def _compare_step(runs: Both[Run], names: NameMap, history: History, exact: bool, timeline: Timeline) -> StepResult:
     builder = ReportBuilder()
+    runs = micro_batches.without_lone_root(runs, builder)
     lined_up = micro_batches.line_up(runs, builder)
     for both in lined_up.pairs if _is_as_recorded(runs, lined_up) else ():
         results.add_numbers(both)
@@ -89,13 +95,16 @@ def _compare_step(runs: Both[Run], names: NameMap, history: History, exact: bool
     if found is None:
         found, errors = _compare_model(step, lined_up, builder)
         point = curve.point(step)
+    found = missing_stages.with_missing_step(step, found)
     found = parallel.with_ranks(step, found and advice.with_advice(step, found, lined_up.joiner), builder)
     for each in runs:
         each.verify()
     findings = [step.locate(each).finding() for each in lost_state.all_causes(step, found, timeline)]
     coverage.account_for_rest(step, passed=not (findings or builder.doubts))
     if not findings:
-        history.weights, history.last_step = weights.final_states(step), step.number
+        # A step that an exception ended is a run's last, and may lack its update.
+        history.weights = {} if any(run.interrupted for run in runs) else weights.final_states(step)
+        history.last_step = step.number
         history.output_error = curve.output_error(step)
         history.same_bits &= step.meter.all_same_bits
     return StepResult(step, findings, builder, errors, point)
@@ -154,6 +163,8 @@ def _compare_passes(
 def _compare_update(step: StepComparison, judge: GradientJudge) -> Discrepancy | None:
     if step.overflowed:
         return scaler.first_skip(step)
+    if found := missing_stages.backward_fault(step):
+        return found
     if found := weight_gradients.first_fault(judge):
         return update.early_fault(step) or found
     return update.first_fault(step)

@@ -54,6 +54,7 @@ class StepSummary:
         self._builder = builder
         self._usual_resolutions: list[tuple[int, float]] = []
         self._notes: dict[str, str] = {}
+        self._cut_short: dict[int, Coverage] = {}
         self._ran = self._is_unverified = False
 
     def add(self, result: StepResult) -> None:
@@ -62,6 +63,8 @@ class StepSummary:
         self._account_for_step(result)
         builder.absorb(result.builder)
         builder.coverage.absorb(step.coverage)
+        if any(run.interrupted for run in step.runs):
+            self._cut_short.setdefault(step.number, Coverage()).absorb(step.coverage)
         builder.sites = _rows(result) or builder.sites
         if result.point is not None:
             builder.drift.append(result.point)
@@ -82,9 +85,17 @@ class StepSummary:
         for text in self._notes.values():
             builder.note(text)
         self._note_skipped()
-        steps = list(dict.fromkeys(number for number, _ in self._usual_resolutions))
         how = "have the same bits" if same_bits else "differ by rounding alone"
-        return f"The runs {how} in {steps_text(steps)} ({_verified_phases(builder.coverage)})" if steps else ""
+        return f"The runs {how} in {self._verified_steps()}" if self._usual_resolutions else ""
+
+    def _verified_steps(self) -> str:
+        """A step that an exception ended may lack some phases, and is then named by itself."""
+        by_phases: dict[str, list[int]] = {}
+        usual = _verified_phases(self._builder.coverage)
+        for number in dict.fromkeys(number for number, _ in self._usual_resolutions):
+            phases = _verified_phases(self._cut_short[number]) if number in self._cut_short else usual
+            by_phases.setdefault(phases, []).append(number)
+        return " and ".join(f"{steps_text(steps)} ({phases})" for phases, steps in by_phases.items())
 
     def _account_for_step(self, result: StepResult) -> None:
         step, account = result.step, self._builder.coverage
