@@ -126,7 +126,8 @@ def _explained(table):
 
     with tempfile.TemporaryDirectory() as folder:
         words = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", "good", "dull"]
-        BertTokenizer(vocab={word: number for number, word in enumerate(words)}).save_pretrained(folder)
+        Path(folder, "vocab.txt").write_text("\n".join(words))
+        BertTokenizer.from_pretrained(folder).save_pretrained(folder)
         sizes = {"hidden_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1, "intermediate_size": 8}
         BertForSequenceClassification(BertConfig(vocab_size=len(words), **sizes)).save_pretrained(folder)
         data = Path(folder, "rows.csv")

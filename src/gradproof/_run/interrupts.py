@@ -9,7 +9,6 @@ import functools
 import gc
 import sys
 import threading
-import traceback
 from collections.abc import Callable
 from typing import Any, ParamSpec, TypeVar
 
@@ -58,11 +57,13 @@ def _was_interrupted(error: BaseException | None) -> bool:
 
 
 def _repair(state: _torch.ThreadState, error: BaseException) -> None:
-    # The frames hold any context that was entered and never left. It would flip its switch back whenever it is freed.
-    traceback.clear_frames(error.__traceback__)
-    if _torch.ThreadState.now() != state:
-        gc.collect()
-        state.restore()
+    if _torch.ThreadState.now() == state:
+        return
+    # The frames hold each context that was never left, and it would flip its switch whenever they are freed. So free
+    # them now. `traceback.clear_frames` would keep the traceback, but after an interrupt it can crash Python 3.11.
+    error.__traceback__ = error.__context__ = error.__cause__ = None
+    gc.collect()
+    state.restore()
 
 
 def _gets_signals() -> bool:

@@ -82,7 +82,7 @@ def _summary(rows: list[Data]) -> _ClassSummary:
     if sizes := _mean_sizes(features, len(rows)):
         charts["mean size of each feature"] = sizes
     if strongest := _strongest_tokens(features, len(rows), name_the_feature=has_several_features):
-        charts["strongest tokens (mean) or columns (mean size)"] = strongest
+        charts["strongest tokens or columns (mean over all rows)"] = strongest
     return _ClassSummary(rows[0]["label"], len(rows), charts)
 
 
