@@ -54,8 +54,10 @@ class ThreadState(NamedTuple):
         for patch in reversed(interception.patches_of_this_thread()):
             if patch not in self.patches:
                 patch.undo()
-        while torch._C._len_torch_dispatch_stack() > self.modes:
-            _python_dispatch._pop_mode()  # type: ignore[no-untyped-call, unused-ignore]
+        # The list keeps each mode alive. Torch 2.8 frees one that only its stack holds, and then returns it.
+        left_over = _python_dispatch._get_current_dispatch_mode_stack()[self.modes :]
+        for _ in left_over:
+            _python_dispatch._pop_mode()
         vars(_python_dispatch).update(self.mode_flags)
         for key, (included, excluded) in zip(_KEYS, self.keys, strict=True):
             torch._C._dispatch_tls_set_dispatch_key_included(key, included)
