@@ -8,6 +8,7 @@ import random
 import sys
 import types
 import warnings
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -196,3 +197,13 @@ def test_an_interrupt_at_the_start_of_a_clean_up_is_made_good(owner):
     finally:
         sys.settrace(tracer)
     assert world(model, twin) == before
+
+
+def test_checks_in_several_threads_take_turns():
+    models = [make_model() for _ in range(3)]
+    twins, x = copy.deepcopy(models), torch.randn(6, 4)
+    gp.compare(models[0], twins[0], x)
+    before = world(*models)
+    with ThreadPoolExecutor(3) as pool:
+        reports = list(pool.map(gp.compare, models, twins, [x] * 3))
+    assert all(reports) and world(*models) == before

@@ -1,6 +1,6 @@
-"""Small inputs that gradproof mishandles. Each case is True when it behaves rightly.
+"""Small, awkward inputs. Each case is True when gradproof handles it rightly.
 
-`python stress_cases.py [name ...]` runs them. An exception from gradproof counts as False.
+`python -m tests.cases.stress_cases [name ...]` runs them. An exception from gradproof counts as False.
 """
 
 import copy
@@ -20,6 +20,7 @@ import torch
 from torch import nn
 
 import gradproof as gp
+from tests.cases.tools import Net
 
 CASES = []
 VERBOSE = False
@@ -45,17 +46,6 @@ def _say(value):
     return value
 
 
-class _Net(nn.Module):
-    def __init__(self, body, **parts):
-        super().__init__()
-        self.body = body
-        for name, part in parts.items():
-            setattr(self, name, part)
-
-    def forward(self, *args):
-        return self.body(self, *args)
-
-
 class _Tripled(torch.autograd.Function):
     @staticmethod
     def forward(ctx, x):
@@ -68,7 +58,7 @@ class _Tripled(torch.autograd.Function):
 
 
 def _wrong_tanh():
-    return _Net(lambda self, x: _Tripled.apply(x))
+    return Net(lambda self, x: _Tripled.apply(x))
 
 
 def _mlp(activation=nn.Tanh):
@@ -79,7 +69,7 @@ def _mlp(activation=nn.Tanh):
 def _zero_branch(activation):
     branch = _mlp(activation)
     nn.init.zeros_(branch[2].weight)
-    return _Net(lambda self, x: self.base(x) + self.branch(x), base=nn.Linear(6, 2), branch=branch)
+    return Net(lambda self, x: self.base(x) + self.branch(x), base=nn.Linear(6, 2), branch=branch)
 
 
 def _x():
@@ -172,7 +162,7 @@ def live_diff_with_sparse_buffer():
     """A graph network with a sparse adjacency buffer passes against its own trace."""
 
     def build():
-        model = _Net(lambda self, x: torch.sparse.mm(self.adjacency, self.net(x)), net=_mlp())
+        model = Net(lambda self, x: torch.sparse.mm(self.adjacency, self.net(x)), net=_mlp())
         model.register_buffer("adjacency", torch.eye(4).to_sparse())
         return model
 
@@ -199,7 +189,7 @@ def compare_different_python_number():
     """A returned Python number that differs 100-fold fails, or is noted as not compared."""
 
     def build(scale):
-        return _Net(lambda self, x: {"logits": self.net(x), "loss": scale * self.net(x).sum().item()}, net=_mlp())
+        return Net(lambda self, x: {"logits": self.net(x), "loss": scale * self.net(x).sum().item()}, net=_mlp())
 
     return _not_a_silent_pass(lambda: gp.compare(build(1), build(100), _x()))
 
@@ -238,7 +228,7 @@ def diff_different_distribution():
     x = _x()
     with tempfile.TemporaryDirectory() as folder:
         for scale in (1.0, 2.0):
-            model = _Net(lambda self, x, scale=scale: torch.distributions.Normal(self.net(x), scale), net=_mlp())
+            model = Net(lambda self, x, scale=scale: torch.distributions.Normal(self.net(x), scale), net=_mlp())
             with gp.record(model, Path(folder, str(scale))), torch.no_grad():
                 model(x)
         return _not_a_silent_pass(lambda: gp.diff(Path(folder, "1.0"), Path(folder, "2.0")))
@@ -270,7 +260,7 @@ def _threaded():
         with ThreadPoolExecutor(1) as pool:
             return pool.submit(self.net, x).result()
 
-    return _Net(body, net=_mlp())
+    return Net(body, net=_mlp())
 
 
 @_case
@@ -317,7 +307,7 @@ def live_diff_frozen_encoder_with_padding():
         def body(self, x, mask):
             return self.head(self.encoder(x, src_key_padding_mask=mask))
 
-        return _Net(body, encoder=encoder, head=nn.Linear(16, 2))
+        return Net(body, encoder=encoder, head=nn.Linear(16, 2))
 
     mask = torch.arange(5) >= torch.tensor([[3], [5], [5]])
     with tempfile.TemporaryDirectory() as folder:
@@ -336,7 +326,7 @@ def live_diff_with_grad_inside_forward():
         x = x.clone().requires_grad_()
         return torch.autograd.grad(self.net(x).sum(), x, create_graph=True)[0]
 
-    return _passes_live(lambda: _Net(body, net=_mlp()), _x())
+    return _passes_live(lambda: Net(body, net=_mlp()), _x())
 
 
 # Interruption and files

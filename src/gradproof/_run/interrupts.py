@@ -1,4 +1,4 @@
-"""Makes sure that Ctrl-C stops a check, and leaves torch as it was.
+"""Makes sure that Ctrl-C stops a check, and that neither it nor another thread leaves torch changed.
 
 Python raises `KeyboardInterrupt` in whatever code is running. If that is a finalizer or the callback of a weak
 reference, it prints "Exception ignored" and carries on. A check frees thousands of tensors that have those. We catch
@@ -17,30 +17,38 @@ from gradproof import _torch
 _Parameters = ParamSpec("_Parameters")
 _Result = TypeVar("_Result")
 
+_ONE_AT_A_TIME = threading.RLock()
+"""Seeds, patches and torch's switches belong to the whole process. Checks that overlap would put back each other's."""
+
 _swallowed: list[BaseException] = []
 
 
 def interruptible(check: Callable[_Parameters, _Result]) -> Callable[_Parameters, _Result]:
-    """Decorates a public function, so that it raises a swallowed interrupt at the latest when it ends."""
+    """Decorates a public check. It waits for any in another thread, and at its end raises a swallowed interrupt."""
 
     @functools.wraps(check)
     def run(*args: _Parameters.args, **kwargs: _Parameters.kwargs) -> _Result:
         __tracebackhide__ = True
-        if not _gets_signals():
-            return check(*args, **kwargs)
-        before, state = sys.unraisablehook, _torch.ThreadState.now()
-        try:
-            sys.unraisablehook = functools.partial(_keep_interrupt, before)
-            return check(*args, **kwargs)
-        except (KeyboardInterrupt, Exception) as error:
-            if _was_interrupted(error):
-                _repair(state, error)
-            raise
-        finally:
-            sys.unraisablehook = before
-            raise_swallowed()
+        with _ONE_AT_A_TIME:
+            call = functools.partial(check, *args, **kwargs)
+            return _watching_for_interrupts(call) if _gets_signals() else call()
 
     return run
+
+
+def _watching_for_interrupts(call: Callable[[], _Result]) -> _Result:
+    __tracebackhide__ = True
+    before, state = sys.unraisablehook, _torch.ThreadState.now()
+    try:
+        sys.unraisablehook = functools.partial(_keep_interrupt, before)
+        return call()
+    except (KeyboardInterrupt, Exception) as error:
+        if _was_interrupted(error):
+            _repair(state, error)
+        raise
+    finally:
+        sys.unraisablehook = before
+        raise_swallowed()
 
 
 def raise_swallowed() -> None:

@@ -1,7 +1,6 @@
 """One model, recorded as a `Run` with a tape beside it."""
 
 import functools
-import threading
 from collections import Counter
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -140,44 +139,15 @@ def main_weight(model: Any) -> Tensor | None:
     return next((weight for weight in weights if weight.dtype == sizes.most_common(1)[0][0]), None)
 
 
-class _FastPathSwitch:
-    """The setting is one for the whole process, so of checks that overlap in time the last one puts it back."""
-
-    def __init__(self) -> None:
-        self._lock = threading.Lock()
-        self._holders: set[object] = set()
-        self._before = True
-
-    def hold_off(self, holder: object) -> None:
-        with self._lock:
-            if not self._holders:
-                self._before = torch.backends.mha.get_fastpath_enabled()
-            self._holders.add(holder)
-            torch.backends.mha.set_fastpath_enabled(False)
-
-    def release(self, holder: object) -> None:
-        with self._lock:
-            if self._holders == {holder}:
-                torch.backends.mha.set_fastpath_enabled(self._before)
-            self._holders.discard(holder)
-
-
-_FAST_PATH = _FastPathSwitch()
-
-
 @contextmanager
 def no_fast_path() -> Iterator[None]:
     """Keep torch's transformer layers from skipping their own submodules, as they do without gradients."""
-    holder = object()
+    before = torch.backends.mha.get_fastpath_enabled()
     try:
-        _FAST_PATH.hold_off(holder)
+        torch.backends.mha.set_fastpath_enabled(False)
         yield
     finally:
-        try:
-            _FAST_PATH.release(holder)
-        except KeyboardInterrupt:  # Ctrl-C must not leave it off
-            _FAST_PATH.release(holder)
-            raise
+        torch.backends.mha.set_fastpath_enabled(before)
 
 
 def _named_tensors(subject: Subject, recording: Recording) -> Iterator[TapedWeight]:
