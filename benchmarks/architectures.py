@@ -6,7 +6,9 @@ drawn at random among those whose output gets a gradient. It is in the backward 
 backward, by a coin, for `compare` and for `diff` of sketches. It counts if the only finding is at that very site.
 """
 
+import contextlib
 import copy
+import io
 import random
 import sys
 import tempfile
@@ -34,7 +36,8 @@ def loss_of(output):
 def recorded(model, path):
     model = copy.deepcopy(model)
     optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
-    with gp.record(model, path, optimizer=optimizer, detail="sketch", overwrite=True):
+    quiet = contextlib.redirect_stderr(io.StringIO())  # each recording would say how fast it fills the disk
+    with quiet, gp.record(model, path, optimizer=optimizer, detail="sketch", overwrite=True):
         for step in range(2):
             loss_of(model(**batch(model, step))).backward()
             optimizer.step()
