@@ -323,3 +323,9 @@ def test_one_gradient_that_is_all_rounding_is_no_pass(offset, verdict):
 
     args = randn(256, dtype=torch.bfloat16), randn(256, seed=1, dtype=torch.bfloat16)
     assert gp.check_gradients(function, args).verdict == verdict
+
+
+@pytest.mark.parametrize(("gain", "verdict"), [(1, "pass"), (2**10, "inconclusive")])
+def test_a_saturated_gradient_may_be_all_rounding_unless_it_is_magnified(gain, verdict):
+    x = torch.full((8,), 4.0 / gain, dtype=torch.bfloat16, requires_grad=True)
+    assert gp.check_gradients(lambda x: (gain * x).tanh(), x).verdict == verdict

@@ -56,12 +56,12 @@ def report(
     subject: Subject,
     recording: Recording,
     gradients: list[LeafGradient],
-    picks_subgradient: bool,
+    excuse: str | None,
     builder: ReportBuilder,
 ) -> bool:
     """Say what rounding costs. Returns whether the real gradients are still the ones that were checked.
 
-    With `picks_subgradient` the inputs lie on a kink, where rounding chooses among gradients that are all right.
+    `excuse` says why they may be far from those and just as right.
     """
     cancelled = _cancelled(gradients, recording)
     if subject.first_order is None:
@@ -80,13 +80,10 @@ def report(
         if share > tolerances.rounding_limit(measures.eps(recording.lowest_dtype), _NOTED_SPACINGS):
             builder.note(cost)
         return True
-    if picks_subgradient:
-        return True
-    if _has_factorisation(recording):
-        builder.note(
-            "A factorisation has other signs or pivots in float64, so the formula was checked, but the real gradients "
-            "could not be held against it."
-        )
+    if excuse is None and _has_factorisation(recording):
+        excuse = "A factorisation has other signs or pivots in float64"
+    if excuse is not None:
+        builder.note(f"{excuse}. So the formula was checked, but the real gradients could not be held against it.")
         return True
     builder.doubt(f"The formula is right, but the real run is far from it. {cost} {_ADVICE}")
     return False

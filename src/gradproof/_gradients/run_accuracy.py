@@ -42,8 +42,22 @@ def check(
     if recording.tape.softened or subject.one_row:
         return True
     rounding_cost.warn_of_outputs(subject, recording, point, real, builder)
-    picks_subgradient = formula.is_on_kink and _has_real_outputs(recording, point, real)
-    return rounding_cost.report(subject, recording, gradients, picks_subgradient, builder)
+    excuse = _why_far_off_is_right(subject, recording, formula, real, gradients)
+    return rounding_cost.report(subject, recording, gradients, excuse, builder)
+
+
+def _why_far_off_is_right(
+    subject: Subject, recording: Recording, formula: CheckedFormula, real: Results, gradients: list[LeafGradient]
+) -> str | None:
+    """Why real gradients may be far from the shadow's and no worse, if there is a reason."""
+    error = measures.total(gradient.error for gradient in gradients)
+    incoming = measures.total(map(measures.norm, subject.cotangents or ()))
+    eps = measures.eps(recording.lowest_dtype)
+    if formula.is_on_kink and _has_real_outputs(recording, formula.point, real):
+        return "On a kink, rounding picks one of several gradients that are all right"
+    if tolerances.is_saturated(error, incoming, eps) and _has_real_outputs(recording, formula.point, real, eps):
+        return "The gradient is smaller than the rounding of the incoming one, as in a saturated softmax"
+    return None
 
 
 def _leaf_gradients(recording: Recording, point: BasePoint, real: Results) -> list[LeafGradient]:
@@ -94,10 +108,12 @@ def _grossly_wrong(
     return far_off if far_off and _has_real_outputs(recording, point, real) else []
 
 
-def _has_real_outputs(recording: Recording, point: BasePoint, real: Results) -> bool:
+def _has_real_outputs(recording: Recording, point: BasePoint, real: Results, eps: float = 0.0) -> bool:
     for output, real_value in zip(recording.outputs, real.outputs, strict=True):
         exact = point.tensors[output.value]
-        if not tolerances.follows_real_run(measures.distance(exact, real_value), measures.norm(measures.finite(exact))):
+        if not tolerances.follows_real_run(
+            measures.distance(exact, real_value), measures.norm(measures.finite(exact)), eps
+        ):
             return False
     return True
 

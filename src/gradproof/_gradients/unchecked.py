@@ -68,6 +68,8 @@ def _account_for_leaves(subject: Subject, checked: CheckedRun, builder: ReportBu
     if zero and checked.with_gradient:  # or else the formula check has a note
         builder.note(f"The gradient of {listing(zero)} is exactly zero at these inputs, and rightly so.")
 
+    skip(checked.with_gradient, "Its gradient is too small to be measured beside the others.")  # which has a note
+
     used = recording.feeding([output.value.ref.buffer for output in recording.outputs], recording.tape.forward_end)
     if steering := skip(used, "It only steers the run, or its gradient is cut on purpose."):
         builder.note(f"No gradient reaches {listing(steering)}, which only steers the run or is cut off on purpose.")

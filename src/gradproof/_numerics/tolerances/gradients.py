@@ -233,9 +233,14 @@ def layout_floor(own_norm: float, largest_norm: float) -> float:
     return max(own_norm, 0.01 * largest_norm)
 
 
-def follows_real_run(distance: float, size: float) -> bool:
+def follows_real_run(distance: float, size: float, eps: float = 0.0) -> bool:
     """Whether the shadow took the real run's path. It may rightly take another, such as an eigenvector's other sign."""
-    return distance <= 1e-3 * size
+    return distance <= max(1e-3, eps) * size
+
+
+def is_saturated(error: float, incoming: float, eps: float) -> bool:
+    """Whether the error of a gradient is no more than that of rounding the `incoming` one, whatever is left of it."""
+    return error <= eps * incoming
 
 
 def outputs_differ(distance: float, size: float, eps: float) -> bool:
