@@ -333,7 +333,8 @@ class ForwardSearch:
     def _makes_up_for(self, outer: CallPair, pair: CallPair, error: float) -> bool:
         """Whether `outer` is right up to the rounding of weights that were computed from the reference's."""
         whole = self._opened.get(outer, math.inf)
-        vanished = has_vanished(error, whole)
+        # A root that returns only numbers, arrays or sparse tensors has no output in which to see it vanish.
+        vanished = has_vanished(error, whole) and any(tensor.candidate.value.is_float for tensor in outer.outputs)
         if not vanished and not (outer is pair.parent and self._is_undone(outer, error, whole)):
             return False
         return whole <= max(
