@@ -6,7 +6,6 @@ import pytest
 import torch
 
 import gradproof as gp
-from gradproof._numerics.tolerances import CANCELLED_SHARE, EXACT
 from gradproof._run import tree
 from tests.cases.awkward_models import BACKWARD_FAULTS, FORWARD_FAULTS, build, with_fault
 from tests.cases.sweeps import one_in
@@ -29,12 +28,9 @@ def plain_results(model, args):
     return outputs + [each.grad for each in (args[0], *model.parameters()) if each.grad is not None]
 
 
-def has_effect(healthy, faulty, args, resolution):
-    """A factor before a norm, for one, changes next to nothing."""
-    expected, got = plain_results(healthy, args), plain_results(faulty, args)
-    cancelled = CANCELLED_SHARE * max(each.norm() for each in expected)
-    pairs = zip(expected, got, strict=True)
-    return any((one - other).norm() > resolution * max(one.norm(), cancelled) for one, other in pairs)
+def has_effect(healthy, faulty, args):
+    pairs = zip(plain_results(healthy, args), plain_results(faulty, args), strict=True)
+    return not all(torch.allclose(one, other, rtol=1e-9, atol=1e-12) for one, other in pairs)
 
 
 def judge(report, path, healthy, faulty, args):
@@ -46,7 +42,7 @@ def judge(report, path, healthy, faulty, args):
     if "not checked" in statuses:
         assert report.verdict == "inconclusive"
     else:
-        assert not has_effect(healthy, faulty, args, report.resolution or EXACT), f"{path}\n{report}"
+        assert not has_effect(healthy, faulty, args), f"{path}\n{report}"
     return False
 
 
