@@ -81,5 +81,5 @@ def test_a_warning_leaves_the_verdict_alone_and_is_in_every_view(builder):
     report = builder.finish("title", "All is well")
     assert report.ok and report.warnings == [WARNING] and not report.findings
     assert "  warning: cut-gradient\n     Perhaps <b>meant</b>." in str(report)
-    assert "Perhaps &lt;b&gt;meant" in to_html(report) and "<td>fc.weight<td>backward" in to_html(report)
+    assert "Perhaps &lt;b&gt;meant" in to_html(report) and ">fc.weight, fc.bias<" in to_html(report)
     assert from_dict(json.loads(to_json(report))) == report

@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 Row = Mapping[str, Any]
 
@@ -16,9 +16,29 @@ def one_line(rows: Sequence[Row]) -> str:
     return "; ".join(f"{_parts(counts[status])} {status}" for status in order if counts[status])
 
 
-def gaps_first(rows: Sequence[Row]) -> list[Row]:
-    """The rows, with those on top that a reader has to act on."""
-    return sorted(rows, key=lambda row: _WORST_FIRST.index(row["status"]))
+class Group(NamedTuple):
+    """The names that share all else. `detail` is their resolution, or the reason why they have none."""
+
+    status: str
+    part: str
+    phase: str
+    detail: str
+    names: list[str]
+
+
+def groups(rows: Sequence[Row]) -> list[Group]:
+    """The rows in a few groups, however large the model. Those that a reader has to act on come first."""
+    names: dict[tuple[str, str, str, str], list[str]] = {}
+    for row in sorted(rows, key=lambda row: _WORST_FIRST.index(row["status"])):
+        name = row["name"] or ("(root)" if row["part"] == "site" else "")
+        names.setdefault((row["status"], row["part"], row["phase"] or "", _detail(row)), []).append(name)
+    return [Group(*key, members) for key, members in names.items()]
+
+
+def _detail(row: Row) -> str:
+    if row["resolution"] is None:
+        return row["reason"] or ""
+    return f"{row['resolution']:.0e}" if row["resolution"] else "exact"
 
 
 def _counts(rows: Sequence[Row]) -> dict[str, Counter[str]]:

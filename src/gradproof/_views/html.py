@@ -27,7 +27,7 @@ def page(report: Mapping[str, Any]) -> str:
         findings=findings,
         warnings=[{**warning, "facts": list(terminal.facts(warning))} for warning in report["warnings"]],
         covered=coverage.one_line(report["coverage"]),
-        coverage=coverage.gaps_first(report["coverage"]),
+        coverage=coverage.groups(report["coverage"]),
         grid=terminal.grid(report["grid"]),
         measured=any("error" in site for site in report["sites"]),
         data=json.dumps(for_script, separators=(",", ":")).replace("<", "\\u003c"),  # no "</script>" can end it
