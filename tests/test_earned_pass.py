@@ -29,8 +29,9 @@ def plain_results(model, args):
 
 
 def has_effect(healthy, faulty, args):
+    """A saturated softmax can shrink a fault to 1e-9, which no float32 model with values near 1 would feel."""
     pairs = zip(plain_results(healthy, args), plain_results(faulty, args), strict=True)
-    return not all(torch.allclose(one, other, rtol=1e-9, atol=1e-12) for one, other in pairs)
+    return not all(torch.allclose(one, other, rtol=1e-9, atol=1e-8) for one, other in pairs)
 
 
 def judge(report, path, healthy, faulty, args):
