@@ -18,7 +18,8 @@ def find(subject: Subject, recording: Recording) -> list[KeptOutput]:
     subject.reset()
     first_number = _torch.last_node_number() + 1
     with _torch.eager():
-        reached = graph.all_nodes([output.grad_fn for output in subject.forward()])
+        outputs = subject.forward()  # in torch 2.8 a custom node lives only as long as they do
+    reached = graph.all_nodes([output.grad_fn for output in outputs])
     found = []
     for path, module in subject.sites.modules().items():
         for key, value in [*_torch.plain_attributes(module).items(), *module.named_buffers(recurse=False)]:

@@ -30,6 +30,6 @@ def require_graph_seen(subject: Subject, with_gradient: list[Tensor]) -> None:
         return
     subject.reset()
     with _torch.eager():
-        in_next_run = graph.all_nodes([output.grad_fn for output in subject.forward()])
-    if not computed <= in_next_run:
+        outputs = subject.forward()  # in torch 2.8 a custom node lives only as long as they do
+    if not computed <= graph.all_nodes([output.grad_fn for output in outputs]):
         raise _torch.NotInterceptedError(f"The forward computes a part of its result in another thread. {_WAY_OUT}")
