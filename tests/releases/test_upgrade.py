@@ -35,7 +35,9 @@ def run(path, change=lambda model: None, decay=0.01):
 def test_the_same_run_passes_and_the_notes_name_both_releases(tmp_path):
     assert '"torch":"2.8.0' in json.dumps(json.loads((ON_2_8 / "step-000000/step.json").read_text()), separators=",:")
     report = passes(gp.diff(ON_2_8, run(tmp_path)))
-    assert len(report.drift) == 2 and report.resolution < 1e-3
+    forward = [row["resolution"] or 0.0 for row in report.coverage if row["phase"] == "forward"]
+    # The report's resolution covers the gradients too. They are coarser, and must still show the 1% that is planted.
+    assert len(report.drift) == 2 and max(forward) < 1e-3 and report.resolution < 5e-3
     assert torch.__version__ == "2.8.0" or f"{torch.__version__} in the candidate" in " ".join(report.notes)
 
 
