@@ -24,20 +24,34 @@ def check_registered(
     """Report parameters that a module uses and does not list. It is certain only if the `optimizers` lack them too."""
     if not isinstance(subject.function, nn.Module) or subject.root:
         return
-    listed = {id(tensor) for tensor in subject.function.parameters()} | {id(each) for _, each in subject.arguments}
-    for _, passed in subject.passed_modules:
-        listed |= {id(tensor) for tensor in passed.parameters()}
+    if stray := _unlisted_leaves(subject, subject.function, checked):
+        _report_unlisted(stray, optimizers, builder)
+    makers = [node for node in checked.recording.tape.new_parameters if not checked.waivers.allows(node.place)]
+    if makers and optimizers:
+        builder.findings.append(_made_in_forward(makers))
+    elif makers:
+        builder.warn(_made_in_forward(makers))
+
+
+def _unlisted_leaves(subject: Subject, model: nn.Module, checked: CheckedRun) -> list[Leaf]:
+    """The parameters and tensor attributes that get a gradient, and that no `parameters()` and no argument lists."""
+    listed = {id(tensor) for _, tensor in subject.arguments}
+    for module in [model, *(passed for _, passed in subject.passed_modules)]:
+        listed.update(map(id, module.parameters()))
     held = _held_by_modules(subject)
     used = [leaf for leaf in checked.recording.leaves if leaf.gradient is not None and id(leaf.tensor) not in listed]
-    stray = [leaf for leaf in used if isinstance(leaf.tensor, nn.Parameter) or id(leaf.tensor) in held]
+    return [leaf for leaf in used if isinstance(leaf.tensor, nn.Parameter) or id(leaf.tensor) in held]
+
+
+def _report_unlisted(stray: list[Leaf], optimizers: Sequence[torch.optim.Optimizer], builder: ReportBuilder) -> None:
     stepped = {id(tensor) for each in optimizers for group in each.param_groups for tensor in group["params"]}
     never_stepped = [leaf for leaf in stray if id(leaf.tensor) not in stepped]
-    if optimizers and never_stepped:
+    if not optimizers:
+        builder.warn(_unregistered(stray, "an optimizer would miss"))
+    elif never_stepped:
         builder.findings.append(_unregistered(never_stepped, "the optimizer never steps"))
-    elif stray:
-        builder.warn(_unregistered(stray, "a checkpoint would miss" if optimizers else "an optimizer would miss"))
-    if makers := [node for node in checked.recording.tape.new_parameters if not checked.waivers.allows(node.place)]:
-        (builder.findings if optimizers else builder.warnings).append(_made_in_forward(makers))
+    else:
+        builder.warn(_unregistered(stray, "a checkpoint would miss"))
 
 
 def _held_by_modules(subject: Subject) -> set[int]:

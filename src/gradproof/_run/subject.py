@@ -10,7 +10,6 @@ from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from typing import Any, NamedTuple
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -19,6 +18,7 @@ from gradproof._numerics import measures
 from gradproof._report import GradproofError
 from gradproof._run import far_views, reachable, tree, user_code
 from gradproof._run.guard import Guard
+from gradproof._run.outputs import float_outputs, plain_floats, refuse_nested
 from gradproof._run.sites import Sites
 
 
@@ -268,7 +268,7 @@ class Subject:
         watched = _walk_arguments(args, kwargs, self.root) if self.writes_are_outputs and self.loss is None else []
         nodes = [(name, part, part.grad_fn) for name, part in watched if isinstance(part, Tensor)]
         result = self._call_on(args, kwargs, around_root)
-        self.plain_outputs = [name for name, part in tree.walk(result, "output") if _is_plain_float(part)]
+        self.plain_outputs = plain_floats(result)
         written = [(name, tensor) for name, tensor, before in nodes if tensor.grad_fn is not before]
         kept = [named for name, module, key in self.kept_outputs for named in tree.tensors(getattr(module, key), name)]
         return float_outputs(result, written + kept)
@@ -355,31 +355,6 @@ def _walk_arguments(args: Any, kwargs: Any, root: tuple[str, ...]) -> list[tuple
     """Everything within `args` and `kwargs`, by name."""
     prefix = f"{root[0]}." if root else ""
     return [*tree.walk(args, f"{prefix}args"), *tree.walk(kwargs, f"{prefix}kwargs")]
-
-
-def float_outputs(result: Any, written: Sequence[tuple[str, Tensor]] = ()) -> list[tuple[str, Tensor]]:
-    """Each floating-point tensor of a result once, with its name, and then those that were `written` elsewhere."""
-    found: dict[int, tuple[str, Tensor]] = {}
-    for name, tensor in [*tree.tensors(result, "output"), *written]:
-        refuse_nested(name, tensor)
-        if measures.is_float(tensor.dtype):
-            found.setdefault(id(tensor), (name, tensor))
-    return [(name, measures.dense(tensor)) for name, tensor in found.values()]
-
-
-def _is_plain_float(value: Any) -> bool:
-    if isinstance(value, np.ndarray | np.generic):
-        return np.issubdtype(value.dtype, np.inexact)
-    return isinstance(value, float | complex)
-
-
-def refuse_nested(name: str, tensor: Tensor) -> None:
-    """The tape knows a tensor by its shape and strides, and a nested one has neither."""
-    if tensor.is_nested:
-        raise GradproofError(
-            f"{name} is a nested tensor, which gradproof cannot follow. Check the same code on a padded batch with a "
-            "mask, or on one sequence at a time."
-        )
 
 
 def _apply_loss(loss: Callable[[Any], Any], result: Any) -> Tensor:

@@ -14,7 +14,7 @@ from gradproof._numerics import placement
 from gradproof._report import GradproofError
 from gradproof._run import memory
 from gradproof._run.guard import Guard
-from gradproof._run.subject import refuse_nested
+from gradproof._run.outputs import refuse_nested
 from gradproof._shadow.tape import Buffer, Ref
 
 # Each use of a tensor earns the right to fingerprint this many elements of its buffer.

@@ -174,11 +174,20 @@ class Account:
         return Item(Part.ARGUMENT if is_argument else Part.WEIGHT, weight.name, "backward")
 
     def _backward(self, trained: list[TapedWeight]) -> None:
-        gradients = self.result.gradients
+        readers = self._readers()
+        self._backward_of_sites(readers)
+        self._backward_of_weights(trained, readers)
+
+    def _readers(self) -> dict[str, list[CallPair]]:
+        """The sites that read each of the candidate's weights, by its name."""
         readers: dict[str, list[CallPair]] = {}
         for pair, site in self.shadows.weights.sites.items():
             for weight in [*(each.candidate for each in site.pairs), *site.spare.candidate]:
                 readers.setdefault(weight.name, []).append(pair)
+        return readers
+
+    def _backward_of_sites(self, readers: dict[str, list[CallPair]]) -> None:
+        gradients = self.result.gradients
         # A site such as an embedding has no gradient but that of its weights.
         agreeing = [
             pair for name, error in gradients.totals.items() if error <= EXACT for pair in readers.get(name, ())
@@ -190,6 +199,9 @@ class Account:
                 self._gradient(item, gradients.sites.get(pair, 0.0), [pair])
             else:
                 self.coverage.skip([item], OTHER_CONVENTION if self._has_other_convention(pair) else NO_GRADIENT)
+
+    def _backward_of_weights(self, trained: list[TapedWeight], readers: dict[str, list[CallPair]]) -> None:
+        gradients = self.result.gradients
         pairs = {each.candidate: each for each in self.shadows.weights.pairs}
         for weight in trained:
             item, sites = self._gradient_item(weight), readers.get(weight.name, [self.shadows.root])
@@ -226,9 +238,7 @@ class Account:
 
     def _gradient_without_limit(self, item: Item, error: float, sites: list[CallPair], hidden: bool) -> None:
         """The shadow could not judge it. It is `hidden` by another difference, or by code outside torch."""
-        is_opaque = math.inf in self.result.forward.excused.values() or any(
-            node.opaque for model in self.shadows.models for node in model.tape.nodes
-        )
+        is_opaque = self._has_opaque_code
         real_limit = max(self._real_limit(pair, gradient=True) for pair in sites) if is_opaque else 0.0
         measured = any(each.tensor.gradient and each.pair in sites and not each.too_large for each in self.errors)
         if is_opaque and (measured or error <= BACKWARD_GROWTH * real_limit):
@@ -241,6 +251,12 @@ class Account:
             self._without_effect(item, sites[0])
         else:
             self._unsettled(item)
+
+    @functools.cached_property
+    def _has_opaque_code(self) -> bool:
+        if math.inf in self.result.forward.excused.values():
+            return True
+        return any(node.opaque for model in self.shadows.models for node in model.tape.nodes)
 
     def _is_beside_a_convention(self, sites: list[CallPair]) -> bool:
         """Whether some site lies in or around a convention, or is outside the flow of gradients that mean the same."""

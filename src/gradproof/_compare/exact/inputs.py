@@ -15,7 +15,8 @@ from gradproof._numerics import measures, placement
 from gradproof._numerics.tolerances.masks import MILD_MASK_LEVEL
 from gradproof._run import tree, user_code
 from gradproof._run.guard import Guard
-from gradproof._run.subject import Subject, float_outputs
+from gradproof._run.outputs import float_outputs
+from gradproof._run.subject import Subject
 
 _FLOAT16_SCALE = 1 / 64
 """A gradient of size 1 at every output may overflow float16 by itself."""

@@ -46,6 +46,17 @@ def first_fault(step: StepComparison, root: CallPair, result: Any) -> Discrepanc
     ours = {name: Value.of(each) for name, each in tensors.items() if not each.is_nested} | results.numbers(nesting)
     traced = root.candidate
     theirs = {name: port.value for name, port in traced.outputs.items()} | results.numbers(traced.output_layout)
+    return (
+        _other_value(step, root, ours, theirs)
+        or results.other_class(root, nesting)
+        or results.other_text(step, root, nesting)
+    )
+
+
+def _other_value(
+    step: StepComparison, root: CallPair, ours: dict[str, Value], theirs: dict[str, Value]
+) -> Discrepancy | None:
+    """The first number or array that is further off than the drift of the tensors beside it explains."""
     apart = {
         name: distance(ours[name], each)
         for name, each in theirs.items()
@@ -69,4 +80,4 @@ def first_fault(step: StepComparison, root: CallPair, result: Any) -> Discrepanc
             return Discrepancy(
                 OtherResult(name, each), "forward", root, evidence={"tensor": name, "error": each.relative}
             )
-    return results.other_class(root, nesting) or results.other_text(step, root, nesting)
+    return None
