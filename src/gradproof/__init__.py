@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from gradproof._sources.frameworks import from_jax, from_numpy, from_tensorflow
     from gradproof._ties import Ties, check_ties, find_ties, param_groups
     from gradproof._traces import diff, open_trace, record
+    from gradproof._watch import watch
 
 __all__ = [
     "Explanation",
@@ -40,6 +41,7 @@ __all__ = [
     "ops",
     "param_groups",
     "record",
+    "watch",
 ]
 
 _HOMES = {
@@ -63,6 +65,7 @@ _HOMES = {
     "open_trace": "_traces",
     "param_groups": "_ties",
     "record": "_traces",
+    "watch": "_watch",
 }
 
 

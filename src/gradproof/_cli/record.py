@@ -3,23 +3,18 @@
 import re
 import sys
 from enum import StrEnum
-from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from gradproof._cli import output
+from gradproof._cli import output, scripts
 from gradproof._report import GradproofError
 from gradproof._views.terminal import printable
 
 if TYPE_CHECKING:
     from gradproof._traces.capture.script import ScriptRecorder
 
-SETTINGS = {"allow_interspersed_args": False}
-"""Everything after the script's name is the script's."""
-
 _STEP_RANGE = re.compile(r"(?P<first>[0-9]{1,17})(?:-(?P<last>[0-9]{1,17}))?")
-_MOST_FRAMES_SHOWN = 20
 
 
 class Detail(StrEnum):
@@ -33,9 +28,9 @@ GlobOption = list[str] | None
 
 
 def command(
-    script: Annotated[str, typer.Argument(metavar="SCRIPT", help="A Python file that trains a model.")],
+    script: scripts.Script,
     out: Annotated[str | None, typer.Option(metavar="FOLDER", help="Where to write the trace. Required.")] = None,
-    arguments: Annotated[list[str] | None, typer.Argument(metavar="[ARGS]...", help="Passed on to the script.")] = None,
+    arguments: scripts.Arguments = None,
     steps: Annotated[str | None, typer.Option(metavar="LIST", help="Such as 0,10,20-25. By default all.")] = None,
     detail: Annotated[Detail, typer.Option(help="A sketch keeps about 5 KB of each tensor.")] = Detail.full,
     include: Annotated[GlobOption, typer.Option(metavar="GLOB", help="Record only these call sites.")] = None,
@@ -53,7 +48,7 @@ def command(
         ranges = None if chosen is None else Ranges(chosen)
         scope = Scope.of(folder, ranges, detail.value, include or None, exclude or None, overwrite)
         recorder = ScriptRecorder(scope, model)
-        exit_code = _run_script(recorder, script, arguments or [])
+        exit_code = scripts.run_within(recorder, script, arguments or [])
         if recorder.written and recorder.models:
             if scope.seat.rank == 0:
                 _print_summary(recorder, scope.seat.size, folder)
@@ -64,8 +59,7 @@ def command(
 
 def _require_script_and_folder(script: str, out: str | None) -> str:
     """Returns the folder."""
-    if not Path(script).is_file():
-        raise GradproofError(f"There is no file {script}. Write: gradproof record --out FOLDER train.py ARGS")
+    scripts.require_file(script, "record --out FOLDER")
     if out is None:  # the parser's own message would call it missing even where it follows the script
         raise GradproofError(
             "record needs --out before the script's name, since all that follows goes to the script. "
@@ -83,26 +77,6 @@ def _parse_steps(text: str) -> list[range]:
             raise GradproofError(f"--steps takes numbers and rising ranges, such as 0,10,20-25, not {text!r:.60}.")
         ranges.append(steps)
     return ranges
-
-
-def _run_script(recorder: "ScriptRecorder", script: str, arguments: list[str]) -> int:
-    """Returns the exit code, and shows the script's own error as Python would."""
-    from gradproof._run import frames
-
-    try:
-        with recorder:
-            recorder.run(script, arguments)
-    except GradproofError:
-        raise
-    except SystemExit as stop:
-        if stop.code is None or isinstance(stop.code, int):
-            return stop.code or 0
-        print(stop.code, file=sys.stderr)
-        return 1
-    except Exception as error:
-        print(f"error: {script} raised {frames.describe(error, most=_MOST_FRAMES_SHOWN)}", file=sys.stderr)
-        return output.BAD_INPUT
-    return 0
 
 
 def _print_summary(recorder: "ScriptRecorder", ranks: int, folder: str) -> None:

@@ -28,6 +28,7 @@ class Part(StrEnum):
     OPTIMIZER = "optimizer"
     CHECKPOINT = "checkpoint"
     ROW = "row"
+    LAW = "law"
     RUN = "run"
     """The run as a whole, for a gap that belongs to no single tensor or site."""
 

@@ -28,9 +28,14 @@ class Modes(NamedTuple):
     def now(cls) -> "Modes":
         """Those of this thread at this moment."""
         autocast = max(_torch.autocast_dtypes().values(), key=measures.eps, default=None)
-        if torch.is_grad_enabled():
-            return cls("grad", autocast)
-        return cls("hidden" if _torch.in_function_forward() else "no_grad", autocast)
+        return cls(grad_mode(), autocast)
+
+
+def grad_mode() -> GradMode:
+    """Whether this thread builds a graph at this moment."""
+    if torch.is_grad_enabled():
+        return "grad"
+    return "hidden" if _torch.in_function_forward() else "no_grad"
 
 
 class Boundary(NamedTuple):

@@ -1,7 +1,8 @@
 """Lines of the user's code, as opposed to torch's and ours.
 
 A finding points at the innermost line on the stack that the user can edit. Any library other than torch counts as
-theirs, since a bug may well be in it.
+theirs, since a bug may well be in it. A mistake in a training loop is different: it is in their *own* code, which lies
+outside all installed packages.
 """
 
 import contextlib
@@ -10,6 +11,7 @@ import inspect
 import linecache
 import os
 import sys
+import sysconfig
 import traceback
 from collections.abc import Iterator
 from types import FrameType
@@ -21,6 +23,9 @@ _TORCH = os.path.dirname(torch.__file__) + os.sep
 _OURS = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _DEMO = _OURS + "_demo" + os.sep
 _ENTRY = os.path.join(os.path.dirname(__file__), "user_code.py")
+
+_STANDARD_LIBRARY = sysconfig.get_path("stdlib") + os.sep
+_SCRIPTS = sysconfig.get_path("scripts") + os.sep
 
 _ERROR_CHARACTERS = 600
 
@@ -44,17 +49,19 @@ def is_users(file: str) -> bool:
     return not is_machinery
 
 
+@functools.cache
+def is_own(file: str) -> bool:
+    """Whether the user wrote `file`, as opposed to installing it."""
+    is_installed = f"-packages{os.sep}" in file or file.startswith((_STANDARD_LIBRARY, _SCRIPTS, "<eval_with_key>"))
+    return is_users(file) and not is_installed
+
+
 def _stack() -> Iterator[FrameType]:
     """The running frames, innermost first, up to where the check entered the subject."""
     frame: FrameType | None = sys._getframe(1)
     while frame is not None and frame.f_code.co_filename != _ENTRY:
         yield frame
         frame = frame.f_back
-
-
-def user_frames() -> Iterator[FrameType]:
-    """The user's running frames, innermost first."""
-    return (frame for frame in _stack() if is_users(frame.f_code.co_filename))
 
 
 def line_of(frame: FrameType) -> Line:
@@ -68,6 +75,22 @@ def current_line() -> Line | None:
         if is_users(frame.f_code.co_filename):
             return line_of(frame)
     return None
+
+
+def own_line() -> Line | None:
+    """The innermost running line of the user's own code, or else of a library."""
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None:
+        if is_own(frame.f_code.co_filename):
+            return line_of(frame)
+        frame = frame.f_back
+    return current_line()
+
+
+def position() -> tuple[tuple[str, int, int], ...]:
+    """Where the user's code is, exactly: equal for the rounds of one loop, and unequal for two calls on one line."""
+    running = (frame for frame in _stack() if is_own(frame.f_code.co_filename))
+    return tuple((frame.f_code.co_filename, frame.f_lineno, frame.f_lasti) for frame in running)
 
 
 def torch_callers() -> Iterator[tuple[str, str]]:

@@ -12,7 +12,7 @@ import random
 import weakref
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping
-from types import TracebackType
+from types import CellType, FunctionType, TracebackType
 from typing import Any, NamedTuple, Self
 
 import numpy as np
@@ -163,7 +163,11 @@ class Guard:
         if not _torch.is_dense(tensor):
             return
         self.keep_storage(tensor.untyped_storage())
-        if tensor.is_leaf and tensor not in self._kept_tensors:
+        self._keep_binding(tensor)
+
+    def _keep_binding(self, tensor: Tensor) -> None:
+        """Remember all about a leaf but its bytes."""
+        if _torch.is_dense(tensor) and tensor.is_leaf and tensor not in self._kept_tensors:
             self._kept_tensors[tensor] = True
             self._undo.append(_SavedLeaf(tensor).restore)
 
@@ -202,6 +206,9 @@ class Guard:
                 undo()
         for device, state in self._accelerators.items():
             _torch.set_rng_state(device, state)
+        self._forget_casts()
+
+    def _forget_casts(self) -> None:
         torch.clear_autocast_cache()  # it may hold casts of weights that have just been put back
 
     def _restore_storages(self) -> None:
@@ -212,6 +219,46 @@ class Guard:
                 del self._storages[key]
             elif storage.nbytes() >= size and memory.fingerprint(storage) != saved.fingerprint:
                 memory.flat(storage, torch.uint8)[:size].copy_(saved.contents)
+
+
+class ShallowGuard(Guard):
+    """A guard for a model in the middle of its training, whose attributes may lead to the trainer and all the data.
+
+    It opens only the containers that lie near a module, and copies no tensor: the caller passes each one that is about
+    to be written to `keep_tensor`.
+    """
+
+    _DEPTH = 2
+
+    def __init__(self, seed: int, states: Mapping[str, Tensor] | None = None) -> None:
+        super().__init__(seed, states, weights=False)
+
+    def keep(self, value: Any) -> None:
+        """Remember the attributes of a module and its children, or the containers in an argument."""
+        for _, part in tree.walk(value, depth=self._DEPTH):
+            self.keep_one(part)
+
+    def keep_one(self, value: Any) -> None:
+        """Like `keep`, without looking into a container."""
+        if isinstance(value, nn.Module):
+            self._keep_module(value)
+        elif isinstance(value, Tensor):
+            self._keep_binding(value)
+        elif not self.keep_generator(value):
+            self._keep_container(value)
+
+    def keep_variables(self, function: Any) -> None:
+        """Remember the variables that a function may assign with `global` or `nonlocal`."""
+        for cell in getattr(function, "__closure__", None) or ():
+            if cell != CellType():  # which has no value yet
+                self._undo.append(functools.partial(setattr, cell, "cell_contents", cell.cell_contents))
+        if isinstance(function, FunctionType):
+            names = function.__globals__
+            named = {name: names[name] for name in function.__code__.co_names if name in names}
+            self._undo.append(functools.partial(names.update, named))
+
+    def _forget_casts(self) -> None:
+        """Autocast's cache is part of the training, so the caller must switch it off instead."""
 
 
 class _SavedLeaf:

@@ -95,8 +95,43 @@ from gradproof._torch.tensors import (
     view_base,
 )
 from gradproof._torch.thread_state import ThreadState
+from gradproof._torch.autocast import autocast_without_cache
+from gradproof._torch.autograd import counted_labels, has_hooks
+from gradproof._torch.compiler import COMPILED_CALLS
+from gradproof._torch.distributed import default_store, is_collective, is_parallel, takes_uneven_inputs
+from gradproof._torch.interception import skipped_by_compiler
+from gradproof._torch.modules import no_fused_transformers, forward_hooks, is_batch_norm, is_dropout, runs_as_one_operator
+from gradproof._torch.optimizers import CLEARINGS, NORM_CLIPS, SCALED_LOSSES, SCHEDULER_STEPS, SEEDINGS, UNSCALINGS, VALUE_CLIPS
+from gradproof._torch.tensors import norms, stored_values
+from gradproof._torch.function_modes import FunctionMode, FUNCTION_CALLS, no_function_modes
 
 __all__ = [
+    "no_fused_transformers",
+    "no_function_modes",
+    "autocast_without_cache",
+    "counted_labels",
+    "has_hooks",
+    "COMPILED_CALLS",
+    "default_store",
+    "is_collective",
+    "is_parallel",
+    "takes_uneven_inputs",
+    "skipped_by_compiler",
+    "forward_hooks",
+    "is_batch_norm",
+    "is_dropout",
+    "runs_as_one_operator",
+    "CLEARINGS",
+    "NORM_CLIPS",
+    "SCALED_LOSSES",
+    "SCHEDULER_STEPS",
+    "SEEDINGS",
+    "UNSCALINGS",
+    "VALUE_CLIPS",
+    "norms",
+    "stored_values",
+    "FunctionMode",
+    "FUNCTION_CALLS",
     "AUTOCAST_REGIONS",
     "BACKWARDS",
     "BOOLEAN_INDEXING",

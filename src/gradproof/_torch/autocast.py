@@ -1,7 +1,7 @@
 """Autocast regions."""
 
-from collections.abc import Callable
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 import torch
@@ -23,6 +23,28 @@ def autocast_dtypes() -> dict[str, torch.dtype]:
     """For each type of device on which autocast is on now, the dtype that it casts to."""
     kinds = ("cpu", *accelerator_types())
     return {kind: torch.get_autocast_dtype(kind) for kind in kinds if torch.is_autocast_enabled(kind)}
+
+
+@contextmanager
+def autocast_without_cache(dtypes: dict[str, torch.dtype]) -> Iterator[None]:
+    """Autocast as `autocast_dtypes` once gave it. It neither reads, fills nor clears the cache of cast weights."""
+    kinds = {*dtypes, *autocast_dtypes()}
+    before = {kind: (torch.is_autocast_enabled(kind), torch.get_autocast_dtype(kind)) for kind in kinds}
+    caches = torch.is_autocast_cache_enabled()
+    torch.autocast_increment_nesting()  # so that no region within is the outermost, whose end clears the cache
+    try:
+        torch.set_autocast_cache_enabled(False)
+        for kind in kinds:
+            torch.set_autocast_enabled(kind, kind in dtypes)
+            torch.set_autocast_dtype(kind, dtypes.get(kind, before[kind][1]))
+        yield
+    finally:
+        for kind, (enabled, dtype) in before.items():
+            torch.set_autocast_enabled(kind, enabled)
+            torch.set_autocast_dtype(kind, dtype)
+        torch.set_autocast_cache_enabled(caches)
+        if torch.autocast_decrement_nesting() == 0:
+            torch.clear_autocast_cache()  # outside any region it holds nothing of the user's
 
 
 def _install(listener: RegionListener) -> AbstractContextManager[None]:

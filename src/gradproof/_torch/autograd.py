@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.autograd.graph import Node
 
 from gradproof._torch.functions import function_of
-from gradproof._torch.interception import Around, Interception, patched, probe_tensor
+from gradproof._torch.interception import Around, Interception, patched, probe_tensor, skipped_by_compiler
 
 
 def node_number(node: Any) -> int:
@@ -49,6 +49,21 @@ def cast_result(node: Any) -> torch.dtype | None:
         return None
     dtype: torch.dtype = node._input_metadata[0].dtype
     return dtype
+
+
+def counted_labels(node: Any) -> Tensor | None:
+    """For the node of a cross entropy, the total weight of the labels that it does not ignore."""
+    if not node.name().startswith("NllLoss") or not hasattr(node, "_raw_saved_total_weight"):
+        return None
+    if getattr(node._raw_saved_total_weight, "unpack_hook", True):  # to unpack it would run a checkpoint's forward
+        return None
+    total: Tensor = node._saved_total_weight
+    return total
+
+
+def has_hooks(tensor: Tensor) -> bool:
+    """Whether a hook may change the gradient on its way to the tensor."""
+    return bool(tensor._backward_hooks)
 
 
 def hook_first(tensor: Tensor, hook: Callable[[Tensor], None]) -> Any:
@@ -107,6 +122,7 @@ def _install_backwards(around: Around) -> AbstractContextManager[None]:
     """No hook marks where a backward begins. The patch is below `backward` and `grad`, so it sees their aliases."""
     original = vars(torch.autograd)["_engine_run_backward"]
 
+    @skipped_by_compiler
     def run(*args: Any, **kwargs: Any) -> Any:
         return around(BackwardKind(bool(kwargs.get("accumulate_grad")), bool(args[3])), original, args, kwargs)
 

@@ -1,6 +1,7 @@
 """`torch.compile`: how to tell compiled code, and how to run it as it was written."""
 
 import functools
+import importlib
 import os
 import sys
 from collections.abc import Callable, Iterator
@@ -13,6 +14,7 @@ from torch import nn
 from torch._compile import _disable_dynamo
 
 from gradproof._torch.control_flow import HIGHER_ORDER_OPERATORS, as_plain_python
+from gradproof._torch.interception import Around, Interception, patched
 
 _DYNAMO = os.path.join(os.path.dirname(torch.__file__), "_dynamo", "")
 
@@ -56,3 +58,29 @@ def in_compiled_function() -> bool:
 def is_tracing() -> bool:
     """Whether `torch.jit.trace` is running."""
     return torch._C._is_tracing()
+
+
+def _install_compiled_calls(around: Around) -> AbstractContextManager[None]:
+    """Each call of a compiled function asks this for its callback, just before the compiler's guards are checked."""
+    home = importlib.import_module("torch._dynamo.eval_frame")
+    original = home._callback_from_stance
+
+    def callback_from_stance(callback: Any) -> Any:
+        chosen = original(callback)
+        if chosen is not None:  # None is for code that runs as it is written
+            around(None, lambda: None, (), {})
+        return chosen
+
+    return patched(home, "_callback_from_stance", callback_from_stance)
+
+
+def _probe_compiled_calls(install: Callable[[Around], AbstractContextManager[Any]]) -> bool:
+    seen = []
+    with install(lambda *call: seen.append(call)):
+        torch._dynamo.run(lambda: None)()  # which compiles nothing
+    return len(seen) == 1
+
+
+COMPILED_CALLS: Interception[Around] = Interception(
+    "calls of compiled code", _install_compiled_calls, _probe_compiled_calls
+)

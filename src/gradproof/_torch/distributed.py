@@ -82,6 +82,28 @@ def data_parallel_ranks(root: nn.Module) -> list[int] | None:
     return max((group.mesh_info.mesh.mesh.flatten().tolist() for group in _fsdp_groups(root)), key=len, default=None)
 
 
+def is_parallel(module: nn.Module) -> bool:
+    """Whether DDP or FSDP acts on the calls of this very module, or its own weights are DTensors."""
+    if isinstance(module, nn.parallel.DistributedDataParallel) or "_fsdp_wrapped_module" in module._modules:
+        return True
+    return hasattr(type(module), "_get_fsdp_state") or any(map(sharding, module.parameters(recurse=False)))
+
+
+def takes_uneven_inputs(wrapper: nn.parallel.DistributedDataParallel) -> bool:
+    """Whether it has been under `join()`, where the ranks take different numbers of steps."""
+    return bool(wrapper._join_config.enable)
+
+
+def default_store() -> Any:
+    """The key-value store through which the ranks found each other. Using it is no collective."""
+    return torch.distributed.distributed_c10d._get_default_store()
+
+
+def is_collective(func: Any) -> bool:
+    """Whether an operator talks to other ranks."""
+    return "c10d" in getattr(func, "namespace", "")
+
+
 def is_sharded(root: nn.Module) -> bool:
     """Whether other ranks hold parts of a model's weights, so that its forward makes collectives."""
     found = map(sharding, [*root.parameters(), *resting(root).values()])

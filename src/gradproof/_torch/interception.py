@@ -4,6 +4,7 @@ A patch can install without an error and never be reached, as when a method move
 then see nothing wrong, and pass. So no interception is used before a tiny run has shown that its listener is called.
 """
 
+import functools
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
@@ -16,6 +17,7 @@ from torch.utils._python_dispatch import _disable_current_modes
 from gradproof._report import GradproofError, ReportBuilder
 
 Listener = TypeVar("Listener")
+Function = TypeVar("Function", bound=Callable[..., Any])
 
 Around = Callable[[Any, Callable[..., Any], Any, Any], Any]
 """A listener that is called as `around(subject, call, args, kwargs)`, and makes the call itself."""
@@ -122,6 +124,42 @@ def patched(owner: Any, name: str, replacement: Any) -> Iterator[None]:
         yield
     finally:
         patch.undo()
+
+
+def skipped_by_compiler(function: Function, callees: bool = False) -> Function:
+    """Keeps the compiler from compiling a function of ours that compiled code calls, and with `callees` all below it."""
+    frames: Any = torch._C._dynamo.eval_frame
+    below = frames._FrameAction.SKIP if callees else frames._FrameAction.DEFAULT
+    frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(frames._FrameAction.SKIP, below))
+    return function
+
+
+def around_method(owner: type, name: str, around: Around) -> AbstractContextManager[None]:
+    """Send each call of a method through `around`, but for those that the compiler traces. The subject is `self`."""
+    original = getattr(owner, name)
+
+    @functools.wraps(original)
+    @skipped_by_compiler
+    def method(self: Any, /, *args: Any, **kwargs: Any) -> Any:
+        if torch.compiler.is_compiling():
+            return original(self, *args, **kwargs)
+        return around(self, functools.partial(original, self), args, kwargs)
+
+    return patched(owner, name, method)
+
+
+def around_function(module: Any, name: str, around: Around) -> AbstractContextManager[None]:
+    """Like `around_method`, for a function of a Python module. The subject is None."""
+    original = getattr(module, name)
+
+    @functools.wraps(original)
+    @skipped_by_compiler
+    def function(*args: Any, **kwargs: Any) -> Any:
+        if torch.compiler.is_compiling():
+            return original(*args, **kwargs)
+        return around(None, original, args, kwargs)
+
+    return patched(module, name, function)
 
 
 def intercepts(install: Callable[[Around], AbstractContextManager[Any]], action: Callable[[], object]) -> bool:

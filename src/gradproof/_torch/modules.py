@@ -1,14 +1,14 @@
 """Modules: each of their calls, the wrappers that torch puts around them, and their own tables."""
 
 import functools
-from collections.abc import Callable
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from gradproof._torch.interception import Around, Interception, intercepts, patched
+from gradproof._torch.interception import Around, Interception, intercepts, patched, skipped_by_compiler
 
 WRAPPER_NAMES = ("_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module")
 """The attributes under which torch's wrappers keep the user's module."""
@@ -64,6 +64,40 @@ def is_saved(module: nn.Module, key: str) -> bool:
     return key not in module._non_persistent_buffers_set
 
 
+def runs_as_one_operator(module: nn.Module) -> bool:
+    """Whether a function mode must stay out of a module: it would see nothing, or switch off a fused path."""
+    fused = nn.MultiheadAttention | nn.TransformerEncoderLayer | nn.TransformerEncoder
+    if isinstance(module, fused):
+        return not all(part.training for part in module.modules())
+    return isinstance(module, torch.jit.ScriptModule)
+
+
+@contextmanager
+def no_fused_transformers() -> Iterator[None]:
+    """A context in which torch's transformer layers call their children in eval mode, as they do in training."""
+    before = torch.backends.mha.get_fastpath_enabled()
+    try:
+        torch.backends.mha.set_fastpath_enabled(False)
+        yield
+    finally:
+        torch.backends.mha.set_fastpath_enabled(before)
+
+
+def forward_hooks(module: nn.Module) -> list[Callable[..., Any]]:
+    """What a call of the module runs before and after its forward."""
+    return [*module._forward_pre_hooks.values(), *module._forward_hooks.values()]
+
+
+def is_batch_norm(module: nn.Module) -> bool:
+    """Whether it is any of torch's batch norms."""
+    return isinstance(module, nn.modules.batchnorm._BatchNorm)
+
+
+def is_dropout(module: nn.Module) -> bool:
+    """Whether it is any of torch's dropouts."""
+    return isinstance(module, nn.modules.dropout._DropoutNd)
+
+
 _OLD_COMPILER = torch.__version__ < "2.13"
 """It cannot compile our wrapper around a backend's result, so it must skip the wrapper as it skips torch's own."""
 _FRAMES: Any = torch._C._dynamo.eval_frame if _OLD_COMPILER else None
@@ -85,8 +119,7 @@ def _install(around: Around) -> AbstractContextManager[None]:
         return around(module, functools.partial(original, module), args, kwargs)
 
     if _OLD_COMPILER:
-        skip_this_frame = _FRAMES._FrameExecStrategy(_FRAMES._FrameAction.SKIP, _FRAMES._FrameAction.DEFAULT)
-        _FRAMES.set_code_exec_strategy(call.__code__, skip_this_frame)
+        skipped_by_compiler(call)
     return patched(nn.Module, "__call__", call)
 
 

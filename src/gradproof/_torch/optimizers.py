@@ -1,4 +1,4 @@
-"""Optimizers and gradient scalers: when one is made, and when it steps."""
+"""The calls of a training loop: optimizers, gradient scalers, clipping, schedulers and seeding."""
 
 import functools
 import sys
@@ -10,10 +10,12 @@ from typing import Any, NamedTuple
 
 import torch
 from torch.amp import GradScaler
+from torch.nn.utils import clip_grad
 from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LRScheduler
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
-from gradproof._torch.interception import Around, Interception, intercepts, patched, probe_tensor
+from gradproof._torch.interception import Around, Interception, around_function, around_method, intercepts, patched, probe_tensor
 
 
 class StepHooks(NamedTuple):
@@ -43,16 +45,6 @@ def running_steps() -> list[FrameType]:
     return frames
 
 
-def _around_method(owner: type, name: str, around: Around) -> AbstractContextManager[None]:
-    original = getattr(owner, name)
-
-    @functools.wraps(original)
-    def method(self: Any, /, *args: Any, **kwargs: Any) -> Any:
-        return around(self, functools.partial(original, self), args, kwargs)
-
-    return patched(owner, name, method)
-
-
 class _Idle(Optimizer):
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         """Torch's own imports the compiler, which takes seconds."""
@@ -80,9 +72,27 @@ def _without_other_step_hooks() -> Iterator[None]:
         yield
 
 
-def _probe_scaler(install: Callable[[Around], AbstractContextManager[Any]]) -> bool:
-    scaler: Any = GradScaler("cpu")
-    return intercepts(install, lambda: scaler.step(None))
+def _scaler_method(subject: str, name: str) -> Interception[Around]:
+    def probe(install: Callable[[Around], AbstractContextManager[Any]]) -> bool:
+        return intercepts(install, lambda: getattr(GradScaler("cpu"), name)(None))
+
+    return Interception(subject, functools.partial(around_method, GradScaler, name), probe)
+
+
+@contextmanager
+def _install_clearings(around: Around) -> Iterator[None]:
+    with around_method(Optimizer, "zero_grad", around), around_method(torch.nn.Module, "zero_grad", around):
+        yield
+
+
+def _probe_clearings(install: Callable[[Around], AbstractContextManager[Any]]) -> bool:
+    owners: list[Any] = [_Idle([probe_tensor()], {}), torch.nn.Identity()]
+    return all(intercepts(install, lambda owner=owner: owner.zero_grad()) for owner in owners)  # type: ignore[misc]
+
+
+def _probe_schedulers(install: Callable[[Around], AbstractContextManager[Any]]) -> bool:
+    unbuilt = object.__new__(torch.optim.lr_scheduler.LambdaLR)
+    return intercepts(install, lambda: unbuilt.step())
 
 
 def _probe_new(install: Callable[[Around], AbstractContextManager[Any]]) -> bool:
@@ -92,11 +102,43 @@ def _probe_new(install: Callable[[Around], AbstractContextManager[Any]]) -> bool
 OPTIMIZER_STEPS: Interception[StepHooks] = Interception("the steps of optimizers", _install_steps, _probe_steps)
 
 # A step that the scaler skips fires no hook of the optimizer's.
-SCALER_STEPS: Interception[Around] = Interception(
-    "the steps of a gradient scaler", functools.partial(_around_method, GradScaler, "step"), _probe_scaler
-)
+SCALER_STEPS = _scaler_method("the steps of a gradient scaler", "step")
+SCALED_LOSSES = _scaler_method("losses being scaled", "scale")
+UNSCALINGS = _scaler_method("gradients being unscaled", "unscale_")
 
 # An optimizer's first hook fires after the first forward, which is too late to learn which model it trains.
 NEW_OPTIMIZERS: Interception[Around] = Interception(
-    "optimizers being made", functools.partial(_around_method, Optimizer, "__init__"), _probe_new
+    "optimizers being made", functools.partial(around_method, Optimizer, "__init__"), _probe_new
+)
+
+CLEARINGS: Interception[Around] = Interception("calls of zero_grad()", _install_clearings, _probe_clearings)
+
+# The patch is below `clip_grad_norm_`, so it sees that function's aliases. Its arguments begin with the weights and
+# the limit, as those of `clip_grad_value_` do.
+NORM_CLIPS: Interception[Around] = Interception(
+    "calls of clip_grad_norm_()",
+    functools.partial(around_function, clip_grad, "_clip_grads_with_norm_"),
+    lambda install: intercepts(install, lambda: torch.nn.utils.clip_grad_norm_(probe_tensor(), 1.0)),
+)
+
+VALUE_CLIPS: Interception[Around] = Interception(
+    "calls of clip_grad_value_()",
+    functools.partial(around_function, torch.nn.utils, "clip_grad_value_"),
+    lambda install: intercepts(install, lambda: torch.nn.utils.clip_grad_value_(probe_tensor(), 1.0)),
+)
+
+SCHEDULER_STEPS: Interception[Around] = Interception(
+    "the steps of schedulers", functools.partial(around_method, LRScheduler, "step"), _probe_schedulers
+)
+
+
+def _probe_seedings(install: Callable[[Around], AbstractContextManager[Any]]) -> bool:
+    """To call `manual_seed` would seed every device, so this reads its code instead."""
+    seeding = getattr(torch.random, "_manual_seed_impl", torch.random.manual_seed)
+    return "manual_seed_all" in seeding.__code__.co_names and intercepts(install, lambda: torch.cuda.manual_seed_all(0))
+
+
+# `torch.manual_seed` calls this under any alias, with or without a GPU, just before it seeds the CPU's generator.
+SEEDINGS: Interception[Around] = Interception(
+    "calls of manual_seed()", functools.partial(around_function, torch.cuda, "manual_seed_all"), _probe_seedings
 )

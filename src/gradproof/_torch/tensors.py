@@ -52,3 +52,13 @@ def negated_view(tensor: Tensor) -> Tensor:
 def version(tensor: Tensor) -> int:
     """Counts the in-place operators that a tensor's memory has seen."""
     return 0 if tensor.is_inference() else tensor._version
+
+
+def stored_values(sparse: Tensor) -> Tensor:
+    """The values of a sparse tensor, without coalescing it."""
+    return sparse._values() if sparse.layout == torch.sparse_coo else sparse.values()
+
+
+def norms(tensors: list[Tensor]) -> list[Tensor]:
+    """The norm of each, in a few kernels. Those in half precision are summed in float32."""
+    return list(torch._foreach_norm(tensors)) if tensors else []

@@ -13,10 +13,10 @@ from torch.optim import Optimizer
 
 from gradproof import _torch
 from gradproof._report import GradproofError, closest
-from gradproof._run import arguments
+from gradproof._run import arguments, taps
 from gradproof._run.arguments import Globs
 from gradproof._run.model import MOST_SKIPS
-from gradproof._traces.capture import disk, taps
+from gradproof._traces.capture import disk
 from gradproof._traces.capture.scope import Scope
 from gradproof._traces.capture.watcher import StepWatcher, warn
 from gradproof._traces.store import folder

@@ -1,10 +1,8 @@
 """Records a script that knows nothing of gradproof, by finding its model and its optimizers as it runs."""
 
-import os
-import runpy
 import sys
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from types import FrameType
 from typing import Any, Self
 
@@ -12,8 +10,8 @@ from torch import nn
 from torch.optim import Optimizer
 
 from gradproof import _torch
+from gradproof._run import taps
 from gradproof._run.sites import Sites
-from gradproof._traces.capture import taps
 from gradproof._traces.capture.recorder import Recorder, require_matches
 from gradproof._traces.capture.scope import Scope
 from gradproof._traces.capture.watcher import StepWatcher
@@ -63,16 +61,6 @@ class ScriptRecorder(Recorder):
         if self._wanted is not None:
             return f"{script} called no module of the class {self._wanted} in its first step. Check --model."
         return f"{script} called no module with weights outside compiled code. Use gp.record in the script."
-
-    def run(self, script: str, arguments: Sequence[str]) -> None:
-        """Run a file as `python script arguments` would."""
-        before = sys.argv, list(sys.path)
-        sys.argv = [script, *arguments]
-        sys.path.insert(0, os.path.dirname(os.path.abspath(script)))
-        try:
-            runpy.run_path(script, run_name="__main__")
-        finally:
-            sys.argv, sys.path[:] = before
 
     def _made_one(self, optimizer: Optimizer, run: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         result = run(*args, **kwargs)

@@ -20,7 +20,8 @@ from gradproof._run.capture import Boundary, Capture, Modes
 from gradproof._run.model import Backward, Call, Description, MicroBatch, Port, Run
 from gradproof._run.shards import Split
 from gradproof._run.values import Value
-from gradproof._traces.capture import environment, taps
+from gradproof._run import taps
+from gradproof._traces.capture import environment
 from gradproof._traces.capture.gradients import GradientWatcher, LocalGradient, Span, unnested
 from gradproof._traces.capture.placement import Placer
 from gradproof._traces.capture.scope import Scope

@@ -1,4 +1,4 @@
-"""Where a recorder listens. Nothing is attached to the user's objects, so they copy and pickle as before."""
+"""Where a recorder or a watcher listens. Nothing is attached to the user's objects, so they copy and pickle as before."""
 
 import functools
 from collections.abc import Callable, Iterator
@@ -56,12 +56,14 @@ class Tap:
             self._patch.close()
         self._installed = wanted
 
+    @_torch.skipped_by_compiler
     def _dispatch(self, subject: Any, call: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         for listener in self._listeners[:0:-1]:  # the earliest is outermost
             call = functools.partial(_through, listener, subject, call)
         return self._listeners[0](subject, call, args, kwargs) if self._listeners else call(*args, **kwargs)
 
 
+@_torch.skipped_by_compiler
 def _through(listener: Around, subject: Any, call: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     return listener(subject, call, args, kwargs)
 
@@ -69,5 +71,13 @@ def _through(listener: Around, subject: Any, call: Callable[..., Any], /, *args:
 MODULES = Tap(_torch.MODULE_CALLS)
 BACKWARDS = Tap(_torch.BACKWARDS)
 SCALER_STEPS = Tap(_torch.SCALER_STEPS)
+SCALED_LOSSES = Tap(_torch.SCALED_LOSSES)
+UNSCALINGS = Tap(_torch.UNSCALINGS)
+CLEARINGS = Tap(_torch.CLEARINGS)
+NORM_CLIPS = Tap(_torch.NORM_CLIPS)
+VALUE_CLIPS = Tap(_torch.VALUE_CLIPS)
+SCHEDULER_STEPS = Tap(_torch.SCHEDULER_STEPS)
+SEEDINGS = Tap(_torch.SEEDINGS)
+COMPILED_CALLS = Tap(_torch.COMPILED_CALLS)
 NEW_OPTIMIZERS = Tap(_torch.NEW_OPTIMIZERS)
 TO_LOCAL = Tap(_torch.TO_LOCAL)

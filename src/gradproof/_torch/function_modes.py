@@ -1,0 +1,106 @@
+"""A mode that sees the torch functions of a real training step, and changes none of its bits.
+
+A dispatch mode would not do: under one, several of torch's operators take another path, which rounds differently.
+"""
+
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
+from types import FrameType
+from typing import Any
+
+import torch
+from torch.overrides import TorchFunctionMode, _get_current_function_mode_stack, _pop_mode, _push_mode
+from torch.utils._device import DeviceContext
+
+from gradproof._torch.interception import Interception, probe_tensor
+
+DROPPED_ARGUMENTS = {"l1_loss": "weight", "chain_matmul": "out", "dim_order": "ambiguity_check"}
+"""Functions of torch that leave out one of their arguments when they hand a call to a mode."""
+
+Listener = Callable[[str, Any, Any, Any], None]
+"""Gets the name of a function that has returned, its args, its kwargs and its result."""
+
+
+class FunctionMode(TorchFunctionMode):
+    """It is put in place and taken away at any time, whichever modes the user enters and leaves meanwhile."""
+
+    def __init__(self, listener: Listener) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        self._listener = listener
+        self._running = 0
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        name = getattr(func, "__name__", "")
+        kwargs = kwargs or {}
+        if name in DROPPED_ARGUMENTS:
+            kwargs = _with_dropped_argument(name, kwargs)
+        self._running += 1
+        try:
+            result = func(*args, **kwargs)
+        finally:
+            self._running -= 1
+        self._listener(func.__self__.__name__ if _is_getter(func, name) else name, args, kwargs, result)
+        return result
+
+    def put_in_place(self) -> None:
+        """Below the user's modes, so that each of them still pops itself. Only the default device comes first."""
+        modes = _get_current_function_mode_stack()  # type: ignore[no-untyped-call]
+        if not self._running and self not in modes:  # torch lifts a mode while it runs, and then puts it back
+            place = sum(isinstance(mode, DeviceContext) for mode in modes)
+            _set_stack([*modes[:place], self, *modes[place:]])
+
+    def take_away(self) -> None:
+        """This does nothing within a function that the mode is passing on, such as `backward`."""
+        modes = _get_current_function_mode_stack()  # type: ignore[no-untyped-call]
+        if self in modes:
+            _set_stack([mode for mode in modes if mode is not self])
+
+
+def no_function_modes() -> AbstractContextManager[Any]:
+    """A context in which no function mode or subclass hears of a call."""
+    context: AbstractContextManager[Any] = torch._C.DisableTorchFunction()
+    return context
+
+
+def _is_getter(func: Any, name: str) -> bool:
+    """Whether it reads an attribute such as `.data`, whose name its descriptor has."""
+    return name == "__get__" and hasattr(func.__self__, "__name__")
+
+
+def _set_stack(modes: list[Any]) -> None:
+    for _ in range(torch._C._len_torch_function_stack()):
+        _pop_mode()  # type: ignore[no-untyped-call]
+    for mode in modes:
+        _push_mode(mode)  # type: ignore[no-untyped-call]
+
+
+def _with_dropped_argument(name: str, kwargs: dict[str, Any]) -> dict[str, Any]:
+    """The function that dropped it is still running, and has it among its variables."""
+    frame: FrameType | None = sys._getframe(2)
+    while frame is not None and frame.f_code.co_name in ("handle_torch_function", "__torch_function__"):
+        frame = frame.f_back
+    argument = DROPPED_ARGUMENTS[name]
+    if frame is None or frame.f_code.co_name != name or frame.f_locals.get(argument) is None:
+        return kwargs
+    return {argument: frame.f_locals[argument], **kwargs}
+
+
+@contextmanager
+def _install(listener: Listener) -> Iterator[None]:
+    mode = FunctionMode(listener)
+    mode.put_in_place()
+    try:
+        yield
+    finally:
+        mode.take_away()
+
+
+def _probe(install: Callable[[Listener], AbstractContextManager[Any]]) -> bool:
+    leaf, seen = probe_tensor(), []
+    with torch._C._EnableTorchFunction(), install(lambda name, *_: seen.append(name)):
+        leaf.neg().data.item()
+    return seen == ["neg", "data", "item"]
+
+
+FUNCTION_CALLS: Interception[Listener] = Interception("calls of torch's functions", _install, _probe)

@@ -1,0 +1,126 @@
+"""Training draws new random numbers in each step, and evaluation depends on none."""
+
+from collections import deque
+from contextlib import suppress
+from weakref import WeakKeyDictionary
+
+import torch
+from torch import Tensor, nn
+
+from gradproof import _torch
+from gradproof._report import Kind
+from gradproof._run import memory
+from gradproof._run.frames import Line
+from gradproof._watch import dependence
+from gradproof._watch.events import Forward, Update, rng_states
+from gradproof._watch.findings import Problem
+from gradproof._watch.law import Law
+from gradproof._watch.rerun import CannotRerunError
+
+_REMEMBERED_STEPS = 256
+_FEWEST_REPEATS = 3
+_MOST_TRIES = 2
+
+State = tuple[memory.Fingerprint, ...]
+
+
+def _fingerprint(states: dict[str, Tensor]) -> State:
+    return tuple(memory.fingerprint(state.untyped_storage()) for state in states.values())
+
+
+class DrawsMoveOn(Law):
+    """A step has repeated the draws of an earlier one if it drew something, and left the generators in the same state."""
+
+    title = "random draws do not repeat"
+    untested = "Training drew no random numbers."
+
+    def start(self) -> None:
+        self._device = torch.device("cpu")
+        self._start: State | None = None
+        self._ends: deque[tuple[int, State]] = deque(maxlen=_REMEMBERED_STEPS)
+        self._stepper = 0
+        self._seeded = False
+        self._seed_line: Line | None = None
+        self._line: Line | None = None
+        self._repeats: list[int] = []
+
+    def on_seed(self, line: Line | None) -> None:
+        self._seeded, self._seed_line = True, line
+
+    def after_forward(self, forward: Forward) -> None:
+        if not forward.builds_graph:  # what an evaluation draws or seeds is not this step's
+            self._start, self._seeded = None, False
+            return
+        self._line = forward.line
+        self._device = forward.inputs[0].device if forward.inputs else self._device
+        if self._start is None:
+            self._start = _fingerprint(forward.rng_states)
+
+    def before_update(self, update: Update) -> None:
+        self._stepper = id(update.stepper)
+
+    def end_step(self) -> None:
+        states = rng_states(self._device)
+        end = _fingerprint(states)
+        has_drawn = self._has_drawn_since_seeding(states) if self._seeded else self._start not in (None, end)
+        self._start, self._seeded = end, False
+        if not has_drawn:
+            return
+        self.tested = True
+        if (self._stepper, end) not in self._ends:
+            self._ends.append((self._stepper, end))
+        elif len(self._repeats) < _FEWEST_REPEATS:
+            self._repeats.append(self.clock.step)
+            if len(self._repeats) == _FEWEST_REPEATS:
+                self._tell()
+
+    def _has_drawn_since_seeding(self, states: dict[str, Tensor]) -> bool:
+        fresh = {kind: torch.Generator(kind).manual_seed(torch.initial_seed()).get_state() for kind in states}
+        return _fingerprint(fresh) != _fingerprint(states)
+
+    def _tell(self) -> None:
+        message = (
+            "Training draws the same random numbers as in earlier steps, so its noise, dropout or sampling repeats. "
+            "Something seeds the global generator within the loop. Seed once, and give validation a torch.Generator."
+        )
+        line, step = self._seed_line or self._line, self._repeats[0]
+        self.tell(Problem(kind=Kind.REPEATED_DRAWS, message=message, line=line, phase="forward", certain=False, step=step))
+
+
+class EvalIsDeterministic(Law):
+    """A draw alone is harmless, as for a layer that is never dropped in eval mode. Two reruns show whether it matters."""
+
+    title = "eval mode is not random"
+    untested = "No model was called in eval mode."
+
+    def start(self) -> None:
+        self._tries = _torch.WeakIdKeyDictionary()
+
+    def after_forward(self, forward: Forward) -> None:
+        if forward.training or forward.builds_graph or self._tries.get(forward.module, 0) >= _MOST_TRIES:
+            return
+        self.tested = True
+        device = forward.inputs[0].device if forward.inputs else torch.device("cpu")
+        if _fingerprint(rng_states(device)) == _fingerprint(forward.rng_states):
+            return
+        self._tries[forward.module] = self._tries.get(forward.module, 0) + 1
+        with suppress(CannotRerunError):
+            change = dependence.Change(other_seed=True)
+            if dependence.effect(forward, change).leaks:
+                self._tell(forward, dependence.locate(forward, change))
+
+    def _tell(self, forward: Forward, module: nn.Module | None) -> None:
+        site = (None if module is None else self.run.registry.site(module)) or forward.site
+        if module is not None and module.training:
+            advice = "It is still in train mode: call eval() on it, or register it so that model.eval() reaches it."
+        else:
+            advice = "Unless that is meant, draw only if self.training, as in F.dropout(x, p, training=self.training)."
+        problem = Problem(
+            kind=Kind.RANDOM_IN_EVAL,
+            message=lambda name: f"In eval mode the output depends on random numbers that {name} draws. {advice}",
+            line=dependence.own_code(module) or forward.line,
+            phase="forward",
+            certain=False,
+            sites=[site],
+        )
+        self.tell(problem)

@@ -1,0 +1,120 @@
+"""The learning rate is more than zero for most of the run."""
+
+from dataclasses import dataclass, field
+from weakref import WeakKeyDictionary
+
+from torch.optim.lr_scheduler import CosineAnnealingLR, LRScheduler
+
+from gradproof._numerics.tolerances import training as rules
+from gradproof._report import Kind
+from gradproof._run.frames import Line
+from gradproof._watch.events import Update
+from gradproof._watch.findings import Problem
+from gradproof._watch.law import Law
+from gradproof._watch.registry import Stepper
+
+_SHORTEST_OVERRUN = 6
+
+_HOW_OFTEN = "Check how often the scheduler steps, and whether its length is in steps or in epochs."
+
+
+@dataclass
+class _Course:
+    """The rates of one optimizer so far.
+
+    Attributes:
+        updates: Those whose rates could be read.
+        zero_for: For each group, how many of the latest had a rate of zero.
+        spent_at: The update from which the largest rate has stayed far below its `peak`, and `spent_step` its step.
+    """
+
+    updates: int = 0
+    peak: float = 0.0
+    last: float = 0.0
+    zero_for: dict[int, int] = field(default_factory=dict)
+    spent_at: int | None = None
+    spent_step: int = 0
+    scheduler_line: Line | None = None
+
+
+class RatesAreUseful(Law):
+    """It reads the optimizers' groups, so it does not matter what sets the rate."""
+
+    title = "the learning rate is not zero, and its schedule fits the run"
+    untested = "No optimizer has a learning rate."
+
+    def start(self) -> None:
+        self._courses: WeakKeyDictionary[Stepper, _Course] = WeakKeyDictionary()
+
+    def after_update(self, update: Update) -> None:
+        rates = [rate for rate in update.rates if rate is not None]
+        if update.skipped or not rates or len(rates) < len(update.rates):
+            return
+        course = self._courses.setdefault(update.stepper, _Course())
+        course.updates, course.last, course.peak = course.updates + 1, max(rates), max(course.peak, *rates)
+        course.zero_for = {group: course.zero_for.get(group, 0) + 1 for group, rate in enumerate(rates) if rate == 0}
+        self.tested = self.tested or course.peak > 0
+        if rules.STUCK_STEPS in course.zero_for.values():
+            self._tell_zero(update, course)
+        if course.last > rules.SPENT_RATE * course.peak:
+            course.spent_at = None
+        elif course.spent_at is None and course.peak > 0:
+            course.spent_at, course.spent_step = course.updates - 1, self.clock.step
+        elif course.spent_at and course.updates == course.spent_at + max(course.spent_at, _SHORTEST_OVERRUN):
+            self._tell_spent(update, course)
+
+    def _tell_zero(self, update: Update, course: _Course) -> None:
+        groups = [group for group, updates in course.zero_for.items() if updates >= rules.STUCK_STEPS]
+        weights = [w for w, group in update.stepper.weights.items() if group in groups and w.tensor.requires_grad]
+        others_train = any(each.last > 0 for each in self._courses.values())
+        if not weights:
+            return
+        if course.peak > 0 and not others_train:
+            advice = f"The schedule has ended while the training goes on. {_HOW_OFTEN}"
+        elif any("initial_lr" in update.optimizer.param_groups[group] for group in groups):
+            advice = "Call the scheduler's step() after each step of the optimizer, and check that it has this optimizer."
+        else:
+            advice = "Check the rate that the optimizer was given."
+
+        def message(names: str) -> str:
+            subject = f"The learning rate of {names}" if others_train else "The learning rate"
+            return f"{subject} has been 0 for {rules.STUCK_STEPS} steps, so they learn nothing. {advice}"
+
+        problem = Problem(
+            kind=Kind.ZERO_RATE,
+            message=message,
+            line=update.line,
+            phase="update",
+            certain=not others_train,  # a rate of zero is also a way to freeze a part
+            weights=weights,
+            step=max(self.clock.step - rules.STUCK_STEPS + 1, 0),
+        )
+        self.tell(problem)
+
+    def _tell_spent(self, update: Update, course: _Course) -> None:
+        if any(finding.kind == Kind.ZERO_RATE for finding in self.told):
+            return
+        message = (
+            f"The learning rate fell from {course.peak:.2g} to under {rules.SPENT_RATE:.0%} of that within "
+            f"{course.spent_at} steps, and has stayed there for longer than that. {_HOW_OFTEN}"
+        )
+        self._tell_short(message, course.scheduler_line or update.line, course.spent_step)
+
+    def after_scheduler(self, scheduler: LRScheduler, line: Line | None) -> None:
+        for stepper, course in self._courses.items():
+            if stepper.optimizer() is scheduler.optimizer:
+                course.scheduler_line = line
+        if isinstance(scheduler, CosineAnnealingLR) and scheduler.last_epoch == 2 * scheduler.T_max > 0:
+            message = (
+                f"The cosine schedule ends after T_max={scheduler.T_max} of its steps. It has now had twice as many, "
+                f"and the rate has risen again. {_HOW_OFTEN}"
+            )
+            self._tell_short(message, line, self.clock.step)
+
+    def _tell_short(self, message: str, line: Line | None, step: int) -> None:
+        self.tell(Problem(kind=Kind.SHORT_SCHEDULE, message=message, line=line, phase="update", certain=False, step=step))
+
+    def doubt(self) -> str | None:
+        if self._courses and not self.tested:
+            return "It was 0 in every step, and the run was too short to tell that from a warm-up."
+        return None

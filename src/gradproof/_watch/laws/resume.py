@@ -1,0 +1,88 @@
+"""An optimizer that takes over a run in the middle has the state that the run had."""
+
+import functools
+from collections import deque
+from weakref import WeakKeyDictionary
+
+from torch import Tensor
+from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LRScheduler
+
+from gradproof._report import Kind
+from gradproof._run.frames import Line
+from gradproof._watch import samples
+from gradproof._watch.events import Update
+from gradproof._watch.findings import Problem
+from gradproof._watch.law import Law
+from gradproof._watch.registry import Stepper
+
+_REMEMBERED_STEPS = 256
+_FEWEST_STEPS = 3
+"""A scheduler that is this far ahead of its optimizer has been restored, and not merely stepped too early."""
+
+_ADVICE = "Save optimizer.state_dict() with the weights, and load it after the optimizer is built."
+
+
+class StateSurvivesResume(Law):
+    """A resume shows in a schedule that is under way, or in weights that an earlier optimizer of this run has left."""
+
+    title = "optimizer state survives a resume"
+
+    def start(self) -> None:
+        self._began_empty: WeakKeyDictionary[Stepper, Line | None] = WeakKeyDictionary()
+        self._left: deque[tuple[str, float]] = deque(maxlen=_REMEMBERED_STEPS)
+        self._first_values: Tensor | None = None
+
+    def before_update(self, update: Update) -> None:
+        is_first = not update.stepper.updates or (update.stepper in self._began_empty and update.skipped)
+        if is_first and not update.optimizer.state:
+            self._began_empty[update.stepper] = update.stepper.made_at or update.line
+            self._first_values = _digest(update.optimizer)
+        self.tested = True
+
+    def after_update(self, update: Update) -> None:
+        if not update.optimizer.state:  # plain SGD has nothing to lose
+            return
+        kind = _kind(update.optimizer)
+        if self._first_values is not None and update.stepper in self._began_empty:
+            line, step = self._began_empty[update.stepper], self.clock.step
+            self.run.readings.later(self._first_values, functools.partial(self._judge_takeover, kind, line, step))
+        self._first_values = None
+        if update.stepper.updates >= _FEWEST_STEPS and (digest := _digest(update.optimizer)) is not None:
+            self.run.readings.later(digest, lambda value: self._left.append((kind, value)))
+
+    def _judge_takeover(self, kind: str, line: Line | None, step: int, digest: float) -> None:
+        if (kind, digest) in self._left:
+            message = f"A new optimizer goes on from weights that one like it has trained, but starts with no state. {_ADVICE}"
+            self._tell(message, line, step)
+
+    def after_scheduler(self, scheduler: LRScheduler, line: Line | None) -> None:
+        for stepper, made_at in list(self._began_empty.items()):
+            if stepper.optimizer() is not scheduler.optimizer or not stepper.updates:
+                continue
+            del self._began_empty[stepper]
+            if scheduler.optimizer.state and scheduler.last_epoch >= stepper.updates + _FEWEST_STEPS:
+                message = (
+                    f"The schedule goes on from its step {scheduler.last_epoch - 1}, but the optimizer has started with "
+                    f"no state. {_ADVICE}"
+                )
+                self._tell(message, made_at, max(self.clock.step - stepper.updates, 0))
+
+    def _tell(self, message: str, line: Line | None, step: int) -> None:
+        self.tell(
+            Problem(kind=Kind.LOST_OPTIMIZER_STATE, message=message, line=line, phase="update", certain=False, step=step)
+        )
+
+
+def _kind(optimizer: Optimizer) -> str:
+    """An optimizer for another phase has another class, rate or number of weights."""
+    trainable = sum(tensor.requires_grad for group in optimizer.param_groups for tensor in group["params"])
+    rate = optimizer.defaults.get("lr")
+    return f"{type(optimizer).__name__} {trainable} {rate if isinstance(rate, float) else ''}"
+
+
+def _digest(optimizer: Optimizer) -> Tensor | None:
+    """Of its last trainable weight, which stands for all."""
+    tensors = (tensor for group in reversed(optimizer.param_groups) for tensor in reversed(group["params"]))
+    last = next((tensor for tensor in tensors if tensor.requires_grad), None)
+    return None if last is None else samples.digest([last], most=samples.SAMPLE_SIZE)
