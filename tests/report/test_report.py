@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 
 import gradproof as gp
 from gradproof._report import Item, Kind, Part, ReportBuilder
+from gradproof._report.report import from_dict
 from tests.cases.tools import ROOT
 
 
@@ -45,6 +46,29 @@ def test_json_is_strict_and_versioned(tmp_path):
     data = json.loads((tmp_path / "out.json").read_text(), parse_constant=pytest.fail)
     assert data["version"] == 1
     assert data["findings"][0]["evidence"] == {"got": "nan", "expected": {"real": 0.0, "imag": 1.0}}
+
+
+def test_the_history_reaches_the_report_and_its_json():
+    history = [{"step": 0, "loss": -1.5, "rate": 0.0}, {"step": 7, "loss": math.inf, "updates": {"fc": math.nan}}]
+    finished = ReportBuilder(history=history).finish("title", "All is well")
+    assert finished.history == history
+    data = finished.to_dict()
+    assert data["version"] == 1
+    assert data["history"] == [history[0], {"step": 7, "loss": "inf", "updates": {"fc": "nan"}}]
+    assert from_dict(data).to_dict() == data
+
+
+def test_a_report_stored_without_a_history_loads():
+    data = report([FINDING]).to_dict()
+    del data["history"]
+    assert from_dict(data).history == []
+
+
+@pytest.mark.parametrize(("phase", "step"), [(None, "12"), ("update", "12 (update)")])
+def test_the_facts_of_a_finding_in_a_training_run(phase, step):
+    finding = gp.Finding(kind="kind", message="Wrong.", site="fc", step=12, phase=phase, evidence={"model": "critic"})
+    facts = [line.split(maxsplit=1) for line in str(report([finding])).splitlines()[-3:]]
+    assert facts == [["step", step], ["model", "critic"], ["site", "fc"]]
 
 
 @pytest.mark.parametrize("name", ["out.txt", "missing/out.json"])

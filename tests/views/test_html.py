@@ -1,7 +1,6 @@
 """The HTML report, in a real Chromium."""
 
 import copy
-import shutil
 from dataclasses import replace
 
 import pytest
@@ -12,7 +11,6 @@ import gradproof as gp
 from tests.cases.tools import mlp, randn, scaled
 
 HOSTILE = "<script>alert(1)</script>"
-FLAGS = ["--disable-gpu", "--disable-quic", "--disable-background-networking", "--disable-component-update"]
 
 
 @pytest.fixture(scope="module")
@@ -31,34 +29,6 @@ def test_page_holds_no_markup_from_the_user_and_no_address(comparison, tmp_path)
     assert HOSTILE not in text and "&lt;script&gt;alert(1)" in text
     assert "//" not in text.replace("http://www.w3.org/2000/svg", "")
     assert "<script" not in comparison._repr_html_()
-
-
-@pytest.fixture(scope="module")
-def browser():
-    from playwright.sync_api import sync_playwright
-
-    path = shutil.which("chromium") or shutil.which("chromium-browser")
-    assert path, "These tests need Chromium on the PATH; on Debian, apt-get install chromium."
-    with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=path, args=FLAGS)
-
-
-@pytest.fixture
-def show(browser, tmp_path):
-    trouble = []
-
-    def show(report, scheme="light", framed=False):
-        file = tmp_path / "report.html"
-        file.write_text(report._repr_html_()) if framed else report.save(file)
-        page = browser.new_page(color_scheme=scheme, offline=True)
-        page.on("dialog", lambda dialog: (trouble.append("dialog"), dialog.dismiss()))
-        page.on("pageerror", trouble.append)
-        page.on("request", lambda request: request.url == file.as_uri() or trouble.append(request.url))
-        page.goto(file.as_uri())
-        return page
-
-    yield show
-    assert trouble == []
 
 
 def names(page):

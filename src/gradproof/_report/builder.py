@@ -32,6 +32,7 @@ class ReportBuilder:
     drift: list[dict[str, Any]] = field(default_factory=list)
     ties: list[dict[str, Any]] = field(default_factory=list)
     grid: list[dict[str, Any]] = field(default_factory=list)
+    history: list[dict[str, Any]] = field(default_factory=list)
     accepted: list[str] = field(default_factory=list)
 
     def note(self, text: str) -> None:
@@ -60,7 +61,7 @@ class ReportBuilder:
             self.doubts.append(text)
 
     def absorb(self, other: "ReportBuilder") -> None:
-        """Take over what another builder holds, apart from its drift and its grid."""
+        """Take over what another builder holds, apart from its drift, its grid and its history."""
         self.findings += other.findings
         self.coverage.absorb(other.coverage)
         self.sites += other.sites
@@ -103,6 +104,7 @@ class ReportBuilder:
             drift=self.drift,
             ties=self.ties,
             grid=self.grid,
+            history=self.history,
         )
 
     def _blamed_by(self, finding: Finding) -> list[Item]:

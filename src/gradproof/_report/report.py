@@ -74,6 +74,8 @@ class Report:
         ties: For an audit of ties, each group as a dict with "names" and "how", and given inputs "shares".
         grid: For a sweep of an operator, dicts with "dtype", "device" and "varied", and how many of those cases
             "passed", "failed", were "unsupported" or are "known" failures.
+        history: For a watched training run, dicts with a rising "step", and where measured "loss", "rate" (the
+            learning rate), "gradient_norm" and "updates", which maps each layer's name to its update-to-weight ratio.
 
     Example:
         >>> import gradproof as gp
@@ -97,6 +99,7 @@ class Report:
     drift: list[dict[str, Any]] = field(default_factory=list)
     ties: list[dict[str, Any]] = field(default_factory=list)
     grid: list[dict[str, Any]] = field(default_factory=list)
+    history: list[dict[str, Any]] = field(default_factory=list)
 
     @property
     def ok(self) -> bool:

@@ -7,7 +7,7 @@ from html import escape
 from importlib import resources
 from typing import Any
 
-from gradproof._views import coverage, terminal
+from gradproof._views import coverage, history, terminal
 
 
 def page(report: Mapping[str, Any]) -> str:
@@ -30,11 +30,18 @@ def page(report: Mapping[str, Any]) -> str:
         coverage=coverage.groups(report["coverage"]),
         grid=terminal.grid(report["grid"]),
         measured=any("error" in site for site in report["sites"]),
-        data=json.dumps(for_script, separators=(",", ":")).replace("<", "\\u003c"),  # no "</script>" can end it
+        data=_script_data(for_script),
+        history_data=_script_data(history.for_script(report)) if report["history"] else None,
         style=asset("report.css"),
         script=asset("report.js"),
+        history_script=asset("history.js") if report["history"] else None,
     )
     return text
+
+
+def _script_data(data: Mapping[str, Any]) -> str:
+    """JSON that can stand in a script element, since no "</script>" in it can end that."""
+    return json.dumps(data, separators=(",", ":")).replace("<", "\\u003c")
 
 
 def frame(document: str) -> str:

@@ -90,6 +90,12 @@ function setUpTree() {
   drawTree();
 }
 
+/* A horizontal line of a plot's grid, with its label to the left. Returns the label. */
+function gridLine(plot, left, right, y, label) {
+  shape(plot, "path", { class: "grid", d: `M${left} ${y}H${right}` });
+  return shape(plot, "text", { x: left - 6, y: y + 4, "text-anchor": "end" }, label);
+}
+
 /* Clears a plot and draws its grid: `count` places across, and powers of ten down. */
 function axes(plot, values, count, label) {
   const [width, height, left, right, top, bottom] = [Math.max(plot.clientWidth, 320), 230, 48, 10, 10, 28];
@@ -102,8 +108,7 @@ function axes(plot, values, count, label) {
   plot.replaceChildren();
   plot.setAttribute("viewBox", `0 0 ${width} ${height}`);
   for (let power = high; power >= low; power -= Math.ceil((high - low) / 8)) {
-    shape(plot, "path", { class: "grid", d: `M${left} ${y(10 ** power)}H${width - right}` });
-    shape(plot, "text", { x: left - 6, y: y(10 ** power) + 4, "text-anchor": "end" }, `1e${power}`);
+    gridLine(plot, left, width - right, y(10 ** power), `1e${power}`);
   }
   shape(plot, "text", { x: (width + left) / 2, y: height - 6, "text-anchor": "middle" }, label);
   return { x, y, step, left };

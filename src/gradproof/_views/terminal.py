@@ -140,9 +140,12 @@ def facts(finding: Mapping[str, Any]) -> Iterator[Fact]:
 def _facts_of_place(finding: Mapping[str, Any], evidence: Mapping[str, Any]) -> Iterator[Fact]:
     if finding["step"] is not None:
         micro_batch = f", micro-batch {evidence['micro_batch']}" if "micro_batch" in evidence else ""
-        yield "step", f"{finding['step']}{micro_batch} ({finding['phase']})"
+        phase = f" ({finding['phase']})" if finding["phase"] else ""
+        yield "step", f"{finding['step']}{micro_batch}{phase}"
     if "ranks" in evidence:
         yield "ranks", listing(list(map(str, evidence["ranks"])), _MOST_RANKS_SHOWN)
+    if "model" in evidence:
+        yield "model", str(evidence["model"])
     if finding["site"] is not None:
         yield "site", listing([_site_name(site) for site in sites_of(finding)])
     if finding["names"]:
