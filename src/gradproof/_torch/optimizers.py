@@ -15,7 +15,15 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
-from gradproof._torch.interception import Around, Interception, around_function, around_method, intercepts, patched, probe_tensor
+from gradproof._torch.interception import (
+    Around,
+    Interception,
+    around_function,
+    around_method,
+    intercepts,
+    patched,
+    probe_tensor,
+)
 
 
 class StepHooks(NamedTuple):

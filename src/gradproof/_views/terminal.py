@@ -148,7 +148,7 @@ def _facts_of_place(finding: Mapping[str, Any], evidence: Mapping[str, Any]) -> 
         yield "model", str(evidence["model"])
     if finding["site"] is not None:
         yield "site", listing([_site_name(site) for site in sites_of(finding)])
-    if finding["names"]:
+    if finding["names"] and list(finding["names"]) != sites_of(finding):
         yield "tensors", listing(finding["names"])
 
 

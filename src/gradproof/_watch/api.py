@@ -131,7 +131,9 @@ class Watcher:
         """What has been found so far. A run in which no step was seen is inconclusive."""
         if self._final is not None:
             return self._final
-        return verdict.report(self._run, self._laws, self._history, self._dispatcher.backwards, self._doubts, self._allow)
+        return verdict.report(
+            self._run, self._laws, self._history, self._dispatcher.backwards, self._doubts, self._allow
+        )
 
     def __enter__(self) -> Self:
         if self._state != "new":
@@ -155,7 +157,9 @@ class Watcher:
             if self._observer is not None and not isinstance(error, KeyboardInterrupt):
                 self._observer.finish(has_finished)
         if not has_finished and not isinstance(error, StopTraining):
-            self._run.findings.notes.append(f"The run ended with {type(error).__name__} in step {self._run.clock.step}.")
+            self._run.findings.notes.append(
+                f"The run ended with {type(error).__name__} in step {self._run.clock.step}."
+            )
         self._final = self.report
         unsent = self._run.findings.unsent
         self._run.registry.release()

@@ -4,11 +4,9 @@ Two reruns differ in one thing: some rows, some positions, or the seed. What sho
 """
 
 from collections.abc import Callable
-from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-import torch
 from torch import Tensor, nn
 
 from gradproof import _torch
@@ -33,7 +31,7 @@ class Change:
     other_seed: bool = False
     inputs: tuple[Any, Any] | None = None
     size: int = 0
-    kept: slice = slice(None)
+    kept: slice = field(default_factory=lambda: slice(None))
     is_output: Callable[[Tensor], bool] = lambda tensor: True
 
     def unchanged_part(self, tensor: Tensor) -> Tensor | None:
@@ -96,18 +94,39 @@ class _Call(NamedTuple):
     parent: nn.Module | None
     inputs: list[Tensor | None]
     outputs: list[Tensor | None]
+    keeps_state: bool
 
 
-def locate(forward: Forward, change: Change) -> nn.Module | None:
+class Culprit(NamedTuple):
+    """A module, if one can be named, and whether its call changed a tensor of its own, such as a running mean."""
+
+    module: nn.Module | None = None
+    keeps_state: bool = False
+
+
+def locate(forward: Forward, change: Change) -> Culprit:
     """The first module to return something that should not have changed. If it was given that, its caller."""
-    with suppress(CannotRerunError, torch.OutOfMemoryError):
-        for first, second in zip(_calls(forward, change, False), _calls(forward, change, True), strict=False):
-            if first.module is not second.module:  # the reruns have taken different branches
-                return first.parent
-            if any(differs(*pair, forward) for pair in zip(first.outputs, second.outputs, strict=False)):
-                was_given = any(differs(*pair, forward) for pair in zip(first.inputs, second.inputs, strict=False))
-                return first.parent if was_given else first.module
-    return None
+    try:
+        calls, varied = _calls(forward, change, False), _calls(forward, change, True)
+    except CannotRerunError:
+        return Culprit()
+    for first, second in zip(calls, varied, strict=False):
+        took_other_branch = first.module is not second.module
+        if took_other_branch or _any_differ(first.outputs, second.outputs, forward):
+            was_given = took_other_branch or _any_differ(first.inputs, second.inputs, forward)
+            module = first.parent if was_given else first.module
+            return Culprit(module, any(call.keeps_state for call in calls if call.module is module))
+    return Culprit()
+
+
+def _any_differ(first: list[Tensor | None], second: list[Tensor | None], forward: Forward) -> bool:
+    return any(differs(*pair, forward) for pair in zip(first, second, strict=False))
+
+
+def _state(module: nn.Module) -> list[tuple[int, int]]:
+    """Changes when a buffer is written to, or a tensor attribute that was there is replaced."""
+    values = [*module.buffers(recurse=False), *_torch.plain_attributes(module).values()]
+    return [(id(each), _torch.version(each)) for each in values if isinstance(each, Tensor) and each.is_floating_point()]
 
 
 def _calls(forward: Forward, change: Change, varied: bool) -> list[_Call]:
@@ -117,13 +136,14 @@ def _calls(forward: Forward, change: Change, varied: bool) -> list[_Call]:
 
     def around(module: nn.Module, call: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         inputs = list(map(change.unchanged_part, tensors_in((args, kwargs))))
+        state = _state(module)
         running.append(module)
         try:
             result = call(*args, **kwargs)
         finally:
             running.pop()
         outputs = list(map(change.unchanged_part, tensors_in(result)))
-        calls.append(_Call(module, running[-1] if running else None, inputs, outputs))
+        calls.append(_Call(module, running[-1] if running else None, inputs, outputs, _state(module) != state))
         return result
 
     _run(forward, change, varied, around)

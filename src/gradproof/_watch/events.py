@@ -7,13 +7,13 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
-from torch.optim import Flow, Optimizer
+from torch.optim import Optimizer
 
 from gradproof import _torch
 from gradproof._run import tree
 from gradproof._run.frames import Line
 from gradproof._run.model import GradMode
-from gradproof._watch.flow import Op
+from gradproof._watch.flow import Flow, Op
 from gradproof._watch.graph import Graph, Leaf
 from gradproof._watch.registry import Site, Stepper, Weight
 from gradproof._watch.samples import Sample

@@ -106,7 +106,7 @@ class Findings:
             kind=problem.kind,
             message=problem.message if isinstance(problem.message, str) else problem.message(listing(subject, 2)),
             site=places[0].path if places else _common_owner(weights),
-            names=tuple(weight.name for weight in weights),
+            names=tuple(weight.name for weight in weights) or tuple(evidence.get("sites", ())),
             phase=problem.phase,
             step=self._clock.step if problem.step is None else problem.step,
             source=None if problem.line is None else str(problem.line),

@@ -27,8 +27,35 @@ _READ_ONLY_THE_FIRST = frozenset({"to", "type_as", "view_as", "expand_as", "resh
 _TO_PYTHON = frozenset({"item", "tolist", "numpy", "__float__", "__array__"})
 _FROM_PYTHON = frozenset({"tensor", "as_tensor", "new_tensor"})
 _RESHAPES = frozenset(
-    "view view_as reshape reshape_as flatten unflatten squeeze unsqueeze transpose permute movedim t T mT contiguous "
-    "clone to type type_as float double half bfloat16 cpu cuda getitem narrow".split()
+    [
+        "view",
+        "view_as",
+        "reshape",
+        "reshape_as",
+        "flatten",
+        "unflatten",
+        "squeeze",
+        "unsqueeze",
+        "transpose",
+        "permute",
+        "movedim",
+        "t",
+        "T",
+        "mT",
+        "contiguous",
+        "clone",
+        "to",
+        "type",
+        "type_as",
+        "float",
+        "double",
+        "half",
+        "bfloat16",
+        "cpu",
+        "cuda",
+        "getitem",
+        "narrow",
+    ]
 )
 
 

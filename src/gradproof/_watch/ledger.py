@@ -148,7 +148,8 @@ class Ledger:
         for weight, now in self._sample(stepper.weights):
             for delivery in self[weight].fresh:
                 delivery.used_by.add(stepper)
-            self._accounts[weight] = Account(now, known=True, used_by=stepper)
+            account = self._accounts[weight] = Account(now, known=True)
+            account.used_by = None if account.is_empty else stepper
 
     def _sample(self, weights: Iterable[Weight] | None) -> list[tuple[Weight, Sample | None]]:
         chosen = [w for w in (self._registry.weights if weights is None else weights) if w.tensor.is_leaf]

@@ -26,7 +26,9 @@ def report(
         _account_for(law, run.findings.told, builder)
     steps = max(run.clock.step, int(run.has_stepped))
     held = len(builder.coverage.verified(Part.LAW))
-    claim = f"{counted(held, 'law')} held over {counted(steps, 'step')}, with values read in {min(run.clock.looks, steps)}"
+    claim = (
+        f"{counted(held, 'law')} held over {counted(steps, 'step')}, with values read in {min(run.clock.looks, steps)}"
+    )
     return builder.finish(f"training of {listing(run.registry.trained) or 'no model'}", claim)
 
 

@@ -15,12 +15,11 @@ from torch import Tensor, nn
 
 from gradproof import _torch
 from gradproof._numerics import measures
-from gradproof._run import frames, layout, sites, sketch, tree
+from gradproof._run import frames, layout, sites, sketch, taps, tree
 from gradproof._run.capture import Boundary, Capture, Modes
 from gradproof._run.model import Backward, Call, Description, MicroBatch, Port, Run
 from gradproof._run.shards import Split
 from gradproof._run.values import Value
-from gradproof._run import taps
 from gradproof._traces.capture import environment
 from gradproof._traces.capture.gradients import GradientWatcher, LocalGradient, Span, unnested
 from gradproof._traces.capture.placement import Placer

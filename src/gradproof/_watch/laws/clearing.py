@@ -98,7 +98,9 @@ class GradientsAreUsed(Law):
     def before_update(self, update: Update) -> None:
         accounts = {move.weight: self.run.ledger[move.weight] for move in update.moves}
         lost = dict.fromkeys(delivery for account in accounts.values() for delivery in account.lost)
-        kept = list(dict.fromkeys(each for account in accounts.values() if not account.is_empty for each in account.fresh))
+        kept = list(
+            dict.fromkeys(each for account in accounts.values() if not account.is_empty for each in account.fresh)
+        )
         if not lost and not kept:
             return
         self.tested = True

@@ -55,13 +55,17 @@ class ClipsAreInOrder(Law):
         is_frozen = bool(accounts) and not any(weight.tensor.requires_grad for weight in accounts)
         began = self._order.count(clip.line, self.run.has_stepped and not (effective or is_held or is_frozen))
         if began is not None:
-            given = "weights that no optimizer trains" if accounts else "no weights, as from a generator that is used up"
+            given = (
+                "weights that no optimizer trains" if accounts else "no weights, as from a generator that is used up"
+            )
             self._tell(f"The clip is given {given}, so it does nothing. Pass model.parameters().", clip.line, began)
 
     def before_backward(self, backward: Backward) -> None:
         for weight in backward.leaves:
             account = self.run.ledger[weight]
-            was_cut_down = account.change is Change.SCALED or (account.change is not Change.NONE and weight in self._clipped)
+            was_cut_down = account.change is Change.SCALED or (
+                account.change is not Change.NONE and weight in self._clipped
+            )
             if account.fresh and was_cut_down:
                 self._changed_midway.add(weight)
             elif not account.fresh:

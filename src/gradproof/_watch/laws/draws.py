@@ -2,7 +2,6 @@
 
 from collections import deque
 from contextlib import suppress
-from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor, nn
@@ -84,7 +83,9 @@ class DrawsMoveOn(Law):
             "Something seeds the global generator within the loop. Seed once, and give validation a torch.Generator."
         )
         line, step = self._seed_line or self._line, self._repeats[0]
-        self.tell(Problem(kind=Kind.REPEATED_DRAWS, message=message, line=line, phase="forward", certain=False, step=step))
+        self.tell(
+            Problem(kind=Kind.REPEATED_DRAWS, message=message, line=line, phase="forward", certain=False, step=step)
+        )
 
 
 class EvalIsDeterministic(Law):
@@ -107,7 +108,7 @@ class EvalIsDeterministic(Law):
         with suppress(CannotRerunError):
             change = dependence.Change(other_seed=True)
             if dependence.effect(forward, change).leaks:
-                self._tell(forward, dependence.locate(forward, change))
+                self._tell(forward, dependence.locate(forward, change).module)
 
     def _tell(self, forward: Forward, module: nn.Module | None) -> None:
         site = (None if module is None else self.run.registry.site(module)) or forward.site

@@ -61,7 +61,9 @@ class LabelsFitInputs(Law):
         if not ids or not _torch.is_dense(logits):
             return
         candidate = _Logits(ids)
-        candidate.handle = logits.register_hook(lambda gradient: candidate.labels.append(_labels(gradient, ids[0].shape)))
+        candidate.handle = logits.register_hook(
+            lambda gradient: candidate.labels.append(_labels(gradient, ids[0].shape))
+        )
         self._candidates.append(candidate)
         if len(self._candidates) > _MOST_CANDIDATES:
             self._candidates.popleft().handle.remove()
@@ -96,7 +98,9 @@ class LabelsFitInputs(Law):
             self.run.next_token = NextToken(ids, axis, labels != _NO_LABEL)
         if (began := self._seen.count("shift", shift not in (None, 1))) is not None:
             if shift == 0:
-                what = "the token that it was given, which it can simply copy. For next-token prediction, shift them once."
+                what = (
+                    "the token that it was given, which it can simply copy. For next-token prediction, shift them once."
+                )
             else:
                 what = (
                     f"the token {shift} places on, and not the next. Shift once: transformers' models shift the labels "
@@ -135,7 +139,11 @@ def _labels(gradient: Tensor, shape: torch.Size) -> Tensor:
 def _are_positions(ids: Tensor) -> bool:
     """Or token types: they count up, or take only a few values."""
     steps = ids[:, 1:] - ids[:, :-1]
-    return bool((ids == ids[:1]).all() and len(ids) > 1) or int(ids.max()) <= 1 or bool((steps == 1).all() and not ids[:, 0].any())
+    return (
+        bool((ids == ids[:1]).all() and len(ids) > 1)
+        or int(ids.max()) <= 1
+        or bool((steps == 1).all() and not ids[:, 0].any())
+    )
 
 
 def _are_shifted(shift: int, axis: int, ids: Tensor, labels: Tensor) -> bool:

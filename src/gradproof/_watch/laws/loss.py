@@ -23,7 +23,22 @@ _SQUASHES = ("softmax", "sigmoid")
 _SUMS = ("add", "radd", "iadd", "sub", "rsub", "isub")
 _PRODUCTS = ("mul", "rmul", "imul", "div", "truediv", "itruediv")
 _PAIRWISE = (*_SUMS, *_PRODUCTS, "mse_loss", "l1_loss", "smooth_l1_loss", "huber_loss", "kl_div", "minimum", "maximum")
-_LINEAR = (*_SUMS, *_PRODUCTS, "neg", "sum", "mean", "stack", "cat", "to", "float", "clone", "squeeze", "getitem", "view", "reshape")
+_LINEAR = (
+    *_SUMS,
+    *_PRODUCTS,
+    "neg",
+    "sum",
+    "mean",
+    "stack",
+    "cat",
+    "to",
+    "float",
+    "clone",
+    "squeeze",
+    "getitem",
+    "view",
+    "reshape",
+)
 _LAYERS = ("linear", "matmul", "bmm", "einsum", "embedding", "cat")
 
 
@@ -64,7 +79,9 @@ class LossIsWellFormed(Law):
         first = op.operands[0].before_reshapes()
         if op.name == "nll_loss" and first.name in _SQUASHES:
             what, advice = f"nll_loss expects logarithms, and gets the output of a {first.name}", "Use log_softmax."
-        elif op in self._on_probabilities or (op.name in (*_TAKE_CLASS_LOGITS, *_TAKE_BINARY_LOGITS) and first.name in _SQUASHES):
+        elif op in self._on_probabilities or (
+            op.name in (*_TAKE_CLASS_LOGITS, *_TAKE_BINARY_LOGITS) and first.name in _SQUASHES
+        ):
             squash = first.name if first.name in _SQUASHES else "softmax"
             what = f"{op.name} expects logits, and gets the output of a {squash}"
             advice = f"That flattens the loss and its gradients. Remove the first {squash}."
@@ -87,14 +104,20 @@ class LossIsWellFormed(Law):
         literal = next((each.number for each in sources if each.name in ("tensor", "as_tensor") and each.number), None)
         if literal and flow.went_to_python and self._numbers.setdefault(op.line, literal) != literal:
             yield _constant_term(op, "It was rebuilt from a Python number.", [])
-        if not any(each.weight is not None and each.tracked and each.weight.stepped | (not self.clock.step) for each in sources):
+        if not any(
+            each.weight is not None and each.tracked and each.weight.stepped | (not self.clock.step) for each in sources
+        ):
             return
         cut = next(each for each in sources if not each.tracked and any(operand.tracked for operand in each.operands))
         others = {source for each in op.operands if each is not term for source in each.ancestors()}
         # `x - x.detach()` and its like are meant to change the value and keep the gradient.
-        if term not in others and not (cut.name == "detach" and cut.operands[0] in others and math.prod(cut.shape) == 1):
+        if term not in others and not (
+            cut.name == "detach" and cut.operands[0] in others and math.prod(cut.shape) == 1
+        ):
             how = "no_grad" if cut.grad != "grad" else f"{cut.name}()"
-            yield _constant_term(op, f"Its gradient stops at {how}, at {cut.line}.", [] if cut.site is None else [cut.site])
+            yield _constant_term(
+                op, f"Its gradient stops at {how}, at {cut.line}.", [] if cut.site is None else [cut.site]
+            )
 
 
 def _constant_term(op: Op, cause: str, sites: list[Any]) -> Problem:
@@ -151,7 +174,9 @@ def _broadcast(op: Op) -> Problem | None:
     if len(first.shape) == len(second.shape) or sizes[0] != sizes[1] or not sizes[0]:
         return None
     result = tuple(torch.broadcast_shapes(first.shape, second.shape))
-    is_pairing = first.before_reshapes() is second.before_reshapes() or (op.name in _SUMS and first.tracked and second.tracked)
+    is_pairing = first.before_reshapes() is second.before_reshapes() or (
+        op.name in _SUMS and first.tracked and second.tracked
+    )
     if math.prod(result) == math.prod(first.shape) or is_pairing:
         return None
     message = (

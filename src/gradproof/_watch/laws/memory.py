@@ -35,7 +35,9 @@ class WeightsOwnTheirMemory(Law):
 
     def _judge_listing(self, update: Update) -> None:
         listings = Counter(id(tensor) for group in update.optimizer.param_groups for tensor in group["params"])
-        if twice := [move.weight for move in update.moves if listings[id(move.weight.tensor)] > 1 and move.has_gradient]:
+        if twice := [
+            move.weight for move in update.moves if listings[id(move.weight.tensor)] > 1 and move.has_gradient
+        ]:
             self.tell(
                 Problem(
                     kind=Kind.STEPPED_TWICE,

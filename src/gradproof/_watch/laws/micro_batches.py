@@ -56,5 +56,7 @@ class MicroBatchesReachBackward(Law):
                     f"This line runs {len(earlier) + 1} micro-batches forward for each step, and only the last gets a "
                     "backward. Call backward() for each, or add up their losses."
                 )
-                self.tell(Problem(kind=Kind.LOST_GRADIENT, message=message, line=last.line, phase="backward", step=began))
+                self.tell(
+                    Problem(kind=Kind.LOST_GRADIENT, message=message, line=last.line, phase="backward", step=began)
+                )
         self._calls = {}

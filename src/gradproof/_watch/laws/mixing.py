@@ -46,14 +46,16 @@ class RowsAndPositionsStayApart(Law):
 
     def _test_rows(self, forward: Forward, first: Forward) -> None:
         change = _other_rows(forward, axis=0)
-        if change is None or (forward is not first and change.size not in (each.shape[0] for each in first.inputs if each.ndim)):
+        if change is None or (
+            forward is not first and change.size not in (each.shape[0] for each in first.inputs if each.ndim)
+        ):
             return
         effect = dependence.effect(forward, change)
         self.tested = self.tested or effect.first is not None
-        if not effect.leaks or self._has_rows_on_second_axis(forward):
+        if not effect.leaks or self._has_rows_on_second_axis(forward, effect.first):
             return
-        module = dependence.locate(forward, change)
-        if module is not None and _torch.is_batch_norm(module):
+        module, keeps_state = dependence.locate(forward, change)
+        if module is not None and (keeps_state or _torch.is_batch_norm(module)):  # statistics of the batch are meant
             return
         if getattr(module, "batch_first", True):
             advice = "Unless that is meant, check the dims of its views, softmaxes and means."
@@ -66,14 +68,16 @@ class RowsAndPositionsStayApart(Law):
             module,
         )
 
-    def _has_rows_on_second_axis(self, forward: Forward) -> bool:
+    def _has_rows_on_second_axis(self, forward: Forward, output: Tensor | None) -> bool:
         """Whether dim 0 is the sequence. Along dim 1 the model must then treat each index alone, and all alike."""
         labels = self.run.next_token
         if labels is not None and any(each.shape[:2] == labels.ids.shape for each in forward.inputs):
             return labels.axis == 0
         change = _other_rows(forward, axis=1)
-        effect = None if change is None else dependence.effect(forward, change)
-        if change is None or effect is None or effect.second is None or effect.leaks:
+        if change is None or output is None or change.size not in output.shape[:2]:
+            return False
+        effect = dependence.effect(forward, change)
+        if effect.second is None or effect.leaks:
             return False
         axis = 1 if effect.second.shape[1:2] == (change.size,) else 0
         return not dependence.differs(effect.second.select(axis, 0), effect.second.select(axis, 1), forward)
@@ -100,7 +104,7 @@ class RowsAndPositionsStayApart(Law):
                     "the loss falls without the model learning. Check the causal mask, and the padding of convolutions."
                 ),
                 forward,
-                dependence.locate(forward, change),
+                dependence.locate(forward, change).module,
             )
 
     def _tell(self, kind: Kind, message: Callable[[str], str], forward: Forward, module: nn.Module | None) -> None:
@@ -134,7 +138,13 @@ def _is_row_or_shared(tensor: Tensor, first: Tensor, axis: int) -> bool:
     size = first.shape[axis]
     if tensor.shape == (size, size):
         return tensor.shape == first.shape
-    return size in tensor.shape[:2] or tensor.is_floating_point() or tensor.dtype == torch.bool or len(tensor) == 1 or tensor.ndim == 1
+    return (
+        size in tensor.shape[:2]
+        or tensor.is_floating_point()
+        or tensor.dtype == torch.bool
+        or len(tensor) == 1
+        or tensor.ndim == 1
+    )
 
 
 def _other_future(forward: Forward, ids: Tensor, axis: int, place: int) -> Change:

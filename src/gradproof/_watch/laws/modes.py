@@ -88,7 +88,9 @@ class ModesFitTheWork(Law):
 
     def _note_training_inputs(self, forward: Forward) -> None:
         for scoring in self._scorings.values():
-            if scoring.last == self.clock.step and any(weak() is each for weak in scoring.inputs for each in forward.inputs):
+            if scoring.last == self.clock.step and any(
+                weak() is each for weak in scoring.inputs for each in forward.inputs
+            ):
                 scoring.is_training = True
 
     def _note_scoring(self, forward: Forward, position: Position) -> None:
@@ -133,7 +135,9 @@ class ModesFitTheWork(Law):
     def _tell(self, message: object, sites: list[Site], line: Line | None, step: int) -> None:
         assert callable(message)
         self.tell(
-            Problem(kind=Kind.WRONG_MODE, message=message, line=line, phase="forward", certain=False, sites=sites, step=step)
+            Problem(
+                kind=Kind.WRONG_MODE, message=message, line=line, phase="forward", certain=False, sites=sites, step=step
+            )
         )
 
 

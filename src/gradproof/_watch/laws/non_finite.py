@@ -91,7 +91,9 @@ class ValuesStayFinite(Law):
             nodes = [n for n, inputs in graph.inputs.items() if inputs and not oldest <= _torch.node_number(n) < newest]
             largest = math.inf if backward.is_non_finite else _LARGEST_CHECKED
             self._nodes = NodeWatch(nodes[:_MOST_LOSS_NODES], largest)
-        self._suspect = _Suspect(backward.forwards, backward.line, self.clock.step, not backward.is_non_finite, has_no_labels)
+        self._suspect = _Suspect(
+            backward.forwards, backward.line, self.clock.step, not backward.is_non_finite, has_no_labels
+        )
 
     def after_backward(self, backward: Backward) -> None:
         nodes, self._nodes = self._nodes, None

@@ -211,7 +211,9 @@ def _why_unheld(weights: list[Weight], is_stale: bool, certain: bool) -> Callabl
     if not certain:
         cause = "If they are meant to stay fixed, requires_grad_(False) saves their gradients."
     elif not weights[0].registered:
-        cause = "They are kept in a plain list or dict, which parameters() leaves out. Use nn.ModuleList or nn.ModuleDict."
+        cause = (
+            "They are kept in a plain list or dict, which parameters() leaves out. Use nn.ModuleList or nn.ModuleDict."
+        )
     elif is_stale:
         cause = "The optimizer holds other tensors that get none. Build it after layers are replaced, copied or loaded."
     else:

@@ -72,7 +72,9 @@ class RatesAreUseful(Law):
         if course.peak > 0 and not others_train:
             advice = f"The schedule has ended while the training goes on. {_HOW_OFTEN}"
         elif any("initial_lr" in update.optimizer.param_groups[group] for group in groups):
-            advice = "Call the scheduler's step() after each step of the optimizer, and check that it has this optimizer."
+            advice = (
+                "Call the scheduler's step() after each step of the optimizer, and check that it has this optimizer."
+            )
         else:
             advice = "Check the rate that the optimizer was given."
 
@@ -112,7 +114,9 @@ class RatesAreUseful(Law):
             self._tell_short(message, line, self.clock.step)
 
     def _tell_short(self, message: str, line: Line | None, step: int) -> None:
-        self.tell(Problem(kind=Kind.SHORT_SCHEDULE, message=message, line=line, phase="update", certain=False, step=step))
+        self.tell(
+            Problem(kind=Kind.SHORT_SCHEDULE, message=message, line=line, phase="update", certain=False, step=step)
+        )
 
     def doubt(self) -> str | None:
         if self._courses and not self.tested:

@@ -116,7 +116,9 @@ class GradientsReachWeights(Law):
     def _tell(self, weights: list[Weight], advice: str, line: Line | None, certain: bool) -> None:
         problem = Problem(
             kind=Kind.CUT_GRADIENT,
-            message=lambda names: f"The loss depends on {names}, which the optimizer holds, but no gradient arrives. {advice}",
+            message=lambda names: (
+                f"The loss depends on {names}, which the optimizer holds, but no gradient arrives. {advice}"
+            ),
             line=line,
             phase="backward",
             certain=certain,

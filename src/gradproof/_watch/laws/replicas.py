@@ -171,14 +171,23 @@ class ReplicasAgree(Law):
     ) -> None:
         between = f"between ranks {ranks[0]} and {ranks[1]}"
         if look.note["rates"] != rates:
-            text = f"The learning rate differs {between}, so their weights part. Step the scheduler on every rank alike."
+            text = (
+                f"The learning rate differs {between}, so their weights part. Step the scheduler on every rank alike."
+            )
             self._tell(Kind.REPLICAS_DIFFER, text, look, weights, ranks, began)
             return
         if unsynced:
             cause = "So do the gradients that the optimizers get: make sure that DDP wraps them, and is what is called."
         else:
             cause = "Their gradients agree, so something else writes to them, or the optimizers' states differ."
-        self._tell(Kind.REPLICAS_DIFFER, lambda names: f"The values of {names} differ {between}. {cause}", look, weights, ranks, began)
+        self._tell(
+            Kind.REPLICAS_DIFFER,
+            lambda names: f"The values of {names} differ {between}. {cause}",
+            look,
+            weights,
+            ranks,
+            began,
+        )
 
     def _tell(self, kind: Kind, message: Any, look: _Look, weights: list[Weight], ranks: list[int], began: int) -> None:
         problem = Problem(

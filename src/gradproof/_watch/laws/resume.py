@@ -70,7 +70,9 @@ class StateSurvivesResume(Law):
 
     def _tell(self, message: str, line: Line | None, step: int) -> None:
         self.tell(
-            Problem(kind=Kind.LOST_OPTIMIZER_STATE, message=message, line=line, phase="update", certain=False, step=step)
+            Problem(
+                kind=Kind.LOST_OPTIMIZER_STATE, message=message, line=line, phase="update", certain=False, step=step
+            )
         )
 
 

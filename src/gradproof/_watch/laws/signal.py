@@ -36,7 +36,9 @@ class LossGivesSignal(Law):
     def before_backward(self, backward: Backward) -> None:
         if backward.graph is None:
             return
-        counts = samples.read([count.reshape(()) for count in map(samples.plain, backward.graph.label_counts()) if count is not None])
+        counts = samples.read(
+            [count.reshape(()) for count in map(samples.plain, backward.graph.label_counts()) if count is not None]
+        )
         has_no_labels = bool(counts) and not any(counts)
         self._backwards.update(all=1, empty=has_no_labels, zero=backward.value == 0, nan=backward.is_non_finite)
         self._line = backward.line
@@ -74,6 +76,10 @@ class LossGivesSignal(Law):
         if began is None:
             return
         flat = [weight for weight in dead if id(weight.tensor) in self._flat]
+        # The bias of a critic, or one before a norm, rightly has no effect.
+        matrices = [weight for weight in dead if weight.tensor.ndim > 1]
+        if not flat and not matrices:
+            return
         if flat:
             cause = f"Every path to the loss goes through {self._flat[id(flat[0].tensor)]}(), whose derivative is zero."
             advice = "Pass the gradient around it, as in x + (f(x) - x).detach()."
@@ -86,7 +92,7 @@ class LossGivesSignal(Law):
                 line=self._line,
                 phase="backward",
                 certain=bool(flat) or not self._has_learned,
-                weights=flat or dead,
+                weights=flat or matrices,
                 step=began,
             )
         )

@@ -187,7 +187,9 @@ def _add(window: _Window, move: Move) -> None:
     assert move.before is not None
     moved = move.before != move.after
     # The samples of a sparse gradient are of other elements than those of its weight.
-    is_dense = move.gradient is not None and move.weight.tensor.grad is not None and not move.weight.tensor.grad.is_sparse
+    is_dense = (
+        move.gradient is not None and move.weight.tensor.grad is not None and not move.weight.tensor.grad.is_sparse
+    )
     pushed = move.gradient != 0 if is_dense else moved
     if (motion := window.motions.get(move.weight)) is None:
         window.motions[move.weight] = _Motion(pushed, moved)
