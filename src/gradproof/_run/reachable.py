@@ -107,8 +107,12 @@ def distinct_modules(values: Iterable[tuple[str, Any]]) -> list[tuple[str, nn.Mo
     return list(found.values())
 
 
-def in_plain_containers(prefix: str, root: nn.Module) -> Iterator[tuple[str, nn.Module | nn.Parameter]]:
+def in_plain_containers(
+    prefix: str, root: nn.Module, objects: bool = True
+) -> Iterator[tuple[str, nn.Module | nn.Parameter]]:
     """The layers and parameters that a model keeps in a plain list, dict or object, where torch does not see them.
+
+    Without `objects`, an attribute such as a trainer, which leads to other models and to the data, is left closed.
 
     Example:
         >>> model = nn.Module()
@@ -118,8 +122,10 @@ def in_plain_containers(prefix: str, root: nn.Module) -> Iterator[tuple[str, nn.
     """
     for path, module in root.named_modules():
         for attribute, value in _torch.plain_attributes(module).items():
+            if not objects and not isinstance(value, list | tuple | dict):
+                continue
             for name, part in tree.walk(value, join(prefix, root, f"{path}.{attribute}"), depth=_MAX_ATTRIBUTE_DEPTH):
-                if isinstance(part, nn.Module | nn.Parameter):
+                if issubclass(type(part), nn.Module | nn.Parameter):  # a weak proxy would pass `isinstance`
                     yield name, part
 
 

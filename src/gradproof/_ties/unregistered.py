@@ -1,16 +1,14 @@
 """Layers that a module keeps in a plain list, tuple or dict, where `parameters()` and `state_dict()` miss them."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Sequence
 
 from torch import nn
 from torch.optim import Optimizer
 
 from gradproof import _torch
 from gradproof._report import Finding, Item, Kind, Part, ReportBuilder
-from gradproof._run import tree
+from gradproof._run import reachable
 from gradproof._ties.registry import WeightRegistry
-
-_DEEPEST_NESTING = 3
 
 
 def judge(registry: WeightRegistry, optimizers: Sequence[Optimizer], builder: ReportBuilder) -> None:
@@ -41,26 +39,15 @@ def _hidden_parameters(registry: WeightRegistry) -> dict[str, nn.Parameter]:
     if _torch.is_sharded(registry.model):  # sharding keeps lists of the weights that it has replaced
         return {}
     found: dict[int, tuple[str, nn.Parameter]] = {}
-    for name, container in _plain_containers(registry):
-        for path, parameter in _parameters_in(container, name, registry.model):
+    for name, part in reachable.in_plain_containers("", registry.model, objects=False):
+        for path, parameter in _parameters_in(part, name, registry.model):
             if parameter.requires_grad and not registry.slots_of(parameter):
                 found.setdefault(id(parameter), (path, parameter))
     return dict(found.values())
 
 
-def _plain_containers(registry: WeightRegistry) -> Iterator[tuple[str, object]]:
-    for site, module in registry.modules.items():
-        own_tables = _torch.own_modules(module), _torch.own_parameters(module)
-        for key, value in vars(module).items():
-            is_torchs = _torch.is_hook_table(key) or any(value is table for table in own_tables)
-            if isinstance(value, list | tuple | dict) and not is_torchs:
-                yield f"{site}.{key}" if site else key, value
-
-
-def _parameters_in(container: object, name: str, model: nn.Module) -> Iterator[tuple[str, nn.Parameter]]:
-    for path, part in tree.walk(container, name, depth=_DEEPEST_NESTING):
-        if isinstance(part, nn.Parameter):
-            yield path, part
-        # A list is also the usual way to refer to a parent without making it a child.
-        elif isinstance(part, nn.Module) and not any(inner is model for inner in part.modules()):
-            yield from part.named_parameters(path)
+def _parameters_in(part: nn.Module | nn.Parameter, name: str, model: nn.Module) -> Iterable[tuple[str, nn.Parameter]]:
+    if isinstance(part, nn.Parameter):
+        return [(name, part)]
+    # A list is also the usual way to refer to a parent without making it a child.
+    return [] if any(inner is model for inner in part.modules()) else part.named_parameters(name)

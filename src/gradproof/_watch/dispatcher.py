@@ -37,13 +37,14 @@ class Dispatcher:
     """Knows the present step.
 
     Attributes:
-        on_step_end: Called once the laws have judged a step.
+        on_step_end: Called before the laws judge a step, and `on_step_start` once the next has begun.
         backwards: How many the run has had.
     """
 
     def __init__(self, run: WatchedRun, laws: Sequence[Law], history: History) -> None:
         self.run = run
         self.on_step_end: Callable[[], None] = lambda: None
+        self.on_step_start: Callable[[], None] = lambda: None
         self.backwards = 0
         self._all_laws = laws
         self._history = history
@@ -312,6 +313,7 @@ class Dispatcher:
             self.run.registry.refresh()
         elif was_looking and not self.run.clock.looking:
             self.run.ledger.forget()
+        self.on_step_start()
 
     def end_run(self, finished: bool) -> None:
         """The watch is over."""

@@ -65,7 +65,8 @@ class Observer:
         self._update: Update | None = None
         self._scaler: GradScaler | None = None
         self._busy = self._deaf = self._in_forward = self._in_backward = self._has_stepped = False
-        dispatcher.on_step_end = self._end_deep_look
+        self._loop_is_compiled = False
+        dispatcher.on_step_end, dispatcher.on_step_start = self._end_deep_look, self._begin_deep_look
 
     def listen(self, stack: ExitStack) -> None:
         """Listen until `stack` is closed."""
@@ -133,6 +134,12 @@ class Observer:
             self._deep = DeepLook(flow, run.registry, self._safely)
         return self._deep
 
+    def _begin_deep_look(self) -> None:
+        """It sees what is drawn or computed before the first forward. Step 0 would add all of the script's set-up."""
+        is_plain_code = threading.get_ident() == self._thread and not self._loop_is_compiled
+        if is_plain_code and not self._in_backward and (deep := self._deep_look()) is not None:
+            deep.flow.mode.put_in_place()
+
     def _end_deep_look(self) -> None:
         """A step may end within `backward`, where torch has lifted the mode and will put it back. So try again."""
         self._old_looks = [*self._old_looks[-1:], *filter(None, [self._deep])]
@@ -143,6 +150,7 @@ class Observer:
     @listener
     def _around_compiled(self, _: None, call: Call, args: Any, kwargs: Any) -> None:
         if threading.get_ident() == self._thread and not self._busy:
+            self._loop_is_compiled = self._loop_is_compiled or not self._in_forward
             for look in filter(None, [self._deep, *self._old_looks]):
                 look.before_compiled_code()
 

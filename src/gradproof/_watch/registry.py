@@ -160,7 +160,7 @@ class Registry:
             if weight.model is model:
                 weight.model = weight.owner = None
         self._register(model, "", root, registered=True)
-        for name, part in reachable.in_plain_containers("", root) if not _torch.is_sharded(root) else ():
+        for name, part in reachable.in_plain_containers("", root, objects=False) if not _torch.is_sharded(root) else ():
             path = re.sub(r"\['?(.*?)'?\]", r".\1", name)  # as it would be named in a ModuleList or ModuleDict
             if isinstance(part, nn.Parameter):
                 self._name_weight(part, path, model, root, registered=False)
@@ -311,4 +311,4 @@ class Registry:
 
 def _hides(owner: nn.Module, module: nn.Module) -> bool:
     """Whether `owner` keeps the module in a plain list or dict."""
-    return any(part is module and "[" in name for name, part in reachable.in_plain_containers("", owner))
+    return any(part is module for _, part in reachable.in_plain_containers("", owner, objects=False))

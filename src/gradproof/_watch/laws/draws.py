@@ -1,5 +1,6 @@
 """Training draws new random numbers in each step, and evaluation depends on none."""
 
+import math
 from collections import deque
 from contextlib import suppress
 
@@ -10,15 +11,19 @@ from gradproof import _torch
 from gradproof._report import Kind
 from gradproof._run import memory
 from gradproof._run.frames import Line
-from gradproof._watch import dependence
-from gradproof._watch.events import Forward, Update, rng_states
+from gradproof._watch import dependence, samples
+from gradproof._watch.events import Backward, Forward, Update, rng_states
 from gradproof._watch.findings import Problem
+from gradproof._watch.flow import Op
 from gradproof._watch.law import Law
 from gradproof._watch.rerun import CannotRerunError
 
 _REMEMBERED_STEPS = 256
 _FEWEST_REPEATS = 3
 _MOST_TRIES = 2
+_MOST_DRAWS = 64
+_FEWEST_NUMBERS = 8
+_SAMPLERS = ("rand", "rand_like", "randn", "randn_like", "randint", "randint_like", "randperm", "normal", "uniform")
 
 State = tuple[memory.Fingerprint, ...]
 
@@ -42,6 +47,23 @@ class DrawsMoveOn(Law):
         self._seed_line: Line | None = None
         self._line: Line | None = None
         self._repeats: list[int] = []
+        self._draws: dict[Op, Tensor] = {}
+        self._first_draws: dict[Line | None, tuple[int, float]] = {}
+
+    def on_op(self, op: Op, inputs: list[Tensor], result: Tensor) -> None:
+        """A generator of the user's own shows only in what it draws."""
+        if op.name in _SAMPLERS and math.prod(op.shape) >= _FEWEST_NUMBERS and len(self._draws) < _MOST_DRAWS:
+            digest = samples.digest([result])
+            self._draws.update({} if digest is None else {op: digest})
+
+    def before_backward(self, backward: Backward) -> None:
+        if backward.root is None or not self._draws:
+            return
+        for op in filter(self._draws.__contains__, backward.root.ancestors()):
+            digest = float(self._draws.pop(op))
+            step, first = self._first_draws.setdefault(op.line, (self.clock.step, digest))
+            if step < self.clock.step and digest == first:
+                self._tell("This line seeds its generator anew, or something before it does.", op.line, self.clock.step)
 
     def on_seed(self, line: Line | None) -> None:
         self._seeded, self._seed_line = True, line
@@ -59,6 +81,7 @@ class DrawsMoveOn(Law):
         self._stepper = id(update.stepper)
 
     def end_step(self) -> None:
+        self._draws = {}
         states = rng_states(self._device)
         end = _fingerprint(states)
         has_drawn = self._has_drawn_since_seeding(states) if self._seeded else self._start not in (None, end)
@@ -71,21 +94,20 @@ class DrawsMoveOn(Law):
         elif len(self._repeats) < _FEWEST_REPEATS:
             self._repeats.append(self.clock.step)
             if len(self._repeats) == _FEWEST_REPEATS:
-                self._tell()
+                cause = "Something seeds the global generator within the loop."
+                self._tell(cause, self._seed_line or self._line, self._repeats[0])
 
     def _has_drawn_since_seeding(self, states: dict[str, Tensor]) -> bool:
         fresh = {kind: torch.Generator(kind).manual_seed(torch.initial_seed()).get_state() for kind in states}
         return _fingerprint(fresh) != _fingerprint(states)
 
-    def _tell(self) -> None:
+    def _tell(self, cause: str, line: Line | None, step: int) -> None:
         message = (
-            "Training draws the same random numbers as in earlier steps, so its noise, dropout or sampling repeats. "
-            "Something seeds the global generator within the loop. Seed once, and give validation a torch.Generator."
+            f"Training draws the same random numbers as in earlier steps, so its noise or sampling repeats. {cause} "
+            "Seed once, before the loop, and give validation a torch.Generator of its own."
         )
-        line, step = self._seed_line or self._line, self._repeats[0]
-        self.tell(
-            Problem(kind=Kind.REPEATED_DRAWS, message=message, line=line, phase="forward", certain=False, step=step)
-        )
+        if not self.told:
+            self.tell(Problem(kind=Kind.REPEATED_DRAWS, message=message, line=line, phase="forward", certain=False, step=step))
 
 
 class EvalIsDeterministic(Law):

@@ -85,7 +85,7 @@ class RatesAreUseful(Law):
         problem = Problem(
             kind=Kind.ZERO_RATE,
             message=message,
-            line=update.line,
+            line=update.stepper.made_at or update.line,
             phase="update",
             certain=not others_train,  # a rate of zero is also a way to freeze a part
             weights=weights,
