@@ -26,7 +26,7 @@ class FunctionMode(TorchFunctionMode):
     """It is put in place and taken away at any time, whichever modes the user enters and leaves meanwhile."""
 
     def __init__(self, listener: Listener) -> None:
-        super().__init__()  # type: ignore[no-untyped-call]
+        super().__init__()
         self._listener = listener
         self._running = 0
 
@@ -40,19 +40,19 @@ class FunctionMode(TorchFunctionMode):
             result = func(*args, **kwargs)
         finally:
             self._running -= 1
-        self._listener(func.__self__.__name__ if _is_getter(func, name) else name, args, kwargs, result)
+        self._listener(_known_as(func, name), args, kwargs, result)
         return result
 
     def put_in_place(self) -> None:
         """Below the user's modes, so that each of them still pops itself. Only the default device comes first."""
-        modes = _get_current_function_mode_stack()  # type: ignore[no-untyped-call]
+        modes = _get_current_function_mode_stack()
         if not self._running and self not in modes:  # torch lifts a mode while it runs, and then puts it back
             place = sum(isinstance(mode, DeviceContext) for mode in modes)
             _set_stack([*modes[:place], self, *modes[place:]])
 
     def take_away(self) -> None:
         """This does nothing within a function that the mode is passing on, such as `backward`."""
-        modes = _get_current_function_mode_stack()  # type: ignore[no-untyped-call]
+        modes = _get_current_function_mode_stack()
         if self in modes:
             _set_stack([mode for mode in modes if mode is not self])
 
@@ -63,16 +63,18 @@ def no_function_modes() -> AbstractContextManager[Any]:
     return context
 
 
-def _is_getter(func: Any, name: str) -> bool:
-    """Whether it reads an attribute such as `.data`, whose name its descriptor has."""
-    return name == "__get__" and hasattr(func.__self__, "__name__")
+def _known_as(func: Any, name: str) -> str:
+    """The getter of an attribute such as `.data` has the attribute's name."""
+    if name == "__get__":
+        return getattr(func.__self__, "__name__", name)
+    return "autograd.grad" if func is torch.autograd.grad else name
 
 
 def _set_stack(modes: list[Any]) -> None:
     for _ in range(torch._C._len_torch_function_stack()):
-        _pop_mode()  # type: ignore[no-untyped-call]
+        _pop_mode()
     for mode in modes:
-        _push_mode(mode)  # type: ignore[no-untyped-call]
+        _push_mode(mode)
 
 
 def _with_dropped_argument(name: str, kwargs: dict[str, Any]) -> dict[str, Any]:

@@ -127,8 +127,8 @@ class _Search:
         watch.close()
         if watch.culprit is not None:
             name, number = watch.culprit
-            op = next((op for last, op in self._last_nodes if last >= number), None)
-            self.birth = Birth("backward", name, op and op.line, op and op.site)
+            op = next((op for last, op in self._last_nodes if last >= number), self._last_nodes[-1][1])
+            self.birth = Birth("backward", name, op.line, op.site)
 
 
 def _what_it_holds(tensor: Tensor) -> str:

@@ -55,7 +55,7 @@ class Effect(NamedTuple):
 def effect(forward: Forward, change: Change) -> Effect:
     """Raises `CannotRerunError`."""
     first, second = (_results(forward, change, varied) for varied in (False, True))
-    leaks = any(differs(*map(change.unchanged_part, pair), forward) for pair in zip(first, second, strict=False))
+    leaks = _any_differ(list(map(change.unchanged_part, first)), list(map(change.unchanged_part, second)), forward)
     return Effect(first[0], second[0], leaks) if first and second else Effect(None, None, False)
 
 
@@ -126,7 +126,9 @@ def _any_differ(first: list[Tensor | None], second: list[Tensor | None], forward
 def _state(module: nn.Module) -> list[tuple[int, int]]:
     """Changes when a buffer is written to, or a tensor attribute that was there is replaced."""
     values = [*module.buffers(recurse=False), *_torch.plain_attributes(module).values()]
-    return [(id(each), _torch.version(each)) for each in values if isinstance(each, Tensor) and each.is_floating_point()]
+    return [
+        (id(each), _torch.version(each)) for each in values if isinstance(each, Tensor) and each.is_floating_point()
+    ]
 
 
 def _calls(forward: Forward, change: Change, varied: bool) -> list[_Call]:

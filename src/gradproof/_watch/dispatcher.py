@@ -23,9 +23,9 @@ from gradproof._watch.flow import Flow, Op
 from gradproof._watch.graph import Graph
 from gradproof._watch.history import History
 from gradproof._watch.law import Law, WatchedRun
-from gradproof._watch.registry import Stepper, Weight
+from gradproof._watch.registry import Site, Stepper, Weight
 
-_MOST_FORWARDS = 8
+_MOST_FORWARDS = 16
 _MOST_SCALED_LOSSES = 8
 _MOST_INPUTS = 4
 _MOST_SETUPS = 256
@@ -68,31 +68,29 @@ class Dispatcher:
 
     def begin_forward(self, module: nn.Module, args: Any, kwargs: Any) -> Forward | None:
         """None for a module without weights."""
-        site = self.run.registry.meet(module)
-        if site is None or _torch.in_transform() or _torch.is_tracing():
+        if _torch.in_transform() or _torch.is_tracing():
             return None
-        grad, inputs = grad_mode(), tensors_in((args, kwargs))
-        device = inputs[0].device if inputs else torch.device("cpu")
-        forward = Forward(
-            module=module,
-            site=site,
-            args=args,
-            kwargs=kwargs,
-            inputs=inputs,
-            training=_torch.unwrapped(module).training,
-            grad=grad,
-            autocast=_torch.autocast_dtypes(),
-            rng_states=rng_states(device),
-            line=frames.own_line(),
-            position=frames.position() if self.looking or grad == "no_grad" else None,
-            nodes=range(_torch.last_node_number() + 1, 0),
-        )
+        site = self.run.registry.meet(module)
+        if site is None:
+            self._keep_for_rerun(module, args, kwargs)
+            return None
+        forward = _describe(module, site, args, kwargs)
+        if self.looking or not forward.builds_graph:
+            forward.position = frames.position()
         if forward.builds_graph:
-            self._note_setup(site, forward.training)
+            self._note_setup(id(site.model), site.path, forward.training)
             if self.looking or not self._has_digest:
-                forward.digest = samples.digest([each for each in inputs if each.is_leaf][:_MOST_INPUTS])
+                forward.digest = samples.digest([each for each in forward.inputs if each.is_leaf][:_MOST_INPUTS])
                 self._has_digest = self._has_digest or forward.digest is not None
         return forward
+
+    def _keep_for_rerun(self, module: nn.Module, args: Any, kwargs: Any) -> None:
+        """NaN may be born in a model's part without weights, or in a loss. A transform of the data is neither."""
+        site = self.run.registry.site(module)
+        if site is None and any(isinstance(arg, Tensor) and arg.requires_grad for arg in args):
+            site = Site.outside_models(module)
+        if site is not None and torch.is_grad_enabled():
+            self._forwards.append(_without_graphs(_describe(module, site, args, kwargs)))
 
     def end_forward(self, forward: Forward) -> None:
         """The call has returned."""
@@ -100,8 +98,7 @@ class Dispatcher:
         for law in self._laws:
             law.after_forward(forward)
         if forward.builds_graph:
-            _let_go_of_graphs(forward)
-            self._forwards.append(forward)
+            self._forwards.append(_without_graphs(forward))
             self._first_since_backward = self._first_since_backward or forward
 
     def on_op(self, op: Op, inputs: list[Tensor], result: Tensor) -> None:
@@ -327,6 +324,23 @@ class Dispatcher:
         self._first_since_backward = None
 
 
+def _describe(module: nn.Module, site: Site, args: Any, kwargs: Any) -> Forward:
+    inputs = tensors_in((args, kwargs))
+    return Forward(
+        module=module,
+        site=site,
+        args=args,
+        kwargs=kwargs,
+        inputs=inputs,
+        training=_torch.unwrapped(module).training,
+        grad=grad_mode(),
+        autocast=_torch.autocast_dtypes(),
+        rng_states=rng_states(inputs[0].device if inputs else torch.device("cpu")),
+        line=frames.own_line(),
+        nodes=range(_torch.last_node_number() + 1, 0),
+    )
+
+
 def _as_scalar(tensors: list[Tensor]) -> Tensor | None:
     """A copy of a loss, which the user may change in place."""
     with _torch.invisible():
@@ -334,12 +348,13 @@ def _as_scalar(tensors: list[Tensor]) -> Tensor | None:
         return None if loss is None or loss.numel() != 1 else loss.detach().reshape(()).clone()
 
 
-def _let_go_of_graphs(forward: Forward) -> None:
+def _without_graphs(forward: Forward) -> Forward:
     """A forward is kept in case it must be run again, and must not keep alive the graphs of earlier ones."""
     if any(each.grad_fn is not None for each in forward.inputs):
         arguments = (forward.args, forward.kwargs)
         forward.args, forward.kwargs = tree.replace(arguments, _cut_loose)
         forward.inputs = list(map(_cut_loose, forward.inputs))
+    return forward
 
 
 def _cut_loose(tensor: Tensor) -> Tensor:

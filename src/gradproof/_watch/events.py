@@ -59,7 +59,7 @@ class Forward:
     autocast: dict[str, torch.dtype]
     rng_states: dict[str, Tensor]
     line: Line | None
-    position: Position | None
+    position: Position | None = None
     digest: Tensor | None = None
     nodes: range = range(0)
 
@@ -126,6 +126,12 @@ class Move:
     gradient_norm: float
     before: Sample | None
     after: Sample | None = None
+
+    @property
+    def is_sparse(self) -> bool:
+        """Whether the gradient is. Its sample is then of other elements than those of the weight."""
+        gradient = self.weight.tensor.grad
+        return gradient is not None and gradient.layout != torch.strided
 
     @property
     def has_gradient(self) -> bool:

@@ -94,7 +94,7 @@ class Findings:
         return any(glob == name or fnmatchcase(name, glob) for glob in self._allow for name in names)
 
     def _finding(self, problem: Problem, weights: list[Weight], places: list[Site]) -> Finding:
-        models = [each.model for each in [*places, *weights] if each.model is not None]
+        models = [site.model for site in places] + [weight.model for weight in weights if weight.model is not None]
         evidence = {"certain": problem.certain, **problem.evidence}
         if models and len(self._registry.models) > 1:
             evidence["model"] = models[0].label
@@ -117,7 +117,7 @@ class Findings:
         """A weight or a module, as a message names it. The model's name comes first where there are several."""
         if model is None:
             return path
-        if len(self._registry.models) > 1:
+        if self._registry.models != [model]:
             return f"{model.label}.{path}" if path else model.label
         return path or "the model"
 

@@ -76,6 +76,11 @@ class Account:
         """Whether the sample holds nothing that could be lost or left over."""
         return self.sample is None or not self.sample.any()
 
+    @property
+    def is_distinctive(self) -> bool:
+        """Whether the sample can be recognised. One number is a multiple of any other, and may come twice."""
+        return self.sample is not None and len(set(np.abs(self.sample[self.sample != 0]).tolist())) > 1
+
 
 class Ledger:
     """The accounts of all weights."""
@@ -121,6 +126,7 @@ class Ledger:
     def _alter(self, account: Account, now: Sample, eps: float) -> None:
         if account.sample is not None and _is_multiple(now, account.sample, eps):
             account.change = Change.SCALED if account.change is Change.NONE else account.change
+            account.used_by = account.used_by if account.is_distinctive else None
         else:  # the user's own code has put it together, from whatever it chose
             account.change, account.used_by, account.lost = Change.REWRITTEN, None, []
 

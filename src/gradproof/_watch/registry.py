@@ -43,6 +43,11 @@ class Site(NamedTuple):
     model: Model
     path: str
 
+    @classmethod
+    def outside_models(cls, module: nn.Module) -> "Site":
+        """For a module such as a loss, which is known only by its class."""
+        return cls(Model(weakref.ref(module), _torch.class_name(module)), "")
+
 
 @dataclass(eq=False)
 class Weight:
@@ -51,6 +56,7 @@ class Weight:
     Attributes:
         model: None for a tensor that only an optimizer holds.
         registered: `parameters()` lists it, as it does not for a layer in a plain list.
+        replaced: Its model held it once, and no longer does.
         stepped: An optimizer has been seen to update it.
     """
 
@@ -59,6 +65,7 @@ class Weight:
     model: Model | None = None
     owner: "weakref.ref[nn.Module] | None" = None
     registered: bool = True
+    replaced: bool = False
     stepped: bool = False
 
     @property
@@ -158,7 +165,7 @@ class Registry:
             return
         for weight in self._weights.values():
             if weight.model is model:
-                weight.model = weight.owner = None
+                weight.model, weight.owner, weight.replaced = None, None, True
         self._register(model, "", root, registered=True)
         for name, part in reachable.in_plain_containers("", root, objects=False) if not _torch.is_sharded(root) else ():
             path = re.sub(r"\['?(.*?)'?\]", r".\1", name)  # as it would be named in a ModuleList or ModuleDict
@@ -189,6 +196,7 @@ class Registry:
         is_taken = weight.model is model or (weight.model in self.models and not registered)
         if not is_taken:  # a tied weight keeps its first name
             weight.name, weight.model, weight.owner, weight.registered = name, model, weakref.ref(owner), registered
+            weight.replaced = False
 
     # Weights
 

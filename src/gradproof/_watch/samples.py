@@ -72,7 +72,7 @@ def norms(tensors: Sequence[Tensor | None]) -> list[float]:
 
 def read(scalars: Sequence[Tensor]) -> list[float]:
     """The values of some tensors of one element, with one wait for each device."""
-    values = {}
+    values: dict[int, float] = {}
     for device in {scalar.device for scalar in scalars}:
         here = {index: scalar for index, scalar in enumerate(scalars) if scalar.device == device}
         values.update(zip(here, torch.stack(list(here.values())).tolist(), strict=True))

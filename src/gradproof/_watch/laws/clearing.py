@@ -29,7 +29,7 @@ class GradientsAreCleared(Law):
         if not accounts or update.stepper in self._waiting:
             return
         self.tested = True
-        old = {weight: account for weight, account in accounts.items() if account.used_by is not None}
+        old = {weight: account for weight, account in accounts.items() if _is_old(weight, account)}
         twice = [w for w, account in old.items() if account.used_by is not update.stepper and not account.fresh]
         foreign = [weight for weight, account in accounts.items() if _holds_anothers(account, update.stepper)]
         for weights, tell in ((twice, self._twice), ([] if twice else list(old), self._old), (foreign, self._foreign)):
@@ -75,6 +75,11 @@ class GradientsAreCleared(Law):
     def _tell(self, kind: Kind, message: object, update: Update, weights: list[Weight], began: int) -> None:
         assert callable(message)
         self.tell(Problem(kind=kind, message=message, line=update.line, phase="update", weights=weights, step=began))
+
+
+def _is_old(weight: Weight, account: Account) -> bool:
+    """That of a replaced weight is never cleared by its model, and is the matter of `WeightsAreStepped`."""
+    return account.used_by is not None and not weight.replaced and (bool(account.fresh) or account.is_distinctive)
 
 
 def _holds_anothers(account: Account, stepper: Stepper) -> bool:

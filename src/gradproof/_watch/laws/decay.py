@@ -92,7 +92,7 @@ class MaskedWeightsStayPut(Law):
         assert move.gradient is not None and move.before is not None
         suspect = self._suspects.get(move.weight)
         idle = move.gradient == 0 if suspect is None else suspect.idle & (move.gradient == 0)
-        if not idle.any() or move.weight.tensor.grad is None or move.weight.tensor.grad.is_sparse:
+        if not idle.any() or move.is_sparse:
             self._suspects.pop(move.weight, None)
             return False
         if suspect is None:

@@ -107,7 +107,9 @@ class DrawsMoveOn(Law):
             "Seed once, before the loop, and give validation a torch.Generator of its own."
         )
         if not self.told:
-            self.tell(Problem(kind=Kind.REPEATED_DRAWS, message=message, line=line, phase="forward", certain=False, step=step))
+            self.tell(
+                Problem(kind=Kind.REPEATED_DRAWS, message=message, line=line, phase="forward", certain=False, step=step)
+            )
 
 
 class EvalIsDeterministic(Law):

@@ -115,6 +115,7 @@ class LossIsWellFormed(Law):
             cut.name == "detach" and cut.operands[0] in others and math.prod(cut.shape) == 1
         ):
             how = "no_grad" if cut.grad != "grad" else f"{cut.name}()"
+            how += ", which lacks create_graph=True" if cut.name == "autograd.grad" else ""
             yield _constant_term(
                 op, f"Its gradient stops at {how}, at {cut.line}.", [] if cut.site is None else [cut.site]
             )

@@ -86,8 +86,8 @@ class ValuesStayFinite(Law):
         if graph is not None:
             counts = graph.label_counts() if backward.is_non_finite else []
             has_no_labels = any(float(_torch.local(count)) == 0 for count in counts)
-            newest = max((forward.nodes.stop for forward in backward.forwards), default=0)
-            oldest = min((forward.nodes.start for forward in backward.forwards), default=0)
+            in_models = [forward.nodes for forward in backward.forwards if forward.nodes] or [range(0)]
+            oldest, newest = in_models[0].start, in_models[-1].stop
             nodes = [n for n, inputs in graph.inputs.items() if inputs and not oldest <= _torch.node_number(n) < newest]
             largest = math.inf if backward.is_non_finite else _LARGEST_CHECKED
             self._nodes = NodeWatch(nodes[:_MOST_LOSS_NODES], largest)

@@ -76,7 +76,7 @@ class WeightsAreStepped(Law):
     def after_update(self, update: Update) -> None:
         for move in update.moves:
             self._release(move.weight, f"is stepped from step {self.clock.step} on")
-            if move.weight.model in self._births:
+            if move.weight.model is not None and move.weight.model in self._births:
                 self._births[move.weight.model].pop(move.weight.name, None)
 
     def _release(self, weight: Weight, reason: str) -> None:
@@ -145,10 +145,10 @@ class WeightsAreStepped(Law):
         if not active:
             return
         held = [weight for stepper in active for weight in stepper.weights if weight.tensor.requires_grad]
-        copies = [weight for weight in held if weight.model is None and weight.stepped]
+        copies = [weight for weight in held if weight.model is None and weight.stepped and not weight.replaced]
         if copies and self._judge_copies(weights, copies):
             return
-        is_stale = any(not each.stepped and each.model is not weights[0].model for each in held)
+        is_stale = any(each.replaced or (not each.stepped and each.model is not weights[0].model) for each in held)
         trains_inputs = bool(copies) and all(weight.model is None for weight in held)
         made_at = active[-1].made_at
         for certain in (True, False):

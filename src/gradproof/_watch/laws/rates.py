@@ -6,7 +6,7 @@ from weakref import WeakKeyDictionary
 from torch.optim.lr_scheduler import CosineAnnealingLR, LRScheduler
 
 from gradproof._numerics.tolerances import training as rules
-from gradproof._report import Kind
+from gradproof._report import Finding, Kind
 from gradproof._run.frames import Line
 from gradproof._watch.events import Update
 from gradproof._watch.findings import Problem
@@ -26,6 +26,8 @@ class _Course:
         updates: Those whose rates could be read.
         zero_for: For each group, how many of the latest had a rate of zero.
         spent_at: The update from which the largest rate has stayed far below its `peak`, and `spent_step` its step.
+        is_scheduled: A scheduler has stepped since the first update.
+        told: What was said of a zero rate while others trained. It is withdrawn if the rate rises.
     """
 
     updates: int = 0
@@ -35,6 +37,8 @@ class _Course:
     spent_at: int | None = None
     spent_step: int = 0
     scheduler_line: Line | None = None
+    is_scheduled: bool = False
+    told: Finding | None = None
 
 
 class RatesAreUseful(Law):
@@ -54,6 +58,9 @@ class RatesAreUseful(Law):
         course.updates, course.last, course.peak = course.updates + 1, max(rates), max(course.peak, *rates)
         course.zero_for = {group: course.zero_for.get(group, 0) + 1 for group, rate in enumerate(rates) if rate == 0}
         self.tested = self.tested or course.peak > 0
+        if course.told is not None and not course.zero_for:
+            self.run.findings.withdraw(course.told, f"the rate rises in step {self.clock.step}.")
+            course.told = None
         if rules.STUCK_STEPS in course.zero_for.values():
             self._tell_zero(update, course)
         if course.last > rules.SPENT_RATE * course.peak:
@@ -87,11 +94,13 @@ class RatesAreUseful(Law):
             message=message,
             line=update.stepper.made_at or update.line,
             phase="update",
-            certain=not others_train,  # a rate of zero is also a way to freeze a part
+            # A rate of zero is also a way to freeze a part, or to have a schedule start it late.
+            certain=not others_train or (course.last == 0 and not course.is_scheduled),
             weights=weights,
             step=max(self.clock.step - rules.STUCK_STEPS + 1, 0),
         )
-        self.tell(problem)
+        finding = self.tell(problem)
+        course.told = finding if others_train else None
 
     def _tell_spent(self, update: Update, course: _Course) -> None:
         if any(finding.kind == Kind.ZERO_RATE for finding in self.told):
@@ -105,7 +114,7 @@ class RatesAreUseful(Law):
     def after_scheduler(self, scheduler: LRScheduler, line: Line | None) -> None:
         for stepper, course in self._courses.items():
             if stepper.optimizer() is scheduler.optimizer:
-                course.scheduler_line = line
+                course.scheduler_line, course.is_scheduled = line, True
         if isinstance(scheduler, CosineAnnealingLR) and scheduler.last_epoch == 2 * scheduler.T_max > 0:
             message = (
                 f"The cosine schedule ends after T_max={scheduler.T_max} of its steps. It has now had twice as many, "

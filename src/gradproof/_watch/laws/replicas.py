@@ -78,7 +78,7 @@ class ReplicasAgree(Law):
         if self._look is None:
             group = self._data_parallel_ranks()
             peers = [rank for rank in group or range(self._peers.size) if rank != self._peers.rank]
-            note = {"step": self.clock.step, "batch": self._batch, "weights": {}, "rates": []}
+            note: dict[str, Any] = {"step": self.clock.step, "batch": self._batch, "weights": {}, "rates": []}
             self._look = _Look(note, {}, update.line, _some(peers), group is not None)
         self._look.note["rates"] += update.rates
         for move in update.moves:

@@ -186,11 +186,7 @@ def _with_real_gradients(moves: list[Move]) -> list[Move]:
 def _add(window: _Window, move: Move) -> None:
     assert move.before is not None
     moved = move.before != move.after
-    # The samples of a sparse gradient are of other elements than those of its weight.
-    is_dense = (
-        move.gradient is not None and move.weight.tensor.grad is not None and not move.weight.tensor.grad.is_sparse
-    )
-    pushed = move.gradient != 0 if is_dense else moved
+    pushed = moved if move.gradient is None or move.is_sparse else move.gradient != 0
     if (motion := window.motions.get(move.weight)) is None:
         window.motions[move.weight] = _Motion(pushed, moved)
     else:
