@@ -26,6 +26,7 @@ from gradproof._torch.autograd import (
 )
 from gradproof._torch.compiler import (
     COMPILED_CALLS,
+    compiles_next_call,
     eager,
     eager_if_compiled,
     in_compiled_function,
@@ -186,6 +187,7 @@ __all__ = [
     "autocast_without_cache",
     "cast_result",
     "class_name",
+    "compiles_next_call",
     "counted_labels",
     "cpu_matmul_is_exact",
     "cpu_multiplies",

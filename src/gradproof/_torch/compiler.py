@@ -14,7 +14,7 @@ from torch import nn
 from torch._compile import _disable_dynamo
 
 from gradproof._torch.control_flow import HIGHER_ORDER_OPERATORS, as_plain_python
-from gradproof._torch.interception import Around, Interception, patched
+from gradproof._torch.interception import Around, Interception, patched, skipped_by_compiler
 
 _DYNAMO = os.path.join(os.path.dirname(torch.__file__), "_dynamo", "")
 
@@ -45,6 +45,13 @@ def is_compiled(module: nn.Module) -> bool:
         or bool(module._compiled_call_impl)
         or hasattr(forward, "_torchdynamo_orig_callable")
     )
+
+
+@skipped_by_compiler
+def compiles_next_call() -> bool:
+    """Whether the compiler would get a function that is called now, as after a graph break."""
+    frames: Any = torch._C._dynamo.eval_frame
+    return frames.get_eval_frame_callback() is not None
 
 
 def in_compiled_function() -> bool:

@@ -38,20 +38,25 @@ class FunctionMode(TorchFunctionMode):
         self._running += 1
         try:
             result = func(*args, **kwargs)
+            self._listener(_known_as(func, name), args, kwargs, result)
         finally:
             self._running -= 1
-        self._listener(_known_as(func, name), args, kwargs, result)
         return result
 
     def put_in_place(self) -> None:
         """Below the user's modes, so that each of them still pops itself. Only the default device comes first."""
         modes = _get_current_function_mode_stack()
-        if not self._running and self not in modes:  # torch lifts a mode while it runs, and then puts it back
+        if not self.is_lifted and self not in modes:
             place = sum(isinstance(mode, DeviceContext) for mode in modes)
             _set_stack([*modes[:place], self, *modes[place:]])
 
+    @property
+    def is_lifted(self) -> bool:
+        """Whether it is passing on a function, such as `backward`. Torch will then put it back, whatever we do."""
+        return self._running > 0
+
     def take_away(self) -> None:
-        """This does nothing within a function that the mode is passing on, such as `backward`."""
+        """This does nothing while it `is_lifted`."""
         modes = _get_current_function_mode_stack()
         if self in modes:
             _set_stack([mode for mode in modes if mode is not self])

@@ -98,9 +98,7 @@ def is_dropout(module: nn.Module) -> bool:
     return isinstance(module, nn.modules.dropout._DropoutNd)
 
 
-_OLD_COMPILER = torch.__version__ < "2.13"
-"""It cannot compile our wrapper around a backend's result, so it must skip the wrapper as it skips torch's own."""
-_FRAMES: Any = torch._C._dynamo.eval_frame if _OLD_COMPILER else None
+_FRAMES: Any = torch._C._dynamo.eval_frame
 
 
 def _install(around: Around) -> AbstractContextManager[None]:
@@ -111,15 +109,14 @@ def _install(around: Around) -> AbstractContextManager[None]:
     """
     original = nn.Module.__call__
 
+    @skipped_by_compiler  # as it skips the method that this replaces
     def call(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
         if torch.compiler.is_compiling():
             return module._call_impl(*args, **kwargs)  # as the compiler does; torch 2.8 cannot trace `original`
-        if _OLD_COMPILER and _FRAMES.get_eval_frame_callback() is not None:  # a compiled function is running
+        if _FRAMES.get_eval_frame_callback() is not None:  # a compiled function is running
             return original(module, *args, **kwargs)
         return around(module, functools.partial(original, module), args, kwargs)
 
-    if _OLD_COMPILER:
-        skipped_by_compiler(call)
     return patched(nn.Module, "__call__", call)
 
 

@@ -1,5 +1,8 @@
 """Where NaN or infinity was born: found by running the step's forwards again, or by hooks on the loss's own nodes."""
 
+import functools
+import math
+from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from typing import Any
@@ -17,6 +20,7 @@ from gradproof._watch.deep_look import follow
 from gradproof._watch.events import Forward, tensors_in
 from gradproof._watch.flow import Flow, Op
 from gradproof._watch.graph import Graph
+from gradproof._watch.law import Hook
 from gradproof._watch.registry import Registry, Site, Weight
 from gradproof._watch.rerun import CannotRerunError
 
@@ -46,13 +50,13 @@ def is_finite(tensor: Tensor | None) -> bool:
 class NodeWatch:
     """Hooks on some nodes of a backward, which note the first that turns finite gradients into others."""
 
-    def __init__(self, nodes: list[Node], largest: float = float("inf")) -> None:
+    def __init__(self, nodes: list[Node], shielded: Callable[[Hook], Hook], largest: float = math.inf) -> None:
         self.culprit: tuple[str, int] | None = None
         self._largest = largest
         self._hooks = ExitStack()
         for node in nodes:
-            name, number = _torch.node_name(node), _torch.node_number(node)
-            self._hooks.enter_context(node.register_hook(lambda *both, at=(name, number): self._check(at, *both)))
+            check = functools.partial(self._check, (_torch.node_name(node), _torch.node_number(node)))
+            self._hooks.enter_context(node.register_hook(shielded(check)))
 
     def _check(self, node: tuple[str, int], sent: Any, received: Any) -> None:
         small = [each for each in sent if each is not None and not each.is_nested and each.numel() <= self._largest]
@@ -122,7 +126,7 @@ class _Search:
         leaves = [leaf.tensor for leaf in graph.leaves()]
         if not leaves:
             return
-        watch = NodeWatch([node for node, inputs in graph.inputs.items() if inputs])
+        watch = NodeWatch([node for node, inputs in graph.inputs.items() if inputs], shielded=lambda hook: hook)
         torch.autograd.grad(outputs, leaves, [torch.rand_like(each) for each in outputs], allow_unused=True)
         watch.close()
         if watch.culprit is not None:

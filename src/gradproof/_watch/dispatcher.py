@@ -262,6 +262,7 @@ class Dispatcher:
         return float(number) if isinstance(number, int | float) else None
 
     def _begin_moves(self, stepper: Stepper) -> list[Move]:
+        self.run.readings.flush()
         held = {weight: group for weight, group in self.run.registry.holdings(stepper).items() if weight.tensor.is_leaf}
         self.run.ledger.reconcile(held)
         norms = samples.norms([weight.tensor.grad for weight in held])
@@ -306,7 +307,6 @@ class Dispatcher:
         was_looking = self.run.clock.looking
         self.run.clock.advance()
         if self.run.clock.looking and not was_looking:
-            self.run.readings.flush()
             self.run.registry.refresh()
         elif was_looking and not self.run.clock.looking:
             self.run.ledger.forget()

@@ -4,6 +4,7 @@ The autograd graph cannot show this, since it ends wherever the gradient does. T
 in ways of its own, and a watched run must keep its bits. So this listens to torch's functions, and keeps no tensor.
 """
 
+import math
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
@@ -150,7 +151,7 @@ class Flow:
         """What made a tensor, as far as the flow knows."""
         if isinstance(tensor, nn.Parameter):  # never kept, since its `requires_grad` may change
             (weight,) = self._registry.find([tensor]) if _torch.uses_dtensors() else [self._registry.known(tensor)]
-            return Op("", tuple(tensor.shape), measures.is_float(tensor.dtype), tensor.requires_grad, weight=weight)
+            return Op("", _shape(tensor), measures.is_float(tensor.dtype), tensor.requires_grad, weight=weight)
         if tensor not in self._ops:
             self._ops[tensor] = self._newcomer(tensor)
         op: Op = self._ops[tensor]
@@ -226,7 +227,7 @@ class Flow:
 
 
 def _shape(tensor: Tensor) -> tuple[int, ...]:
-    return () if tensor.is_nested else tuple(tensor.shape)
+    return () if nn.parameter.is_lazy(tensor) or tensor.is_nested else tuple(tensor.shape)
 
 
 def _is_private(name: str) -> bool:
@@ -248,7 +249,7 @@ def _read_tensors(name: str, args: Any, kwargs: Any) -> list[Tensor]:
 
 
 def _number(args: Any, result: Tensor) -> float | None:
-    if result.is_nested or result.numel() != 1:
+    if result.is_nested or math.prod(_shape(result)) != 1:
         return None
     return next((float(arg) for arg in args if isinstance(arg, float)), None)
 

@@ -1,7 +1,7 @@
 """What all laws share: the run that they look at, the events that they can hear, and the counting of steps."""
 
 from collections import deque
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
 from typing import ClassVar
 
@@ -20,12 +20,15 @@ from gradproof._watch.ledger import Ledger
 from gradproof._watch.registry import Registry, Stepper, Weight
 from gradproof._watch.samples import Readings
 
+Hook = Callable[..., None]
+
 
 @dataclass
 class WatchedRun:
     """All that the laws know in common.
 
     Attributes:
+        shielded: Wraps a hook that runs within the user's backward, so that its errors stay ours.
         has_stepped: Some optimizer has had its turn.
         spoiled: NaN has reached the weights, after which no law means anything.
         next_token: What the last deep look showed of a language model's labels.
@@ -36,6 +39,7 @@ class WatchedRun:
     ledger: Ledger
     findings: Findings
     readings: Readings = field(default_factory=Readings)
+    shielded: Callable[[Hook], Hook] = lambda hook: hook
     has_stepped: bool = False
     spoiled: bool = False
     next_token: "NextToken | None" = None

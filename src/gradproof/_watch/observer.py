@@ -66,11 +66,14 @@ class Observer:
         self._scaler: GradScaler | None = None
         self._busy = self._deaf = self._in_forward = self._in_backward = self._has_stepped = False
         self._loop_is_compiled = False
+        self._lifted_clips = ExitStack()
+        dispatcher.run.shielded = self._shielded
         dispatcher.on_step_end, dispatcher.on_step_start = self._end_deep_look, self._begin_deep_look
 
     def listen(self, stack: ExitStack) -> None:
         """Listen until `stack` is closed."""
         stack.callback(self._stop)
+        stack.enter_context(self._lifted_clips)
         hooks = _torch.StepHooks(_torch.uncompiled(self._before_step), _torch.uncompiled(self._after_step))
         stack.enter_context(_torch.OPTIMIZER_STEPS.installed(hooks))
         listeners: dict[taps.Tap, _torch.Around] = {
@@ -120,6 +123,13 @@ class Observer:
 
     _torch.skipped_by_compiler(_safely, callees=True)
 
+    def _shielded(self, hook: Callable[..., None]) -> Callable[..., None]:
+        @listener
+        def shielded_hook(*args: Any) -> None:
+            self._safely(hook, *args)
+
+        return shielded_hook
+
     def _give_up(self, error: Exception) -> None:
         if not self._deaf:
             self._stop()
@@ -129,6 +139,8 @@ class Observer:
 
     def _deep_look(self) -> DeepLook | None:
         run = self._events.run
+        for look in self._old_looks:
+            look.close()
         if self._deep is None and run.clock.deep and self._events.looking:
             flow = Flow(run.registry, self._events.on_op, self._give_up)
             self._deep = DeepLook(flow, run.registry, self._safely)
@@ -142,17 +154,25 @@ class Observer:
 
     def _end_deep_look(self) -> None:
         """A step may end within `backward`, where torch has lifted the mode and will put it back. So try again."""
-        self._old_looks = [*self._old_looks[-1:], *filter(None, [self._deep])]
-        self._deep = None
-        for look in self._old_looks:
+        looks, self._deep = [*self._old_looks, *filter(None, [self._deep])], None
+        self._old_looks = [look for look in looks if look.flow.mode.is_lifted]
+        for look in looks:
             look.close()
 
     @listener
     def _around_compiled(self, _: None, call: Call, args: Any, kwargs: Any) -> None:
-        if threading.get_ident() == self._thread and not self._busy:
-            self._loop_is_compiled = self._loop_is_compiled or not self._in_forward
+        if threading.get_ident() == self._thread and not self._busy and not self._in_backward:
+            if not self._in_forward:
+                self._loop_is_compiled = True
+                self._lift_clips()
             for look in filter(None, [self._deep, *self._old_looks]):
                 look.before_compiled_code()
+
+    def _lift_clips(self) -> None:
+        """A compiled step that clips must find the function that it was compiled with. An eager backward ends this."""
+        self._lifted_clips.close()
+        self._lifted_clips.enter_context(taps.NORM_CLIPS.lifted())
+        self._lifted_clips.enter_context(taps.VALUE_CLIPS.lifted())
 
     # Forwards and backwards
 
@@ -180,6 +200,8 @@ class Observer:
     def _around_backward(self, kind: _torch.BackwardKind, call: Call, args: Any, kwargs: Any) -> Any:
         if self._in_backward or self._busy:  # a checkpoint's backward runs one of its own
             return call(*args, **kwargs)
+        if self._loop_is_compiled and not _torch.compiles_next_call():
+            self._lifted_clips.close()
         roots = [root for root in args[0] if isinstance(root, Tensor)]
         deep = self._deep
         backward = self._safely(self._events.begin_backward, roots, deep and deep.flow) if kind.accumulates else None

@@ -110,7 +110,8 @@ class Registry:
 
     def meet(self, module: nn.Module) -> Site | None:
         """Where a module that is called from outside any other is. None if it has no weights, like a loss."""
-        if module not in self._has_weights:
+        site = self.site(module)
+        if module not in self._has_weights or (site is not None and site.model.root() is None):
             self._has_weights[module] = next(module.parameters(), None) is not None
             if self._has_weights[module]:
                 self._adopt(module)
@@ -138,7 +139,7 @@ class Registry:
         if self.site(inner) is None and all(_torch.unwrapped(each) is inner for _, each in around):
             around = [(name, each) for name, each in at_hand if _hides(each, inner)] or around
         model = self._add_outermost(around)
-        self._sites.setdefault(module, self.site(inner) or Site(model, ""))  # a wrapper is where its module is
+        self._sites[module] = self.site(inner) or Site(model, "")  # a wrapper is where its module is
 
     def _add_outermost(self, candidates: list[tuple[str, nn.Module]]) -> Model:
         for _, each in candidates:
@@ -247,7 +248,7 @@ class Registry:
         """Let go of what nobody else holds. The garbage collector calls this at any time, so it changes no list."""
         self.models = [model for model in self.models if model.root() is not None]
         held = {weight for stepper in self.steppers for weight in stepper.weights}
-        alive = {key: w for key, w in self._weights.items() if w in held or w.module is not None}
+        alive = {key: w for key, w in self._weights.items() if w in held or w.model in self.models}
         dead = [weight for key, weight in self._weights.items() if key not in alive]
         self._weights = alive
         for weight in dead:

@@ -1,5 +1,6 @@
 """A weight whose gradient the user masks, or that is frozen, does not move."""
 
+import functools
 from contextlib import ExitStack
 from dataclasses import dataclass
 from weakref import WeakKeyDictionary
@@ -53,7 +54,7 @@ class MaskedWeightsStayPut(Law):
         for weight, suspect in self._open(backward):
             suspect.delivered = 0
             if _torch.has_hooks(weight.tensor):  # it may be a hook that masks
-                handle = _torch.hook_first(weight.tensor, lambda gradient, suspect=suspect: _count(suspect, gradient))  # type: ignore[misc]
+                handle = _torch.hook_first(weight.tensor, self.run.shielded(functools.partial(_count, suspect)))
                 self._hooks.callback(handle.remove)
 
     def after_backward(self, backward: Backward) -> None:

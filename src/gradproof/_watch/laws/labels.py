@@ -61,9 +61,8 @@ class LabelsFitInputs(Law):
         if not ids or not _torch.is_dense(logits):
             return
         candidate = _Logits(ids)
-        candidate.handle = logits.register_hook(
-            lambda gradient: candidate.labels.append(_labels(gradient, ids[0].shape))
-        )
+        hook = self.run.shielded(lambda gradient: candidate.labels.append(_labels(gradient, ids[0].shape)))
+        candidate.handle = logits.register_hook(hook)
         self._candidates.append(candidate)
         if len(self._candidates) > _MOST_CANDIDATES:
             self._candidates.popleft().handle.remove()

@@ -90,7 +90,7 @@ class ValuesStayFinite(Law):
             oldest, newest = in_models[0].start, in_models[-1].stop
             nodes = [n for n, inputs in graph.inputs.items() if inputs and not oldest <= _torch.node_number(n) < newest]
             largest = math.inf if backward.is_non_finite else _LARGEST_CHECKED
-            self._nodes = NodeWatch(nodes[:_MOST_LOSS_NODES], largest)
+            self._nodes = NodeWatch(nodes[:_MOST_LOSS_NODES], self.run.shielded, largest)
         self._suspect = _Suspect(
             backward.forwards, backward.line, self.clock.step, not backward.is_non_finite, has_no_labels
         )

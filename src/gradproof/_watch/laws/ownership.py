@@ -28,6 +28,7 @@ class _Idle:
     value: Sample | None
     since: int
     line: Line | None
+    holder: Stepper | None
     backwards: int = 0
     clearings: int = 0
     told: Finding | None = None
@@ -65,7 +66,7 @@ class WeightsAreStepped(Law):
             gradient = samples.plain(weight.tensor.grad)
             if value is None or gradient is None or not measures.any_nonzero(gradient):
                 return
-            self._idle[weight] = _Idle(value, self.clock.step, line)
+            self._idle[weight] = _Idle(value, self.clock.step, line, self._holder(weight))
             self._count_birth(weight, line)
         elif not samples.are_equal(value, self._idle[weight].value):
             self._moving.add(weight)
@@ -119,7 +120,8 @@ class WeightsAreStepped(Law):
             self.run.registry.find_older_optimizers(due)
         by_holder: dict[Stepper | None, list[Weight]] = {}
         for weight in due:
-            by_holder.setdefault(self._holder(weight), []).append(weight)
+            # By the end of a function that trains, its optimizer is gone.
+            by_holder.setdefault(self._idle[weight].holder if at_end else self._holder(weight), []).append(weight)
         for holder, weights in by_holder.items():
             if holder is None:
                 self._judge_unheld(weights)
