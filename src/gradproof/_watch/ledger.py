@@ -60,6 +60,7 @@ class Account:
         used_by: The optimizer that has already stepped on a part of what it holds.
         change: What happened to it since the last backward.
         carries_scale: A gradient scaler's factor is still in it.
+        shrunk_late: It was clipped after its step, and with `shrunk_in_vain` then cleared.
     """
 
     sample: Sample | None = None
@@ -70,6 +71,8 @@ class Account:
     used_by: Stepper | None = None
     change: Change = Change.NONE
     carries_scale: bool = False
+    shrunk_late: bool = False
+    shrunk_in_vain: bool = False
 
     @property
     def is_empty(self) -> bool:
@@ -101,7 +104,8 @@ class Ledger:
         self._accounts.clear()
 
     def note_clearing(self, line: Line | None) -> None:
-        """A `zero_grad` has run. It only lends its line: the samples tell what it cleared."""
+        """A `zero_grad` is about to run. It only lends its line: the samples tell what it cleared."""
+        self.reconcile(weight for weight, account in self._accounts.items() if account.sample is not None)
         self._last_clearing = line
 
     def reconcile(self, weights: Iterable[Weight] | None = None) -> None:
@@ -120,13 +124,17 @@ class Ledger:
         if account.fresh and not account.is_empty:
             account.lost = account.lost[-_MOST_DELIVERIES:] + account.fresh
             account.cleared_at = self._last_clearing
+        account.shrunk_in_vain = account.shrunk_in_vain or (account.shrunk_late and not account.fresh)
         account.fresh, account.used_by, account.known = [], None, True
         account.change, account.carries_scale = Change.NONE, False
 
     def _alter(self, account: Account, now: Sample, eps: float) -> None:
+        if account.used_by is not None and not account.fresh and account.sample is not None:
+            account.shrunk_late = account.is_distinctive and _is_shrunk(now, account.sample)
         if account.sample is not None and _is_multiple(now, account.sample, eps):
             account.change = Change.SCALED if account.change is Change.NONE else account.change
-            account.used_by = account.used_by if account.is_distinctive else None
+            # To scale a gradient that has been used, and then add to it, is momentum by hand.
+            account.used_by = account.used_by if account.fresh and account.is_distinctive else None
         else:  # the user's own code has put it together, from whatever it chose
             account.change, account.used_by, account.lost = Change.REWRITTEN, None, []
 
@@ -160,6 +168,11 @@ class Ledger:
     def _sample(self, weights: Iterable[Weight] | None) -> list[tuple[Weight, Sample | None]]:
         chosen = [w for w in (self._registry.weights if weights is None else weights) if w.tensor.is_leaf]
         return list(zip(chosen, samples.take([weight.tensor.grad for weight in chosen]), strict=True))
+
+
+def _is_shrunk(now: Sample, before: Sample) -> bool:
+    """As any clip leaves it: each element has its sign, and is no larger."""
+    return bool((np.sign(now) == np.sign(before)).all() and (np.abs(now) <= np.abs(before)).all())
 
 
 def _is_multiple(now: Sample, before: Sample, eps: float) -> bool:

@@ -84,6 +84,11 @@ class Stepper:
     weights: dict[Weight, int] = field(default_factory=dict)
     """Those that it held when last asked, each with the number of its group."""
 
+    @property
+    def trainable(self) -> list[Weight]:
+        """Those of its weights that are not frozen."""
+        return [weight for weight in self.weights if weight.tensor.requires_grad]
+
 
 class Registry:
     """Names all that the run uses. If the user gave models or optimizers, only those are judged."""

@@ -58,7 +58,7 @@ class ClipsAreInOrder(Law):
             given = (
                 "weights that no optimizer trains" if accounts else "no weights, as from a generator that is used up"
             )
-            self._tell(f"The clip is given {given}, so it does nothing. Pass model.parameters().", clip.line, began)
+            self._tell(f"The clip is given {given}, so it does nothing. Pass model.parameters().", None, clip.line, began)
 
     def before_backward(self, backward: Backward) -> None:
         for weight in backward.leaves:
@@ -92,7 +92,7 @@ class ClipsAreInOrder(Law):
                 f"The gradients are clipped to {limit:.3g} while they still carry the loss scale of {scale:g}, so they "
                 f"end at {limit / scale:.1e}. Call scaler.unscale_(optimizer) before the clip."
             )
-            self._tell(message, clip.line if clip else frames.own_line(), began)
+            self._tell(message, stepper, clip.line if clip else frames.own_line(), began)
 
     def before_update(self, update: Update) -> None:
         fresh = [move.weight for move in update.moves if self.run.ledger[move.weight].fresh]
@@ -101,6 +101,8 @@ class ClipsAreInOrder(Law):
         clips = [each for each in clips if not each.overtaken or each.effective <= update.stepper.weights.keys()]
         if clips:
             self._judge_order(update, clips)
+        elif fresh:
+            self._judge_late_shrinking(update, fresh)
         if fresh:
             self._judge_midway(update, clips, any(weight in self._changed_midway for weight in fresh))
         for move in update.moves:
@@ -114,7 +116,18 @@ class ClipsAreInOrder(Law):
                 "The step uses gradients that were computed after the clip, so they are not clipped. Clip after the "
                 "last backward and before the step."
             )
-            self._tell(message, clips[0].clip.line, began)
+            self._tell(message, update.stepper, clips[0].clip.line, began)
+
+    def _judge_late_shrinking(self, update: Update, fresh: list[Weight]) -> None:
+        """A clip by hand, of gradients that have been used and are about to be cleared."""
+        accounts = [self.run.ledger[weight] for weight in fresh]
+        is_late = any(each.shrunk_in_vain for each in accounts) and all(each.change is Change.NONE for each in accounts)
+        if (began := self._bites.count((update.stepper, "late"), is_late)) is not None:
+            message = (
+                "The gradients are clipped after the step has used them, and are then cleared, so that has no effect. "
+                "Clip after the last backward and before the step."
+            )
+            self._tell(message, update.stepper, update.line, began)
 
     def _judge_midway(self, update: Update, clips: list[_Clipped], is_changed: bool) -> None:
         began = self._bites.count(update.stepper, is_changed)
@@ -123,13 +136,20 @@ class ClipsAreInOrder(Law):
                 f"The sum of the gradients is {'clipped' if clips else 'rescaled'} between two micro-batches, so the "
                 "earlier ones count for less than the later. Do that once, just before the step."
             )
-            self._tell(message, clips[0].clip.line if clips else update.line, began, certain=bool(clips))
+            self._tell(message, update.stepper, clips[0].clip.line if clips else update.line, began, certain=bool(clips))
 
     def end_step(self) -> None:
         if not self.clock.looking:
             self._clipped.clear()
 
-    def _tell(self, message: str, line: Line | None, began: int, certain: bool = True) -> None:
-        self.tell(
-            Problem(kind=Kind.MISPLACED_CLIP, message=message, line=line, phase="update", certain=certain, step=began)
+    def _tell(self, message: str, stepper: Stepper | None, line: Line | None, began: int, certain: bool = True) -> None:
+        problem = Problem(
+            kind=Kind.MISPLACED_CLIP,
+            message=message,
+            line=line,
+            phase="update",
+            certain=certain,
+            weights=[] if stepper is None else stepper.trainable,
+            step=began,
         )
+        self.tell(problem)

@@ -1,7 +1,7 @@
 """Two weights lie on the same memory only if they are one Parameter, and an optimizer lists that once."""
 
 from collections import Counter
-from weakref import WeakSet
+from weakref import WeakKeyDictionary, WeakSet
 
 from torch import nn
 
@@ -13,7 +13,7 @@ from gradproof._watch.law import Law
 from gradproof._watch.registry import Model, Site, Stepper, Weight
 
 _TURNS = (0, 2, 12)
-"""The updates of an optimizer at which to look. A copy such as an average is often made after the first step."""
+"""The updates at which to look even if no weight is new. A copy such as an average is often made a little later."""
 
 
 class WeightsOwnTheirMemory(Law):
@@ -22,11 +22,16 @@ class WeightsOwnTheirMemory(Law):
     title = "weights share no memory by accident"
 
     def start(self) -> None:
-        self._told: WeakSet[Weight | Model | Stepper] = WeakSet()
+        self._told: WeakSet[Weight] = WeakSet()
+        self._sizes: WeakKeyDictionary[Stepper, tuple[int, int]] = WeakKeyDictionary()
 
     def before_update(self, update: Update) -> None:
-        if not update.moves or update.stepper.updates not in _TURNS:
+        if not update.moves:
             return
+        sizes = len(update.moves), len(self.run.registry.weights)
+        if update.stepper.updates not in _TURNS and self._sizes.get(update.stepper) == sizes:
+            return
+        self._sizes[update.stepper] = sizes
         self.tested = True
         self._judge_listing(update)
         self._judge_overlaps(update)

@@ -46,15 +46,15 @@ class StateSurvivesResume(Law):
         kind = _kind(update.optimizer)
         if self._first_values is not None and update.stepper in self._began_empty:
             line, step = self._began_empty[update.stepper], self.clock.step
-            self.run.readings.later(self._first_values, functools.partial(self._judge_takeover, kind, line, step))
+            self.run.readings.later(self._first_values, functools.partial(self._judge_takeover, kind, update.stepper, line, step))
         self._first_values = None
         if update.stepper.updates >= _FEWEST_STEPS and (digest := _digest(update.optimizer)) is not None:
             self.run.readings.later(digest, lambda value: self._left.append((kind, value)))
 
-    def _judge_takeover(self, kind: str, line: Line | None, step: int, digest: float) -> None:
+    def _judge_takeover(self, kind: str, stepper: Stepper, line: Line | None, step: int, digest: float) -> None:
         if (kind, digest) in self._left:
             message = f"A new optimizer goes on from weights that one like it has trained, but starts with no state. {_ADVICE}"
-            self._tell(message, line, step)
+            self._tell(message, stepper, line, step)
 
     def after_scheduler(self, scheduler: LRScheduler, line: Line | None) -> None:
         for stepper, made_at in list(self._began_empty.items()):
@@ -66,14 +66,19 @@ class StateSurvivesResume(Law):
                     f"The schedule goes on from its step {scheduler.last_epoch - 1}, but the optimizer has started with "
                     f"no state. {_ADVICE}"
                 )
-                self._tell(message, made_at, max(self.clock.step - stepper.updates, 0))
+                self._tell(message, stepper, made_at, max(self.clock.step - stepper.updates, 0))
 
-    def _tell(self, message: str, line: Line | None, step: int) -> None:
-        self.tell(
-            Problem(
-                kind=Kind.LOST_OPTIMIZER_STATE, message=message, line=line, phase="update", certain=False, step=step
-            )
+    def _tell(self, message: str, stepper: Stepper, line: Line | None, step: int) -> None:
+        problem = Problem(
+            kind=Kind.LOST_OPTIMIZER_STATE,
+            message=message,
+            line=line,
+            phase="update",
+            certain=False,
+            weights=[weight for weight in stepper.weights if weight.stepped],
+            step=step,
         )
+        self.tell(problem)
 
 
 def _kind(optimizer: Optimizer) -> str:

@@ -18,7 +18,7 @@ from gradproof._watch.registry import Stepper, Weight
 from gradproof._watch.samples import Sample
 
 _FEWEST_UNDONE = 8
-"""Fewer elements than these may simply be held at a bound."""
+"""Elements with fewer different values than these may simply be held at their bounds."""
 
 
 @dataclass
@@ -150,7 +150,7 @@ class UpdatesArrive(Law):
             if stepper is not None and (stepper is not update.stepper or turn == update.stepper.updates - 1):
                 is_known = True
                 is_back = stepper is update.stepper and samples.are_equal(move.before, before)
-                if is_back and min((before != after).sum(), move.weight.tensor.numel()) >= _FEWEST_UNDONE:
+                if is_back and len(np.unique(before[before != after])) >= _FEWEST_UNDONE:
                     undone.append(move.weight)
         if is_known and (began := self._undone.count(update.stepper, bool(undone))) is not None:
             problem = Problem(
