@@ -14,6 +14,7 @@ TIMED = {
     "Comparing two models": ["comparison"],
     "Recording": ["recording"],
     "Recording a distributed run": ["distributed"],
+    "Watching a run": ["watching"],
     "Explaining": ["explanation"],
     "Starting the command": ["startup"],
 }

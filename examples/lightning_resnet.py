@@ -49,7 +49,12 @@ pictures = torch.randn(48, 3, 64, 64)
 data = TensorDataset(pictures, pictures.mean((2, 3)).argmax(1))
 model = Classifier()
 trainer = lightning.Trainer(
-    accelerator="cpu", max_epochs=2, limit_val_batches=2, gradient_clip_val=1.0, logger=False, enable_checkpointing=False
+    accelerator="cpu",
+    max_epochs=2,
+    limit_val_batches=2,
+    gradient_clip_val=1.0,
+    logger=False,
+    enable_checkpointing=False,
 )
 trainer.fit(model, DataLoader(data, batch_size=4, shuffle=True), DataLoader(data, batch_size=4))
 

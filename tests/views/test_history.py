@@ -73,6 +73,13 @@ def test_marks_and_named_layers():
     assert named == [("(root)", None), ("late", None), (HOSTILE, "warning"), ("fc", "finding")]
 
 
+def test_a_layer_is_named_among_several_models():
+    history = [{"step": 0, "updates": {"critic.fc": 0.1, "actor.fc": 0.1}}]
+    report = watched(history, [finding("stuck", names=("fc.weight",), evidence={"model": "critic"})])
+    named = [(line["name"], line["namedBy"]) for line in data_of(report)["plots"]["updates"]["lines"]]
+    assert named == [("actor.fc", None), ("critic.fc", "finding")]
+
+
 def test_page_holds_no_markup_from_the_user_and_no_address():
     text = to_html(TROUBLED)
     assert "<script>alert" not in text

@@ -155,6 +155,17 @@ def clips_values_too_early(buggy):
     train(model, **{"before" if buggy else "between": clip})
 
 
+@mistake("misplaced-clip", says="after the step has used them")
+def clips_by_hand_after_the_step(buggy):
+    model = net()
+
+    def clip(step):
+        for weight in model.parameters() if step else ():
+            weight.grad.clamp_(-0.01, 0.01)
+
+    train(model, **{"before" if buggy else "between": clip})
+
+
 @mistake("misplaced-clip", says="used up")
 def clips_an_exhausted_generator(buggy):
     model = net()
@@ -626,6 +637,26 @@ def a_draw_in_eval_mode_has_no_effect():
         model.eval()(torch.ones(2, 8))
 
 
+def momentum_is_kept_in_the_gradients():
+    model = net()
+    optimizer = SGD(model.parameters(), lr=0.01)
+    for x, y in batches(12):
+        F.cross_entropy(model(x), y).backward()
+        optimizer.step()
+        for weight in model.parameters():
+            weight.grad.mul_(0.9)
+
+
+def a_critic_is_clamped_to_its_bounds():
+    model = net(1)
+
+    def clamp(step):
+        for weight in model.parameters():
+            weight.data.clamp_(-0.001, 0.001)
+
+    train(model, torch.optim.RMSprop(model.parameters()), steps=18, before=clamp, loss=lambda out, y: out.mean())
+
+
 def a_lazy_layer():
     train(net(lazy=nn.LazyLinear(16)))
 
@@ -639,6 +670,8 @@ LOOK_ALIKES = [
     sequence_comes_first,
     validation_forks_the_generator,
     a_draw_in_eval_mode_has_no_effect,
+    momentum_is_kept_in_the_gradients,
+    a_critic_is_clamped_to_its_bounds,
     a_lazy_layer,
 ]
 

@@ -286,6 +286,13 @@ def test_the_users_own_modes_come_and_go_as_they_please():
     assert torch.overrides._get_current_function_mode_stack() == []
 
 
+def test_the_default_device_is_set_and_unset_within_the_run():
+    try:
+        assert is_quiet(watched(lambda: train(before=lambda step: torch.set_default_device([None, "cpu"][step < 2]))))
+    finally:
+        torch.set_default_device(None)
+
+
 def test_an_argument_that_torch_drops_for_a_mode_is_put_back():
     def loop():
         train(steps=3, loss=lambda out, y: F.l1_loss(out[:, 0], y.float(), weight=torch.arange(6.0)))
@@ -294,7 +301,7 @@ def test_an_argument_that_torch_drops_for_a_mode_is_put_back():
 
 
 def test_torch_drops_no_other_argument():
-    dropped = {}
+    dropped = set()
     for module in (F, torch.functional, torch.nn.init):
         for function in (
             each for each in ast.parse(inspect.getsource(module)).body if isinstance(each, ast.FunctionDef)
@@ -307,8 +314,8 @@ def test_torch_drops_no_other_argument():
                         for name in ast.walk(part)
                         if isinstance(name, ast.Name)
                     }
-                    dropped |= {function.name: each.arg for each in function.args.args if each.arg not in passed}
-    assert dropped.items() <= DROPPED_ARGUMENTS.items()
+                    dropped |= {(function.name, each.arg) for each in function.args.args if each.arg not in passed}
+    assert dropped <= DROPPED_ARGUMENTS.items()
 
 
 def test_models_copy_pickle_and_die_as_ever():

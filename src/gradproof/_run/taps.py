@@ -1,4 +1,4 @@
-"""Where a recorder or a watcher listens. Nothing is attached to the user's objects, so they copy and pickle as before."""
+"""Where a recorder or a watcher listens. The user's objects are not touched, so they copy and pickle as before."""
 
 import functools
 from collections.abc import Callable, Iterator

@@ -47,7 +47,7 @@ class FunctionMode(TorchFunctionMode):
         """Below the user's modes, so that each of them still pops itself. Only the default device comes first."""
         modes = _get_current_function_mode_stack()
         if not self.is_lifted and self not in modes:
-            place = sum(isinstance(mode, DeviceContext) for mode in modes)
+            place = sum(map(_is_default_device, modes))
             _set_stack([*modes[:place], self, *modes[place:]])
 
     @property
@@ -66,6 +66,11 @@ def no_function_modes() -> AbstractContextManager[Any]:
     """A context in which no function mode or subclass hears of a call."""
     context: AbstractContextManager[Any] = torch._C.DisableTorchFunction()
     return context
+
+
+def _is_default_device(mode: Any) -> bool:
+    """`set_default_device` enters its mode, which must stay at the bottom. `with torch.device` only pushes one."""
+    return isinstance(mode, DeviceContext) and hasattr(mode, "old_device")
 
 
 def _known_as(func: Any, name: str) -> str:

@@ -127,7 +127,7 @@ def patched(owner: Any, name: str, replacement: Any) -> Iterator[None]:
 
 
 def skipped_by_compiler(function: Function, callees: bool = False) -> Function:
-    """Keeps the compiler from compiling a function of ours that compiled code calls, and with `callees` all below it."""
+    """Keeps the compiler out of a function of ours that compiled code calls, and with `callees` out of all below it."""
     frames: Any = torch._C._dynamo.eval_frame
     below = frames._FrameAction.SKIP if callees else frames._FrameAction.DEFAULT
     frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(frames._FrameAction.SKIP, below))

@@ -45,8 +45,11 @@ def _named_layers(findings: Iterable[Mapping[str, Any]]) -> set[str]:
     """The sites of `findings`, and the owners of their tensors: "fc" for "fc.weight"."""
     layers: set[str] = set()
     for finding in findings:
-        layers.update(site for site in terminal.sites_of(finding) if site is not None)
-        layers.update(name.rpartition(".")[0] for name in finding["names"])
+        paths = [site for site in terminal.sites_of(finding) if site is not None]
+        paths += [name.rpartition(".")[0] for name in finding["names"]]
+        layers.update(paths)
+        if model := finding["evidence"].get("model"):  # with several models, a layer's name begins with its model's
+            layers.update(f"{model}.{path}" for path in paths)
     return layers
 
 

@@ -3,7 +3,7 @@
 import sys
 import traceback
 import warnings
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import ExitStack
 from types import TracebackType
 from typing import Literal, Self
@@ -41,7 +41,7 @@ class StopTraining(BaseException):
 
 
 def watch(
-    model: nn.Module | Iterable[nn.Module] | None = None,
+    model: nn.Module | Sequence[nn.Module] | None = None,
     optimizer: Optimizer | Iterable[Optimizer] | None = None,
     *,
     allow: Globs = (),
@@ -85,8 +85,8 @@ def watch(
 def _models(model: object) -> list[nn.Module]:
     if model is None:
         return []
-    several = isinstance(model, list | tuple)
-    return [arguments.module(each, "watch") for each in (model if several else [model])]  # type: ignore[attr-defined]
+    models = model if isinstance(model, list | tuple) else [model]
+    return [arguments.module(each, "watch") for each in models]
 
 
 def _optimizers(optimizer: object) -> list[Optimizer]:

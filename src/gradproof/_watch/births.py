@@ -18,6 +18,7 @@ from gradproof._run.frames import Line
 from gradproof._watch import samples
 from gradproof._watch.deep_look import follow
 from gradproof._watch.events import Forward, tensors_in
+from gradproof._watch.findings import Findings
 from gradproof._watch.flow import Flow, Op
 from gradproof._watch.graph import Graph
 from gradproof._watch.law import Hook
@@ -26,6 +27,10 @@ from gradproof._watch.rerun import CannotRerunError
 
 _FILLS = ("", "masked_fill", "full", "full_like", "new_full", "fill", "where", "triu", "tensor", "setitem")
 """An infinity from one of these is a mask, and meant."""
+
+UNKNOWN = "?"
+IN_THE_LOSS = "loss"
+"""These stand for an operator that was not found: anywhere, or after all models were searched."""
 
 
 @dataclass
@@ -38,6 +43,43 @@ class Birth:
     site: Site | None = None
     weight: Weight | None = None
     from_mask: bool = False
+
+    def describe(self, findings: Findings) -> str:
+        """Where it is, and what to try."""
+        if self.weight is not None:
+            return self._describe_weight(findings.words(self.weight.model, self.weight.name))
+        place = "the loss" if self.site is None else findings.words(self.site.model, self.site.path)
+        if self.phase == "input":
+            return f"The input of {place} holds NaN or infinity. Check the data and its preprocessing."
+        if self.operator == UNKNOWN:
+            return "NaN or infinity appears in code that could not be run again to find the place. Try detect_anomaly."
+        if not self.operator:
+            return f"A buffer or a constant of {place} holds NaN or infinity. Check how it was computed."
+        return self._describe_operator(place if self.operator == IN_THE_LOSS else f"{self.operator}, in {place}")
+
+    def _describe_weight(self, name: str) -> str:
+        if self.phase == "update":
+            return (
+                f"The optimizer turns finite gradients into NaN or infinity in {name}. In float16, Adam's eps and its "
+                "squared gradients round to zero: keep the weights in float32."
+            )
+        return (
+            f"{name} holds NaN or infinity, from its initialisation or from a step in which no values were read. "
+            "Watch with every=1 to see where it is born."
+        )
+
+    def _describe_operator(self, place: str) -> str:
+        if self.from_mask:
+            return f"NaN is born in {place}, from a mask's infinity. Look for a row that is all masked."
+        if self.phase == "backward":
+            return (
+                f"NaN or infinity is born in the backward of {place}, from finite values. sqrt, norm, log, acos and "
+                "division have no finite derivative at the edge of their range: add a small eps, or clamp."
+            )
+        return (
+            f"NaN or infinity is born in {place}. Look for a log or a division at zero, a root of a negative number, "
+            "an overflow, or targets that hold NaN."
+        )
 
 
 def is_finite(tensor: Tensor | None) -> bool:

@@ -14,6 +14,8 @@ from gradproof._watch.registry import Model, Registry, Site, Weight
 _MOST_OF_A_KIND = 8
 """A mistake that comes back with each new model or optimizer must not fill the log or the memory."""
 
+Message = str | Callable[[str], str]
+
 
 @dataclass(kw_only=True)
 class Problem:
@@ -28,7 +30,7 @@ class Problem:
     """
 
     kind: Kind
-    message: str | Callable[[str], str]
+    message: Message
     line: Line | None
     phase: Phase
     certain: bool = True
@@ -57,12 +59,12 @@ class Findings:
         self._registry = registry
         self._clock = clock
         self._allow = allow
-        self._seen: set[Hashable] = set()
+        self._seen: set[tuple[Kind, bool, Line | None, Hashable]] = set()
 
     def tell(self, problem: Problem) -> Finding | None:
         """Returns the finding, unless it was told before or is accepted."""
         key = (problem.kind, problem.certain, problem.line, problem.key)
-        if key in self._seen or sum(seen[0] == problem.kind for seen in self._seen) >= _MOST_OF_A_KIND:  # type: ignore[index]
+        if key in self._seen or sum(seen[0] == problem.kind for seen in self._seen) >= _MOST_OF_A_KIND:
             return None
         self._seen.add(key)
         judged = [weight for weight in problem.weights if self._registry.is_judged(weight)]

@@ -6,7 +6,7 @@ in ways of its own, and a watched run must keep its bits. So this listens to tor
 
 import math
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -252,8 +252,3 @@ def _number(args: Any, result: Tensor) -> float | None:
     if result.is_nested or math.prod(_shape(result)) != 1:
         return None
     return next((float(arg) for arg in args if isinstance(arg, float)), None)
-
-
-def weights_behind(ops: Iterable[Op]) -> Iterator[Weight]:
-    """The weights among some ops."""
-    return (op.weight for op in ops if op.weight is not None)

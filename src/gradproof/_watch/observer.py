@@ -220,7 +220,7 @@ class Observer:
     # Steps
 
     def _before_step(self, optimizer: Optimizer, args: Any, kwargs: Any) -> tuple[Any, Any] | None:
-        """A closure makes the gradients within the step, so the optimizer gets one that tells us when they are there."""
+        """A closure makes the gradients within the step, so the optimizer gets one that tells us of them."""
         if self._busy or len(_torch.running_steps()) > 1:  # a subclass's or a wrapper's step calls another
             return None
         self._has_stepped, self._update = True, None

@@ -7,7 +7,7 @@ from gradproof._report import Kind
 from gradproof._report.words import counted
 from gradproof._watch import samples
 from gradproof._watch.events import Update
-from gradproof._watch.findings import Problem
+from gradproof._watch.findings import Message, Problem
 from gradproof._watch.law import Law, Streaks
 from gradproof._watch.ledger import Account, Delivery
 from gradproof._watch.registry import Stepper, Weight
@@ -72,8 +72,7 @@ class GradientsAreCleared(Law):
 
         self._tell(Kind.UNCLEARED_GRADIENT, message, update, weights, began)
 
-    def _tell(self, kind: Kind, message: object, update: Update, weights: list[Weight], began: int) -> None:
-        assert callable(message)
+    def _tell(self, kind: Kind, message: Message, update: Update, weights: list[Weight], began: int) -> None:
         self.tell(Problem(kind=kind, message=message, line=update.line, phase="update", weights=weights, step=began))
 
 
@@ -138,9 +137,9 @@ class GradientsAreUsed(Law):
             )
         else:
             message = (
-                f"The step uses {counted(kept, 'backward')} of {kept + len(wasted)}: the gradients from {wasted[0].line} "
-                "are cleared before any optimizer has used them. Call zero_grad() once for each step, and not for each "
-                "micro-batch."
+                f"The step uses {counted(kept, 'backward')} of {kept + len(wasted)}: the gradients from "
+                f"{wasted[0].line} are cleared before any optimizer has used them. Call zero_grad() once for each "
+                "step, and not for each micro-batch."
             )
         line = self.run.ledger[weights[0]].cleared_at or update.line
         self.tell(

@@ -58,7 +58,9 @@ class ClipsAreInOrder(Law):
             given = (
                 "weights that no optimizer trains" if accounts else "no weights, as from a generator that is used up"
             )
-            self._tell(f"The clip is given {given}, so it does nothing. Pass model.parameters().", None, clip.line, began)
+            self._tell(
+                f"The clip is given {given}, so it does nothing. Pass model.parameters().", None, clip.line, began
+            )
 
     def before_backward(self, backward: Backward) -> None:
         for weight in backward.leaves:
@@ -136,7 +138,9 @@ class ClipsAreInOrder(Law):
                 f"The sum of the gradients is {'clipped' if clips else 'rescaled'} between two micro-batches, so the "
                 "earlier ones count for less than the later. Do that once, just before the step."
             )
-            self._tell(message, update.stepper, clips[0].clip.line if clips else update.line, began, certain=bool(clips))
+            self._tell(
+                message, update.stepper, clips[0].clip.line if clips else update.line, began, certain=bool(clips)
+            )
 
     def end_step(self) -> None:
         if not self.clock.looking:

@@ -41,7 +41,7 @@ class _Suspect:
 
 
 class MaskedWeightsStayPut(Law):
-    """The unused rows of an embedding decay too, and that is normal. So the gradient must have been there, and be gone."""
+    """It is normal for unused rows of an embedding to decay. So the gradient must have been there, and be gone."""
 
     title = "masked and frozen weights stay as they are"
 

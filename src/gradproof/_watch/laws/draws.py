@@ -33,7 +33,7 @@ def _fingerprint(states: dict[str, Tensor]) -> State:
 
 
 class DrawsMoveOn(Law):
-    """A step has repeated the draws of an earlier one if it drew something, and left the generators in the same state."""
+    """A step repeats an earlier one's draws if it drew something, and left the generators in the same state."""
 
     title = "random draws do not repeat"
     untested = "Training drew no random numbers."
@@ -113,7 +113,7 @@ class DrawsMoveOn(Law):
 
 
 class EvalIsDeterministic(Law):
-    """A draw alone is harmless, as for a layer that is never dropped in eval mode. Two reruns show whether it matters."""
+    """A draw may be harmless, as for a layer that eval mode never drops. Two reruns show whether it matters."""
 
     title = "eval mode is not random"
     untested = "No model was called in eval mode."

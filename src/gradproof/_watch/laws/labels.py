@@ -113,8 +113,8 @@ class LabelsFitInputs(Law):
         is_counted = share >= rules.PADDING_SHARE and len(labels[padding].unique()) == 1
         if (began := self._seen.count("padding", is_counted and int(padding.any(1).sum()) > 1)) is not None:
             message = (
-                f"{share:.0%} of the positions in the loss are padding (token {int(ids[padding][0])}), which is easy to "
-                "predict and drowns the rest. Set their labels to -100, or pass ignore_index."
+                f"{share:.0%} of the positions in the loss are padding (token {int(ids[padding][0])}), which is easy "
+                "to predict and drowns the rest. Set their labels to -100, or pass ignore_index."
             )
             self._tell(Kind.PADDING_IN_LOSS, message, line, began, share=share)
 

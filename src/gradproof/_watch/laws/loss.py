@@ -16,6 +16,7 @@ from gradproof._watch.events import Backward
 from gradproof._watch.findings import Problem
 from gradproof._watch.flow import Flow, Op
 from gradproof._watch.law import Law, Streaks
+from gradproof._watch.registry import Site
 
 _TAKE_CLASS_LOGITS = ("cross_entropy", "log_softmax", "softmax", "logsumexp")
 _TAKE_BINARY_LOGITS = ("binary_cross_entropy_with_logits", "sigmoid", "log_sigmoid", "logsigmoid")
@@ -121,7 +122,7 @@ class LossIsWellFormed(Law):
             )
 
 
-def _constant_term(op: Op, cause: str, sites: list[Any]) -> Problem:
+def _constant_term(op: Op, cause: str, sites: list[Site]) -> Problem:
     message = (
         f"A term of the loss has no gradient, so it changes the number that is logged and not the training. {cause} "
         "Compute it from the model's tensors with differentiable operators."
@@ -181,7 +182,7 @@ def _broadcast(op: Op) -> Problem | None:
     if math.prod(result) == math.prod(first.shape) or is_pairing:
         return None
     message = (
-        f"{op.name} gets shapes {list(first.shape)} and {list(second.shape)}, which broadcast to {list(result)}, so each "
-        "sample is paired with every other. Give both one shape, with squeeze(-1) or view_as()."
+        f"{op.name} gets shapes {list(first.shape)} and {list(second.shape)}, which broadcast to {list(result)}, so "
+        "each sample is paired with every other. Give both one shape, with squeeze(-1) or view_as()."
     )
     return _warning(Kind.BROADCAST_LOSS, message, op.line)

@@ -69,7 +69,7 @@ class WeightsOwnTheirMemory(Law):
         first, second = (self.run.findings.words(weight.model, weight.name) for weight in pairs[0])
         message = (
             f"{first} and {second} are two Parameters on the same memory, so a step on one also moves the other. For a "
-            "copy use clone() or copy_(), since detach() and .data share memory. For a tie, assign the Parameter itself."
+            "copy use clone() or copy_(), since detach() and .data share memory. For a tie, assign the Parameter."
         )
         self.tell(
             Problem(kind=Kind.HALF_TIE, message=message, line=update.line, phase="update", weights=shared, key=first)

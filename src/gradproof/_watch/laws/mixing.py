@@ -100,8 +100,8 @@ class RowsAndPositionsStayApart(Law):
             self._tell(
                 Kind.SEES_FUTURE,
                 lambda name: (
-                    f"The prediction at position {place} depends on the token that it is to predict, first in {name}, so "
-                    "the loss falls without the model learning. Check the causal mask, and the padding of convolutions."
+                    f"The prediction at position {place} depends on the token that it is to predict, first in {name}, "
+                    "so the loss falls while nothing is learned. Check the causal mask and any convolution's padding."
                 ),
                 forward,
                 dependence.locate(forward, change).module,

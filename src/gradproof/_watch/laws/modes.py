@@ -10,7 +10,7 @@ from gradproof import _torch
 from gradproof._report import Kind
 from gradproof._run.frames import Line
 from gradproof._watch.events import Forward, Position, Update
-from gradproof._watch.findings import Problem
+from gradproof._watch.findings import Message, Problem
 from gradproof._watch.law import Law, Streaks
 from gradproof._watch.registry import Model, Site
 
@@ -123,8 +123,8 @@ class ModesFitTheWork(Law):
 
             def message(names: str) -> str:
                 return (
-                    f"The model is evaluated without gradients but with {names} in train mode, so dropout adds noise and "
-                    "batch norm learns from these inputs. Call model.eval() first, and model.train() afterwards."
+                    f"The model is evaluated without gradients but with {names} in train mode, so dropout adds noise "
+                    "and batch norm learns from these inputs. Call model.eval() first, and model.train() afterwards."
                 )
 
             self._tell(message, scoring.sites, scoring.line, scoring.first)
@@ -132,8 +132,7 @@ class ModesFitTheWork(Law):
     def _sites(self, modules: list[nn.Module]) -> list[Site]:
         return [site for module in modules if (site := self.run.registry.site(module)) is not None]
 
-    def _tell(self, message: object, sites: list[Site], line: Line | None, step: int) -> None:
-        assert callable(message)
+    def _tell(self, message: Message, sites: list[Site], line: Line | None, step: int) -> None:
         self.tell(
             Problem(
                 kind=Kind.WRONG_MODE, message=message, line=line, phase="forward", certain=False, sites=sites, step=step

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from gradproof import _torch
 from gradproof._numerics.tolerances import training as rules
-from gradproof._report import Kind
+from gradproof._report import Kind, Phase
 from gradproof._run.frames import Line
 from gradproof._watch import births, samples
 from gradproof._watch.births import Birth, NodeWatch
@@ -192,9 +192,10 @@ class ValuesStayFinite(Law):
             message = f"{start} Its scale stays at {scale:g}. Make the scaler once, and call update() after each step."
             return Problem(kind=Kind.SKIPPED_STEP, message=message, line=update.line, phase="update", step=skips.since)
         birth = self._birth(self._suspect, update.line)
+        cause = birth.describe(self.run.findings)
         return Problem(
             kind=Kind.SKIPPED_STEP,
-            message=f"{start} At a scale of {scale:g} the gradients are still not finite. {self._words(birth)}",
+            message=f"{start} At a scale of {scale:g} the gradients are still not finite. {cause}",
             line=birth.line or update.line,
             phase="update",
             weights=weights,
@@ -206,15 +207,15 @@ class ValuesStayFinite(Law):
 
     def _birth(self, suspect: _Suspect | None, line: Line | None) -> Birth:
         if suspect is None:
-            return Birth("backward", "?", line)
+            return Birth("backward", births.UNKNOWN, line)
         if suspect.loss_is_finite and suspect.node is not None:
             return Birth("backward", suspect.node, self._lines.get(suspect.node, suspect.line))
         birth, is_complete = births.in_forwards(self.run.registry, suspect.forwards, suspect.loss_is_finite)
         if birth is not None:
             return birth
-        phase = "backward" if suspect.loss_is_finite else "forward"
-        operator = (suspect.node or "loss") if is_complete else "?"
-        return Birth(phase, operator, self._lines.get(suspect.node or "", suspect.line))  # type: ignore[arg-type]
+        phase: Phase = "backward" if suspect.loss_is_finite else "forward"
+        operator = (suspect.node or births.IN_THE_LOSS) if is_complete else births.UNKNOWN
+        return Birth(phase, operator, self._lines.get(suspect.node or "", suspect.line))
 
     def _tell_birth(self, suspect: _Suspect | None, weights: list[Weight], line: Line | None, certain: bool) -> None:
         if not any(finding.evidence["certain"] for finding in self.told):
@@ -227,7 +228,7 @@ class ValuesStayFinite(Law):
         kind = Kind.NON_FINITE_GRADIENT if birth.phase == "backward" else Kind.NON_FINITE_VALUE
         problem = Problem(
             kind=kind,
-            message=self._words(birth),
+            message=birth.describe(self.run.findings),
             line=birth.line,
             phase=birth.phase,
             certain=certain,
@@ -237,38 +238,6 @@ class ValuesStayFinite(Law):
             evidence={"node": birth.operator} if "Backward" in birth.operator else {},
         )
         self.tell(problem)
-
-    def _words(self, birth: Birth) -> str:
-        words = self.run.findings.words
-        place = "the loss" if birth.site is None else words(birth.site.model, birth.site.path)
-        if birth.weight is not None and birth.phase == "update":
-            return (
-                f"The optimizer turns finite gradients into NaN or infinity in {words(birth.weight.model, birth.weight.name)}. "
-                "In float16, Adam's eps and its squared gradients round to zero: keep the weights in float32."
-            )
-        if birth.weight is not None:
-            return (
-                f"{words(birth.weight.model, birth.weight.name)} holds NaN or infinity, from its initialisation or from a "
-                "step in which no values were read. Watch with every=1 to see where it is born."
-            )
-        if birth.phase == "input":
-            return f"The input of {place} holds NaN or infinity. Check the data and its preprocessing."
-        if birth.operator == "?":
-            return "NaN or infinity appears in code that could not be run again to find the place. Try detect_anomaly."
-        if birth.operator == "":
-            return f"A buffer or a constant of {place} holds NaN or infinity. Check how it was computed."
-        if birth.from_mask:
-            return f"NaN is born in {birth.operator}, in {place}, from a mask's infinity. Look for a row that is all masked."
-        operator = "" if birth.operator == "loss" else f"{birth.operator}, in "
-        if birth.phase == "backward":
-            return (
-                f"NaN or infinity is born in the backward of {operator}{place}, from finite values. sqrt, norm, log, acos "
-                "and division have no finite derivative at the edge of their range: add a small eps, or clamp."
-            )
-        return (
-            f"NaN or infinity is born in {operator}{place}. Look for a log or a division at zero, a root of a negative "
-            "number, an overflow, or targets that hold NaN."
-        )
 
 
 def _is_finite(sample: samples.Sample | None) -> bool:

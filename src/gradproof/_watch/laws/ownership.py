@@ -181,7 +181,7 @@ class WeightsAreStepped(Law):
     def _tell_idle_optimizer(self, holder: Stepper, weights: list[Weight]) -> None:
         def message(names: str) -> str:
             made = f"made at {holder.made_at} " if holder.made_at else ""
-            return f"The optimizer {made}that holds {names} never steps, although they get gradients. Call its step()."
+            return f"The optimizer {made}that holds {names} never steps, although gradients arrive. Call its step()."
 
         self._tell(weights, message, None)
 
@@ -220,7 +220,7 @@ def _why_unheld(weights: list[Weight], is_stale: bool, certain: bool) -> Callabl
         cause = "The optimizer holds other tensors that get none. Build it after layers are replaced, copied or loaded."
     else:
         cause = "Add them with add_param_group(), or freeze them with requires_grad_(False) if that is meant."
-    return lambda names: f"No optimizer holds {names}, which get gradients and never change. {cause}"
+    return lambda names: f"No optimizer holds {names}, so gradients arrive and nothing changes. {cause}"
 
 
 def _is_copy(weight: Weight, master: Weight) -> bool:

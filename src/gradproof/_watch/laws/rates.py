@@ -87,7 +87,7 @@ class RatesAreUseful(Law):
 
         def message(names: str) -> str:
             subject = f"The learning rate of {names}" if others_train else "The learning rate"
-            return f"{subject} has been 0 for {rules.STUCK_STEPS} steps, so they learn nothing. {advice}"
+            return f"{subject} has been 0 for {rules.STUCK_STEPS} steps, so nothing is learned. {advice}"
 
         problem = Problem(
             kind=Kind.ZERO_RATE,

@@ -170,8 +170,8 @@ def _advice(cut: Op | None) -> str:
         return "Look for a cached copy of them, or for inputs= in the call of backward()."
     if cut.grad == "hidden":
         return (
-            "They run within a reentrant checkpoint none of whose inputs requires a gradient. Pass use_reentrant=False, "
-            "or call model.enable_input_require_grads()."
+            "They run within a reentrant checkpoint none of whose inputs requires a gradient. Pass "
+            "use_reentrant=False, or call model.enable_input_require_grads()."
         )
     if cut.grad == "no_grad":
         return "They are used under no_grad. Remove that, or freeze them with requires_grad_(False) if it is meant."

@@ -15,7 +15,7 @@ from gradproof._report import Finding, Kind
 from gradproof._run.frames import Line
 from gradproof._watch import samples
 from gradproof._watch.events import Forward, Move, Update
-from gradproof._watch.findings import Problem
+from gradproof._watch.findings import Message, Problem
 from gradproof._watch.law import Law
 from gradproof._watch.ledger import Change
 from gradproof._watch.peers import Peers
@@ -189,7 +189,9 @@ class ReplicasAgree(Law):
             began,
         )
 
-    def _tell(self, kind: Kind, message: Any, look: _Look, weights: list[Weight], ranks: list[int], began: int) -> None:
+    def _tell(
+        self, kind: Kind, message: Message, look: _Look, weights: list[Weight], ranks: list[int], began: int
+    ) -> None:
         problem = Problem(
             kind=kind,
             message=message,

@@ -46,14 +46,16 @@ class StateSurvivesResume(Law):
         kind = _kind(update.optimizer)
         if self._first_values is not None and update.stepper in self._began_empty:
             line, step = self._began_empty[update.stepper], self.clock.step
-            self.run.readings.later(self._first_values, functools.partial(self._judge_takeover, kind, update.stepper, line, step))
+            self.run.readings.later(
+                self._first_values, functools.partial(self._judge_takeover, kind, update.stepper, line, step)
+            )
         self._first_values = None
         if update.stepper.updates >= _FEWEST_STEPS and (digest := _digest(update.optimizer)) is not None:
             self.run.readings.later(digest, lambda value: self._left.append((kind, value)))
 
     def _judge_takeover(self, kind: str, stepper: Stepper, line: Line | None, step: int, digest: float) -> None:
         if (kind, digest) in self._left:
-            message = f"A new optimizer goes on from weights that one like it has trained, but starts with no state. {_ADVICE}"
+            message = f"A new optimizer goes on from weights that one like it has trained, with no state. {_ADVICE}"
             self._tell(message, stepper, line, step)
 
     def after_scheduler(self, scheduler: LRScheduler, line: Line | None) -> None:
@@ -63,8 +65,8 @@ class StateSurvivesResume(Law):
             del self._began_empty[stepper]
             if scheduler.optimizer.state and scheduler.last_epoch >= stepper.updates + _FEWEST_STEPS:
                 message = (
-                    f"The schedule goes on from its step {scheduler.last_epoch - 1}, but the optimizer has started with "
-                    f"no state. {_ADVICE}"
+                    f"The schedule goes on from its step {scheduler.last_epoch - 1}, but the optimizer has started "
+                    f"with no state. {_ADVICE}"
                 )
                 self._tell(message, stepper, made_at, max(self.clock.step - stepper.updates, 0))
 

@@ -98,7 +98,7 @@ class UpdatesArrive(Law):
         return full
 
     def _stuck(self, update: Update, window: _Window) -> list[Weight]:
-        """In half precision any weight counts. In float32 tiny updates are normal, unless a group has never had others."""
+        """In half precision any weight counts. In float32 only a group that has never moved does."""
         shares = {weight: motion.stuck_share for weight, motion in window.motions.items() if motion.pushed.any()}
         stuck = {weight for weight, share in shares.items() if share >= rules.STUCK_SHARE}
         worked = self._has_worked.setdefault(update.stepper, set())
