@@ -24,7 +24,7 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 import gradproof as gp
 from benchmarks import aims
 from gradproof._watch import samples
-from gradproof._watch.clock import DEFAULT_EVERY, FIRST_LOOKS
+from gradproof._watch.clock import DEFAULT_EVERY, FIRST_LOOKS, is_planned_look
 from tests.cases import decoder
 
 Step = Callable[[], None]
@@ -129,8 +129,8 @@ def cost(name: str, make: Callable[[], Step], modes: list[str], steps: int, most
     times = take_turns(make, modes, steps)
     plain = times.pop("no watcher")
     later = range(FIRST_LOOKS, steps)
-    parts = [range(steps), range(FIRST_LOOKS), [n for n in later if n % DEFAULT_EVERY < 2]]
-    parts.append([number for number in later if number % DEFAULT_EVERY >= 2])
+    parts = [range(steps), range(FIRST_LOOKS), list(filter(is_planned_look, later))]
+    parts.append([number for number in later if not is_planned_look(number)])
     print(f"{name}: {steps} steps of {sum(plain) / steps * 1000:,.0f} ms, against no watcher.\n")
     print("| Mode | Whole run | First 16 steps | Later looks | Other steps |\n| --- | --- | --- | --- | --- |")
     for mode, found in times.items():
@@ -150,18 +150,16 @@ def waits(steps: int = 300) -> None:
     def counted(original: Callable) -> Callable:
         return lambda *args, **kwargs: counts.update([number]) or original(*args, **kwargs)
 
-    with ExitStack() as stack:
+    with watching(), ExitStack() as stack:
         for name in ("item", "tolist", "cpu", "numpy", "equal", "nonzero", "__float__", "__int__", "__bool__"):
             stack.enter_context(mock.patch.object(Tensor, name, counted(getattr(Tensor, name))))
-        stack.enter_context(mock.patch.object(samples, "peek", lambda scalar: None))
-        stack.enter_context(watching())
+        stack.enter_context(mock.patch.object(samples, "is_on_cpu", lambda tensor: False))
         for number in range(steps):
             ids = decoder.tokens(length=17, seed=number)
             F.cross_entropy(model(ids[:, :-1]).flatten(0, 1), ids[:, 1:].flatten()).backward()
             optimizer.step()
             optimizer.zero_grad()
-        number = -1
-    looks = [number for number in range(FIRST_LOOKS, steps) if number % DEFAULT_EVERY < 2]
+    looks = list(filter(is_planned_look, range(FIRST_LOOKS, steps)))
     others = [number for number in range(FIRST_LOOKS, steps) if number not in looks]
     in_others = sum(counts[number] for number in others)
     in_a_look = sum(counts[number] for number in looks) / len(looks)

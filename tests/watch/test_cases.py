@@ -4,6 +4,7 @@ import functools
 
 import pytest
 
+from gradproof._watch import samples
 from tests.cases import training_cases
 from tests.cases.sweeps import one_in
 from tests.cases.tools import text_at
@@ -48,6 +49,12 @@ def test_a_bug_is_told_once_with_its_place_and_its_twin_is_quiet(name):
     named = [told.site, *told.names]
     assert all(any(f"{each}.".startswith(f"{path}.") for each in named) for path in case["names"])
     assert is_quiet(watched(case["make"], False))
+
+
+@pytest.mark.parametrize("name", ["same_batch_every_step", "sampler_epoch_not_set", "optimizer_state_lost_on_resume"])
+def test_with_the_digests_of_an_accelerator(name, monkeypatch):
+    monkeypatch.setattr(samples, "is_on_cpu", lambda tensor: False)
+    test_a_bug_is_told_once_with_its_place_and_its_twin_is_quiet(name)
 
 
 @pytest.mark.parametrize("name", training_cases.HEALTHY)

@@ -348,7 +348,7 @@ def test_steps_between_looks_never_wait_for_the_device(monkeypatch):
     for name in ("item", "tolist", "cpu", "numpy", "__float__", "__int__", "__bool__", "nonzero"):
         monkeypatch.setattr(torch.Tensor, name, counted(getattr(torch.Tensor, name)))
     # An accelerator has no memory to peek into.
-    monkeypatch.setattr(samples, "peek", lambda scalar: None)
+    monkeypatch.setattr(samples, "is_on_cpu", lambda tensor: False)
     model = net(drop=nn.Dropout())
     optimizer = torch.optim.SGD(model.parameters(), lr=0.1, momentum=0.9)
     options = {"before": lambda number: step.__setitem__(0, number)}
@@ -358,7 +358,7 @@ def test_steps_between_looks_never_wait_for_the_device(monkeypatch):
 
 
 def test_on_an_accelerator_nan_between_looks_is_found_afterwards(monkeypatch):
-    monkeypatch.setattr(samples, "peek", lambda scalar: None)
+    monkeypatch.setattr(samples, "is_on_cpu", lambda tensor: False)
 
     def loop():
         calls = iter(range(99))

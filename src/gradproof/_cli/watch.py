@@ -23,7 +23,7 @@ def command(
     allow: Annotated[
         list[str] | None, typer.Option(metavar="KIND|GLOB", help="Accept a kind of finding, or any at these modules.")
     ] = None,
-    every: Annotated[int, typer.Option(min=1, metavar="N", help="After 16 steps, read values in two of each N.")] = 32,
+    every: Annotated[int, typer.Option(min=1, metavar="N", help="After 16 steps, read values in two of each N.")] = 64,
     json: options.Json = None,
     html: options.Html = None,
 ) -> None:

@@ -55,11 +55,12 @@ class FunctionMode(TorchFunctionMode):
         """Whether it is passing on a function, such as `backward`. Torch will then put it back, whatever we do."""
         return self._running > 0
 
-    def take_away(self) -> None:
-        """This does nothing while it `is_lifted`."""
+    def take_away(self) -> bool:
+        """Returns whether it was in place, which it is not while it `is_lifted`."""
         modes = _get_current_function_mode_stack()
         if self in modes:
             _set_stack([mode for mode in modes if mode is not self])
+        return self in modes
 
 
 def no_function_modes() -> AbstractContextManager[Any]:

@@ -3,7 +3,7 @@
 from gradproof._watch.registry import Stepper
 
 FIRST_LOOKS = 16
-DEFAULT_EVERY = 32
+DEFAULT_EVERY = 64
 
 _FIRST_DEEP_LOOKS = 3
 _MOST_DEEP_LOOKS = 24
@@ -14,19 +14,24 @@ _MOST_BACKWARDS = 512
 """A look ends after this many backwards, since a loop that never steps would never end it."""
 
 
+def is_planned_look(step: int, every: int = DEFAULT_EVERY) -> bool:
+    """Two in a row, since some laws are about what one step leaves to the next. A short run gets a pair of its own."""
+    return step < FIRST_LOOKS or step % every < 2 or step - 2 * FIRST_LOOKS in (0, 1)
+
+
 class Clock:
     """A step ends when all optimizers that took part in the last one have updated, or one updates again.
 
     Attributes:
         step: The number of the present step, from 0.
-        looking: Whether values are read in it.
+        looking: Whether values are read in it, and `began_looking` whether they were at its start.
         deep: Whether it is a deep look.
         looks: How many steps have been looks.
     """
 
     def __init__(self, every: int) -> None:
         self.step = 0
-        self.looking = self.deep = True
+        self.looking = self.began_looking = self.deep = True
         self.looks = 1
         self._every = every
         self._updated: set[Stepper] = set()
@@ -71,11 +76,11 @@ class Clock:
         """Begin the next step."""
         self.step += 1
         self._expected, self._updated, self._backwards = self._updated, set(), 0
-        # Two in a row, since some laws are about what one step leaves to the next.
-        is_planned = self.step < FIRST_LOOKS or self.step % self._every < 2
+        is_planned = is_planned_look(self.step, self._every)
         can_spare = self._extra_looks < _SPARE_LOOKS + self.step // _STEPS_FOR_A_SPARE_LOOK
         self.looking = is_planned or (self.step < self._look_until and can_spare)
         self.deep = self.looking and self.step < self._deep_until and self._deep_looks < _MOST_DEEP_LOOKS
+        self.began_looking = self.looking
         self.looks += self.looking
         self._extra_looks += self.looking and not is_planned
         self._deep_looks += self.deep

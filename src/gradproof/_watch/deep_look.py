@@ -25,7 +25,7 @@ class DeepLook:
         self.flow = flow
         self._registry = registry
         self._safely = safely
-        self._listening = False
+        self._listening = self._is_resting = False
         self._compiled_calls = self._backwards = self._calls_without_graph = 0
 
     def close(self) -> None:
@@ -39,9 +39,20 @@ class DeepLook:
         if self._backwards >= _MOST_BACKWARDS:
             self.close()
 
+    def rest(self) -> None:
+        """What a clip or an optimizer computes leads to no loss, and is most of the functions of a step."""
+        self._is_resting = self.flow.mode.take_away() or self._is_resting
+
+    def wake(self) -> None:
+        """End the `rest`."""
+        if self._is_resting and not self.flow.is_full:
+            self.flow.mode.put_in_place()
+        self._is_resting = False
+
     def before_compiled_code(self) -> None:
         """The compiler would find another stack of modes than it has compiled for, and compile again."""
         self.flow.mode.take_away()
+        self._is_resting = False
         self._compiled_calls += 1
         if not self.flow.in_model:
             self.flow.complete = False

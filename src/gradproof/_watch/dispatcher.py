@@ -24,6 +24,7 @@ from gradproof._watch.graph import Graph
 from gradproof._watch.history import History
 from gradproof._watch.law import Law, WatchedRun
 from gradproof._watch.registry import Site, Stepper, Weight
+from gradproof._watch.samples import Reading
 
 _MOST_FORWARDS = 16
 _MOST_SCALED_LOSSES = 8
@@ -31,6 +32,9 @@ _MOST_INPUTS = 4
 _MOST_SETUPS = 256
 _MOST_LOSSES = 256
 """Of one step. A loop that never steps would otherwise keep them all."""
+
+Event = Callable[..., None]
+"""A method of `Law`."""
 
 
 class Dispatcher:
@@ -46,7 +50,8 @@ class Dispatcher:
         self.on_step_end: Callable[[], None] = lambda: None
         self.on_step_start: Callable[[], None] = lambda: None
         self.backwards = 0
-        self._all_laws = laws
+        self._laws = laws
+        self._listeners: dict[tuple[Event, bool], list[Law]] = {}
         self._history = history
         self._forwards: deque[Forward] = deque(maxlen=_MOST_FORWARDS)
         self._first_since_backward: Forward | None = None
@@ -55,9 +60,15 @@ class Dispatcher:
         self._losses = 0
         self._has_digest = self._has_updated = False
 
-    @property
-    def _laws(self) -> Sequence[Law]:
-        return () if self.run.spoiled else self._all_laws
+    def _hearing(self, event: Event) -> Sequence[Law]:
+        """The laws that override an event, and are awake. Calling all of them would show in the time of a step."""
+        if self.run.spoiled:
+            return ()
+        key = event, self.run.clock.began_looking
+        if key not in self._listeners:
+            awake = [law for law in self._laws if self.run.clock.began_looking or not law.only_in_looks]
+            self._listeners[key] = [law for law in awake if getattr(type(law), event.__name__) is not event]
+        return self._listeners[key]
 
     @property
     def looking(self) -> bool:
@@ -95,7 +106,7 @@ class Dispatcher:
     def end_forward(self, forward: Forward) -> None:
         """The call has returned."""
         forward.nodes = range(forward.nodes.start, _torch.last_node_number() + 1)
-        for law in self._laws:
+        for law in self._hearing(Law.after_forward):
             law.after_forward(forward)
         if forward.builds_graph:
             self._forwards.append(_without_graphs(forward))
@@ -103,7 +114,7 @@ class Dispatcher:
 
     def on_op(self, op: Op, inputs: list[Tensor], result: Tensor) -> None:
         """A deep look has seen a function."""
-        for law in self._laws:
+        for law in self._hearing(Law.on_op):
             law.on_op(op, inputs, result)
 
     def _note_setup(self, *setup: Any) -> None:
@@ -124,8 +135,7 @@ class Dispatcher:
         self.run.clock.count_backward()
         graph = Graph.behind(roots) if self.looking else None
         scaler, loss = self._unscaled(roots, graph)
-        value = None if loss is None else float(loss) if self.looking else samples.peek(loss)
-        backward = Backward(loss, value, scaler, list(self._forwards), frames.own_line(), graph)
+        backward = Backward(self._read(loss), scaler, list(self._forwards), frames.own_line(), graph)
         if graph is not None:
             self._read_graph(backward, graph)
             if flow is not None and not flow.is_full and len(roots) == 1:
@@ -134,20 +144,20 @@ class Dispatcher:
         elif backward.is_non_finite and not self.run.spoiled:
             backward.graph = Graph.behind(roots)
         self._keep_loss(loss)
-        for law in self._laws:
+        for law in self._hearing(Law.before_backward):
             law.before_backward(backward)
         backward.graph = None
         return backward
 
-    def _unscaled(self, roots: list[Tensor], graph: Graph | None) -> tuple[GradScaler | None, Tensor | None]:
+    def _unscaled(self, roots: list[Tensor], graph: Graph | None) -> tuple[GradScaler | None, Reading | None]:
         """The scaler that has multiplied the loss, and the loss before that."""
         if self._scaled:
             own = {_torch.node_number(root.grad_fn) for root in roots if root.grad_fn is not None}
-            for numbers in (own, set() if graph is None else graph.numbers()):
+            for numbers in (own, () if graph is None else graph.numbers):
                 for number, scaler, loss in reversed(self._scaled):
                     if number in numbers:
-                        return scaler, _as_scalar([loss])
-        return None, _as_scalar(roots)
+                        return scaler, samples.reading(loss)
+        return None, samples.reading(roots[0]) if len(roots) == 1 else None
 
     def _read_graph(self, backward: Backward, graph: Graph) -> None:
         leaves = graph.leaves()
@@ -162,7 +172,7 @@ class Dispatcher:
     def _is_made_in_model(self, leaf: Tensor) -> bool:
         return any(leaf.shape[:-1] == each.shape for forward in self._forwards for each in forward.inputs)
 
-    def _keep_loss(self, loss: Tensor | None) -> None:
+    def _keep_loss(self, loss: Reading | None) -> None:
         """Only those before the step's first update: later ones are a closure's repeats, or another model's."""
         if loss is not None and not self._has_updated and self._losses < _MOST_LOSSES:
             self._losses += 1
@@ -170,7 +180,7 @@ class Dispatcher:
 
     def _take_loss(self, step: int, loss: float) -> None:
         self._history.add_loss(step, loss)
-        for law in self._laws:
+        for law in self._hearing(Law.on_loss):
             law.on_loss(step, loss)
 
     def end_backward(self, backward: Backward) -> None:
@@ -179,7 +189,7 @@ class Dispatcher:
             first = self._first_since_backward
             backward.delivered = self.run.ledger.deliver(backward, None if first is None else first.batch).weights
         self._first_since_backward = None
-        for law in self._laws:
+        for law in self._hearing(Law.after_backward):
             law.after_backward(backward)
 
     # Between the backward and the update
@@ -194,14 +204,14 @@ class Dispatcher:
         if weights or not tensors:
             self.run.ledger.reconcile(weights)
             clip = Clip(weights, float(limit), frames.own_line())
-            for law in self._laws:
+            for law in self._hearing(Law.before_clip):
                 law.before_clip(clip)
 
     def before_unscale(self, scaler: GradScaler, optimizer: Optimizer) -> None:
         """A scaler is about to unscale gradients or to step on them, in a look."""
         stepper = self.run.registry.stepper(optimizer)
         self.run.ledger.reconcile(self.run.registry.holdings(stepper))
-        for law in self._laws:
+        for law in self._hearing(Law.before_unscale):
             law.before_unscale(stepper, scaler)
 
     def after_unscale(self, optimizer: Optimizer) -> None:
@@ -211,13 +221,13 @@ class Dispatcher:
     def after_scheduler(self, scheduler: LRScheduler) -> None:
         """A scheduler has stepped."""
         line = frames.own_line()
-        for law in self._laws:
+        for law in self._hearing(Law.after_scheduler):
             law.after_scheduler(scheduler, line)
 
     def on_seed(self) -> None:
         """`manual_seed` is running."""
         line = frames.own_line()
-        for law in self._laws:
+        for law in self._hearing(Law.on_seed):
             law.on_seed(line)
 
     # Updates
@@ -242,14 +252,13 @@ class Dispatcher:
         """The optimizer has its gradients: at once, or when its closure has returned."""
         self._has_updated = True
         groups = optimizer.param_groups
-        trainable = sum(tensor.requires_grad for group in groups for tensor in group["params"])
-        self._note_setup(id(stepper), trainable, self._count_trainable())
+        self._note_setup(id(stepper), sum(len(group["params"]) for group in groups), self._count_trainable())
         rates = [self._read(group.get("lr")) for group in groups]
         # A fused optimizer is told to skip by a flag on the device.
         skipped = skipped or (scaler is not None and bool(self._read(getattr(optimizer, "found_inf", None))))
         moves = self._begin_moves(stepper) if self.looking else []
         update = Update(optimizer, stepper, frames.own_line(), rates, moves, scaler, skipped)
-        for law in self._laws:
+        for law in self._hearing(Law.before_update):
             law.before_update(update)
         return update
 
@@ -289,7 +298,7 @@ class Dispatcher:
         update.stepper.updates += 1
         self.run.has_stepped = True
         self._history.add_update(self.run.clock.step, update)
-        for law in self._laws:
+        for law in self._hearing(Law.after_update):
             law.after_update(update)
         if self.run.clock.count_update(update.stepper):
             self._end_step()
@@ -298,7 +307,7 @@ class Dispatcher:
         self.on_step_end()
         if self.run.clock.looking:
             self.run.readings.flush()
-        for law in self._laws:
+        for law in self._hearing(Law.end_step):
             law.end_step()
         self._forwards.clear()
         self._scaled.clear()
@@ -315,9 +324,9 @@ class Dispatcher:
     def end_run(self, finished: bool) -> None:
         """The watch is over."""
         self.run.readings.flush()
-        for law in self._laws:
+        for law in () if self.run.spoiled else self._laws:
             law.end_run(finished)
-        for law in self._all_laws:
+        for law in self._laws:
             law.close()
         self._forwards.clear()
         self._scaled.clear()
@@ -339,13 +348,6 @@ def _describe(module: nn.Module, site: Site, args: Any, kwargs: Any) -> Forward:
         line=frames.own_line(),
         nodes=range(_torch.last_node_number() + 1, 0),
     )
-
-
-def _as_scalar(tensors: list[Tensor]) -> Tensor | None:
-    """A copy of a loss, which the user may change in place."""
-    with _torch.invisible():
-        loss = samples.plain(tensors[0]) if len(tensors) == 1 else None
-        return None if loss is None or loss.numel() != 1 else loss.detach().reshape(()).clone()
 
 
 def _without_graphs(forward: Forward) -> Forward:

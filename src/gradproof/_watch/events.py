@@ -16,7 +16,7 @@ from gradproof._run.model import GradMode
 from gradproof._watch.flow import Flow, Op
 from gradproof._watch.graph import Graph, Leaf
 from gradproof._watch.registry import Site, Stepper, Weight
-from gradproof._watch.samples import Sample
+from gradproof._watch.samples import Reading, Sample
 
 Position = tuple[Any, ...]
 """Where the user's code was, as `frames.position` gives it."""
@@ -60,7 +60,7 @@ class Forward:
     rng_states: dict[str, Tensor]
     line: Line | None
     position: Position | None = None
-    digest: Tensor | None = None
+    digest: Reading | None = None
     nodes: range = range(0)
 
     @functools.cached_property
@@ -79,8 +79,7 @@ class Backward:
     """A backward that leaves gradients in `.grad`. The attributes from `graph` on are known in a look.
 
     Attributes:
-        loss: The number that it starts from, before any scaling. None if it starts from something else.
-        value: That number, where it can be read without a wait or in a look.
+        value: The loss before any scaling, if that is one number and can be read without a wait or in a look.
         scaler: The gradient scaler that has scaled the loss.
         forwards: The last few calls that built a graph in this step.
         leaves: The weights in the graph.
@@ -89,7 +88,6 @@ class Backward:
         delivered: The weights whose gradient it changed, once it has run.
     """
 
-    loss: Tensor | None
     value: float | None
     scaler: torch.amp.GradScaler | None
     forwards: list[Forward]

@@ -5,6 +5,7 @@ in ways of its own, and a watched run must keep its bits. So this listens to tor
 """
 
 import math
+import weakref
 from collections import deque
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
@@ -133,7 +134,8 @@ class Flow:
         self._registry = registry
         self._listener = listener
         self._on_error = on_error
-        self._ops = _torch.WeakIdKeyDictionary()
+        # By `id`, which a later tensor may get again. A weak dictionary would double the cost of a deep look.
+        self._ops: dict[int, tuple[weakref.ref[Tensor], Op]] = {}
         self._count = 0
 
     def close(self) -> None:
@@ -152,11 +154,14 @@ class Flow:
         if isinstance(tensor, nn.Parameter):  # never kept, since its `requires_grad` may change
             (weight,) = self._registry.find([tensor]) if _torch.uses_dtensors() else [self._registry.known(tensor)]
             return Op("", _shape(tensor), measures.is_float(tensor.dtype), tensor.requires_grad, weight=weight)
-        if tensor not in self._ops:
-            self._ops[tensor] = self._newcomer(tensor)
-        op: Op = self._ops[tensor]
+        known = self._ops.get(id(tensor))
+        op = known[1] if known and known[0]() is tensor else self._remember(tensor, self._newcomer(tensor))
         # The result of a custom Function is made with gradients off, and gets its node afterwards.
         op.tracked = op.tracked or tensor.grad_fn is not None
+        return op
+
+    def _remember(self, tensor: Tensor, op: Op) -> Op:
+        self._ops[id(tensor)] = weakref.ref(tensor), op
         return op
 
     def _newcomer(self, tensor: Tensor) -> Op:
@@ -171,7 +176,7 @@ class Flow:
 
     def bind(self, tensor: Tensor, op: Op) -> None:
         """Take a tensor for the result of an op that computed the same."""
-        self._ops[tensor] = op
+        self._remember(tensor, op)
         self._listener(op, [], tensor)
 
     def add_call(self, name: str, inputs: Iterable[Tensor], results: Iterable[Tensor]) -> None:
@@ -220,9 +225,9 @@ class Flow:
         if name in _FROM_PYTHON and not inputs:
             op.operands = self._last_to_leave(op.shape)
         self._count += 1
-        self._ops[result] = op
+        self._remember(result, op)
         if _writes(name) and (base := _torch.view_base(result)) is not None and not isinstance(base, nn.Parameter):
-            self._ops[base] = Op("setitem", _shape(base), op.is_float, base.requires_grad, [self.op_of(base), op])
+            self._remember(base, Op("setitem", _shape(base), op.is_float, base.requires_grad, [self.op_of(base), op]))
         self._listener(op, inputs, result)
 
 

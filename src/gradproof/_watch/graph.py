@@ -1,5 +1,6 @@
 """What the autograd graph of a loss shows before its backward runs. Reading it changes nothing."""
 
+import functools
 import math
 from collections.abc import Iterable
 from dataclasses import dataclass, field
@@ -47,15 +48,23 @@ class Graph:
                 todo += graph.inputs[node]
         return graph
 
-    def numbers(self) -> set[int]:
-        """Those of the nodes that compute something."""
-        return {_torch.node_number(node) for node, inputs in self.inputs.items() if inputs}
+    @functools.cached_property
+    def numbers(self) -> dict[int, Node]:
+        """The nodes that compute something, by their numbers."""
+        return {_torch.node_number(node): node for node, inputs in self.inputs.items() if inputs}
+
+    @functools.cached_property
+    def _names(self) -> dict[Node, str]:
+        return {node: node.name() for node in self.inputs}
+
+    def _named(self, prefixes: tuple[str, ...]) -> list[Node]:
+        return [node for node, name in self._names.items() if name.startswith(prefixes)]
 
     def leaves(self) -> list[Leaf]:
         """The tensors that get a `.grad`. A reentrant checkpoint hides those inside it."""
         tensors = {node: _torch.leaf_of(node) for node, inputs in self.inputs.items() if not inputs}
         leaves = {node: Leaf(tensor) for node, tensor in tensors.items() if tensor is not None}
-        views = {node for node in self.inputs if node.name().startswith(_VIEWS)}
+        views = set(self._named(_VIEWS))
         for node, inputs in self.inputs.items():
             for source in () if node in views else inputs:
                 while source in views and self.inputs[source]:
@@ -67,7 +76,7 @@ class Graph:
 
     def behind_flat_operators(self) -> dict[int, str]:
         """By `id`, the leaves whose every path to the loss has a derivative of zero, and an operator on that path."""
-        flat = [node for node in self.inputs if node.name().startswith(_FLAT)]
+        flat = self._named(_FLAT)
         open_paths = self._reach(self.roots, blocked=set(flat)) if flat else set()
         cut_off = {each: node for node in flat for each in self._reach([node], blocked=set()) - open_paths}
         leaves = {node: _torch.leaf_of(node) for node in cut_off}
@@ -88,4 +97,4 @@ class Graph:
 
     def label_counts(self) -> list[Tensor]:
         """For each cross entropy, how many labels it counts."""
-        return [count for node in self.inputs if (count := _torch.counted_labels(node)) is not None]
+        return [count for node in self._named(("NllLoss",)) if (count := _torch.counted_labels(node)) is not None]

@@ -106,6 +106,7 @@ class Law:
 
     Attributes:
         title: What holds, as the report's coverage lists it.
+        only_in_looks: It hears nothing of the other steps.
         tested: It has had something to judge.
         untested: Otherwise, why not.
         told: Its findings and warnings.
@@ -113,6 +114,7 @@ class Law:
     """
 
     title: ClassVar[str]
+    only_in_looks: ClassVar[bool] = True
     untested = "The run gave it nothing to judge."
 
     def __init__(self, run: WatchedRun) -> None:

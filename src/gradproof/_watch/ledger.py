@@ -82,7 +82,10 @@ class Account:
     @property
     def is_distinctive(self) -> bool:
         """Whether the sample can be recognised. One number is a multiple of any other, and may come twice."""
-        return self.sample is not None and len(set(np.abs(self.sample[self.sample != 0]).tolist())) > 1
+        if self.sample is None:
+            return False
+        sizes = np.abs(self.sample[self.sample != 0])
+        return bool((sizes != sizes[:1]).any())
 
 
 class Ledger:

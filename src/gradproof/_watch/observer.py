@@ -152,6 +152,11 @@ class Observer:
         if is_plain_code and not self._in_backward and (deep := self._deep_look()) is not None:
             deep.flow.mode.put_in_place()
 
+    @listener
+    def _in_deep_look(self, method: Callable[[DeepLook], None]) -> None:
+        if self._deep is not None:
+            self._safely(method, self._deep)
+
     def _end_deep_look(self) -> None:
         """A step may end within `backward`, where torch has lifted the mode and will put it back. So try again."""
         looks, self._deep = [*self._old_looks, *filter(None, [self._deep])], None
@@ -250,6 +255,7 @@ class Observer:
     @listener
     def _begin_update(self, optimizer: Optimizer, skipped: bool = False) -> None:
         self._update = self._safely(self._events.begin_update, optimizer, self._stepper, self._scaler, skipped)
+        self._in_deep_look(DeepLook.rest)
         self._after_event()
 
     def _after_step(self, optimizer: Optimizer, args: Any, kwargs: Any) -> None:
@@ -259,6 +265,7 @@ class Observer:
     @listener
     def _end_update(self) -> None:
         update, self._update = self._update, None
+        self._in_deep_look(DeepLook.wake)
         if update is not None:
             self._safely(self._events.end_update, update)
             self._after_event()
@@ -307,7 +314,10 @@ class Observer:
             return call(*args, **kwargs)
         tensors = [given] if isinstance(given, Tensor) else list(given)  # a generator can be read only once
         self._safely(self._events.before_clip, tensors, _argument(1, "clip_value", args, kwargs))
-        return call(tensors, *args[1:], **{key: value for key, value in kwargs.items() if key != "parameters"})
+        self._in_deep_look(DeepLook.rest)
+        result = call(tensors, *args[1:], **{key: value for key, value in kwargs.items() if key != "parameters"})
+        self._in_deep_look(DeepLook.wake)
+        return result
 
     @listener
     def _around_clearing(self, _: Any, call: Call, args: Any, kwargs: Any) -> Any:

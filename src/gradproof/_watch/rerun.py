@@ -31,29 +31,30 @@ class _SaveBeforeWrites(_torch.Mode):
     def __init__(self, guard: ShallowGuard) -> None:
         super().__init__()
         self._guard = guard
-        self._made: dict[int, _torch.StorageWeakRef] = {}
+        # The addresses of what the rerun has allocated. An older tensor was there all along, so it has none of them.
+        self._made: set[int] = set()
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
+        schema = _torch.schema(func)
+        if schema.view and not schema.written:
+            return func(*args, **kwargs)
         if _torch.is_collective(func):
             raise CannotRerunError("the forward talks to other ranks")
-        schema = _torch.schema(func)
-        self._guard.keep_generator(kwargs.get("generator"))
+        if "generator" in kwargs:
+            self._guard.keep_generator(kwargs["generator"])
         written = operators.written_tensors(schema, args, kwargs) + operators.running_statistics(schema, args, kwargs)
         for tensor in written:
-            if not _torch.is_dense(tensor) or _torch.storage_id(tensor.untyped_storage()) not in self._made:
+            if not _torch.is_dense(tensor) or tensor.untyped_storage().data_ptr() not in self._made:
                 self._guard.keep_tensor(tensor)
         result = func(*args, **kwargs)
-        if not written and not schema.view:
-            self._note_made(flatten(result), flatten(args))
+        if not written:  # some operators return their argument's memory without saying so
+            self._made |= _addresses(result) - _addresses(args)
         return result
 
-    def _note_made(self, results: list[Tensor], inputs: list[Tensor]) -> None:
-        """Some operators return their argument's memory without saying so."""
-        older = {_torch.storage_id(tensor.untyped_storage()) for tensor in inputs if _torch.is_dense(tensor)}
-        for storage in (tensor.untyped_storage() for tensor in results if _torch.is_dense(tensor)):
-            if _torch.storage_id(storage) not in older:
-                self._made[_torch.storage_id(storage)] = _torch.StorageWeakRef(storage)
+
+def _addresses(value: Any) -> set[int]:
+    return {tensor.data_ptr() for tensor in flatten(value) if _torch.is_dense(tensor)} - {0}
 
 
 def rerun(

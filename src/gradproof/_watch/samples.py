@@ -3,6 +3,7 @@
 import ctypes
 import functools
 import math
+import zlib
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -15,6 +16,8 @@ from gradproof import _torch
 from gradproof._numerics import measures
 
 Sample = NDArray[np.float64]
+Reading = Tensor | float
+"""A number. One that lies on an accelerator stays a tensor, since to read it would be a wait."""
 
 SAMPLE_SIZE = 128
 _DIGEST_SIZE = 2**14
@@ -70,27 +73,42 @@ def norms(tensors: Sequence[Tensor | None]) -> list[float]:
     return [0.0 if part is None else next(found) for part in parts]
 
 
-def read(scalars: Sequence[Tensor]) -> list[float]:
-    """The values of some tensors of one element, with one wait for each device."""
-    values: dict[int, float] = {}
-    for device in {scalar.device for scalar in scalars}:
-        here = {index: scalar for index, scalar in enumerate(scalars) if scalar.device == device}
+def read(readings: Sequence[Reading]) -> list[float]:
+    """Their values, with one wait for each device."""
+    scalars = {index: each for index, each in enumerate(readings) if isinstance(each, Tensor)}
+    values = {index: each for index, each in enumerate(readings) if not isinstance(each, Tensor)}
+    for device in {scalar.device for scalar in scalars.values()}:
+        here = {index: scalar for index, scalar in scalars.items() if scalar.device == device}
         values.update(zip(here, torch.stack(list(here.values())).tolist(), strict=True))
-    return [values[index] for index in range(len(scalars))]
+    return [values[index] for index in range(len(readings))]
 
 
-def digest(tensors: Sequence[Tensor], most: int = _DIGEST_SIZE) -> Tensor | None:
-    """One number, left on the device, that is equal for equal tensors and hardly ever for others."""
+def reading(tensor: Tensor) -> Reading | None:
+    """The present value of a tensor of one element, which the user may change in place later. None for any other."""
+    with _torch.invisible():
+        values = plain(tensor)
+        if values is None or values.numel() != 1:
+            return None
+        value = peek(values)
+        return values.detach().reshape(()).clone() if value is None else value
+
+
+def digest(tensors: Sequence[Tensor], most: int = _DIGEST_SIZE) -> Reading | None:
+    """One number that is equal for equal tensors, and hardly ever for others."""
     with _torch.invisible():
         parts = [part for part in map(plain, tensors) if part is not None]
-        sums = [_weighted_sum(part, most) for part in parts if part.device == parts[0].device]
-        return functools.reduce(torch.add, sums) if sums else None
+        parts = [part for part in parts if part.device == parts[0].device]
+        parts = [part.contiguous() if part.numel() <= most else _elements(part, most) for part in parts]
+        if not parts:
+            return None
+        if is_on_cpu(parts[0]):
+            return zlib.crc32(b"".join(ctypes.string_at(part.data_ptr(), part.nbytes) for part in parts))
+        return functools.reduce(torch.add, map(_weighted_sum, parts))
 
 
-def _weighted_sum(tensor: Tensor, most: int) -> Tensor:
-    values = tensor.reshape(-1) if tensor.numel() <= most else _elements(tensor, most)
+def _weighted_sum(values: Tensor) -> Tensor:
     # A mask of `finfo.min` would drown all else.
-    return values.float().clamp(-1e6, 1e6).dot(_irregular_factors(values.device)[: len(values)])
+    return values.flatten().float().clamp(-1e6, 1e6).dot(_irregular_factors(values.device)[: values.numel()])
 
 
 @functools.cache
@@ -99,13 +117,19 @@ def _irregular_factors(device: torch.device) -> Tensor:
         return torch.from_numpy(np.sin(np.arange(1, _DIGEST_SIZE + 1) ** 2.0).astype(np.float32)).to(device)
 
 
+def is_on_cpu(tensor: Tensor) -> bool:
+    """Whether there is nothing to wait for. Its memory can then be read directly, which is faster than any operator."""
+    return tensor.is_cpu
+
+
 def peek(scalar: Tensor) -> float | None:
-    """The value of a tensor of one element if it lies in the CPU's memory, where there is nothing to wait for."""
-    if scalar.device.type != "cpu":
+    """The value of a tensor of one element if it `is_on_cpu`."""
+    if not is_on_cpu(scalar):
         return None
-    with _torch.invisible():
-        wide = scalar if scalar.dtype in _C_TYPES else scalar.float()
-        return float(_C_TYPES[wide.dtype].from_address(wide.data_ptr()).value)
+    if scalar.dtype not in _C_TYPES:
+        with _torch.invisible():
+            scalar = scalar.float()
+    return float(_C_TYPES[scalar.dtype].from_address(scalar.data_ptr()).value)
 
 
 def rms(sample: Sample) -> float:
@@ -124,9 +148,9 @@ class Readings:
     """Numbers that stay on the device until the next look, and are then handed over in their order."""
 
     def __init__(self) -> None:
-        self._waiting: list[tuple[Tensor, Callable[[float], None]]] = []
+        self._waiting: list[tuple[Reading, Callable[[float], None]]] = []
 
-    def later(self, scalar: Tensor, use: Callable[[float], None]) -> None:
+    def later(self, scalar: Reading, use: Callable[[float], None]) -> None:
         """Have `use` called with the value. Nothing may write to the tensor meanwhile."""
         self._waiting.append((scalar, use))
 

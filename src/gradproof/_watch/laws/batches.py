@@ -36,6 +36,7 @@ class BatchesMoveOn(Law):
     """It compares digests of the model's inputs, so it does not matter where they come from."""
 
     title = "batches do not repeat in order"
+    only_in_looks = False
     untested = "No model was seen to get a tensor."
 
     def start(self) -> None:

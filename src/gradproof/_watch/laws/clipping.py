@@ -36,6 +36,7 @@ class ClipsAreInOrder(Law):
     """Calls of torch's functions are seen as such. Clipping by hand shows as a factor in the ledger."""
 
     title = "clipping comes between the last backward and the step"
+    only_in_looks = False
     untested = "No gradient was clipped."
 
     def start(self) -> None:

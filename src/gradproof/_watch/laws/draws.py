@@ -36,6 +36,7 @@ class DrawsMoveOn(Law):
     """A step repeats an earlier one's draws if it drew something, and left the generators in the same state."""
 
     title = "random draws do not repeat"
+    only_in_looks = False
     untested = "Training drew no random numbers."
 
     def start(self) -> None:
@@ -47,7 +48,7 @@ class DrawsMoveOn(Law):
         self._seed_line: Line | None = None
         self._line: Line | None = None
         self._repeats: list[int] = []
-        self._draws: dict[Op, Tensor] = {}
+        self._draws: dict[Op, samples.Reading] = {}
         self._first_draws: dict[Line | None, tuple[int, float]] = {}
 
     def on_op(self, op: Op, inputs: list[Tensor], result: Tensor) -> None:
@@ -116,6 +117,7 @@ class EvalIsDeterministic(Law):
     """A draw may be harmless, as for a layer that eval mode never drops. Two reruns show whether it matters."""
 
     title = "eval mode is not random"
+    only_in_looks = False
     untested = "No model was called in eval mode."
 
     def start(self) -> None:

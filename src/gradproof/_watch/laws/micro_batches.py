@@ -38,7 +38,7 @@ class MicroBatchesReachBackward(Law):
     def before_backward(self, backward: Backward) -> None:
         waiting = [call for calls in self._calls.values() for call in calls if not call.reached]
         if backward.graph is not None and waiting:
-            numbers = backward.graph.numbers()
+            numbers = backward.graph.numbers.keys()
             for call in waiting:
                 call.reached = not numbers.isdisjoint(reversed(call.nodes))
 

@@ -42,6 +42,7 @@ class ModesFitTheWork(Law):
     """A frozen part in eval mode is fine, and so is a call without gradients that every step makes, as a GAN's does."""
 
     title = "training is in train mode, and validation in eval mode"
+    only_in_looks = False
 
     def start(self) -> None:
         self._in_eval = Streaks(self.clock)

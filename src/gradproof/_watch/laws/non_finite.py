@@ -59,6 +59,7 @@ class ValuesStayFinite(Law):
     """On the CPU each step is checked. On an accelerator that would be a wait, so the looks find out afterwards."""
 
     title = "values stay finite, and the scaler lets steps through"
+    only_in_looks = False
 
     def start(self) -> None:
         self._suspect: _Suspect | None = None
@@ -88,7 +89,7 @@ class ValuesStayFinite(Law):
             has_no_labels = any(float(_torch.local(count)) == 0 for count in counts)
             in_models = [forward.nodes for forward in backward.forwards if forward.nodes] or [range(0)]
             oldest, newest = in_models[0].start, in_models[-1].stop
-            nodes = [n for n, inputs in graph.inputs.items() if inputs and not oldest <= _torch.node_number(n) < newest]
+            nodes = [node for number, node in graph.numbers.items() if not oldest <= number < newest]
             largest = math.inf if backward.is_non_finite else _LARGEST_CHECKED
             self._nodes = NodeWatch(nodes[:_MOST_LOSS_NODES], self.run.shielded, largest)
         self._suspect = _Suspect(
@@ -156,7 +157,7 @@ class ValuesStayFinite(Law):
     def _is_sentinel_hit(self, update: Update) -> bool:
         with _torch.invisible():
             gradients = [samples.plain(weight.tensor.grad) for weight in self._sentinels.get(update.stepper, [])]
-            here = [each for each in gradients if each is not None and each.device.type == "cpu"]
+            here = [each for each in gradients if each is not None and samples.is_on_cpu(each)]
             total = samples.peek(torch.stack(_torch.norms(here)).sum()) if here else None
         return total is not None and not math.isfinite(total)
 

@@ -45,6 +45,7 @@ class RatesAreUseful(Law):
     """It reads the optimizers' groups, so it does not matter what sets the rate."""
 
     title = "the learning rate is not zero, and its schedule fits the run"
+    only_in_looks = False
     untested = "No optimizer has a learning rate."
 
     def start(self) -> None:

@@ -69,7 +69,9 @@ class ReplicasAgree(Law):
     def before_update(self, update: Update) -> None:
         if not update.moves or not Peers.exist():
             return
-        self._peers = self._peers or Peers(self._number)
+        if self._peers is None:
+            self._peers = Peers(self._number)
+            self._peers.leave("watching", True)
         self.untested = "No other rank's watcher was heard from."
         if any(map(_torch.takes_uneven_inputs, self.run.registry.wrappers)):
             self.untested = "Under DDP's join() the ranks take different numbers of steps."
@@ -222,8 +224,8 @@ class ReplicasAgree(Law):
         if peers.rank:
             peers.leave("findings", [asdict(finding) for finding in told])
             return
-        others = range(1, peers.size)
-        peers.wait_briefly(lambda: not self.tested or all(peers.read(peer, "findings") is not None for peer in others))
+        others = [peer for peer in range(1, peers.size) if peers.read(peer, "watching")]
+        peers.wait_briefly(lambda: all(peers.read(peer, "findings") is not None for peer in others))
         for peer in others:
             for fields in peers.read(peer, "findings") or []:
                 if all(finding.kind != fields["kind"] for finding in told):

@@ -4,7 +4,6 @@ import functools
 from collections import deque
 from weakref import WeakKeyDictionary
 
-from torch import Tensor
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
@@ -27,11 +26,12 @@ class StateSurvivesResume(Law):
     """A resume shows in a schedule that is under way, or in weights that an earlier optimizer of this run has left."""
 
     title = "optimizer state survives a resume"
+    only_in_looks = False
 
     def start(self) -> None:
         self._began_empty: WeakKeyDictionary[Stepper, Line | None] = WeakKeyDictionary()
         self._left: deque[tuple[str, float]] = deque(maxlen=_REMEMBERED_STEPS)
-        self._first_values: Tensor | None = None
+        self._first_values: samples.Reading | None = None
 
     def before_update(self, update: Update) -> None:
         is_first = not update.stepper.updates or (update.stepper in self._began_empty and update.skipped)
@@ -90,7 +90,7 @@ def _kind(optimizer: Optimizer) -> str:
     return f"{type(optimizer).__name__} {trainable} {rate if isinstance(rate, float) else ''}"
 
 
-def _digest(optimizer: Optimizer) -> Tensor | None:
+def _digest(optimizer: Optimizer) -> samples.Reading | None:
     """Of its last trainable weight, which stands for all."""
     tensors = (tensor for group in reversed(optimizer.param_groups) for tensor in reversed(group["params"]))
     last = next((tensor for tensor in tensors if tensor.requires_grad), None)

@@ -52,6 +52,7 @@ class UpdatesArrive(Law):
     """It knows no optimizer's rule. It asks only that a gradient leads to some change, sooner or later."""
 
     title = "updates arrive in the weights"
+    only_in_looks = False
 
     def start(self) -> None:
         self._windows: WeakKeyDictionary[Stepper, _Window] = WeakKeyDictionary()
