@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from gradproof._conformance import OpSpec, check_op
     from gradproof._explain import Explanation, explain
     from gradproof._gradients import check_gradients
+    from gradproof._invariants import check_invariants
     from gradproof._report import Finding, GradproofError, Report
     from gradproof._sources.frameworks import from_jax, from_numpy, from_tensorflow
     from gradproof._ties import Ties, check_ties, find_ties, param_groups
@@ -28,6 +29,7 @@ __all__ = [
     "Ties",
     "check",
     "check_gradients",
+    "check_invariants",
     "check_op",
     "check_ties",
     "compare",
@@ -53,6 +55,7 @@ _HOMES = {
     "Ties": "_ties",
     "check": "_check",
     "check_gradients": "_gradients",
+    "check_invariants": "_invariants",
     "check_op": "_conformance",
     "check_ties": "_ties",
     "compare": "_compare",

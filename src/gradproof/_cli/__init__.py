@@ -5,7 +5,7 @@ import sys
 
 import typer
 
-from gradproof._cli import check, compare, demo, diff, explain, op, record, scripts, show, ties, watch
+from gradproof._cli import check, compare, demo, diff, explain, invariants, op, record, scripts, show, ties, watch
 
 app = typer.Typer(
     help="Find silent numerical bugs in PyTorch code, and where they are.",
@@ -17,6 +17,7 @@ app = typer.Typer(
 )
 app.command("demo")(demo.command)
 app.command("check")(check.command)
+app.command("invariants")(invariants.command)
 app.command("compare")(compare.command)
 app.command("watch", context_settings=scripts.SETTINGS)(watch.command)
 app.command("record", context_settings=scripts.SETTINGS)(record.command)

@@ -29,6 +29,7 @@ class Part(StrEnum):
     CHECKPOINT = "checkpoint"
     ROW = "row"
     LAW = "law"
+    PROPERTY = "property"
     RUN = "run"
     """The run as a whole, for a gap that belongs to no single tensor or site."""
 

@@ -64,3 +64,4 @@ class Kind(StrEnum):
     SHIFTED_LABELS = "shifted-labels"
     MIXES_ROWS = "mixes-rows"
     SEES_FUTURE = "sees-future"
+    BROKEN_INVARIANT = "broken-invariant"

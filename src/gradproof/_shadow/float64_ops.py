@@ -69,17 +69,23 @@ def without_out(op: Op) -> Op | None:
 def _float64_arguments(op: Op, schema: _torch.Schema, tensors: list[Tensor]) -> tuple[list[Any], dict[str, Any]]:
     """Fresh arguments for `op`, with `tensors` for its refs and with nothing left that asks for a narrower dtype."""
     supply = iter(tensors)
-    arguments = substitute((list(op.args), op.kwargs), Ref, lambda _: next(supply))
-    args, kwargs = substitute(arguments, torch.dtype, measures.wide_dtype)
-    _change_argument(schema, args, kwargs, "half_to_float", lambda _: False)  # softmax's way to ask for float32
+    args, kwargs = without_narrow_dtypes(schema, *substitute((op.args, op.kwargs), Ref, lambda _: next(supply)))
     if "attention" in schema.name:
         if not all(tensor.is_cpu for tensor in tensors):  # cuDNN's kernel takes float64 without a word, and gives NaN
             raise NoFloat64Error(schema.name, "fused attention on a GPU has no float64 form")
         _change_argument(schema, args, kwargs, "attn_mask", _saturated)
     result = op.outs[0] if op.outs else None
     if result is not None and not _any_float(tensors):
-        _avoid_default_dtype(schema, args, kwargs, result.dtype)
+        avoid_default_dtype(schema, args, kwargs, result.dtype)
     return args, kwargs
+
+
+def without_narrow_dtypes(schema: _torch.Schema, args: Any, kwargs: Any) -> tuple[list[Any], dict[str, Any]]:
+    """Fresh arguments, of which none asks for less than float64."""
+    wide_args, wide_kwargs = substitute((list(args), kwargs), torch.dtype, measures.wide_dtype)
+    # This is softmax's way to ask for float32.
+    _change_argument(schema, wide_args, wide_kwargs, "half_to_float", lambda _: False)
+    return wide_args, wide_kwargs
 
 
 def _change_argument(
@@ -97,7 +103,7 @@ def _any_float(tensors: list[Tensor]) -> bool:
     return any(tensor.is_floating_point() or tensor.is_complex() for tensor in tensors)
 
 
-def _avoid_default_dtype(schema: _torch.Schema, args: list[Any], kwargs: dict[str, Any], dtype: torch.dtype) -> None:
+def avoid_default_dtype(schema: _torch.Schema, args: list[Any], kwargs: dict[str, Any], dtype: torch.dtype) -> None:
     """With no floating-point tensor to follow, `torch.ones(3)` or `count / 3` would give float32.
 
     `dtype` is that of the real run's result.

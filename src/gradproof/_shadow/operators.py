@@ -57,6 +57,12 @@ def running_statistics(schema: Schema, args: Any, kwargs: Any) -> list[Tensor]:
     return flatten([schema.argument(name, args, kwargs) for name in _RUNNING_STATISTICS])
 
 
+def require_indices_in_range(schema: Schema, args: Any) -> None:
+    """A lookup past the end of a table raises on a CPU, and leaves a GPU unusable for the rest of the process."""
+    if schema.name == "embedding" and args[1].numel() and int(args[1].max()) >= len(args[0]):
+        raise IndexError(f"index {int(args[1].max())} is out of range for an embedding of {len(args[0])} rows")
+
+
 def steering(schema: Schema, tensors: list[Tensor]) -> list[int]:
     """Which of its tensors decide a shape. A replay must see these as the real run did."""
     if schema.name in _torch.BOOLEAN_INDEXING:  # the first tensor is the one that is indexed

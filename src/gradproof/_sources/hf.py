@@ -122,6 +122,12 @@ def _shortest(*limits: int | None) -> int:
     return min(limit for limit in limits if limit is not None and limit > 0)
 
 
+def inputs_for(model: Any) -> dict[str, Any]:
+    """The default inputs for a model that the user has loaded, on its device."""
+    inputs = _default_inputs(model.name_or_path, model)
+    return {key: value.to(model.device) if isinstance(value, Tensor) else value for key, value in inputs.items()}
+
+
 def _default_inputs(name: str, model: Any) -> dict[str, Any]:
     """Keyword arguments with the kinds of input that the model takes, the same on every run."""
     generator = torch.Generator().manual_seed(0)

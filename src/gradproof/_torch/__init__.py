@@ -53,6 +53,7 @@ from gradproof._torch.distributed import (
     takes_uneven_inputs,
     uses_dtensors,
 )
+from gradproof._torch.dtypes import DTYPES, is_listening, real_dtype
 from gradproof._torch.errors import is_in_place_on_leaf, is_missing_formula
 from gradproof._torch.function_modes import FUNCTION_CALLS, FunctionMode, no_function_modes
 from gradproof._torch.functions import FUNCTIONS, FunctionCall, FunctionListener, function_of, in_function_forward
@@ -138,6 +139,9 @@ __all__ = [
     "CLEARINGS",
     "COMPILED_CALLS",
     "CONTROL_FLOW",
+    "DTYPES",
+    "is_listening",
+    "real_dtype",
     "COPIES",
     "DETACH_IN_PLACE",
     "EMBEDDINGS",

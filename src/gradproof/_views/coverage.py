@@ -62,4 +62,5 @@ def _parts(counts: Counter[str]) -> str:
 def _counted(part: str, count: int) -> str:
     if part == "run":
         return "a part of the run"
-    return f"{count} {part}" if count == 1 else f"{count} {part}s"
+    plural = "properties" if part == "property" else f"{part}s"
+    return f"{count} {part if count == 1 else plural}"

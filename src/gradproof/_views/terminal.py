@@ -142,6 +142,9 @@ def _facts_of_place(finding: Mapping[str, Any], evidence: Mapping[str, Any]) -> 
         micro_batch = f", micro-batch {evidence['micro_batch']}" if "micro_batch" in evidence else ""
         phase = f" ({finding['phase']})" if finding["phase"] else ""
         yield "step", f"{finding['step']}{micro_batch}{phase}"
+    if "property" in evidence:
+        also = f" (and so {', '.join(evidence['also_breaks'])})" if "also_breaks" in evidence else ""
+        yield "property", evidence["property"] + also
     if "ranks" in evidence:
         yield "ranks", listing(list(map(str, evidence["ranks"])), _MOST_RANKS_SHOWN)
     if "model" in evidence:

@@ -1,0 +1,94 @@
+"""The loss, the gradients and the buffers do not depend on whether the backward recomputes the forward."""
+
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from typing import Any
+
+from gradproof._invariants import drivers, locate
+from gradproof._invariants.inputs import Inputs
+from gradproof._invariants.locate import Culprit
+from gradproof._invariants.outcomes import Comparer, Outcome
+from gradproof._invariants.properties.base import Property
+from gradproof._invariants.runner import Result
+from gradproof._invariants.trials import Job, Trial, UntestableError
+from gradproof._run.user_code import SubjectError
+
+_MOST_ELEMENTS = 128
+"""Of a batch of tokens. Recomputation goes wrong on any input or on none, so a large one would only cost time."""
+
+Switch = Callable[[Any, bool], None]
+
+
+class Checkpointing(Property):
+    """It uses the model's own switch if that has an effect, and else wraps its blocks. The draws are real ones."""
+
+    name = "checkpointing"
+    advice = "A recomputed call must find the same attributes and random state as the first, and change nothing."
+
+    def why_not_promised(self) -> str | None:
+        has_weights = any(weight.requires_grad for weight in self.target.model.parameters())
+        return None if has_weights else "no weight requires a gradient"
+
+    def start(self) -> Inputs:
+        if reason := self.why_not_promised():
+            raise UntestableError(reason)
+        inputs = self.target.inputs if self.target.options.loss is None else self.target.given_inputs
+        if self.target.options.loss is None:  # the user's own may have closed over labels
+            inputs = inputs.first_rows(max(_MOST_ELEMENTS // (inputs.length or 1), 2) if self._takes_fewer else inputs.rows)
+        probe = inputs if self.target.options.loss is not None else self.target.small_inputs
+        for self._switch, self._train in self._ways():
+            with suppress(SubjectError):
+                if _recomputes(self.target.runner.run(self._job(probe, on=True))):
+                    return inputs
+        self._switch, self._train = drivers.by_wrapping, False
+        if self.target.options.loss is not None:
+            self.target.runner.run(self._job(inputs, on=False))  # an error in loss= is the user's to see
+        return inputs
+
+    @property
+    def _takes_fewer(self) -> bool:
+        return self.target.layout(self.target.inputs).rows_error is None
+
+    def _ways(self) -> Iterator[tuple[Switch, bool]]:
+        """The switches that the model may have. Most work only in train mode."""
+        model = self.target.model
+        flags = (name for module in model.modules() for name, value in vars(module).items() if isinstance(value, bool))
+        has = {
+            drivers.by_methods: hasattr(model, "gradient_checkpointing_enable"),
+            drivers.by_setter: hasattr(model, "set_grad_checkpointing"),
+            drivers.by_flags: any(name.endswith(("checkpoint", "checkpointing")) for name in flags),
+        }
+        modes = [False] if model.training else [True] if self.target.hf else [False, True]
+        return ((switch, train) for switch, is_there in has.items() if is_there for train in modes)
+
+    def trials(self, inputs: Inputs) -> Iterator[Trial]:
+        how = "checkpoint() around its blocks" if self._switch is drivers.by_wrapping else "its own checkpointing"
+        yield Trial(f"with {how}", self._job(inputs, on=False), self._job(inputs, on=True))
+
+    def _job(self, inputs: Inputs, on: bool) -> Job:
+        loss = self.target.options.loss or drivers.weighted_sum
+        options = {"loss": loss, "switch": self._switch, "on": on, "train": self._train}
+        return Job(inputs, drivers.trained, options, has_gradients=True, real_draws=True)
+
+    def require_reached(self, outcome: Outcome) -> None:
+        if not _recomputes(outcome.varied):
+            raise UntestableError("no module was recomputed, as the model has no block with weights")
+        if _recomputes(outcome.plain):
+            raise UntestableError("the model always recomputes. Give it gradient_checkpointing_enable and _disable")
+
+    def locate(self, comparer: Comparer, outcome: Outcome) -> Culprit:
+        if outcome.worst.name.startswith("output['buffer']"):
+            return locate.owner_of(self.target.model, outcome.worst.name.split("'")[3])
+        culprit = locate.in_recomputation(comparer, outcome)
+        return culprit if culprit.site is not None else locate.in_training(comparer, outcome)
+
+    def excuse(self, outcome: Outcome, culprit: Culprit) -> str | None:
+        if outcome.worst.name.startswith("output['buffer']"):
+            return "A recomputed layer updates its running statistics twice. Leave it out of the checkpoint, or freeze them."
+        if self._switch is drivers.by_wrapping:
+            return "The model has no checkpointing of its own, so this matters only if you add it."
+        return None
+
+
+def _recomputes(result: Result) -> bool:
+    return any(call.recomputed for call in result.calls)

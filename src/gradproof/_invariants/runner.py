@@ -1,0 +1,163 @@
+"""Runs a job in the live shadow. Each starts from the state in which the user handed over the model."""
+
+import itertools
+import random
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from gradproof import _torch
+from gradproof._invariants.inputs import Inputs, named_tensors
+from gradproof._invariants.trials import Job
+from gradproof._numerics import measures
+from gradproof._run import reachable, tree, user_code, zero_weights
+from gradproof._run.guard import Guard
+from gradproof._shadow.live import LiveShadow, WideCopies, address
+
+_ATTRIBUTE_DEPTH = 3
+
+Listen = Callable[[nn.Module], AbstractContextManager[Any]]
+"""Gets the model that is about to run, and gives a context to run it in."""
+
+
+class ModuleCall(NamedTuple):
+    """A call, with the shape of its first tensor. It is `recomputed` if it ran within a backward."""
+
+    module: nn.Module
+    shape: tuple[int, ...]
+    recomputed: bool
+
+
+@dataclass(eq=False)
+class Result:
+    """The tensors that a job returned, by name, and what the live shadow noticed.
+
+    Attributes:
+        unread: The names of the inputs that no operator read.
+    """
+
+    outputs: dict[str, Tensor]
+    eps: float
+    has_drawn: bool
+    unread: set[str]
+    calls: list[ModuleCall]
+
+
+class Runner:
+    """Runs one model.
+
+    Attributes:
+        is_exact: False keeps the model's own dtypes, for one that cannot run in float64.
+        zero_weights: Values for the trainable weights that are all zero, which would hide whatever lies before them.
+        wakes_zeros: Whether runs get those values.
+    """
+
+    def __init__(self, model: nn.Module, guard: Guard, seed: int) -> None:
+        self.model = model
+        self.is_exact = True
+        self.wakes_zeros = False
+        self._guard = guard
+        self._copies = WideCopies()
+        dict(reachable.module_tensors("", model))  # which refuses a model that lacks its values
+        guard.keep(model)
+        generator = torch.Generator().manual_seed(seed)
+        zeros = {name: each for name, each in model.named_parameters() if each.requires_grad}
+        zeros = {name: each for name, each in zeros.items() if zero_weights.is_zero(each)}
+        self.zero_weights = {name: zero_weights.random_like(each.detach(), generator) for name, each in zeros.items()}
+
+    def run(
+        self, job: Job, *, jitter: bool = False, listen: Listen | None = None, then: Callable[[Any], None] | None = None
+    ) -> Result:
+        """Raises `SubjectError`. `then` gets the driver's result while the shadow is up, and turns gradients on."""
+        self._guard.reset()
+        model = self._prepared(job)
+        # What `prepare` has written to the model is not in the copies that are kept.
+        copies = (self._copies if job.prepare is None else WideCopies()) if self.is_exact else None
+        shadow = LiveShadow(copies, fix_draws=not job.real_draws, jitter=jitter)
+        args, kwargs = _handed_over(job.inputs, shadow)
+        options = _handed_over(dict(job.options), shadow)
+        given = {name: address(tensor) for name, tensor in named_tensors(args, kwargs).items()}
+        states = _other_generators()
+        with _plainly(job.has_gradients or then is not None), shadow.running(_stored_tensors(model)):
+            self._wake_zeros()
+            with _noting_calls() as calls, nullcontext() if listen is None else listen(model):
+                result = user_code.forward(job.driver, (model, args, kwargs), options, "The model")
+                if then is not None:
+                    then(result)
+        has_drawn = shadow.has_drawn or _other_generators() != states
+        unread = {name for name, place in given.items() if place not in shadow.read}
+        return Result(self._outputs(result), shadow.eps, has_drawn, unread, calls)
+
+    def reset(self) -> None:
+        """Undo the last run, so that the model can be looked at."""
+        self._guard.reset()
+
+    def _prepared(self, job: Job) -> nn.Module:
+        if job.prepare is None:
+            return self.model
+        model: nn.Module = user_code.forward(job.prepare, (self.model,), job.prepare_options, "Reloading")
+        self._guard.reseed()
+        return model
+
+    def _wake_zeros(self) -> None:
+        for name, values in self.zero_weights.items() if self.wakes_zeros else ():
+            self.model.get_parameter(name).data.copy_(values)
+
+    def _outputs(self, result: Any) -> dict[str, Tensor]:
+        """A real run's may lie in the model's own memory, which the next run resets."""
+        tensors = [(name, measures.dense(each.detach())) for name, each in tree.tensors(result, "output")]
+        return {name: each if self.is_exact else each.clone() for name, each in tensors if _torch.is_dense(each)}
+
+
+@contextmanager
+def _plainly(with_gradients: bool) -> Iterator[None]:
+    """The model's warnings would be about inputs that the user never gave it."""
+    with (
+        _torch.eager_if_compiled(),
+        _torch.no_fused_transformers(),
+        torch.inference_mode(False),
+        torch.set_grad_enabled(with_gradients),
+        warnings.catch_warnings(action="ignore"),
+    ):
+        yield
+
+
+@contextmanager
+def _noting_calls() -> Iterator[list[ModuleCall]]:
+    calls: list[ModuleCall] = []
+
+    def around(module: nn.Module, call: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        shapes = (tuple(each.shape) for each in (*args, *kwargs.values()) if isinstance(each, Tensor))
+        calls.append(ModuleCall(module, next(shapes, ()), _torch.running_node() is not None))
+        return call(*args, **kwargs)
+
+    with _torch.MODULE_CALLS.installed(around):
+        yield calls
+
+
+def _handed_over(value: Any, shadow: LiveShadow) -> Any:
+    """With each `Inputs` as fresh args and kwargs, which the model may change as it likes."""
+    if isinstance(value, Inputs):
+        return tree.snapshot((value.args, value.kwargs), shadow.own_copy)
+    if isinstance(value, dict):
+        return {key: _handed_over(each, shadow) for key, each in value.items()}
+    return [_handed_over(each, shadow) for each in value] if isinstance(value, list) else value
+
+
+def _stored_tensors(model: nn.Module) -> list[Tensor]:
+    """Its weights and buffers, and the tensors in its attributes, such as a cache."""
+    attributes = (value for module in model.modules() for value in _torch.plain_attributes(module).values())
+    parts = (part for value in attributes for _, part in tree.walk(value, depth=_ATTRIBUTE_DEPTH))
+    return [each for each in itertools.chain(model.parameters(), model.buffers(), parts) if isinstance(each, Tensor)]
+
+
+def _other_generators() -> tuple[Any, ...]:
+    """The states of Python's and NumPy's."""
+    state: Any = np.random.get_state()
+    return random.getstate(), state[1].tobytes(), state[2]

@@ -1,0 +1,36 @@
+"""When two runs that should give the same answer count as different.
+
+An element's error is its difference over its own size plus the tensor's typical size, and a tensor's is its largest.
+"""
+
+EXACT = 1e-10
+"""In float64 the runs of deep pretrained models agree to 1e-13. Faults that hide below float32's rounding are 1e-8."""
+
+_ROUNDINGS = 512
+"""Where an operator has no float64 form, a run has this many times its `eps` to spare for all that follows."""
+
+_COARSEST = 0.25
+
+VANISHING_GRADIENT = 1e-3
+"""A gradient below this share of the others' typical size may be pure rounding, like that of the keys' bias."""
+
+GROWTH_UNDER_JITTER = 6.0
+"""A difference that grows by this factor under the `jitter` comes from rounded constants. A fault keeps its size."""
+
+SAME_MODEL_SINGLE = 1e-2
+SAME_MODEL_HALF = 0.5
+"""The median error by which a real run may be off its float64 twin. A kernel that misreads float64 is further off."""
+
+FINEST_SHARE = 0.01
+COARSEST_MATCH = 1e-6
+"""A value is looked for in the other run to this share of the output's error. Coarser matches would come by chance."""
+
+
+def same_answer(eps: float) -> float:
+    """The largest error that rounding explains, in runs whose coarsest arithmetic has this `eps`."""
+    return min(max(EXACT, _ROUNDINGS * eps), _COARSEST)
+
+
+def jitter(eps: float) -> float:
+    """How far to move a constant that was stored with this `eps`. A table's angles lose more than one rounding."""
+    return min(256 * eps, 1 / 16)

@@ -1,0 +1,229 @@
+"""The live shadow: the user's own code, with every operator run in float64.
+
+A tape keeps the branches and the routing of its real run. Two runs on other inputs can only be held to each other if
+those are decided in exact arithmetic too, so here the code itself gets float64 tensors. Each of them *claims* the dtype
+that it would really have. The code so takes the same branches, `eps` and mask values, and its casts copy or not as
+ever, but none of them rounds.
+"""
+
+import functools
+import sys
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from gradproof import _torch
+from gradproof._numerics import measures
+from gradproof._numerics.tolerances import invariants as rules
+from gradproof._run import frames, memory
+from gradproof._shadow import fixed_draws, float64_ops, operators
+from gradproof._shadow.tape import flatten, substitute
+
+_WIDE = (torch.float64, torch.complex128)
+
+
+def _is_narrow(tensor: Tensor) -> bool:
+    dtype = _torch.real_dtype(tensor)
+    return measures.is_float(dtype) and dtype not in _WIDE and _torch.is_dense(tensor)
+
+
+def address(tensor: Tensor) -> int:
+    """That of a tensor's storage, which all its views share. 0 if it has none."""
+    return tensor.untyped_storage().data_ptr() if _torch.is_dense(tensor) else 0
+
+
+class WideCopies:
+    """The float64 copy of each storage of a model. It serves run after run, until one writes to it."""
+
+    def __init__(self) -> None:
+        # The storage is held so that no other gets its address.
+        self._copies: dict[tuple[int, torch.dtype], tuple[torch.UntypedStorage, Tensor]] = {}
+
+    def of(self, tensor: Tensor) -> Tensor:
+        """The same view of the copy, so that tensors which share memory still do."""
+        key, storage = (address(tensor), tensor.dtype), tensor.untyped_storage()
+        if key not in self._copies:
+            self._copies[key] = storage, memory.flat(storage, tensor.dtype).to(measures.wide_dtype(tensor.dtype))
+        return self._copies[key][1].as_strided(tensor.shape, tensor.stride(), tensor.storage_offset())
+
+    def forget(self, written: set[int] | None = None) -> None:
+        """Drop the copies at some addresses, or all."""
+        kept = {} if written is None else self._copies
+        self._copies = {key: each for key, each in kept.items() if address(each[1]) not in (written or ())}
+
+
+class LiveShadow(_torch.Mode):
+    """One run.
+
+    Args:
+        copies: Where the model's float64 weights are kept. With None the run keeps its own dtypes, and is only watched.
+        fix_draws: Random operators give constants where they can, so that runs of other shapes are comparable.
+        jitter: Move each constant that was stored before the run, or written as a literal, by more than its rounding.
+
+    Attributes:
+        eps: That of the coarsest arithmetic in the run.
+        read: The addresses of all that operators have read.
+        has_drawn: It drew random numbers that were not fixed.
+    """
+
+    def __init__(self, copies: WideCopies | None, fix_draws: bool, jitter: bool = False) -> None:
+        super().__init__()
+        self.eps = measures.eps(torch.float64)
+        self.read: set[int] = set()
+        self.has_drawn = False
+        self._copies = copies
+        self._fix_draws = fix_draws
+        self._jitter = jitter
+        self._claims: dict[int, torch.dtype] = {}  # by address
+        self._written: set[int] = set()
+
+    @contextmanager
+    def running(self, stored: Iterable[Tensor]) -> Iterator[None]:
+        """Point the model's tensors at their copies, and listen. A `Guard` must point them back."""
+        if self._copies is None:
+            with _torch.OPERATORS.installed(self):
+                yield
+            return
+        try:
+            for tensor in stored:
+                self._rebind(tensor, self._copies)
+            with _torch.DTYPES.installed(self), _torch.OPERATORS.installed(self):
+                yield
+        finally:
+            self._copies.forget(self._written)
+
+    def _rebind(self, tensor: Tensor, copies: WideCopies) -> None:
+        """What cannot be rebound is widened each time that it is read."""
+        if not _is_narrow(tensor) or not tensor.is_leaf or tensor.is_inference() or tensor.is_conj():
+            return
+        dtype, wide = tensor.dtype, copies.of(tensor)
+        # A weight is the same number wherever it is used, so its rounding cannot set two runs apart.
+        wide = wide if isinstance(tensor, nn.Parameter) else self._as_stored(wide, dtype)
+        tensor.grad = None
+        tensor.data = wide
+        self._claims[address(wide)] = dtype
+
+    def _as_stored(self, wide: Tensor, dtype: torch.dtype) -> Tensor:
+        """The jitter is a function of the value, so equal constants stay equal. Whole numbers are never rounded."""
+        if not self._jitter:
+            return wide
+        values, amount = measures.real(wide), rules.jitter(measures.eps(dtype))
+        moved = torch.where(values.frac().abs() > 0, values * (1 + amount * (1e9 * values).sin()), values)
+        return torch.view_as_complex(moved.contiguous()) if wide.is_complex() else moved
+
+    def own_copy(self, tensor: Tensor) -> Tensor:
+        """An input as the run is to get it. Call it before `running`."""
+        if self._copies is None or not _is_narrow(tensor):
+            return tensor.detach().clone()
+        wide = tensor.detach().to(measures.wide_dtype(tensor.dtype))
+        self._claims[address(wide)] = tensor.dtype
+        return wide
+
+    # What Python sees
+
+    def dtype_of(self, tensor: Tensor, real: torch.dtype) -> torch.dtype:
+        """Torch's own code and ours get the truth. Two frames up is whoever has asked."""
+        if real in _WIDE and frames.is_users(sys._getframe(2).f_code.co_filename) and _torch.is_listening(self):
+            return self._claim(tensor)
+        return real
+
+    def after_cast(self, source: Tensor, result: Tensor, target: torch.dtype | Tensor, copy: bool) -> Tensor:
+        """A cast returns its source if, and only if, the real one would."""
+        if not (_torch.is_listening(self) and source.dtype in _WIDE and result.dtype in _WIDE):
+            return result
+        wanted = self._claim(target) if isinstance(target, Tensor) else target
+        if wanted == self._claim(source):
+            return result if copy or result.device != source.device else source
+        if wanted in _WIDE and not frames.is_users(sys._getframe(2).f_code.co_filename):
+            return result  # torch has asked for the dtype that it was told
+        result = source.clone() if result is source else result
+        self._claims[address(result)] = wanted
+        return result
+
+    def _claim(self, tensor: Tensor) -> torch.dtype:
+        real = _torch.real_dtype(tensor)
+        claimed = self._claims.get(address(tensor), real) if real in _WIDE else real
+        if claimed.is_complex == real.is_complex:
+            return claimed
+        return torch.promote_types(claimed, torch.complex64) if real.is_complex else claimed.to_real()
+
+    # The operators
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        schema = _torch.schema(func)
+        if schema.view and schema.name != "lift_fresh":
+            return func(*args, **kwargs)
+        tensors = flatten((args, kwargs))
+        if not schema.ignores_values:
+            self.read.update(map(address, tensors))
+        written = operators.written_tensors(schema, args, kwargs) + operators.running_statistics(schema, args, kwargs)
+        self._written.update(map(address, written))
+        operators.require_indices_in_range(schema, args)
+        run = functools.partial(self._compute, func, schema, written)
+        if not operators.is_random(schema, args, kwargs):
+            return run(args, kwargs)
+        if self._fix_draws and fixed_draws.can_fix(schema):
+            return fixed_draws.fixed(schema, run, args, kwargs)
+        self.has_drawn = True
+        return run(args, kwargs)
+
+    def _compute(self, func: Any, schema: _torch.Schema, written: list[Tensor], args: Any, kwargs: Any) -> Any:
+        if self._copies is None:
+            return self._noting_eps(func(*args, **kwargs))
+        floats = [tensor for tensor in flatten((args, kwargs)) if measures.is_float(tensor.dtype)]
+        claim = self._claim_of_result(floats, args, kwargs)
+        try:
+            result = self._in_float64(func, schema, {id(tensor) for tensor in written}, args, kwargs)
+        except (RuntimeError, TypeError):
+            if written or not floats:
+                raise
+            result = self._in_float32(func, args, kwargs)
+        self._noting_eps(written)
+        for tensor in () if written else flatten(result):
+            if tensor.dtype in _WIDE:
+                self._claims[address(tensor)] = claim
+        return result
+
+    def _claim_of_result(self, floats: list[Tensor], args: Any, kwargs: Any) -> torch.dtype:
+        """By torch's rules of promotion, in which a tensor without dims has no say beside others."""
+        asked = [each for each in (*args, *kwargs.values()) if isinstance(each, torch.dtype)]
+        if asked:
+            return asked[0]
+        claims = {self._claim(tensor) for tensor in [each for each in floats if each.ndim] or floats}
+        if len(claims) > 1 and all(claim.itemsize > 1 for claim in claims):  # float8 is never promoted
+            return functools.reduce(torch.promote_types, claims)
+        return max(claims, key=lambda claim: claim.itemsize, default=torch.get_default_dtype())
+
+    def _in_float64(self, func: Any, schema: _torch.Schema, written: set[int], args: Any, kwargs: Any) -> Any:
+        def widened(tensor: Tensor) -> Tensor:
+            if not _is_narrow(tensor) or id(tensor) in written:
+                return tensor
+            return self._as_stored(tensor.to(measures.wide_dtype(tensor.dtype)), tensor.dtype)
+
+        args, kwargs = substitute((list(args), kwargs), Tensor, widened)
+        args, kwargs = float64_ops.without_narrow_dtypes(schema, args, kwargs)
+        result = _torch.PORTABLE.get(schema.name, func)(*args, **kwargs)
+        narrow = [] if written else list(filter(_is_narrow, flatten(result)))
+        if narrow and not any(measures.is_float(tensor.dtype) for tensor in flatten((args, kwargs))):
+            float64_ops.avoid_default_dtype(schema, args, kwargs, narrow[0].dtype)
+            result = func(*args, **kwargs)
+        return result if written else substitute(result, Tensor, widened)
+
+    def _in_float32(self, func: Any, args: Any, kwargs: Any) -> Any:
+        """For an operator that has no float64 form."""
+        narrow = substitute((args, kwargs), Tensor, lambda each: _converted(each, torch.float64, torch.float32))
+        result = self._noting_eps(func(*narrow[0], **narrow[1]))
+        self.eps = max(self.eps, measures.eps(torch.float32))
+        return substitute(result, Tensor, lambda each: _converted(each, torch.float32, torch.float64))
+
+    def _noting_eps(self, result: Any) -> Any:
+        self.eps = max([self.eps, *(measures.eps(each.dtype) for each in flatten(result) if _is_narrow(each))])
+        return result
+
+
+def _converted(tensor: Tensor, source: torch.dtype, target: torch.dtype) -> Tensor:
+    return tensor.to(target) if tensor.dtype == source else tensor
