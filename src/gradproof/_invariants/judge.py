@@ -70,6 +70,11 @@ def _kind(trial: Trial) -> tuple[object, ...]:
     return trial.traits, trial.at_most
 
 
+def _holds_without(trait: str, failed: Trial, held: list[Trial]) -> bool:
+    """Whether a trial holds that lacks this trait of a failed one, and has all its others."""
+    return any(set(failed.traits) - set(trial.traits) == {trait} for trial in held)
+
+
 class Judge:
     """Judges one property. Raises `UntestableError` if it cannot even start."""
 
@@ -109,15 +114,10 @@ class Judge:
             if not outcome.holds:
                 found.failed.append(trial)
                 found.kinds[_kind(trial)] = outcome
-            elif trial.at_most == "finding":
+            elif trial.at_most == "finding" and trial.is_proof:
                 found.held.append(trial)
-                if trial.must_read is not None or not self._needs_reading:
-                    judgement.resolution = max(judgement.resolution or 0.0, outcome.tolerance)
+                judgement.resolution = max(judgement.resolution or 0.0, outcome.tolerance)
         return found
-
-    @functools.cached_property
-    def _needs_reading(self) -> bool:
-        return self._property.name in ("padding", "packing")
 
     def _judged(self, trial: Trial, judgement: Judgement) -> Outcome:
         outcome = self._comparer.run(trial)
@@ -194,11 +194,8 @@ class Judge:
         self._runner.wakes_zeros = failure.needs_woken_zeros
         failed = [trial for trial in found.failed if trial.at_most == "finding"]
         common = [trait for trait in outcome.trial.traits if all(trait in trial.traits for trial in failed)]
-        judged = [trial for trial in found.held if trial.traits or not self._needs_reading]
-        failure.only = [trait for trait in common if any(trait not in trial.traits for trial in judged)]
+        failure.only = [trait for trait in common if _holds_without(trait, outcome.trial, found.held)]
         if prop.axis is not None:
             may_depend = functools.partial(prop.may_depend, outcome.trial)
             failure.dependence = dependence.measure(self._comparer, outcome, prop.axis, may_depend)
-        if prop.axis is None or failure.dependence is not None or prop.name == "cache":
-            leak = None if failure.dependence is None else next(iter(failure.dependence.leaks), None)
-            failure.description = prop.describe(self._comparer, outcome, leak)
+        failure.description = prop.describe(self._comparer, outcome, failure.dependence)

@@ -48,45 +48,42 @@ class Layout:
 
 
 def probe(runner: Runner, inputs: Inputs) -> Layout:
-    """Runs small `inputs` as they are, with a row more, and with fewer positions."""
-    shapes = _shapes(runner, inputs)
-    more_rows = inputs.take_rows([*range(inputs.rows), 0])
-    other_length = inputs.length - max(inputs.length // 4, 1) or 2
-    with_rows, rows_error = _try_shapes(runner, more_rows)
-    with_length, length_error = {}, "the input has no dim for positions"
-    if inputs.length:
-        positions = [position % inputs.length for position in range(other_length)]
-        with_length, length_error = _try_shapes(runner, inputs.take_positions(positions))  # type: ignore[assignment]
-    declared, axes = inputs.axes[inputs.main], {}
-    for name, shape in shapes.items():
-        by_rows = _growing(shape, with_rows.get(name)) if rows_error is None else _sized(shape, declared.batch, inputs.rows)
-        if length_error is None:
-            by_length = _growing(shape, with_length.get(name))
-        else:
-            by_length = _sized(shape, next(iter(declared.sequence), None), inputs.length)
-        axes[name] = _axes(shape, by_rows, by_length, inputs)
-    return Layout(axes, rows_error, length_error)
+    """Runs small `inputs` as they are, with a row more, and at another length."""
+    length, declared = inputs.length, inputs.axes[inputs.main]
+    with_rows = _first_shapes(runner, [inputs.take_rows([*range(inputs.rows), 0])])
+    lengths = [each for each in (length - max(length // 4, 1), 2 * length) if each > 0]
+    others = [inputs.take_positions([position % length for position in range(each)]) for each in lengths]
+    with_length = _first_shapes(runner, others) if length else _Probe({}, "the input has no dim for positions")
+    axes = {}
+    for name, tensor in runner.run(Job(inputs)).outputs.items():
+        by_rows = with_rows.dims(name, tensor.shape, declared.batch, inputs.rows)
+        by_length = with_length.dims(name, tensor.shape, next(iter(declared.sequence), None), length)
+        axes[name] = _axes(tensor.shape, by_rows, by_length, inputs)
+    return Layout(axes, with_rows.error, with_length.error)
 
 
-def _shapes(runner: Runner, inputs: Inputs) -> dict[str, Size]:
-    return {name: tensor.shape for name, tensor in runner.run(Job(inputs)).outputs.items()}
+class _Probe(NamedTuple):
+    """The shapes of the outputs for an input of another size, or why the model takes none."""
+
+    shapes: dict[str, Size]
+    error: str | None = None
+
+    def dims(self, name: str, shape: Size, declared: int | None, size: int) -> list[int]:
+        """Those of an output that follow the input's. If that is fixed, the same dim counts if it has the same size."""
+        if self.error is not None:
+            return [declared] if declared is not None and shape[declared : declared + 1] == (size,) else []
+        other = self.shapes.get(name, shape)
+        return [dim for dim in range(len(shape)) if len(other) == len(shape) and other[dim] != shape[dim]]
 
 
-def _try_shapes(runner: Runner, inputs: Inputs) -> tuple[dict[str, Size], str | None]:
-    try:
-        return _shapes(runner, inputs), None
-    except SubjectError as error:
-        return {}, error.brief
-
-
-def _growing(shape: Size, other: Size | None) -> list[int]:
-    if other is None or len(other) != len(shape):
-        return []
-    return [dim for dim, (size, changed) in enumerate(zip(shape, other, strict=True)) if size != changed]
-
-
-def _sized(shape: Size, dim: int | None, size: int) -> list[int]:
-    return [dim] if dim is not None and dim < len(shape) and shape[dim] == size else []
+def _first_shapes(runner: Runner, candidates: list[Inputs]) -> _Probe:
+    errors = []
+    for inputs in candidates:
+        try:
+            return _Probe({name: tensor.shape for name, tensor in runner.run(Job(inputs)).outputs.items()})
+        except SubjectError as error:
+            errors.append(error.brief)
+    return _Probe({}, errors[0])
 
 
 def _axes(shape: Size, by_rows: list[int], by_length: list[int], inputs: Inputs) -> OutputAxes:

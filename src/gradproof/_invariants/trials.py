@@ -50,6 +50,7 @@ class Trial:
         must_read: The varied job only counts if the model reads this argument.
         at_most: What a failure can be, even where the property is expected.
         is_optional: The model need not accept the varied job, so an error there is not worth a note.
+        is_proof: False if it varies too little for the property to count as tested by it.
     """
 
     what: str
@@ -63,3 +64,4 @@ class Trial:
     must_read: str | None = None
     at_most: Literal["finding", "warning", "note"] = "finding"
     is_optional: bool = False
+    is_proof: bool = True

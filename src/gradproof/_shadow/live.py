@@ -10,7 +10,7 @@ import functools
 import sys
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -22,17 +22,27 @@ from gradproof._run import frames, memory
 from gradproof._shadow import fixed_draws, float64_ops, operators
 from gradproof._shadow.tape import flatten, substitute
 
-_WIDE = (torch.float64, torch.complex128)
+_WIDE = frozenset({torch.float64, torch.complex128})
+_FLOATS = frozenset(each for each in vars(torch).values() if isinstance(each, torch.dtype) and measures.is_float(each))
+_NARROW = _FLOATS - _WIDE
+
+
+class _Operand(NamedTuple):
+    tensor: Tensor
+    dtype: torch.dtype
+    address: int
 
 
 def _is_narrow(tensor: Tensor) -> bool:
-    dtype = _torch.real_dtype(tensor)
-    return measures.is_float(dtype) and dtype not in _WIDE and _torch.is_dense(tensor)
+    return _torch.real_dtype(tensor) in _NARROW and _torch.is_dense(tensor)
 
 
 def address(tensor: Tensor) -> int:
     """That of a tensor's storage, which all its views share. 0 if it has none."""
-    return tensor.untyped_storage().data_ptr() if _torch.is_dense(tensor) else 0
+    try:
+        return tensor.untyped_storage().data_ptr()
+    except RuntimeError:  # asking first would cost more than most operators of a small model
+        return 0
 
 
 class WideCopies:
@@ -132,7 +142,7 @@ class LiveShadow(_torch.Mode):
 
     def after_cast(self, source: Tensor, result: Tensor, target: torch.dtype | Tensor, copy: bool) -> Tensor:
         """A cast returns its source if, and only if, the real one would."""
-        if not (_torch.is_listening(self) and source.dtype in _WIDE and result.dtype in _WIDE):
+        if not (_torch.real_dtype(source) in _WIDE and _torch.real_dtype(result) in _WIDE and _torch.is_listening(self)):
             return result
         wanted = self._claim(target) if isinstance(target, Tensor) else target
         if wanted == self._claim(source):
@@ -155,63 +165,76 @@ class LiveShadow(_torch.Mode):
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         schema = _torch.schema(func)
-        if schema.view and schema.name != "lift_fresh":
+        if schema.view and schema.name != "lift_fresh":  # which is how `torch.tensor` hands over a literal
             return func(*args, **kwargs)
-        tensors = flatten((args, kwargs))
-        if not schema.ignores_values:
-            self.read.update(map(address, tensors))
-        written = operators.written_tensors(schema, args, kwargs) + operators.running_statistics(schema, args, kwargs)
-        self._written.update(map(address, written))
+        if operators.is_random(schema, args, kwargs):
+            if self._fix_draws and fixed_draws.can_fix(schema):
+                return fixed_draws.fixed(schema, functools.partial(self._compute, func, schema), args, kwargs)
+            self.has_drawn = True
         operators.require_indices_in_range(schema, args)
-        run = functools.partial(self._compute, func, schema, written)
-        if not operators.is_random(schema, args, kwargs):
-            return run(args, kwargs)
-        if self._fix_draws and fixed_draws.can_fix(schema):
-            return fixed_draws.fixed(schema, run, args, kwargs)
-        self.has_drawn = True
-        return run(args, kwargs)
+        return self._compute(func, schema, args, kwargs)
 
-    def _compute(self, func: Any, schema: _torch.Schema, written: list[Tensor], args: Any, kwargs: Any) -> Any:
+    def _compute(self, func: Any, schema: _torch.Schema, args: Any, kwargs: Any) -> Any:
+        operands = [_Operand(each, _torch.real_dtype(each), address(each)) for each in flatten([args, kwargs])]
+        if not schema.ignores_values:
+            self.read.update(operand.address for operand in operands)
         if self._copies is None:
             return self._noting_eps(func(*args, **kwargs))
-        floats = [tensor for tensor in flatten((args, kwargs)) if measures.is_float(tensor.dtype)]
-        claim = self._claim_of_result(floats, args, kwargs)
+        written = operators.written_tensors(schema, args, kwargs)
+        if changed := written + operators.running_statistics(schema, args, kwargs):
+            self._written.update(map(address, self._noting_eps(changed)))
+        floats = [operand for operand in operands if operand.dtype in _FLOATS]
+        asked = next((each for each in (*args, *kwargs.values()) if type(each) is torch.dtype), None)
         try:
-            result = self._in_float64(func, schema, {id(tensor) for tensor in written}, args, kwargs)
+            result = self._in_float64(func, schema, args, kwargs, floats, changed, asked is not None)
         except (RuntimeError, TypeError):
-            if written or not floats:
+            if changed or not floats:
                 raise
             result = self._in_float32(func, args, kwargs)
-        self._noting_eps(written)
-        for tensor in () if written else flatten(result):
-            if tensor.dtype in _WIDE:
-                self._claims[address(tensor)] = claim
+        return result if written else self._claimed(result, asked or self._promoted(floats))
+
+    def _in_float64(
+        self,
+        func: Any,
+        schema: _torch.Schema,
+        args: Any,
+        kwargs: Any,
+        floats: list[_Operand],
+        changed: list[Tensor],
+        names_dtype: bool,
+    ) -> Any:
+        if any(operand.dtype not in _WIDE for operand in floats):
+            kept = {id(tensor) for tensor in changed}
+            args, kwargs = substitute((args, kwargs), Tensor, lambda each: each if id(each) in kept else self._widened(each))
+        if names_dtype or not floats:
+            args, kwargs = float64_ops.without_narrow_dtypes(schema, args, kwargs)
+        result = _torch.PORTABLE.get(schema.name, func)(*args, **kwargs)
+        if not floats and (narrow := list(filter(_is_narrow, flatten(result)))):
+            float64_ops.avoid_default_dtype(schema, args, kwargs, narrow[0].dtype)
+            return func(*args, **kwargs)
         return result
 
-    def _claim_of_result(self, floats: list[Tensor], args: Any, kwargs: Any) -> torch.dtype:
-        """By torch's rules of promotion, in which a tensor without dims has no say beside others."""
-        asked = [each for each in (*args, *kwargs.values()) if isinstance(each, torch.dtype)]
-        if asked:
-            return asked[0]
-        claims = {self._claim(tensor) for tensor in [each for each in floats if each.ndim] or floats}
+    def _widened(self, tensor: Tensor) -> Tensor:
+        if not _is_narrow(tensor):
+            return tensor
+        return self._as_stored(tensor.to(measures.wide_dtype(tensor.dtype)), tensor.dtype)
+
+    def _promoted(self, floats: list[_Operand]) -> torch.dtype:
+        """The real dtype of an operator's result. By torch's rules, a tensor without dims has no say beside others."""
+        claims = {self._claims.get(each.address, each.dtype) for each in floats}
+        if len(claims) > 1:
+            claims = {self._claim(each.tensor) for each in [each for each in floats if each.tensor.ndim] or floats}
         if len(claims) > 1 and all(claim.itemsize > 1 for claim in claims):  # float8 is never promoted
             return functools.reduce(torch.promote_types, claims)
-        return max(claims, key=lambda claim: claim.itemsize, default=torch.get_default_dtype())
+        return max(claims, key=lambda claim: claim.itemsize) if claims else torch.get_default_dtype()
 
-    def _in_float64(self, func: Any, schema: _torch.Schema, written: set[int], args: Any, kwargs: Any) -> Any:
-        def widened(tensor: Tensor) -> Tensor:
-            if not _is_narrow(tensor) or id(tensor) in written:
-                return tensor
-            return self._as_stored(tensor.to(measures.wide_dtype(tensor.dtype)), tensor.dtype)
-
-        args, kwargs = substitute((list(args), kwargs), Tensor, widened)
-        args, kwargs = float64_ops.without_narrow_dtypes(schema, args, kwargs)
-        result = _torch.PORTABLE.get(schema.name, func)(*args, **kwargs)
-        narrow = [] if written else list(filter(_is_narrow, flatten(result)))
-        if narrow and not any(measures.is_float(tensor.dtype) for tensor in flatten((args, kwargs))):
-            float64_ops.avoid_default_dtype(schema, args, kwargs, narrow[0].dtype)
-            result = func(*args, **kwargs)
-        return result if written else substitute(result, Tensor, widened)
+    def _claimed(self, result: Any, claim: torch.dtype) -> Any:
+        if not isinstance(result, Tensor):
+            return substitute(result, Tensor, lambda each: self._claimed(each, claim))
+        if _torch.real_dtype(result) in _FLOATS:
+            result = self._widened(result)
+            self._claims[address(result)] = claim
+        return result
 
     def _in_float32(self, func: Any, args: Any, kwargs: Any) -> Any:
         """For an operator that has no float64 form."""

@@ -28,10 +28,11 @@ def generated(model: Any, args: Any, kwargs: Any, prompt: int, tokens: str, mask
     inputs = {name: value for name, value in kwargs.items() if isinstance(value, torch.Tensor)}
     inputs |= {name: inputs[name][:, :prompt] for name in (tokens, mask) if name in inputs}
     inputs.pop("position_ids", None)  # generate() makes its own
+    start = {} if tokens == "input_ids" else {"decoder_start_token_id": int(kwargs[tokens][0, 0])}
     # A task's own generate(), such as Whisper's, would add a prompt and cut the result.
     mixin: Any = next(base for base in type(model.generate.__self__).__mro__ if base.__name__ == "GenerationMixin")
     output = (mixin.generate.__get__(model.generate.__self__) if "input_features" in inputs else model.generate)(
-        **inputs,
+        **inputs | start,
         max_new_tokens=kwargs[tokens].shape[1] - prompt,
         do_sample=False,
         num_beams=1,

@@ -26,10 +26,10 @@ class Promises:
     is_causal: bool
     is_two_sided: bool
     generates: bool
+    has_attention: bool
     cache: str | None
     counts_items: bool
     tokens: hf_facts.SpecialTokens
-    decoder_start: int | None
 
 
 def read(module: nn.Module) -> Promises | None:
@@ -44,16 +44,15 @@ def read(module: nn.Module) -> Promises | None:
     is_causal = is_two_sided or _is_causal(model, config)
     generates = is_causal and model.can_generate()
     is_trained_on_tokens = generates and not is_two_sided and "labels" in parameters
-    start = getattr(getattr(model, "generation_config", None), "decoder_start_token_id", None)
     return Promises(
         model=model,
         is_causal=is_causal,
         is_two_sided=is_two_sided,
         generates=generates,
+        has_attention=bool(getattr(config, "num_attention_heads", None)) and "cache_params" not in parameters,
         cache=next((name for name in _CACHE_KEYWORDS if name in parameters), None),
         counts_items=is_trained_on_tokens and bool(getattr(model, "accepts_loss_kwargs", takes_any)),
         tokens=hf_facts.special_tokens(model, None),
-        decoder_start=start if isinstance(start, int) else None,
     )
 
 

@@ -12,7 +12,9 @@ from gradproof._torch.interception import Interception, patched, probe_tensor
 
 _NAMED_CASTS = {"float": torch.float32, "double": torch.float64, "half": torch.float16, "bfloat16": torch.bfloat16}
 _GENERAL_CASTS = ("to", "type", "type_as")
-_REAL_DTYPE: Any = torch._C.TensorBase.dtype
+
+real_dtype: Callable[[Tensor], torch.dtype] = vars(torch._C.TensorBase)["dtype"].__get__
+"""The dtype of a tensor's memory, whatever a listener says."""
 
 
 class DtypeListener(Protocol):
@@ -23,12 +25,6 @@ class DtypeListener(Protocol):
 
     def after_cast(self, source: Tensor, result: Tensor, target: torch.dtype | Tensor, copy: bool) -> Tensor:
         """What a cast to a dtype, or to that of another tensor, returns. `copy` says that one was asked for."""
-
-
-def real_dtype(tensor: Tensor) -> torch.dtype:
-    """The dtype of its memory, whatever a listener says."""
-    dtype: torch.dtype = _REAL_DTYPE.__get__(tensor)
-    return dtype
 
 
 def is_listening(mode: object) -> bool:

@@ -7,6 +7,7 @@ from dataclasses import replace
 import torch
 
 from gradproof._invariants import drivers, locate
+from gradproof._invariants.dependence import Dependence
 from gradproof._invariants.inputs import Axes, Inputs, keyword_name
 from gradproof._invariants.locate import Culprit
 from gradproof._invariants.outcomes import Comparer, Outcome
@@ -64,7 +65,7 @@ class Accumulation(Property):
     def locate(self, comparer: Comparer, outcome: Outcome) -> Culprit:
         return locate.in_training(comparer, outcome)
 
-    def describe(self, comparer: Comparer, outcome: Outcome, leak: tuple[int, int] | None) -> str | None:
+    def describe(self, comparer: Comparer, outcome: Outcome, dependence: Dependence | None) -> str | None:
         if self.target.options.accumulate is not None:
             return None
         return "Trainer passes this model num_items_in_batch, and then adds up the losses without dividing."

@@ -5,6 +5,7 @@ from typing import ClassVar, Literal
 
 from gradproof import _torch
 from gradproof._invariants import locate
+from gradproof._invariants.dependence import Dependence
 from gradproof._invariants.inputs import Inputs
 from gradproof._invariants.locate import Culprit
 from gradproof._invariants.outcomes import Comparer, Outcome
@@ -69,8 +70,8 @@ class Property:
         places = trial.varied_part.positions or ()
         return output not in places or source in places
 
-    def describe(self, comparer: Comparer, outcome: Outcome, leak: tuple[int, int] | None) -> str | None:
-        """A sentence on what the answer depends on. `leak` is an output and a source that `may_depend` forbids."""
+    def describe(self, comparer: Comparer, outcome: Outcome, dependence: Dependence | None) -> str | None:
+        """A sentence on what the answer depends on."""
         return None
 
     def advise(self, outcome: Outcome) -> str:

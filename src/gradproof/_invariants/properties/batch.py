@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 
+from gradproof._invariants.dependence import Dependence
 from gradproof._invariants.inputs import Inputs
 from gradproof._invariants.outcomes import Comparer, Outcome
 from gradproof._invariants.properties.base import Property
@@ -44,7 +45,10 @@ class Batch(Property):
     def may_depend(self, trial: Trial, output: int, source: int) -> bool:
         return output == source
 
-    def describe(self, comparer: Comparer, outcome: Outcome, leak: tuple[int, int] | None) -> str:
-        if leak is None:
+    def describe(self, comparer: Comparer, outcome: Outcome, dependence: Dependence | None) -> str | None:
+        if dependence is None:
+            return None
+        if not dependence.leaks:
             return "It depends on the row's place, the batch size or the other rows' masks, and not on their data."
-        return f"Row {leak[0]} depends on row {leak[1]}."
+        output, source = dependence.leaks[0]
+        return f"Row {output} depends on row {source}."

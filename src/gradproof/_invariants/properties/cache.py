@@ -7,6 +7,7 @@ from contextlib import suppress
 from dataclasses import replace
 
 from gradproof._invariants import drivers, outcomes
+from gradproof._invariants.dependence import Dependence
 from gradproof._invariants.inputs import Inputs
 from gradproof._invariants.outcomes import Comparer, OtherShapeError, Outcome
 from gradproof._invariants.properties import hf_cache
@@ -87,7 +88,7 @@ class Cache(Property):
     def may_depend(self, trial: Trial, output: int, source: int) -> bool:
         return source <= output
 
-    def describe(self, comparer: Comparer, outcome: Outcome, leak: tuple[int, int] | None) -> str | None:
+    def describe(self, comparer: Comparer, outcome: Outcome, dependence: Dependence | None) -> str | None:
         position = _first_wrong_position(comparer, outcome)
         if position is None:
             return None

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 
 from gradproof._invariants import look_ahead
+from gradproof._invariants.dependence import Dependence
 from gradproof._invariants.inputs import Inputs
 from gradproof._invariants.outcomes import Comparer, Outcome
 from gradproof._invariants.properties.base import Property
@@ -57,7 +58,10 @@ class Causal(Property):
     def may_depend(self, trial: Trial, output: int, source: int) -> bool:
         return source <= output
 
-    def describe(self, comparer: Comparer, outcome: Outcome, leak: tuple[int, int] | None) -> str:
-        if leak is None:
+    def describe(self, comparer: Comparer, outcome: Outcome, dependence: Dependence | None) -> str | None:
+        if dependence is None:
+            return None
+        if not dependence.leaks:
             return "It depends on the number of later positions, and not on their data."
-        return f"Position {leak[0]} depends on position {leak[1]}."
+        output, source = dependence.leaks[0]
+        return f"Position {output} depends on position {source}."

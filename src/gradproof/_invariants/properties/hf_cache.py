@@ -51,8 +51,8 @@ def _without_tables(target: Target, inputs: Inputs) -> Inputs:
     is_special = torch.isin(inputs.data, torch.tensor(list(target.hf.tokens.ids), device=inputs.data.device))
     ordinary = inputs.data[~is_special]
     data = inputs.data.masked_fill(is_special, int(ordinary[0])) if len(ordinary) else inputs.data.clone()
-    if target.hf.is_two_sided and target.hf.decoder_start is not None:
-        data[:, 0] = target.hf.decoder_start
+    if target.hf.is_two_sided:  # all rows start with one token
+        data[:, 0] = data[0, 0]
     return inputs.with_tensor(inputs.main, data).without("mask").without("positions")
 
 
@@ -81,11 +81,11 @@ def _in_pieces(target: Target, inputs: Inputs, key: str, ends: range | list[int]
     inputs = inputs.take_positions(range(ends[-1]))
     along = [_keyword(name) for name in inputs.tensors if inputs.axes[name].sequence]
     # Attention's mask covers the cache too. A recurrent model has only the piece to mask.
-    growing = [_keyword(inputs.mask)] if inputs.mask and target.hf.cache == "past_key_values" else []
+    growing = [_keyword(inputs.mask)] if inputs.mask and target.hf.has_attention else []
     options = {"ends": list(ends), "sliced": [name for name in along if name not in growing], "growing": growing}
     varied = replace(inputs, kwargs=inputs.kwargs | {"cache_position": None}) if target.takes("cache_position") else inputs
     has_chunks = any(end - start > 1 for start, end in zip(ends, ends[1:], strict=False))
-    traits = _traits(inputs) + ([CHUNKS] if has_chunks else []) + ([_POSITIONS] if inputs.positions else [])
+    traits = _traits(inputs) + ([CHUNKS] if has_chunks else []) + ([_POSITIONS] if inputs.positions and not inputs.is_padded else [])
     job = Job(varied, hf_drivers.in_pieces, options | {"cache": target.hf.cache, "key": key})
     return Trial(f"between one pass and pieces that end at {list(ends)}", Job(inputs), job, traits=tuple(traits))
 

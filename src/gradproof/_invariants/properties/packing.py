@@ -5,6 +5,7 @@ from collections.abc import Iterator
 
 import torch
 
+from gradproof._invariants.dependence import Dependence
 from gradproof._invariants.inputs import Inputs
 from gradproof._invariants.locate import Culprit
 from gradproof._invariants.outcomes import Comparer, Outcome
@@ -73,7 +74,10 @@ class Packing(Property):
             "such as seq_idx, cu_seq_lens_q or a block-diagonal mask, or do not pack."
         )
 
-    def describe(self, comparer: Comparer, outcome: Outcome, leak: tuple[int, int] | None) -> str:
-        if leak is None:
+    def describe(self, comparer: Comparer, outcome: Outcome, dependence: Dependence | None) -> str | None:
+        if dependence is None:
+            return None
+        if not dependence.leaks:
             return "It depends on where the sequence lies in the row, and not on the data of the others."
-        return f"Position {leak[0]} depends on position {leak[1]}, which is in another sequence."
+        output, source = dependence.leaks[0]
+        return f"Position {output} depends on position {source}, which is in another sequence."

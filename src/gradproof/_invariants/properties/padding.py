@@ -6,6 +6,7 @@ from dataclasses import replace
 
 import torch
 
+from gradproof._invariants.dependence import Dependence
 from gradproof._invariants.inputs import Inputs, stacked
 from gradproof._invariants.locate import Culprit
 from gradproof._invariants.outcomes import Comparer, Outcome
@@ -43,7 +44,7 @@ class Padding(Property):
             return
         spare = max(inputs.length // 3, 1)
         real = row.take_positions(range(min(row.length, inputs.length - spare)))
-        yield Trial("with a mask that hides nothing", Job(real.without("mask")), Job(real), is_optional=True)
+        yield Trial("with a mask that hides nothing", Job(real.without("mask")), Job(real), is_optional=True, is_proof=False)
         # An odd and an even amount, of which the second holds data in place of the padding's usual value.
         amounts = {spare: True, max(spare - 1, 1): False} if spare > 1 else {1: False}
         counted_real = self._counted(real)
@@ -76,7 +77,7 @@ class Padding(Property):
         is_left = any(inputs.real_positions(each)[:1] not in ([0], []) for each in range(inputs.rows))
         amount = counted(inputs.length - len(real), "position")
         return Trial(
-            f"with {amount} of padding{' in a batch of padded rows' if inputs.rows > 1 else ''}",
+            f"with {amount} of {'left' if is_left else 'right'} padding{' in a padded batch' if inputs.rows > 1 else ''}",
             plain,
             varied,
             Part([0]),
@@ -119,12 +120,15 @@ class Padding(Property):
             return "The model counts positions from the start of the row, padding included, so pad on the right."
         return super().excuse(outcome, culprit)
 
-    def describe(self, comparer: Comparer, outcome: Outcome, leak: tuple[int, int] | None) -> str:
+    def describe(self, comparer: Comparer, outcome: Outcome, dependence: Dependence | None) -> str | None:
         if not outcome.trial.varied.inputs.is_padded:
             return "If this mask marks the padding with 1, wrap the model so that it marks the real positions."
-        if leak is None:
+        if dependence is None:
+            return None
+        if not dependence.leaks:
             return "It depends on the amount of padding, and not on its data."
-        return f"Position {leak[0]} depends on position {leak[1]}, which is padding."
+        output, source = dependence.leaks[0]
+        return f"Position {output} depends on position {source}, which is padding."
 
 
 def padded(row: Inputs, left: int, right: int, blank: int | None) -> Inputs:
