@@ -48,11 +48,16 @@ def test_stop_after_ends_the_script_before_its_save(tmp_path):
     assert result.stderr.count("gradproof found uncleared-gradient in step 1") == 1
     assert result.stderr.index("gradproof found") < result.stderr.index("step 4")
     assert "saved" not in result.stderr
+    assert "ended after 6 steps" in report["notes"][0]
     assert "uncleared-gradient" in (tmp_path / "r.html").read_text()
 
 
 def test_allow_takes_a_kind(tmp_path):
-    assert run("watch", "--allow", "uncleared-gradient", loop(tmp_path), "--forget").exit_code == 0
+    assert run("watch", "--allow", "zero-rate,uncleared-gradient", loop(tmp_path), "--forget").exit_code == 0
+
+
+def test_an_option_after_the_script_gets_a_hint():
+    assert "--stop-after went to the script" in run("watch", PLAIN, "--stop-after", 3).stderr
 
 
 @pytest.mark.parametrize(

@@ -144,6 +144,17 @@ def clips_each_micro_batch(buggy):
     accumulate(micro_batch)
 
 
+@mistake("misplaced-clip", says="between two micro-batches")
+def clips_each_micro_batch_as_accelerate_does(buggy):
+    def micro_batch(model, x, y, is_last):
+        F.cross_entropy(model(x), y).backward()
+        if is_last or buggy:
+            norm = nn.utils.get_total_norm([weight.grad for weight in model.parameters()])
+            nn.utils.clip_grads_with_norm_(model.parameters(), max_norm=0.1, total_norm=norm)
+
+    accumulate(micro_batch)
+
+
 @mistake("misplaced-clip", says="computed after the clip")
 def clips_values_too_early(buggy):
     model = net()
@@ -709,3 +720,12 @@ def test_nan_is_told_at_its_own_step_and_nothing_after_it():
     report = watched(log_of_a_negative_number, True)
     assert [(finding.step, finding.phase) for finding in report.findings] == [(21, "forward")]
     assert math.isnan(report.history[21]["loss"])
+
+
+@pytest.mark.parametrize(("dtype", "verdict"), [(torch.bfloat16, "inconclusive"), (torch.float32, "pass")])
+def test_updates_that_round_away_in_a_long_warm_up_are_no_pass(dtype, verdict):
+    model = net().to(dtype)
+    optimizer = AdamW(model.parameters(), lr=2e-5)
+    scheduler = lr_scheduler.LambdaLR(optimizer, lambda step: step / 100)
+    options = {"forward": lambda x: model(x.to(dtype)), "before": lambda step: scheduler.step() if step else None}
+    assert watched(lambda: train(model, optimizer, **options)).verdict == verdict

@@ -79,7 +79,12 @@ def test_allow_takes_kinds_and_globs(allow):
 
 
 def test_allow_leaves_what_it_does_not_name():
-    assert watched(head_left_out, allow="head.bias").findings[0].names == ("head.weight",)
+    report = watched(head_left_out, allow="head.bias")
+    assert (report.findings[0].names, report.notes) == (
+        ("head.weight",),
+        ["Accepted by allow=: never-stepped at head.bias."],
+    )
+    assert "The closest: never-stepped" in watched(head_left_out, allow="never_stepped").notes[1]
     report = watched(head_left_out, allow=["body", "zero-rate"])
     assert kinds(report.findings) == ["never-stepped"]
     assert "matched no finding" in report.notes[0]
@@ -95,6 +100,7 @@ def test_only_what_is_given_is_judged():
 
     assert is_quiet(watched(both, model=healthy))
     assert is_quiet(watched(both, model=[healthy], optimizer=optimizer))
+    assert "none for the model=" in watched(both, model=net()).summary
     assert watched(both, model=faulty).findings[0].evidence["model"] == "Sequential"
 
 
@@ -144,7 +150,14 @@ def test_a_run_that_ends_while_a_law_is_in_doubt_is_inconclusive():
     report = watched(lambda: train(model, steps=2, between=lambda step: model.zero_grad()))
     assert report.verdict == "inconclusive"
     assert "too short" in report.summary
-    assert is_quiet(watched(lambda: train(steps=1)))
+    rows = {row["name"]: row["status"] for row in watched(lambda: train(steps=1)).coverage}
+    assert rows["gradients are cleared between steps"] == rows["batches do not repeat in order"] == "not applicable"
+
+
+def test_a_healthy_run_that_crashes_is_no_pass():
+    with pytest.raises(ZeroDivisionError), gp.watch() as watcher:
+        train(before=lambda step: 1 / (12 - step))
+    assert (watcher.report.verdict, watcher.report.summary[:32]) == ("inconclusive", "The run ended with ZeroDivisionE")
 
 
 def test_coverage_says_which_laws_were_tested():
@@ -221,7 +234,7 @@ def test_a_loop_that_raises_gets_its_report_and_torch_is_as_it_was(error, step):
         train(model, Adam(model.body.parameters()), loss=loss)
     assert patches() == before
     assert watcher.report.verdict == ("fail" if step == 8 else "inconclusive")
-    assert f"The run ended with {error.__name__} in step {step}." in watcher.report.notes
+    assert f"The run ended with {error.__name__} in step {step}." in [watcher.report.summary, *watcher.report.notes]
 
 
 @pytest.mark.parametrize("interception", NEEDED, ids=lambda each: each.subject)

@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from gradproof._watch import Watcher
 
 _INTERRUPTED = 130
+_OWN_OPTIONS = frozenset({"--stop-after", "--allow", "--every", "--json", "--html"})
 
 
 def command(
@@ -34,9 +35,12 @@ def command(
         json, html = _absolute(json), _absolute(html)  # the script may change the working directory
         from gradproof._watch import Watcher, peers
 
-        watcher = Watcher([], [], tuple(allow or ()), _tell, every, stop_after)
+        allowed = tuple(each.strip() for several in allow or () for each in several.split(","))
+        watcher = Watcher([], [], allowed, _tell, every, stop_after)
         with redirect_stdout(sys.stderr) if json == "-" else nullcontext():
             script_code = _run(watcher, script, arguments or [])
+        if script_code and (misplaced := _OWN_OPTIONS.intersection(arguments or ())):
+            print(f"note: {min(misplaced)} went to the script. Options of watch go before its name.", file=sys.stderr)
         # If another rank left with an error, the launcher would end rank 0 before it has written the report.
         if peers.rank() == 0:
             _finish(watcher, json, html, script_code)

@@ -103,6 +103,16 @@ def _probe_schedulers(install: Callable[[Around], AbstractContextManager[Any]]) 
     return intercepts(install, lambda: unbuilt.step())
 
 
+@contextmanager
+def _install_norm_clips(around: Around) -> Iterator[None]:
+    """The second is the public name of the first, by which accelerate calls it."""
+    with (
+        around_function(clip_grad, "_clip_grads_with_norm_", around),
+        around_function(torch.nn.utils, "clip_grads_with_norm_", around),
+    ):
+        yield
+
+
 def _probe_new(install: Callable[[Around], AbstractContextManager[Any]]) -> bool:
     return intercepts(install, lambda: torch.optim.SGD([probe_tensor()]))
 
@@ -125,7 +135,7 @@ CLEARINGS: Interception[Around] = Interception("calls of zero_grad()", _install_
 # the limit, as those of `clip_grad_value_` do.
 NORM_CLIPS: Interception[Around] = Interception(
     "calls of clip_grad_norm_()",
-    functools.partial(around_function, clip_grad, "_clip_grads_with_norm_"),
+    _install_norm_clips,
     lambda install: intercepts(install, lambda: torch.nn.utils.clip_grad_norm_(probe_tensor(), 1.0)),
 )
 

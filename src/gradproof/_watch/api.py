@@ -13,6 +13,7 @@ from torch.optim import Optimizer
 
 from gradproof import _torch
 from gradproof._report import Finding, GradproofError, Report
+from gradproof._report.words import counted
 from gradproof._run import arguments
 from gradproof._run.arguments import Globs
 from gradproof._views import terminal
@@ -156,10 +157,8 @@ class Watcher:
         with self._stack:
             if self._observer is not None and not isinstance(error, KeyboardInterrupt):
                 self._observer.finish(has_finished)
-        if not has_finished and not isinstance(error, StopTraining):
-            self._run.findings.notes.append(
-                f"The run ended with {type(error).__name__} in step {self._run.clock.step}."
-            )
+        if error is not None and not has_finished:
+            self._note_early_end(error)
         self._final = self.report
         unsent = self._run.findings.unsent
         self._run.registry.release()
@@ -167,6 +166,15 @@ class Watcher:
         del self._dispatcher
         while unsent:
             self._send(unsent.pop(0), may_raise=error is None)
+
+    def _note_early_end(self, error: BaseException) -> None:
+        """A run that the user has ended can pass. One that has crashed cannot."""
+        step, notes = self._run.clock.step, self._run.findings.notes
+        if isinstance(error, StopTraining):
+            notes.append(f"The script was ended after {counted(step, 'step')}, so the rest of it did not run.")
+            return
+        texts = notes if isinstance(error, KeyboardInterrupt | FindingError) else self._doubts
+        texts.append(f"The run ended with {type(error).__name__} in step {step}.")
 
     @_torch.skipped_by_compiler
     def _after_event(self) -> None:

@@ -243,6 +243,7 @@ class Dispatcher:
         stepper = self.run.registry.stepper(optimizer)
         if not self.run.registry.counts(stepper):
             stepper.updates += 1
+            self.run.has_other_steps = True
             return None
         if self.run.clock.has_updated(stepper):
             self._end_step()

@@ -77,6 +77,10 @@ class Findings:
             names = [weight.name for weight in judged] + [site.path or "the model" for site in problem.sites]
             self.accepted.append(f"{problem.kind}{f' at {listing(names)}' if names else ''}")
             return None
+        if accepted := [w.name for w in judged if w not in weights] + [
+            s.path for s in problem.sites if s not in places
+        ]:
+            self.accepted.append(f"{problem.kind} at {listing(accepted)}")
         finding = self._finding(problem, weights, places)
         self.told.append(finding)
         self.unsent.append(finding)

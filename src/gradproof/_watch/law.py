@@ -29,7 +29,7 @@ class WatchedRun:
 
     Attributes:
         shielded: Wraps a hook that runs within the user's backward, so that its errors stay ours.
-        has_stepped: Some optimizer has had its turn.
+        has_stepped: Some optimizer has had its turn, and with `has_other_steps` one that is not to be judged.
         spoiled: NaN has reached the weights, after which no law means anything.
         next_token: What the last deep look showed of a language model's labels.
     """
@@ -41,6 +41,7 @@ class WatchedRun:
     readings: Readings = field(default_factory=Readings)
     shielded: Callable[[Hook], Hook] = lambda hook: hook
     has_stepped: bool = False
+    has_other_steps: bool = False
     spoiled: bool = False
     next_token: "NextToken | None" = None
 

@@ -313,7 +313,7 @@ class Observer:
         if not self._events.looking or self._busy or given is None:
             return call(*args, **kwargs)
         tensors = [given] if isinstance(given, Tensor) else list(given)  # a generator can be read only once
-        self._safely(self._events.before_clip, tensors, _argument(1, "clip_value", args, kwargs))
+        self._safely(self._events.before_clip, tensors, _limit_of_clip(args, kwargs))
         self._in_deep_look(DeepLook.rest)
         result = call(tensors, *args[1:], **{key: value for key, value in kwargs.items() if key != "parameters"})
         self._in_deep_look(DeepLook.wake)
@@ -346,6 +346,11 @@ class Observer:
 @listener
 def _argument(index: int, name: str, args: Any, kwargs: Any) -> Any:
     return args[index] if index < len(args) else kwargs.get(name)
+
+
+@listener
+def _limit_of_clip(args: Any, kwargs: Any) -> Any:
+    return args[1] if len(args) > 1 else kwargs.get("clip_value", kwargs.get("max_norm"))
 
 
 def _optimizer_of(scaler: GradScaler, args: Any, kwargs: Any) -> Optimizer | None:

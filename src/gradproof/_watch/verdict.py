@@ -2,10 +2,12 @@
 
 from collections.abc import Sequence
 
-from gradproof._report import Finding, Item, Part, Report, ReportBuilder
+from gradproof._report import Finding, Item, Kind, Part, Report, ReportBuilder, closest
 from gradproof._report.words import counted, listing
 from gradproof._watch.history import History
 from gradproof._watch.law import Law, WatchedRun
+
+_LIKE_A_KIND = 0.8
 
 
 def report(
@@ -18,8 +20,11 @@ def report(
     for what in run.findings.accepted:
         builder.accept(what)
     builder.note_idle(allow, "finding or warning")
+    for glob in () if run.findings.accepted else set(allow) - set(Kind):
+        if hint := closest(glob, map(str, Kind), _LIKE_A_KIND):
+            builder.note(f"{glob!r} is no kind of finding.{hint}")
     if not run.has_stepped and not doubts:
-        builder.doubt(_why_no_step(backwards))
+        builder.doubt(_why_no_step(run, backwards))
     if run.spoiled:
         builder.note("No law was tested after NaN or infinity reached the weights.")
     for law in laws:
@@ -32,7 +37,9 @@ def report(
     return builder.finish(f"training of {listing(run.registry.trained) or 'no model'}", claim)
 
 
-def _why_no_step(backwards: int) -> str:
+def _why_no_step(run: WatchedRun, backwards: int) -> str:
+    if run.has_other_steps:
+        return "Optimizers stepped, but none for the model= or optimizer= that was given."
     if backwards:
         return f"No optimizer stepped in {counted(backwards, 'backward')}. Only a torch.optim.Optimizer is seen."
     return "No training step was seen. A loop in another process needs a gp.watch of its own, or torchrun."

@@ -37,7 +37,7 @@ class BatchesMoveOn(Law):
 
     title = "batches do not repeat in order"
     only_in_looks = False
-    untested = "No model was seen to get a tensor."
+    untested = "Too few batches were seen."
 
     def start(self) -> None:
         self._orders: WeakKeyDictionary[Model, _Order] = WeakKeyDictionary()
@@ -53,7 +53,7 @@ class BatchesMoveOn(Law):
         self._has_batch = False
 
     def _add(self, order: _Order, step: int, line: Line | None, digest: float) -> None:
-        self.tested = True
+        self.tested = self.tested or order.turns >= rules.REPEATED_BATCHES
         period = order.turns - order.last_seen.get(digest, order.turns)
         if period and period == order.period:
             order.run += 1

@@ -28,7 +28,7 @@ class GradientsAreCleared(Law):
         accounts = {weight: account for weight, account in accounts.items() if account.known and not account.is_empty}
         if not accounts or update.stepper in self._waiting:
             return
-        self.tested = True
+        self.tested = self.tested or update.stepper.updates > 0
         old = {weight: account for weight, account in accounts.items() if _is_old(weight, account)}
         twice = [w for w, account in old.items() if account.used_by is not update.stepper and not account.fresh]
         foreign = [weight for weight, account in accounts.items() if _holds_anothers(account, update.stepper)]

@@ -182,7 +182,7 @@ def _broadcast(op: Op) -> Problem | None:
     if math.prod(result) == math.prod(first.shape) or is_pairing:
         return None
     message = (
-        f"{op.name} gets shapes {list(first.shape)} and {list(second.shape)}, which broadcast to {list(result)}, so "
+        f"Shapes {list(first.shape)} and {list(second.shape)} meet in {op.name}() and broadcast to {list(result)}, so "
         "each sample is paired with every other. Give both one shape, with squeeze(-1) or view_as()."
     )
     return _warning(Kind.BROADCAST_LOSS, message, op.line)

@@ -15,7 +15,9 @@ from gradproof._watch.registry import Stepper
 
 _SHORTEST_OVERRUN = 6
 
-_HOW_OFTEN = "Check how often the scheduler steps, and whether its length is in steps or in epochs."
+_HOW_OFTEN = (
+    "Check how often the scheduler steps (in Lightning, its interval), and whether its length is in steps or in epochs."
+)
 
 
 @dataclass
@@ -81,7 +83,8 @@ class RatesAreUseful(Law):
             advice = f"The schedule has ended while the training goes on. {_HOW_OFTEN}"
         elif any("initial_lr" in update.optimizer.param_groups[group] for group in groups):
             advice = (
-                "Call the scheduler's step() after each step of the optimizer, and check that it has this optimizer."
+                'Step the scheduler after each step of the optimizer (in Lightning, "interval": "step"), and check '
+                "that it has this optimizer."
             )
         else:
             advice = "Check the rate that the optimizer was given."

@@ -60,7 +60,7 @@ class UpdatesArrive(Law):
         self._has_worked: WeakKeyDictionary[Stepper, set[int]] = WeakKeyDictionary()
         self._last: WeakKeyDictionary[Weight, tuple[Stepper, int, Sample, Sample]] = WeakKeyDictionary()
         self._undone = self.streaks(rules.CUT_STEPS)
-        self._is_settled = False
+        self._is_settled = self._is_stuck_in_warm_up = False
 
     def after_update(self, update: Update) -> None:
         full = self._groups_at_full_rate(update)
@@ -68,6 +68,8 @@ class UpdatesArrive(Law):
         if update.skipped or not moves:
             return
         self._judge_undoing(update, moves)
+        if not full:
+            self._note_warm_up(moves)
         moves = _with_real_gradients([move for move in moves if move.group in full])
         if not moves or self._is_settled:
             return
@@ -84,6 +86,14 @@ class UpdatesArrive(Law):
         else:
             self._is_settled = True
             self._tell_stuck(update, window, stuck)
+
+    def _note_warm_up(self, moves: list[Move]) -> None:
+        """In half precision, updates that round away now may or may not do so at the full rate."""
+        self.untested = "The rate was still warming up."
+        window = _Window(self.clock.step)
+        for move in _with_real_gradients([move for move in moves if _is_half(move.weight)]):
+            _add(window, move)
+        self._is_stuck_in_warm_up = any(each.stuck_share >= rules.STUCK_SHARE for each in window.motions.values())
 
     def _groups_at_full_rate(self, update: Update) -> set[int]:
         """Those that are neither early in a warm-up nor late in a decay."""
@@ -171,6 +181,8 @@ class UpdatesArrive(Law):
     def doubt(self) -> str | None:
         if self._windows and not self.tested:
             return "Some weights have not moved, and the run was too short to tell whether that lasts."
+        if self._is_stuck_in_warm_up and not self.tested:
+            return "Updates round away in half precision, but the rate is still warming up. Watch past the warm-up."
         return super().doubt()
 
 
