@@ -14,6 +14,7 @@ TIMED = {
     "Comparing two models": ["comparison"],
     "Recording": ["recording"],
     "Recording a distributed run": ["distributed"],
+    "Cost of checking invariants": ["invariants", "cost"],
     "Watching a run": ["watching"],
     "Explaining": ["explanation"],
     "Starting the command": ["startup"],
@@ -22,6 +23,7 @@ COUNTED = {
     "Finding wrong gradients": ["detection"],
     "PyTorch's operator database": ["op_database", "healthy"],
     "The same, with planted faults": ["op_database", "planted"],
+    "Invariants, on the cases and across transformers": ["invariants", "cases", "sweep"],
     "Architectures from transformers": ["architectures"],
 }
 """These get one thread: their tensors are small, and their sums then have the same order on any number of cores."""

@@ -40,6 +40,7 @@ def recorded(model, x, path):
 CHECKS = {
     "check": lambda model, x, _: gp.check(model, x),
     "check_gradients": lambda model, x, _: gp.check_gradients(model, x, include=["3", "4"], order=2),
+    "check_invariants": lambda model, x, _: gp.check_invariants(model, x, expect=["checkpointing", "reload"]),
     "compare": lambda model, x, path: gp.compare(model, path.twin, x),
     "check_op": lambda model, x, _: gp.check_op(model[:2], model[:2], samples=[x.detach()], dtypes=["float32"]),
     "check_ties": lambda model, x, _: gp.check_ties(model, args=x),

@@ -22,9 +22,9 @@ from tests.cases.training import Regression, train
 from tests.gradients.test_cuts import CUTS
 
 INTERCEPTIONS = {name: value for name, value in vars(_torch).items() if isinstance(value, _torch.Interception)}
-# No case here uses these. The watcher's tests take each away in turn.
-ONLY_FOR_WATCH = {"SCALED_LOSSES", "UNSCALINGS", "CLEARINGS", "NORM_CLIPS", "VALUE_CLIPS", "SCHEDULER_STEPS"}
-ONLY_FOR_WATCH |= {"SEEDINGS", "FUNCTION_CALLS", "COMPILED_CALLS"}
+# No case here uses these. The tests of watch and of check_invariants take each away in turn.
+TESTED_ELSEWHERE = {"SCALED_LOSSES", "UNSCALINGS", "CLEARINGS", "NORM_CLIPS", "VALUE_CLIPS", "SCHEDULER_STEPS"}
+TESTED_ELSEWHERE |= {"SEEDINGS", "FUNCTION_CALLS", "COMPILED_CALLS", "DTYPES"}
 RELEASE = f"in torch {torch.__version__}"
 
 
@@ -164,7 +164,7 @@ def test_with_all_of_them_each_case_is_told_from_its_twin(faulty, verdict, tmp_p
 
 
 @pytest.mark.parametrize(("faulty", "verdict"), [(True, "fail"), pytest.param(False, "pass", marks=pytest.mark.heavy)])
-@pytest.mark.parametrize("name", [name for name in INTERCEPTIONS if name not in ONLY_FOR_WATCH])
+@pytest.mark.parametrize("name", [name for name in INTERCEPTIONS if name not in TESTED_ELSEWHERE])
 def test_without_one_a_verdict_is_right_or_names_the_release(name, faulty, verdict, monkeypatch, tmp_path):
     disable(monkeypatch, name)
     reports = verdicts(faulty, tmp_path)

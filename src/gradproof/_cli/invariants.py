@@ -61,8 +61,14 @@ def command(
                 seed=seed,
                 **functions,
             )
-        findings, warnings = ([_loading(each, model, loaded.model) for each in told] for told in (report.findings, report.warnings))
-        output.finish(replace(report, title=model, notes=notes + report.notes, findings=findings, warnings=warnings), json, html)
+        report = replace(
+            report,
+            title=model,
+            notes=notes + report.notes,
+            findings=[_loading(each, model, loaded.model) for each in report.findings],
+            warnings=[_loading(each, model, loaded.model) for each in report.warnings],
+        )
+        output.finish(report, json, html)
 
 
 def _loading(finding: Finding, name: str, model: Any) -> Finding:
@@ -72,5 +78,6 @@ def _loading(finding: Finding, name: str, model: Any) -> Finding:
     if not name.startswith("hf:") or "script" not in finding.evidence:
         return finding
     kind = type(model).__name__
-    lines = f"from transformers import {kind}\n\nmodel = {kind}.from_pretrained({model.name_or_path!a}).train({model.training})"
-    return replace(finding, evidence=finding.evidence | {"script": finding.evidence["script"].replace(NEEDS_MODEL, lines)})
+    loading = f"model = {kind}.from_pretrained({model.name_or_path!a}).train({model.training})"
+    script = finding.evidence["script"].replace(NEEDS_MODEL, f"from transformers import {kind}\n\n{loading}")
+    return replace(finding, evidence=finding.evidence | {"script": script})

@@ -82,7 +82,9 @@ def check_invariants(
     given = arguments.inputs(args, kwargs)
     if not any(given) and (promises := hf_promises.read(model)) is not None:
         given = (), hf.inputs_for(promises.model)
-    _require_types(batch_dim, sequence_dim, mask, {"decode": decode, "accumulate": accumulate, "make_model": make_model})
+    _require_types(
+        batch_dim, sequence_dim, mask, {"decode": decode, "accumulate": accumulate, "make_model": make_model}
+    )
     arguments.loss(loss)
     options = Options(
         expect=_expected(expect),
@@ -110,7 +112,9 @@ def _expected(expect: Any) -> tuple[str, ...] | None:
     for name in names:
         if name not in NAMES:
             hint = closest(name, NAMES, cutoff=0.6)
-            raise GradproofError(f"There is no property {name!r:.40}.{hint} The properties: {', '.join(sorted(NAMES))}.")
+            raise GradproofError(
+                f"There is no property {name!r:.40}.{hint} The properties: {', '.join(sorted(NAMES))}."
+            )
     if not names:
         raise GradproofError("expect= is empty, so nothing would be checked. Leave it out to check what is promised.")
     return names
@@ -121,7 +125,9 @@ def _require_types(batch_dim: Any, sequence_dim: Any, mask: Any, functions: dict
         if type(dim) is not int:
             raise GradproofError(f"{name}= takes the number of a dim, not {dim!r:.40}.")
     if mask is not None and not isinstance(mask, str):
-        raise GradproofError('mask= takes the name of a keyword, such as "padding_mask". Put the mask itself in kwargs.')
+        raise GradproofError(
+            'mask= takes the name of a keyword, such as "padding_mask". Put the mask itself in kwargs.'
+        )
     for name, function in functions.items():
         if function is not None and (not callable(function) or isinstance(function, nn.Module)):
             raise GradproofError(f"{name}= must be a function, not {type(function).__name__}.")
@@ -193,7 +199,9 @@ def _report_failure(prop: Property, failure: Failure, builder: ReportBuilder) ->
     finding = findings.finding(prop, failure)
     named = sites.Sites({"": target.model})
     globs = target.options.allow
-    if any(fnmatchcase(prop.name, glob) for glob in globs) or any(named.matches(site, globs) for site in failure.culprit.stack):
+    if any(fnmatchcase(prop.name, glob) for glob in globs) or any(
+        named.matches(site, globs) for site in failure.culprit.stack
+    ):
         builder.accept(f"{prop.name} at {finding.site or 'the model'}")
         builder.coverage.exclude(item, "It broke, and allow= accepts that.")
         return

@@ -34,7 +34,9 @@ class Dependence:
         return {"axis": self.axis, "places": self.places, "cells": cells, "leaks": list(map(list, self.leaks))}
 
 
-def measure(comparer: Comparer, outcome: Outcome, axis: str, may_depend: Callable[[int, int], bool]) -> Dependence | None:
+def measure(
+    comparer: Comparer, outcome: Outcome, axis: str, may_depend: Callable[[int, int], bool]
+) -> Dependence | None:
     """None where the output has no such axis."""
     job, name = outcome.trial.varied, outcome.worst.varied_name
     axes, inputs = comparer.layout.axes[outcome.worst.name], job.inputs
@@ -56,7 +58,9 @@ def measure(comparer: Comparer, outcome: Outcome, axis: str, may_depend: Callabl
         columns.append(errors.where(errors > outcome.tolerance, 0)[places].tolist())
     cells = [list(line) for line in zip(*columns, strict=True)]
     judged = places if axis == "row" else [place for place in places if place in inputs.real_positions(row)]
-    moved = [(output, source) for output in judged for source in places if cells[places.index(output)][places.index(source)]]
+    moved = [
+        (output, source) for output in judged for source in places if cells[places.index(output)][places.index(source)]
+    ]
     return Dependence(axis, places, cells, [cell for cell in moved if not may_depend(*cell)])
 
 

@@ -95,11 +95,12 @@ def accumulated(model: Any, args: Any, kwargs: Any, accumulate: Any, micro_batch
 
 
 def weighted_sum(output: Any) -> Any:
-    if not isinstance(output, torch.Tensor):
+    if not isinstance(output, torch.Tensor):  # the first tensor will do, and a later one may be a cache
         parts = output if isinstance(output, tuple | list) else getattr(output, "__dict__", {}).values()
-        return sum(weighted_sum(part) for part in (output.values() if isinstance(output, dict) else parts))
+        sums = map(weighted_sum, output.values() if isinstance(output, dict) else parts)
+        return next((each for each in sums if each is not None), None)
     if not output.requires_grad:
-        return 0
+        return None
     weights = torch.arange(1, 1 + output.numel(), device=output.device).remainder(997).sin().view(output.shape)
     return (output.real.nan_to_num(0, 0, 0) * weights).sum()
 

@@ -15,7 +15,7 @@ from gradproof._report.words import amount
 from gradproof._run import frames
 
 _MOST_NAMES = 16
-_GROUPS = {"output['gradient']": "gradient", "output['buffer']": "buffer"}
+_OF_TRAINING = ("output['gradient']", "output['buffer']", "output['loss']")
 
 
 def finding(prop: Property, failure: Failure) -> Finding:
@@ -42,9 +42,9 @@ def finding(prop: Property, failure: Failure) -> Finding:
 
 def change(outcome: Outcome) -> str:
     """Such as "The output changes by 3% with the order of the rows"."""
-    name = outcome.worst.name
-    group = next((words for start, words in _GROUPS.items() if name.startswith(start)), None)
-    subject = {"gradient": f"gradient of {_plain_name(name)}", "buffer": f"buffer {_plain_name(name)}"}.get(group or "", "output")
+    name, subject = outcome.worst.name, "output"
+    if outcome.trial.plain.has_gradients:
+        subject = {"gradient": "gradient of ", "buffer": "buffer "}.get(name.split("'")[1], "") + _plain_name(name)
     size = f"by {amount(outcome.error)}" if math.isfinite(outcome.error) else "to NaN or infinity, or from that,"
     return f"The {subject} changes {size} {outcome.trial.what}"
 
@@ -56,8 +56,8 @@ def _message(prop: Property, failure: Failure) -> str:
 
 
 def _plain_name(name: str) -> str:
-    """A gradient or a buffer goes by its own name."""
-    return name.split("'")[3] if name.startswith(tuple(_GROUPS)) else name
+    """The loss, a gradient or a buffer goes by its own name."""
+    return name.split("'")[-2] if name.startswith(_OF_TRAINING) else name
 
 
 def _element(prop: Property, failure: Failure, message: str) -> dict[str, Any]:
@@ -68,9 +68,16 @@ def _element(prop: Property, failure: Failure, message: str) -> dict[str, Any]:
     expected, got = pair.expected[place].item(), pair.got[place].item()
     plain_index, varied_index = _indices_in_outputs(prop, outcome, place)
     evidence = {"tensor": _plain_name(pair.name), "index": list(varied_index), "got": got, "expected": expected}
-    elements = tuple(name + (str(list(index)) if index else "") for name, index in ((pair.name, plain_index), (pair.varied_name, varied_index)))
-    text = script.write(outcome.trial, message, elements, outcome.error, abs(got - expected), failure.needs_woken_zeros)  # type: ignore[arg-type]
+    element = script.Element(
+        _indexed(pair.name, plain_index), _indexed(pair.varied_name, varied_index), abs(got - expected)
+    )
+    prop.target.runner.reset()
+    text = script.write(outcome, element, message, failure.needs_woken_zeros, prop.target.model.training)
     return evidence if text is None else evidence | {"script": text}
+
+
+def _indexed(name: str, index: tuple[int, ...]) -> str:
+    return f"{name}{list(index)}" if index else name
 
 
 def _indices_in_outputs(prop: Property, outcome: Outcome, place: tuple[int, ...]) -> list[tuple[int, ...]]:
@@ -80,4 +87,7 @@ def _indices_in_outputs(prop: Property, outcome: Outcome, place: tuple[int, ...]
     numbered = [torch.arange(each.numel(), device=each.device).view(each.shape) for each in whole]
     comparer = Comparer(prop.target.runner, prop.target.layout(trial.plain.inputs))
     (numbers,) = comparer.pairs(trial, {pair.name: numbered[0]}, {pair.name: numbered[1]})
-    return [measures.unravel(int(each[place]), output.shape) for each, output in zip((numbers.expected, numbers.got), whole, strict=True)]
+    return [
+        measures.unravel(int(each[place]), output.shape)
+        for each, output in zip((numbers.expected, numbers.got), whole, strict=True)
+    ]

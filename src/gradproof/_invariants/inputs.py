@@ -208,4 +208,5 @@ def _other_values(data: Tensor, pool: Tensor) -> Tensor:
     known = pool.unique()
     if len(known) == 1:
         return torch.where(data > 0, data - 1, data + 1)
-    return known[(torch.searchsorted(known, data.contiguous()) + 1) % len(known)]
+    following: Tensor = known[(torch.searchsorted(known, data.contiguous()) + 1) % len(known)]
+    return following

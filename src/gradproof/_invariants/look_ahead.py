@@ -36,14 +36,18 @@ def suspects(runner: Runner, layout: Layout, inputs: Inputs) -> list[int]:
 
     def backward(result: Any) -> None:
         axes = layout.axes[name or ""]
-        output = unflattened(dict(tree.tensors(result, "output"))[name or ""], axes, inputs).movedim(axes.sequence[0], 0)
+        output = unflattened(dict(tree.tensors(result, "output"))[name or ""], axes, inputs).movedim(
+            axes.sequence[0], 0
+        )
         size = max(_WINDOW, -(-inputs.length // _MOST_WINDOWS))
         for start in range(0, inputs.length - 1, size) if source.tensor is not None else ():
             found.update(_standing_out(output, source, range(start, min(start + size, inputs.length))))
 
     with suppress(SubjectError, RuntimeError):
         if runner.is_exact:
-            runner.run(Job(inputs.real_row() if not inputs.is_padded else inputs), listen=source.listening, then=backward)
+            runner.run(
+                Job(inputs.real_row() if not inputs.is_padded else inputs), listen=source.listening, then=backward
+            )
     return sorted(found, key=found.__getitem__, reverse=True)[:_MOST_SUSPECTS]
 
 

@@ -84,9 +84,16 @@ class Comparer:
     def _stored_rounding(self, outcome: Outcome) -> float:
         """The error that rounded constants explain, as when a rotary table is read at other positions."""
         trial = outcome.trial
-        moved = self._outcome(trial, *(self.runner.run(job, jitter=True) for job in (trial.plain, trial.varied)))
-        explained = min(moved.errors.get(name, 0.0) / error for name, error in outcome.errors.items() if error > outcome.tolerance)
-        return outcome.error * explained / rules.GROWTH_UNDER_JITTER if math.isfinite(explained) else 0.0
+        jittered = [self.runner.run(job, jitter=True).outputs for job in (trial.plain, trial.varied)]
+        both = zip(
+            self.pairs(trial, outcome.plain.outputs, outcome.varied.outputs), self.pairs(trial, *jittered), strict=True
+        )
+        shares = [
+            _share_of_rounding(pair, moved) for pair, moved in both if outcome.errors[pair.name] > outcome.tolerance
+        ]
+        explained = outcome.error * min(shares)
+        # Where the jitter tips a `round` or a top-k, the model jumps, and that says nothing of rounding.
+        return explained if min(shares) >= 1 and explained <= rules.MOST_FROM_STORED_ROUNDING else 0.0
 
     def _outcome(self, trial: Trial, plain: Result, varied: Result) -> Outcome:
         pairs = self.pairs(trial, plain.outputs, varied.outputs)
@@ -107,10 +114,10 @@ class Comparer:
 
     def pairs(self, trial: Trial, plain: dict[str, Tensor], varied: dict[str, Tensor]) -> list[Pair]:
         """The parts that must agree, with zeros at padded positions."""
-        found = []
+        found: list[Pair] = []
         for name, varied_name in _matched_names(plain, varied).items():
             axes = self.layout.axes.get(name, OutputAxes())
-            if not _is_compared(trial, axes):
+            if not _is_compared(trial, axes) or (found and _may_be_state(trial, axes, plain[name])):
                 continue
             expected = self.plain_part(trial, name, plain[name])
             got = _part(varied[varied_name], axes, trial.varied.inputs, trial.varied_part)
@@ -122,11 +129,18 @@ class Comparer:
         return found
 
 
+def _share_of_rounding(pair: Pair, jittered: Pair) -> float:
+    """How much of a difference the rounding of stored values can make. A fault hardly moves with them."""
+    if not measures.is_float(pair.got.dtype):
+        return 0.0
+    difference, moved = (measures.finite(each.got - each.expected) for each in (pair, jittered))
+    return measures.distance(difference, moved) / rules.JITTER_SHARE / measures.norm(difference)
+
+
 def _matched_names(plain: dict[str, Tensor], varied: dict[str, Tensor]) -> dict[str, str]:
     """By name. A `decode` may return the logits alone, and is then matched by shape."""
-    if varied.keys() <= plain.keys() or len(varied.keys() & plain.keys()) > 1:
-        if varied or not plain:
-            return {name: name for name in plain if name in varied}
+    if (varied.keys() <= plain.keys() or len(varied.keys() & plain.keys()) > 1) and (varied or not plain):
+        return {name: name for name in plain if name in varied}
     for varied_name, tensor in list(varied.items())[:1]:
         if name := next((name for name in plain if plain[name].shape == tensor.shape), None):
             return {name: varied_name}
@@ -141,6 +155,13 @@ def _is_compared(trial: Trial, axes: OutputAxes) -> bool:
     if axes.resampled is not None and (positions := trial.varied_part.positions) is not None:
         return trial.with_pooled and positions[0] == 0 and trial.plain_part.positions is None
     return bool(axes.sequence) or trial.with_pooled
+
+
+def _may_be_state(trial: Trial, axes: OutputAxes, output: Tensor) -> bool:
+    """A further output may be a cache, which rightly holds the padding, or keys that were turned by their position."""
+    if trial.varied_part.positions is None:
+        return False
+    return output.ndim > (3 if axes.sequence else 2)
 
 
 def _part(tensor: Tensor, axes: OutputAxes, inputs: Inputs, part: Part) -> Tensor:
@@ -180,7 +201,9 @@ def typical_size(tensor: Tensor) -> float:
 
 def element_errors(expected: Tensor, got: Tensor, typical: float) -> Tensor:
     """Each element's difference over its own size plus the typical one. NaN agrees with NaN, and with nothing else."""
-    expected, got = (each.to(torch.promote_types(each.dtype, torch.float64)) for each in map(measures.wide, (expected, got)))
+    expected, got = (
+        each.to(torch.promote_types(each.dtype, torch.float64)) for each in map(measures.wide, (expected, got))
+    )
     errors = ((got - expected).abs() / (expected.abs() + typical)).nan_to_num(math.inf, math.inf)
     return errors.masked_fill((got == expected) | (got.isnan() & expected.isnan()), 0)
 

@@ -7,6 +7,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple
 
+import torch
 from torch import Size, Tensor
 
 from gradproof._invariants.inputs import Inputs
@@ -110,4 +111,4 @@ def unflattened(tensor: Tensor, axes: OutputAxes, inputs: Inputs) -> Tensor:
     """An output with its rows and its positions on dims of their own."""
     if axes.flat is None:
         return tensor
-    return tensor.unflatten(axes.flat, (inputs.rows, -1) if _has_rows_first(inputs) else (-1, inputs.rows))
+    return torch.unflatten(tensor, axes.flat, (inputs.rows, -1) if _has_rows_first(inputs) else (-1, inputs.rows))

@@ -27,11 +27,10 @@ Listen = Callable[[nn.Module], AbstractContextManager[Any]]
 
 
 class ModuleCall(NamedTuple):
-    """A call, with the shape of its first tensor. It is `recomputed` if it ran within a backward."""
+    """A call, with the shape of its first tensor."""
 
     module: nn.Module
     shape: tuple[int, ...]
-    recomputed: bool
 
 
 @dataclass(eq=False)
@@ -45,6 +44,7 @@ class Result:
     outputs: dict[str, Tensor]
     eps: float
     has_drawn: bool
+    has_recomputed: bool
     unread: set[str]
     calls: list[ModuleCall]
 
@@ -92,7 +92,7 @@ class Runner:
                     then(result)
         has_drawn = shadow.has_drawn or _other_generators() != states
         unread = {name for name, place in given.items() if place not in shadow.read}
-        return Result(self._outputs(result), shadow.eps, has_drawn, unread, calls)
+        return Result(self._outputs(result), shadow.eps, has_drawn, shadow.has_recomputed, unread, calls)
 
     def reset(self) -> None:
         """Undo the last run, so that the model can be looked at."""
@@ -134,7 +134,7 @@ def _noting_calls() -> Iterator[list[ModuleCall]]:
 
     def around(module: nn.Module, call: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         shapes = (tuple(each.shape) for each in (*args, *kwargs.values()) if isinstance(each, Tensor))
-        calls.append(ModuleCall(module, next(shapes, ()), _torch.running_node() is not None))
+        calls.append(ModuleCall(module, next(shapes, ())))
         return call(*args, **kwargs)
 
     with _torch.MODULE_CALLS.installed(around):

@@ -26,6 +26,7 @@ from gradproof._sources import hf_promises
 POSITIONS = "position_ids"
 DEFAULT_MASK = "attention_mask"
 _PROBE_LENGTH = 16
+_LONG_ROW = 64
 
 
 @dataclass(frozen=True)
@@ -90,13 +91,15 @@ class Target:
         if self.hf is not None and self.hf.is_two_sided and "labels" in named and "decoder_input_ids" not in named:
             named["decoder_input_ids"] = named["labels"].clamp(min=0)
         named = {key: value for key, value in named.items() if key not in ("labels", "return_dict")}
-        return named | ({"use_cache": False} if self.takes("use_cache") else {})
+        return named | ({"use_cache": False} if self.takes("use_cache") or (self.hf and self.hf.cache) else {})
 
     def _describe(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Inputs:
         mask, positions = self.name_of(self.options.mask, args), self.name_of(POSITIONS, args)
         tensors = {name: each for name, each in named_tensors(args, kwargs).items() if each.ndim}
         preferred = [] if self.hf is None else [keyword_name(str(self.hf.model.main_input_name))]
-        main = next((name for name in [*preferred, *tensors] if name in tensors and name not in (mask, positions)), None)
+        main = next(
+            (name for name in [*preferred, *tensors] if name in tensors and name not in (mask, positions)), None
+        )
         if main is None:
             raise GradproofError("The arguments hold no tensor with a batch of data. Pass one, as in args=(x,).")
         sequence_dim: int | None = self.options.sequence_dim
@@ -118,10 +121,10 @@ class Target:
     @functools.cached_property
     def ordered_inputs(self) -> Inputs:
         """The arguments, with the positions that come one after another: the decoder's, where there are two sides."""
-        args, kwargs, tensors = self.inputs.args, self.inputs.kwargs, self.inputs.tensors
+        args, kwargs = self.inputs.args, self.inputs.kwargs
         if self.hf is not None and self.hf.is_two_sided and "decoder_input_ids" in kwargs:
-            names = map(keyword_name, ("decoder_input_ids", "decoder_attention_mask", "decoder_position_ids"))
-            return input_axes.describe(args, kwargs, Naming(*names, is_along=self._is_for_decoder), 0, 1)  # type: ignore[misc]
+            ids, mask, positions = (keyword_name(f"decoder_{each}") for each in ("input_ids", DEFAULT_MASK, POSITIONS))
+            return input_axes.describe(args, kwargs, Naming(ids, mask, positions, self._is_for_decoder), 0, 1)
         if self.layout(self.inputs).has_positions or not self.inputs.length:
             return self.inputs
         for name, axes in self.inputs.axes.items():
@@ -129,7 +132,7 @@ class Target:
                 with suppress(GradproofError):
                     dims = self.options.batch_dim, self.options.sequence_dim
                     other = input_axes.describe(args, kwargs, Naming(name), *dims)
-                    if self.layout(other).has_positions and name in tensors:
+                    if self.layout(other).has_positions:
                         return other
         return self.inputs
 
@@ -139,6 +142,12 @@ class Target:
             small = self.small_inputs if inputs.main == self.inputs.main else self._smallest_that_runs(inputs)[0]
             self._layouts[inputs.main] = output_axes.probe(self.runner, small)
         return self._layouts[inputs.main]
+
+    def few_rows(self) -> Inputs:
+        """For a property that breaks on any rows or on none, so that more would only cost time."""
+        if self.layout(self.inputs).rows_error is not None:
+            return self.inputs
+        return self.inputs.first_rows(1 if self.inputs.length > _LONG_ROW and not self.model.training else 2)
 
     def _smallest_that_runs(self, inputs: Inputs) -> tuple[Inputs, Result]:
         """If not even the user's own inputs run, that error is raised."""
@@ -175,18 +184,33 @@ class Target:
         return self._with_table(inputs, self.options.mask, _ones(inputs).to(self._mask_dtype), "mask")
 
     @functools.cached_property
+    def requires_mask(self) -> bool:
+        """Whether the model raises without the mask that it was given."""
+        try:
+            self.runner.run(Job(self.small_inputs.without("mask")))
+        except SubjectError:
+            return True
+        return False
+
+    @functools.cached_property
     def _mask_dtype(self) -> torch.dtype:
         """Bool comes first, since code for another dtype raises on it, while `~` on an integer is silently wrong."""
         keyword, reason = self.options.mask, f"the forward takes no {self.options.mask}. Name its mask with mask="
+        if self.inputs.mask is not None:
+            return self.inputs.tensors[self.inputs.mask].dtype
         if self.name_of(keyword, self.inputs.args) in self.inputs.tensors:
             raise UntestableError(f"{keyword} does not have one number for each row and position")
         dtypes = [torch.long] if self.hf else [torch.bool, torch.long, torch.get_default_dtype()]
         for dtype in dtypes if self.takes(keyword) or keyword != DEFAULT_MASK else ():
             try:
-                self.runner.run(Job(self._with_table(self.small_inputs, keyword, _ones(self.small_inputs).to(dtype), "mask")))
+                self.runner.run(
+                    Job(self._with_table(self.small_inputs, keyword, _ones(self.small_inputs).to(dtype), "mask"))
+                )
                 return dtype
             except SubjectError as error:
                 reason = f"with {keyword} the model raises {error.brief}"
+        if keyword != DEFAULT_MASK and not self.takes(keyword):
+            raise GradproofError(f"The forward takes no {keyword!r}. Its parameters: {', '.join(self._parameters)}.")
         raise UntestableError(reason)
 
     def with_positions(self, inputs: Inputs, table: Tensor | None = None) -> Inputs:
@@ -205,7 +229,7 @@ class Target:
 
     @functools.cached_property
     def first_position(self) -> int | None:
-        """Where the model itself begins to count, which for RoBERTa is after its padding's id. None if that is unknown."""
+        """Where the model itself begins to count, if known. For RoBERTa that is after its padding's id."""
         if self.inputs.positions is not None:
             return int(self.inputs.real_row().tensors[self.inputs.positions].min())
         if not self.takes(POSITIONS) or self.name_of(POSITIONS, self.inputs.args) in self.inputs.tensors:

@@ -7,6 +7,8 @@ from typing import Any, Literal, NamedTuple
 from gradproof._invariants import drivers
 from gradproof._invariants.inputs import Inputs
 
+Driver = Callable[..., Any]
+
 
 class UntestableError(Exception):
     """A property or a trial cannot be tested on this model. Its text says why, and what to pass."""

@@ -38,9 +38,12 @@ def children(value: Any) -> list[tuple[str, Any, Any]]:
 
 
 def _attributes(value: Any) -> Mapping[str, Any]:
-    if dataclasses.is_dataclass(value):  # which may have slots, and so no `__dict__`
-        return {field.name: getattr(value, field.name, None) for field in dataclasses.fields(value)}
-    return getattr(value, "__dict__", {})
+    own: Mapping[str, Any] = getattr(value, "__dict__", {})
+    if not dataclasses.is_dataclass(value):
+        return own
+    # A dataclass may have slots. Where it has not, `getattr` could raise, as for a config with settings per layer.
+    names = [field.name for field in dataclasses.fields(value)]
+    return {name: own[name] if name in own else getattr(value, name, None) for name in names}
 
 
 def walk(

@@ -8,12 +8,12 @@ ever, but none of them rounds.
 
 import functools
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from gradproof import _torch
 from gradproof._numerics import measures
@@ -71,32 +71,35 @@ class LiveShadow(_torch.Mode):
     Args:
         copies: Where the model's float64 weights are kept. With None the run keeps its own dtypes, and is only watched.
         fix_draws: Random operators give constants where they can, so that runs of other shapes are comparable.
-        jitter: Move each constant that was stored before the run, or written as a literal, by more than its rounding.
+        jitter: Move each value that was stored before the run, or written as a literal, by a share of its rounding.
 
     Attributes:
         eps: That of the coarsest arithmetic in the run.
         read: The addresses of all that operators have read.
         has_drawn: It drew random numbers that were not fixed.
+        has_recomputed: It built a graph within a backward, as a checkpoint does.
     """
 
     def __init__(self, copies: WideCopies | None, fix_draws: bool, jitter: bool = False) -> None:
         super().__init__()
         self.eps = measures.eps(torch.float64)
         self.read: set[int] = set()
-        self.has_drawn = False
+        self.has_drawn = self.has_recomputed = False
         self._copies = copies
         self._fix_draws = fix_draws
         self._jitter = jitter
         self._claims: dict[int, torch.dtype] = {}  # by address
         self._written: set[int] = set()
+        self._models_dtype = torch.get_default_dtype()
 
     @contextmanager
-    def running(self, stored: Iterable[Tensor]) -> Iterator[None]:
+    def running(self, stored: Sequence[Tensor]) -> Iterator[None]:
         """Point the model's tensors at their copies, and listen. A `Guard` must point them back."""
         if self._copies is None:
             with _torch.OPERATORS.installed(self):
                 yield
             return
+        self._models_dtype = next((each.dtype for each in stored if each.is_floating_point()), self._models_dtype)
         try:
             for tensor in stored:
                 self._rebind(tensor, self._copies)
@@ -109,9 +112,8 @@ class LiveShadow(_torch.Mode):
         """What cannot be rebound is widened each time that it is read."""
         if not _is_narrow(tensor) or not tensor.is_leaf or tensor.is_inference() or tensor.is_conj():
             return
-        dtype, wide = tensor.dtype, copies.of(tensor)
-        # A weight is the same number wherever it is used, so its rounding cannot set two runs apart.
-        wide = wide if isinstance(tensor, nn.Parameter) else self._as_stored(wide, dtype)
+        dtype = tensor.dtype
+        wide = self._as_stored(copies.of(tensor), dtype)
         tensor.grad = None
         tensor.data = wide
         self._claims[address(wide)] = dtype
@@ -120,7 +122,7 @@ class LiveShadow(_torch.Mode):
         """The jitter is a function of the value, so equal constants stay equal. Whole numbers are never rounded."""
         if not self._jitter:
             return wide
-        values, amount = measures.real(wide), rules.jitter(measures.eps(dtype))
+        values, amount = measures.real(wide), rules.JITTER_SHARE * rules.stored_rounding(measures.eps(dtype))
         moved = torch.where(values.frac().abs() > 0, values * (1 + amount * (1e9 * values).sin()), values)
         return torch.view_as_complex(moved.contiguous()) if wide.is_complex() else moved
 
@@ -142,7 +144,9 @@ class LiveShadow(_torch.Mode):
 
     def after_cast(self, source: Tensor, result: Tensor, target: torch.dtype | Tensor, copy: bool) -> Tensor:
         """A cast returns its source if, and only if, the real one would."""
-        if not (_torch.real_dtype(source) in _WIDE and _torch.real_dtype(result) in _WIDE and _torch.is_listening(self)):
+        if not (
+            _torch.real_dtype(source) in _WIDE and _torch.real_dtype(result) in _WIDE and _torch.is_listening(self)
+        ):
             return result
         wanted = self._claim(target) if isinstance(target, Tensor) else target
         if wanted == self._claim(source):
@@ -171,6 +175,8 @@ class LiveShadow(_torch.Mode):
             if self._fix_draws and fixed_draws.can_fix(schema):
                 return fixed_draws.fixed(schema, functools.partial(self._compute, func, schema), args, kwargs)
             self.has_drawn = True
+        if torch.is_grad_enabled() and _torch.running_node() is not None:
+            self.has_recomputed = True
         operators.require_indices_in_range(schema, args)
         return self._compute(func, schema, args, kwargs)
 
@@ -191,7 +197,11 @@ class LiveShadow(_torch.Mode):
             if changed or not floats:
                 raise
             result = self._in_float32(func, args, kwargs)
-        return result if written else self._claimed(result, asked or self._promoted(floats))
+        if written:
+            return result
+        if asked in _WIDE:  # torch's own code asks for the dtype that its operands have here
+            return self._claimed(result, self._promoted(floats) if floats else self._models_dtype)
+        return self._claimed(result, asked or self._promoted(floats))
 
     def _in_float64(
         self,
@@ -205,7 +215,9 @@ class LiveShadow(_torch.Mode):
     ) -> Any:
         if any(operand.dtype not in _WIDE for operand in floats):
             kept = {id(tensor) for tensor in changed}
-            args, kwargs = substitute((args, kwargs), Tensor, lambda each: each if id(each) in kept else self._widened(each))
+            args, kwargs = substitute(
+                (args, kwargs), Tensor, lambda each: each if id(each) in kept else self._widened(each)
+            )
         if names_dtype or not floats:
             args, kwargs = float64_ops.without_narrow_dtypes(schema, args, kwargs)
         result = _torch.PORTABLE.get(schema.name, func)(*args, **kwargs)

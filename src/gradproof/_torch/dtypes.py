@@ -29,7 +29,7 @@ class DtypeListener(Protocol):
 
 def is_listening(mode: object) -> bool:
     """Whether a dispatch mode is in place in this thread."""
-    return mode in _get_current_dispatch_mode_stack()  # type: ignore[no-untyped-call]
+    return mode in _get_current_dispatch_mode_stack()
 
 
 def _cast(name: str, listener: DtypeListener) -> Callable[..., Any]:

@@ -11,6 +11,8 @@ from gradproof._invariants.properties.padding import Padding
 from gradproof._invariants.properties.reload import Reload
 from gradproof._invariants.properties.repeat import Repeat
 
+__all__ = ["PROPERTIES", "Property"]
+
 PROPERTIES: tuple[type[Property], ...] = (
     Repeat,
     Batch,

@@ -53,14 +53,18 @@ class Accumulation(Property):
         for cuts in dict.fromkeys(map(tuple, splits if rows > 1 else [])):
             sizes = [end - start for start, end in itertools.pairwise([0, *cuts, rows])]
             traits = () if len(set(sizes)) == 1 else ("for micro-batches of unequal size",)
-            yield Trial(f"between one batch and micro-batches of {sizes} rows", whole, self._job(inputs, cuts), traits=traits)
+            yield Trial(
+                f"between one batch and micro-batches of {sizes} rows", whole, self._job(inputs, cuts), traits=traits
+            )
 
     def _job(self, inputs: Inputs, cuts: tuple[int, ...] | list[int]) -> Job:
         batches = [inputs.take_rows(range(start, end)) for start, end in itertools.pairwise([0, *cuts, inputs.rows])]
         accumulate = self.target.options.accumulate
         if accumulate is None:
             return Job(inputs, hf_drivers.accumulated_like_trainer, {"micro_batches": batches}, has_gradients=True)
-        return Job(inputs, drivers.accumulated, {"accumulate": accumulate, "micro_batches": batches}, has_gradients=True)
+        return Job(
+            inputs, drivers.accumulated, {"accumulate": accumulate, "micro_batches": batches}, has_gradients=True
+        )
 
     def locate(self, comparer: Comparer, outcome: Outcome) -> Culprit:
         return locate.in_training(comparer, outcome)
@@ -79,4 +83,6 @@ def _with_uneven_labels(inputs: Inputs) -> Inputs:
         raise UntestableError("it needs accumulate=, or at least three tokens in input_ids")
     labels = rows.data.clone()
     labels[1] = labels[1].masked_fill(torch.arange(rows.length, device=labels.device) > rows.length // 2, _IGNORED)
-    return replace(rows, kwargs=rows.kwargs | {"labels": labels}, axes={**rows.axes, keyword_name("labels"): Axes(0, (1,))})
+    return replace(
+        rows, kwargs=rows.kwargs | {"labels": labels}, axes={**rows.axes, keyword_name("labels"): Axes(0, (1,))}
+    )

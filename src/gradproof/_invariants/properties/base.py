@@ -62,7 +62,9 @@ class Property:
         """Why a failure may be by design, and what to do then."""
         module = culprit.module
         if module is not None and _torch.is_batch_norm(module) and (self.target.model.training or module.training):
-            return "In train mode batch norm takes its statistics from the whole input. For inference call model.eval()."
+            return (
+                "In train mode batch norm takes its statistics from the whole input. For inference call model.eval()."
+            )
         return outcome.trial.excuse
 
     def may_depend(self, trial: Trial, output: int, source: int) -> bool:
@@ -80,15 +82,18 @@ class Property:
 
     def require_positions(self, inputs: Inputs, fewest: int = 2) -> None:
         """Raise unless the input has a sequence of at least so many real positions."""
-        error, data = self.target.layout(inputs).length_error, inputs.data
-        if inputs.length and error and inputs.axes[inputs.main].sequence == (data.ndim - 1,) and not self.target.hf:
-            if data.is_floating_point() and self.target.expects(self.name):
-                raise GradproofError(
-                    f"sequence_dim={self.target.options.sequence_dim} seems to be the features of {inputs.main}, of "
-                    f"shape {list(data.shape)}: with fewer of them the model raises {error}. Give the dim of the "
-                    "positions."
-                )
+        if self.target.expects(self.name) and self.target.hf is None:
+            self._refuse_features(inputs)
         if not inputs.length:
             raise UntestableError("the input has no dim for positions")
         if inputs.real_row().length < fewest:
             raise UntestableError(f"the input has fewer than {fewest} real positions. Pass a longer one")
+
+    def _refuse_features(self, inputs: Inputs) -> None:
+        """A model may take only one length. But if that is the last dim of real numbers, it is their width."""
+        error, data = self.target.layout(inputs).length_error, inputs.data
+        if error is not None and data.is_floating_point() and inputs.axes[inputs.main].sequence == (data.ndim - 1,):
+            raise GradproofError(
+                f"sequence_dim={self.target.options.sequence_dim} seems to be the features of {inputs.main}, of shape "
+                f"{list(data.shape)}: with fewer of them the model raises {error}. Give the dim of the positions."
+            )

@@ -12,6 +12,7 @@ from gradproof._invariants.inputs import Inputs
 from gradproof._invariants.outcomes import Comparer, OtherShapeError, Outcome
 from gradproof._invariants.properties import hf_cache
 from gradproof._invariants.properties.base import SEVERAL_ROWS, Property
+from gradproof._invariants.runner import Result
 from gradproof._invariants.trials import Job, Trial, UntestableError
 from gradproof._report import GradproofError
 from gradproof._report.words import counted
@@ -106,7 +107,8 @@ class Cache(Property):
     def _piece_around(self, outcome: Outcome, position: int) -> range | None:
         """By the calls of a module whose inputs add up to the whole."""
         inputs = outcome.trial.plain.inputs
-        axis, lengths = inputs.axes[inputs.main].sequence[0], {}  # type: ignore[var-annotated]
+        axis = inputs.axes[inputs.main].sequence[0]
+        lengths: dict[object, list[int]] = {}
         for call in (call for call in outcome.varied.calls if len(call.shape) > axis):
             lengths.setdefault(call.module, []).append(call.shape[axis])
         start = 0
@@ -117,7 +119,7 @@ class Cache(Property):
         return None
 
 
-def _largest_inputs(result: outcomes.Result) -> dict[object, int]:
+def _largest_inputs(result: Result) -> dict[object, int]:
     sizes: dict[object, int] = {}
     for call in result.calls:
         sizes[call.module] = max(sizes.get(call.module, 0), math.prod(call.shape))

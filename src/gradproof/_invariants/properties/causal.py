@@ -41,19 +41,19 @@ class Causal(Property):
     def trials(self, inputs: Inputs) -> Iterator[Trial]:
         whole, length, rows = Job(inputs), inputs.length, range(inputs.rows)
         first = min(min(inputs.real_positions(row), default=length) for row in rows) + 1
-        few = sorted(cut for cut in {first, first + 2, length // 3 | 1, length // 2, length - 1} if first <= cut < length)
-        for cut in few:
+        few = sorted(
+            cut for cut in {first, first + 2, length // 3 | 1, length // 2, length - 1} if first <= cut < length
+        )
+        is_long = length > _EVERY_CUT_UP_TO
+        suspects = look_ahead.suspects(self.target.runner, self.target.layout(inputs), inputs) if is_long else []
+        for cut in sorted({*few, *suspects}):
             part = Part(rows, range(cut))
             what = f"between the first {cut} positions alone and all {length}"
             prefix = Job(inputs.take_positions(range(cut)))
             yield Trial(what, prefix, whole, Part(rows), part, with_pooled=False, is_optional=True)
-        for cut in range(first, length) if length <= _EVERY_CUT_UP_TO else self._telling_cuts(inputs, few):
+        for cut in sorted({*few[1:], *suspects}) if is_long else range(first, length):
             part, varied = Part(rows, range(cut)), Job(inputs.with_other_data(positions=range(cut, length)))
             yield Trial(f"with the data from position {cut} on", whole, varied, part, part, with_pooled=False)
-
-    def _telling_cuts(self, inputs: Inputs, few: list[int]) -> list[int]:
-        suspects = look_ahead.suspects(self.target.runner, self.target.layout(inputs), inputs)
-        return sorted({*suspects, *few[1:]})
 
     def may_depend(self, trial: Trial, output: int, source: int) -> bool:
         return source <= output

@@ -9,12 +9,8 @@ from gradproof._invariants.inputs import Inputs
 from gradproof._invariants.locate import Culprit
 from gradproof._invariants.outcomes import Comparer, Outcome
 from gradproof._invariants.properties.base import Property
-from gradproof._invariants.runner import Result
 from gradproof._invariants.trials import Job, Trial, UntestableError
 from gradproof._run.user_code import SubjectError
-
-_MOST_ELEMENTS = 128
-"""Of a batch of tokens. Recomputation goes wrong on any input or on none, so a large one would only cost time."""
 
 Switch = Callable[[Any, bool], None]
 
@@ -32,22 +28,26 @@ class Checkpointing(Property):
     def start(self) -> Inputs:
         if reason := self.why_not_promised():
             raise UntestableError(reason)
-        inputs = self.target.inputs if self.target.options.loss is None else self.target.given_inputs
-        if self.target.options.loss is None:  # the user's own may have closed over labels
-            inputs = inputs.first_rows(max(_MOST_ELEMENTS // (inputs.length or 1), 2) if self._takes_fewer else inputs.rows)
-        probe = inputs if self.target.options.loss is not None else self.target.small_inputs
-        for self._switch, self._train in self._ways():
-            with suppress(SubjectError):
-                if _recomputes(self.target.runner.run(self._job(probe, on=True))):
-                    return inputs
+        target = self.target
+        if target.options.loss is not None:  # it may have closed over labels, so it gets the inputs as they are
+            inputs = probe = target.given_inputs
+        else:
+            inputs, probe = target.few_rows(), target.small_inputs
+        for switch, train in self._ways():
+            self._switch, self._train = switch, train
+            if self._has_effect(probe):
+                return inputs
         self._switch, self._train = drivers.by_wrapping, False
-        if self.target.options.loss is not None:
-            self.target.runner.run(self._job(inputs, on=False))  # an error in loss= is the user's to see
+        if target.options.loss is not None:
+            target.runner.run(self._job(inputs, on=False))  # an error in it is the user's to see
         return inputs
 
-    @property
-    def _takes_fewer(self) -> bool:
-        return self.target.layout(self.target.inputs).rows_error is None
+    def _has_effect(self, inputs: Inputs) -> bool:
+        """A checkpoint that cuts the gradient recomputes nothing."""
+        with suppress(SubjectError, UntestableError):
+            outcome = Comparer(self.target.runner, self.target.layout(inputs)).run(next(self.trials(inputs)))
+            return outcome.varied.has_recomputed or not outcome.holds
+        return False
 
     def _ways(self) -> Iterator[tuple[Switch, bool]]:
         """The switches that the model may have. Most work only in train mode."""
@@ -71,9 +71,9 @@ class Checkpointing(Property):
         return Job(inputs, drivers.trained, options, has_gradients=True, real_draws=True)
 
     def require_reached(self, outcome: Outcome) -> None:
-        if not _recomputes(outcome.varied):
+        if not outcome.varied.has_recomputed:
             raise UntestableError("no module was recomputed, as the model has no block with weights")
-        if _recomputes(outcome.plain):
+        if outcome.plain.has_recomputed:
             raise UntestableError("the model always recomputes. Give it gradient_checkpointing_enable and _disable")
 
     def locate(self, comparer: Comparer, outcome: Outcome) -> Culprit:
@@ -84,11 +84,7 @@ class Checkpointing(Property):
 
     def excuse(self, outcome: Outcome, culprit: Culprit) -> str | None:
         if outcome.worst.name.startswith("output['buffer']"):
-            return "A recomputed layer updates its running statistics twice. Leave it out of the checkpoint, or freeze them."
+            return "A recomputed layer updates its statistics twice. Leave it out of the checkpoint, or freeze them."
         if self._switch is drivers.by_wrapping:
             return "The model has no checkpointing of its own, so this matters only if you add it."
         return None
-
-
-def _recomputes(result: Result) -> bool:
-    return any(call.recomputed for call in result.calls)

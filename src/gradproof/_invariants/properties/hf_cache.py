@@ -1,5 +1,6 @@
 """The trials of a Hugging Face model's cache. Each of these ways has shown a fault that the others miss."""
 
+import itertools
 from collections.abc import Iterator
 from dataclasses import replace
 
@@ -63,7 +64,9 @@ def _left_padded(target: Target, rows: Inputs) -> Inputs | None:
     if target.hf.is_two_sided or "padding" in target.broken or missing < 1 or not target.takes(target.options.mask):
         return None
     rows = target.with_mask(rows)
-    shorter = padded(rows.take_rows([1]).take_positions(range(missing, rows.length)), missing, 0, target.hf.tokens.padding)
+    shorter = padded(
+        rows.take_rows([1]).take_positions(range(missing, rows.length)), missing, 0, target.hf.tokens.padding
+    )
     return target.with_positions(stacked([rows.first_rows(1), shorter]))
 
 
@@ -83,9 +86,15 @@ def _in_pieces(target: Target, inputs: Inputs, key: str, ends: range | list[int]
     # Attention's mask covers the cache too. A recurrent model has only the piece to mask.
     growing = [_keyword(inputs.mask)] if inputs.mask and target.hf.has_attention else []
     options = {"ends": list(ends), "sliced": [name for name in along if name not in growing], "growing": growing}
-    varied = replace(inputs, kwargs=inputs.kwargs | {"cache_position": None}) if target.takes("cache_position") else inputs
-    has_chunks = any(end - start > 1 for start, end in zip(ends, ends[1:], strict=False))
-    traits = _traits(inputs) + ([CHUNKS] if has_chunks else []) + ([_POSITIONS] if inputs.positions and not inputs.is_padded else [])
+    varied = (
+        replace(inputs, kwargs=inputs.kwargs | {"cache_position": None}) if target.takes("cache_position") else inputs
+    )
+    has_chunks = any(end - start > 1 for start, end in itertools.pairwise(ends))
+    traits = (
+        _traits(inputs)
+        + ([CHUNKS] if has_chunks else [])
+        + ([_POSITIONS] if inputs.positions and not inputs.is_padded else [])
+    )
     job = Job(varied, hf_drivers.in_pieces, options | {"cache": target.hf.cache, "key": key})
     return Trial(f"between one pass and pieces that end at {list(ends)}", Job(inputs), job, traits=tuple(traits))
 

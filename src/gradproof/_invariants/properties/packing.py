@@ -50,7 +50,7 @@ class Packing(Property):
 
     def _trials(self, inputs: Inputs, borders: list[list[int]], row: int) -> Iterator[Trial]:
         """For each sequence of one row. `borders` has those of all rows."""
-        inputs = inputs.without("mask") if inputs.mask in map("kwargs[{!r}]".format, inputs.kwargs) else inputs
+        inputs = inputs if self.target.requires_mask else inputs.without("mask")
         spans = [list(itertools.starmap(range, itertools.pairwise([0, *each, inputs.length]))) for each in borders]
         table = torch.tensor([[position - span.start for span in each for position in span] for each in spans])
         packed = Job(self.target.with_positions(inputs, table))

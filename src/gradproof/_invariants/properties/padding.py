@@ -44,7 +44,9 @@ class Padding(Property):
             return
         spare = max(inputs.length // 3, 1)
         real = row.take_positions(range(min(row.length, inputs.length - spare)))
-        yield Trial("with a mask that hides nothing", Job(real.without("mask")), Job(real), is_optional=True, is_proof=False)
+        yield Trial(
+            "with a mask that hides nothing", Job(real.without("mask")), Job(real), is_optional=True, is_proof=False
+        )
         # An odd and an even amount, of which the second holds data in place of the padding's usual value.
         amounts = {spare: True, max(spare - 1, 1): False} if spare > 1 else {1: False}
         counted_real = self._counted(real)
@@ -75,9 +77,9 @@ class Padding(Property):
     def _trial(self, plain: Job, varied: Job, row: int) -> Trial:
         inputs, real = varied.inputs, varied.inputs.real_positions(row)
         is_left = any(inputs.real_positions(each)[:1] not in ([0], []) for each in range(inputs.rows))
-        amount = counted(inputs.length - len(real), "position")
+        amount, side = counted(inputs.length - len(real), "position"), "left" if is_left else "right"
         return Trial(
-            f"with {amount} of {'left' if is_left else 'right'} padding{' in a padded batch' if inputs.rows > 1 else ''}",
+            f"with {amount} of {side} padding{' in a padded batch' if inputs.rows > 1 else ''}",
             plain,
             varied,
             Part([0]),
@@ -114,7 +116,9 @@ class Padding(Property):
         if trial.must_read in outcome.varied.unread:
             return f"The model never reads {target.options.mask}, so run rows of unlike lengths one by one."
         if target.hf is not None and target.inputs.data.is_floating_point():
-            return "Many models of sound mask only their attention. Pad as the model was trained, or run rows one by one."
+            return (
+                "Many models of sound mask only their attention. Pad as the model was trained, or run rows one by one."
+            )
         is_uncounted = trial.varied.inputs.positions is None or trial.with_pooled
         if _LEFT in trial.traits and is_uncounted and not culprit.is_in_block:
             return "The model counts positions from the start of the row, padding included, so pad on the right."

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from gradproof._invariants import drivers
 from gradproof._invariants.inputs import Inputs
 from gradproof._invariants.properties.base import Property
-from gradproof._invariants.trials import Job, Trial
+from gradproof._invariants.trials import Driver, Job, Trial
 
 
 class Reload(Property):
@@ -16,15 +16,22 @@ class Reload(Property):
     wakes_zeros = False
 
     def start(self) -> Inputs:
-        inputs = self.target.inputs
-        return inputs if self.target.layout(inputs).rows_error else inputs.first_rows(2)
+        if self.target.options.make_model is not None:  # an error in it is the user's to see
+            self.target.runner.run(self._reloading(self.target.small_inputs, drivers.forward))
+        return self.target.few_rows()
 
     def trials(self, inputs: Inputs) -> Iterator[Trial]:
-        make_model = self.target.options.make_model
-        where = "a scrambled copy" if make_model is None else "make_model()"
-        prepare, options = (drivers.reloaded, {}) if make_model is None else (drivers.rebuilt, {"make_model": make_model})
+        where = "a scrambled copy" if self.target.options.make_model is None else "make_model()"
         # Running statistics count only in eval mode.
-        for driver in [drivers.forward, drivers.in_eval_mode] if self.target.model.training else [drivers.forward]:
-            varied = Job(inputs, driver, prepare=prepare, prepare_options=options, real_draws=True)  # type: ignore[arg-type]
-            yield Trial(f"when its state_dict() is loaded into {where}", Job(inputs, driver, real_draws=True), varied)
+        ways: list[Driver] = (
+            [drivers.forward, drivers.in_eval_mode] if self.target.model.training else [drivers.forward]
+        )
+        for driver in ways:
+            plain = Job(inputs, driver, real_draws=True)
+            yield Trial(f"when its state_dict() is loaded into {where}", plain, self._reloading(inputs, driver))
 
+    def _reloading(self, inputs: Inputs, driver: Driver) -> Job:
+        make_model = self.target.options.make_model
+        if make_model is None:
+            return Job(inputs, driver, prepare=drivers.reloaded, real_draws=True)
+        return Job(inputs, driver, prepare=drivers.rebuilt, prepare_options={"make_model": make_model}, real_draws=True)

@@ -1,6 +1,7 @@
 """The answer does not depend on earlier calls, of any length or mode."""
 
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -12,7 +13,6 @@ from gradproof._invariants.outcomes import Outcome
 from gradproof._invariants.properties.base import Property
 from gradproof._invariants.trials import Job, Trial
 
-_MOST_ELEMENTS = 128
 _LONG = 64
 _LONGEST = 1024
 _RANDOM = "with the random numbers, in eval mode"
@@ -27,14 +27,11 @@ class Repeat(Property):
     counts_draws = True
 
     def start(self) -> Inputs:
-        inputs = self.target.inputs
-        if self.target.layout(inputs).rows_error:
-            return inputs
-        return inputs.first_rows(1 if 2 * inputs.length > _MOST_ELEMENTS else 2)
+        return self.target.few_rows()
 
     def trials(self, inputs: Inputs) -> Iterator[Trial]:
-        seeded = (Job(inputs, drivers.in_eval_mode, {"other_seed": other}, real_draws=True) for other in (False, True))
-        yield Trial(_RANDOM, *seeded)  # type: ignore[arg-type]
+        seeded = Job(inputs, drivers.in_eval_mode, real_draws=True)
+        yield Trial(_RANDOM, seeded, replace(seeded, options={"other_seed": True}))
         plain = Job(inputs, drivers.in_eval_mode)
         yield _after("a call with other data", plain, inputs.with_other_data(), is_optional=False)
         yield _after("a call with more rows", plain, inputs.take_rows([0, *range(inputs.rows)]).with_other_data([0]))
@@ -65,7 +62,9 @@ class Repeat(Property):
 
     def advise(self, outcome: Outcome) -> str:
         if outcome.trial.what == _RANDOM:
-            return "Unless that is meant, draw only if self.training, and give fused attention dropout_p=0 in eval mode."
+            return (
+                "Unless that is meant, draw only if self.training, and give fused attention dropout_p=0 in eval mode."
+            )
         return self.advice
 
 

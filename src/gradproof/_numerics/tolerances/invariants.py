@@ -14,8 +14,11 @@ _COARSEST = 0.25
 VANISHING_GRADIENT = 1e-3
 """A gradient below this share of the others' typical size may be pure rounding, like that of the keys' bias."""
 
-GROWTH_UNDER_JITTER = 6.0
-"""A difference that grows by this factor under the `jitter` comes from rounded constants. A fault keeps its size."""
+JITTER_SHARE = 1e-3
+"""Stored values are moved by this share of their `stored_rounding`, so that the model follows in a straight line."""
+
+MOST_FROM_STORED_ROUNDING = 0.5
+"""A larger error is never put down to that."""
 
 SAME_MODEL_SINGLE = 1e-2
 SAME_MODEL_HALF = 0.5
@@ -31,6 +34,6 @@ def same_answer(eps: float) -> float:
     return min(max(EXACT, _ROUNDINGS * eps), _COARSEST)
 
 
-def jitter(eps: float) -> float:
-    """How far to move a constant that was stored with this `eps`. A table's angles lose more than one rounding."""
-    return min(256 * eps, 1 / 16)
+def stored_rounding(eps: float) -> float:
+    """How far off a value may be that was stored with this `eps`. A rotary table's angles lose more than one."""
+    return min(64 * eps, 1 / 64)

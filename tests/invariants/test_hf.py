@@ -1,0 +1,108 @@
+"""Hugging Face models, with no set-up."""
+
+import json
+
+import pytest
+import torch
+import torch.nn.functional as F
+import transformers
+
+import gradproof as gp
+from tests.cases import architectures
+from tests.cases.sweeps import one_in
+from tests.cases.tools import passes
+from tests.cli.test_traces import run
+
+FORWARD = ["repeat", "batch", "checkpointing", "reload"]
+DECODER = [*FORWARD, "causal", "padding", "cache"]
+PRETRAINED = {
+    "distilbert/distilgpt2": "transformer.h.3.mlp",
+    "HuggingFaceTB/SmolLM2-135M-Instruct": "model.layers.17.mlp",
+}
+
+
+def verified(report):
+    return {row["name"] for row in report.coverage if row["status"] == "verified"}
+
+
+def look_ahead(module, args, output):
+    return output + 1e-3 * F.pad(args[0], (0, 0, -1, 1))
+
+
+@pytest.mark.parametrize(
+    ("name", "promised"),
+    one_in(
+        99,
+        [
+            ("gpt2", [*DECODER, "accumulation"]),
+            ("llama", [*DECODER, "packing", "accumulation"]),
+            ("mixtral", [*DECODER, "packing", "accumulation"]),
+            ("t5", DECODER),
+            ("roberta", [*FORWARD, "padding"]),
+            ("whisper", [*FORWARD, "causal", "cache"]),
+            ("wav2vec2", FORWARD),
+            ("vit", FORWARD),
+        ],
+    ),
+)
+def test_what_a_model_promises_holds(name, promised):
+    model = architectures.build(name).bfloat16()
+    report = passes(gp.check_invariants(model, (), architectures.batch(model)))
+    assert verified(report) >= set(promised), str(report)
+    assert not [note for note in report.notes if "not tested" in note or "own dtypes" in note]
+
+
+@pytest.mark.heavy
+def test_a_model_within_peft_needs_no_inputs():
+    from peft import LoraConfig, get_peft_model
+
+    model = get_peft_model(architectures.build("llama"), LoraConfig(task_type="CAUSAL_LM")).eval()
+    assert verified(passes(gp.check_invariants(model))) >= set(DECODER)
+    model.base_model.model.model.layers[1].mlp.register_forward_hook(look_ahead)
+    assert gp.check_invariants(model).findings[0].site == "base_model.model.model.layers.1.mlp"
+
+
+@pytest.mark.heavy
+def test_a_fault_that_only_generate_shows():
+    model = architectures.build("llama")
+    prepare = model.prepare_inputs_for_generation
+
+    def from_zero(*args, **kwargs):
+        inputs = prepare(*args, **kwargs)
+        return inputs | {"position_ids": torch.arange(inputs["input_ids"].shape[1])[None]}
+
+    model.prepare_inputs_for_generation = from_zero
+    (finding,) = gp.check_invariants(model, expect="cache").findings
+    assert (finding.site, finding.evidence["only"]) == ("model", ["in generate()"])
+
+
+@pytest.mark.heavy
+def test_left_padding_without_position_ids_is_a_warning_with_the_cure():
+    model = architectures.build("gpt2")
+    batch = {name: tensor.flip(1) for name, tensor in architectures.batch(model).items()}
+    (warning,) = passes(gp.check_invariants(model, (), batch, expect="padding")).warnings
+    assert "position_ids" in warning.message
+
+
+@pytest.mark.heavy
+def test_the_commands_script_loads_the_model_itself(tmp_path):
+    config = transformers.RwkvConfig(vocab_size=99, hidden_size=32, num_hidden_layers=2)
+    transformers.RwkvForCausalLM(config).save_pretrained(tmp_path)
+    report = json.loads(run("invariants", f"hf:{tmp_path}", "--expect", "padding", "--json", "-").stdout)
+    with pytest.raises(AssertionError, match="the two runs differ"):
+        exec(report["findings"][0]["evidence"]["script"], {})
+
+
+@pytest.mark.heavy
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+@pytest.mark.parametrize("name", PRETRAINED)
+def test_a_pretrained_model_passes_and_a_planted_leak_is_named(name, dtype):
+    result = run("invariants", f"hf:{name}", "--dtype", dtype, "--json", "-")
+    report = json.loads(result.stdout)
+    assert (result.exit_code, report["warnings"], report["resolution"]) == (0, [], 1e-10)
+    assert {row["status"] for row in report["coverage"]} == {"verified"}
+
+    model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=getattr(torch, dtype))
+    model.get_submodule(PRETRAINED[name]).register_forward_hook(look_ahead)
+    (finding,) = gp.check_invariants(model, expect="causal").findings
+    assert (finding.site, "Position 0 depends on position 1." in finding.message) == (PRETRAINED[name], True)
