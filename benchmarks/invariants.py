@@ -43,7 +43,7 @@ def peer_cache(peer, case):
 
     # The case chooses its own pieces, so the peer's only chunk is the whole input.
     options = {"chunk_sizes": [999], "checks": ["chunked"], "seq_dim": case.get("sequence_dim", 1)}
-    peer.assert_streaming_equivalent(case["model"], decode, case["args"][0], **options)
+    peer.assert_streaming_equivalent(case["model"], decode, case["args"][0], reset=lambda: None, **options)
 
 
 def peer_accumulation(peer, case):

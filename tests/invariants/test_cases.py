@@ -31,7 +31,7 @@ def test_a_bug_is_named_and_its_twin_passes(name):
 
 @pytest.mark.heavy
 @pytest.mark.parametrize("name", cases.BUGS)
-def test_with_nothing_expected_the_bug_comes_first(name):
+def test_with_nothing_expected_the_bug_is_still_told(name):
     bug = cases.BUGS[name]
     report = gp.check_invariants(**bug["make"](True) | {"expect": None})
     told = [(each.evidence["property"], each.site) for each in report.findings + report.warnings]

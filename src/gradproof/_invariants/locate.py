@@ -71,7 +71,7 @@ def in_forward(comparer: Comparer, outcome: Outcome) -> Culprit:
     with_gradients = _calls_with_gradients(comparer, outcome)
     plain = with_gradients or _calls(comparer, trial.plain)[0]
     unchanged = _unchanged_places(trial)
-    has_all_indices = unchanged is None and trial.plain_part.positions is None and not trial.plain.inputs.is_padded
+    has_all_indices = unchanged is None and not trial.plain.inputs.is_padded
     counting = Counting(bool(with_gradients), unchanged, trial.plain.inputs.length if has_all_indices else None)
     search = ForwardSearch(plain, Pools(varied, _tolerance(outcome)), counting)
     stack = search.descend(plain[0])

@@ -24,7 +24,7 @@ class Cache(Property):
 
     name = "cache"
     advice = "Check what this call keeps from piece to piece, and the offsets of its mask and positions."
-    follows_from = ("batch", "causal", "padding")
+    follows_from = ("batch", "causal")
     axis = "position"
 
     def why_not_promised(self) -> str | None:

@@ -109,7 +109,7 @@ def _generating(target: Target, inputs: Inputs) -> Trial:
     rows = range(inputs.rows)
     return Trial(
         f"between one pass and generate() after a prompt of {prompt}",
-        Job(inputs),
+        Job(inputs.take_positions(range(inputs.length - 1))),  # the last token is picked, and never read
         Job(inputs, hf_drivers.generated, options),
         Part(rows, range(prompt - 1, inputs.length - 1)),
         Part(rows),
