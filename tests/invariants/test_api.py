@@ -70,7 +70,7 @@ class Deaf(nn.Linear):
         ({"expect": "cache"}, "needs decode="),
         ({"expect": "cache", "decode": lambda model, x: model(x)}, "no cache was used"),
         ({"expect": "accumulation", "accumulate": lambda model, batches: None}, "gradients are zero"),
-        ({"expect": "checkpointing"}, "No module was recomputed"),
+        ({"expect": "checkpointing", "model": Deaf(8, 8).requires_grad_(False)}, "No weight requires a gradient"),
         ({"expect": "causal", "args": torch.randn(2, 1, 8)}, "fewer than 2 real positions"),
         ({"expect": "batch", "model": Apply(torch.sum)}, "No output has an entry for each row"),
         ({"expect": "batch", "model": Apply(lambda x: x * torch.nan)}, "not finite"),
@@ -100,7 +100,7 @@ def test_one_fault_is_one_finding():
 
 @pytest.mark.parametrize(("allow", "verdict"), [("1", "pass"), ("causal", "pass"), ("0", "fail")])
 def test_allow(allow, verdict):
-    assert gp.check_invariants(*leaky(), expect=["batch", "causal"], allow=allow).verdict == verdict
+    assert gp.check_invariants(*leaky(), expect="causal", allow=allow).verdict == verdict
 
 
 @pytest.mark.parametrize(("window", "has_note"), [(16, True), (3, False)])
@@ -132,6 +132,25 @@ def test_the_model_is_left_as_it_was():
     assert (model[2].weight.grad is gradient, model[2].bias.grad) == (True, None)
 
 
+def test_a_graph_that_waits_for_its_backward_and_a_hook_that_steps_notice_nothing():
+    (model, (x,)), heard = healthy(), []
+    model[0].weight.register_post_accumulate_grad_hook(heard.append)
+    loss = model(x.requires_grad_()).sum()
+    passes(gp.check_invariants(model, x))
+    assert heard == []
+    loss.backward()
+    assert (len(heard), model[0].weight.grad.dtype) == (1, torch.float32)
+
+
+@pytest.mark.heavy
+@pytest.mark.filterwarnings("ignore:.*torch.jit")
+@pytest.mark.parametrize("wrap", [torch.compile, lambda model: torch.jit.trace(model, torch.randn(2, 5, 8))])
+def test_a_compiled_or_traced_model(wrap):
+    (model, args), (other, _) = leaky(), healthy()
+    assert gp.check_invariants(wrap(model), args, expect="causal").verdict == "fail"
+    passes(gp.check_invariants(wrap(other), args))
+
+
 @pytest.mark.parametrize("name", ["DTYPES", "OPERATORS", "MODULE_CALLS"])
 def test_a_release_that_hides_something_is_named(name, monkeypatch):
     monkeypatch.setattr(getattr(_torch, name), "works", lambda: False)
@@ -154,6 +173,7 @@ def test_the_command_and_its_picture(tmp_path):
 
     assert run("invariants", f"{__file__}:healthy", "--expect", "causal", "--dtype", "bfloat16").exit_code == 0
     assert run("invariants", f"{__file__}:healthy", "--decode", f"{__file__}:by_position").exit_code == 1
+    assert run("invariants", f"{__file__}:healthy", "--make-model", f"{__file__}:healthy").exit_code == 0
     assert run("invariants", f"{__file__}:healthy", "--expect", "cache").exit_code == 3
     unknown = run("invariants", f"{__file__}:healthy", "--expect", "cash")
     assert (unknown.exit_code, "Traceback" in unknown.stderr) == (2, False)

@@ -57,7 +57,8 @@ def test_a_model_within_peft_needs_no_inputs():
     from peft import LoraConfig, get_peft_model
 
     model = get_peft_model(architectures.build("llama"), LoraConfig(task_type="CAUSAL_LM")).eval()
-    assert verified(passes(gp.check_invariants(model))) >= set(DECODER)
+    report = passes(gp.check_invariants(model))
+    assert (verified(report) >= set(DECODER), "not tested" in str(report.notes)) == (True, False)
     model.base_model.model.model.layers[1].mlp.register_forward_hook(look_ahead)
     assert gp.check_invariants(model).findings[0].site == "base_model.model.model.layers.1.mlp"
 

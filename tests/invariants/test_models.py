@@ -203,6 +203,25 @@ def a_tensor_is_never_saved(buggy):
     return {"model": make_model(), "args": series(), "make_model": make_model}
 
 
+@fault("reload", "1")
+def saving_costs_a_bfloat16_weight_its_last_bit(buggy):
+    def save(module, state, prefix, _):
+        state[prefix + "weight"] = (module.weight.view(torch.int16) | buggy).view(torch.bfloat16)
+
+    layer = nn.Linear(8, 8)
+    layer.register_state_dict_post_hook(save)
+    return {"model": around(layer).bfloat16(), "args": series().bfloat16()}
+
+
+@fault("batch", "1")
+def a_quantiser_shares_its_scale(buggy):
+    def quantised(x):
+        step = (x.abs().amax() if buggy else x.abs().amax(-1, keepdim=True)) / 127
+        return (x / step).round() * step
+
+    return {"model": around(Apply(quantised), 64).bfloat16(), "args": torch.randn(3, 30, 64).bfloat16()}
+
+
 @fault("accumulation", "1")
 def statistics_of_a_micro_batch(buggy):
     def accumulate(model, micro_batches):
@@ -298,5 +317,22 @@ def float32_cumsum(x: torch.Tensor, leak: float) -> torch.Tensor:
 @pytest.mark.parametrize(("leak", "verdict"), [(1e-3, "fail"), (0.0, "pass")])
 def test_an_operator_without_float64_runs_in_float32(leak, verdict):
     report = gp.check_invariants(around(Apply(lambda x: float32_cumsum(x, leak))), series(), expect="batch")
-    assert (report.verdict, report.notes) == (verdict, [])
+    assert (report.verdict, "no float64 form" in "".join(report.notes)) == (verdict, verdict == "pass")
     assert report.resolution in (None, pytest.approx(6e-5, rel=0.1))
+
+
+def test_a_model_without_a_stack_of_blocks_is_checkpointed_too():
+    attention = Net(lambda self, x: self.attention(x, x, x), attention=nn.MultiheadAttention(8, 2))
+    for model in (attention, nn.GRU(8, 8)):
+        passes(gp.check_invariants(model, series(), expect="checkpointing"))
+
+
+@pytest.mark.parametrize(
+    ("make", "words"),
+    [
+        (attention_takes_the_rows_for_the_sequence, "batch_first=False"),
+        (a_reentrant_checkpoint_cuts_the_gradient, "use_reentrant=False"),
+    ],
+)
+def test_the_advice_fits_the_fault(make, words):
+    assert words in gp.check_invariants(**make(True), expect=FAULTS[make.__name__][1]).findings[0].message

@@ -49,6 +49,8 @@ def command(
             functions: dict[str, Any] = {
                 key: imports.attribute(name, _FUNCTION_FORMS) for key, name in named.items() if name is not None
             }
+            if callable(build := functions.get("make_model")):
+                functions["make_model"] = lambda: _model_alone(build())
             report = gradproof.check_invariants(
                 loaded.model,
                 loaded.args,
@@ -69,6 +71,11 @@ def command(
             warnings=[_loading(each, model, loaded.model) for each in report.warnings],
         )
         output.finish(report, json, html)
+
+
+def _model_alone(built: Any) -> Any:
+    """The function that names the model will do for `--make-model`, though it returns the inputs too."""
+    return built[0] if isinstance(built, tuple) and built else built
 
 
 def _loading(finding: Finding, name: str, model: Any) -> Finding:

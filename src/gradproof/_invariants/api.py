@@ -14,10 +14,11 @@ from gradproof._invariants.properties import PROPERTIES, Property
 from gradproof._invariants.runner import Runner
 from gradproof._invariants.target import DEFAULT_MASK, Options, Target
 from gradproof._invariants.trials import UntestableError
+from gradproof._numerics.tolerances.invariants import EXACT
 from gradproof._overrides import announce
 from gradproof._report import GradproofError, Item, Part, Report, ReportBuilder, closest
 from gradproof._report.words import listing
-from gradproof._run import arguments, sites
+from gradproof._run import arguments, reachable, sites, tree
 from gradproof._run.arguments import Globs
 from gradproof._run.guard import Guard
 from gradproof._run.interrupts import interruptible
@@ -79,7 +80,7 @@ def check_invariants(
     """
     __tracebackhide__ = True
     model, seed = arguments.module(model, "check_invariants"), arguments.seed(seed)
-    given = arguments.inputs(args, kwargs)
+    given = tree.replace(arguments.inputs(args, kwargs), Tensor.detach)
     if not any(given) and (promises := hf_promises.read(model)) is not None:
         given = (), hf.inputs_for(promises.model)
     _require_types(
@@ -98,11 +99,13 @@ def check_invariants(
         allow=arguments.globs("allow", allow),
     )
     builder = ReportBuilder()
-    with _torch.inconclusive_if_blind(builder), Guard(seed) as guard:
+    weights = [each for _, each in reachable.module_tensors("", model)]  # which refuses a model that lacks its values
+    with _torch.inconclusive_if_blind(builder), _torch.unnoticed(weights), Guard(seed) as guard:
         _check(Target(Runner(model, guard, seed), *given, options), builder)
     builder.note_idle(options.allow, "finding or warning")
-    held = [item.name for item in builder.coverage.verified()]
-    return builder.finish(f"invariants of {arguments.title(model)}", f"These hold: {', '.join(held)}")
+    held = [item.name for item in builder.coverage.verified(Part.PROPERTY)]
+    claim = f"These hold: {', '.join(held)}" if held else "The calls before the accepted difference agree"
+    return builder.finish(f"invariants of {arguments.title(model)}", claim)
 
 
 def _expected(expect: Any) -> tuple[str, ...] | None:
@@ -172,13 +175,19 @@ def _check_property(prop: Property, builder: ReportBuilder) -> str | None:
     if judgement.failure is not None:
         _report_failure(prop, judgement.failure, builder)
         return None
-    reason = next(iter(judgement.untested.values()), "the input is too small to vary")
+    reasons = (f"{reason} (tried {what})" for what, reason in judgement.untested.items())
+    reason = next(reasons, "the input is too small to vary")
     if judgement.is_in_doubt:
         builder.coverage.miss([_item(prop)], _sentence(reason))
     elif judgement.resolution is None:
         return reason
     else:
         builder.coverage.verify([_item(prop)], judgement.resolution)
+        if judgement.resolution > EXACT and prop.target.why_inexact is None:
+            builder.note(
+                f"{prop.name} holds only to {judgement.resolution:.0e}, since a stored table is rounded or an operator "
+                "has no float64 form."
+            )
         for reason, what in {reason: what for what, reason in reversed(judgement.untested.items())}.items():
             builder.note(f"{prop.name} was not tested {what}: {reason}.")
     return None
@@ -203,7 +212,9 @@ def _report_failure(prop: Property, failure: Failure, builder: ReportBuilder) ->
         named.matches(site, globs) for site in failure.culprit.stack
     ):
         builder.accept(f"{prop.name} at {finding.site or 'the model'}")
-        builder.coverage.exclude(item, "It broke, and allow= accepts that.")
+        builder.coverage.exclude(item, "It broke, and allow= accepts that. A later fault may hide behind it.")
+        right = [Item(Part.SITE, site, "forward") for site in failure.culprit.right_sites]
+        builder.coverage.verify(right, failure.outcome.tolerance)
         return
     is_finding = failure.excuse is None or target.expects(prop.name)
     told = builder.findings if is_finding else builder.warnings

@@ -67,7 +67,7 @@ def rebuilt(model: Any, make_model: Any) -> Any:
     torch.manual_seed(torch.initial_seed() + 1_000_003)  # so that what is drawn and never saved comes out otherwise
     fresh = make_model()
     if not isinstance(fresh, torch.nn.Module) or fresh is model:
-        raise TypeError("make_model must return a new module")
+        raise TypeError(f"make_model must return a new module, not this {type(fresh).__name__}")
     tensors = dict([*model.named_parameters(), *model.named_buffers()])
     for name, tensor in [*fresh.named_parameters(), *fresh.named_buffers()]:
         tensor.data = tensor.data.to(tensors.get(name, tensor))
@@ -145,12 +145,15 @@ def by_wrapping(model: Any, on: bool) -> None:
 
     from torch.utils.checkpoint import checkpoint
 
-    def blocks(module: Any, is_listed: bool) -> Any:
-        for child in module.children():
-            if isinstance(child, torch.nn.ModuleList | torch.nn.ModuleDict | torch.nn.Sequential):
-                yield from blocks(child, is_listed=True)
-            elif list(child.parameters()):  # an activation may work in place, which no checkpoint allows
-                yield from [child] if is_listed else list(blocks(child, is_listed=False)) or [child]
+    containers = torch.nn.ModuleList | torch.nn.ModuleDict | torch.nn.Sequential
 
-    for block in dict.fromkeys(blocks(model, isinstance(model, torch.nn.Sequential))) if on else ():
+    def blocks(module: Any) -> Any:
+        for child in module.children():
+            has_stack = not isinstance(module, containers) and any(isinstance(m, containers) for m in child.modules())
+            if isinstance(child, containers) or has_stack:
+                yield from blocks(child)
+            elif list(child.parameters()):  # an activation may work in place, which no checkpoint allows
+                yield child
+
+    for block in (dict.fromkeys(blocks(model)) or [model]) if on else ():
         block.forward = functools.partial(checkpoint, block.forward, use_reentrant=False)

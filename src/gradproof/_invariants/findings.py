@@ -51,7 +51,7 @@ def change(outcome: Outcome) -> str:
 
 def _message(prop: Property, failure: Failure) -> str:
     only = f", and only {' and '.join(failure.only)}" if failure.only else ""
-    advice = [failure.excuse] if failure.excuse else [prop.advise(failure.outcome)]
+    advice = [failure.excuse] if failure.excuse else [prop.advise(failure.outcome, failure.culprit)]
     return " ".join([f"{change(failure.outcome)}{only}.", *filter(None, [failure.description]), *advice])
 
 

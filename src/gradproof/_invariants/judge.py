@@ -108,7 +108,7 @@ class Judge:
                 outcome = self._judged(trial, judgement)
             except (SubjectError, UntestableError) as error:
                 if not trial.is_optional:
-                    reason = f"the model raises {error.brief}" if isinstance(error, SubjectError) else str(error)
+                    reason = f"it raises {error.brief.rstrip('.')}" if isinstance(error, SubjectError) else str(error)
                     judgement.untested[trial.what] = reason
                 continue
             if not outcome.holds:

@@ -26,11 +26,13 @@ class Culprit:
     Attributes:
         stack: The sites around it, from the root to itself.
         has_right_sibling: Another module of its class does right what this one does wrong.
+        right_sites: The calls that were seen to be right.
     """
 
     stack: tuple[str, ...] = ()
     module: nn.Module | None = None
     has_right_sibling: bool = False
+    right_sites: tuple[str, ...] = ()
 
     @property
     def site(self) -> str | None:
@@ -43,10 +45,12 @@ class Culprit:
         return any(part.isdigit() for part in (self.site or "").partition("#")[0].split("."))
 
 
-def _culprit(stack: Sequence[LiveCall], has_right_sibling: bool = False) -> Culprit:
+def _culprit(stack: Sequence[LiveCall], search: ForwardSearch | None = None) -> Culprit:
     if not stack:
         return Culprit()
-    return Culprit(tuple(call.site for call in stack), stack[-1].module, has_right_sibling)
+    module, right = stack[-1].module, [] if search is None else search.right_calls()
+    has_right_sibling = any(type(call.module) is type(module) for call in right)
+    return Culprit(tuple(call.site for call in stack), module, has_right_sibling, tuple(call.site for call in right))
 
 
 def _tolerance(outcome: Outcome) -> float:
@@ -74,8 +78,7 @@ def in_forward(comparer: Comparer, outcome: Outcome) -> Culprit:
     has_all_indices = unchanged is None and not trial.plain.inputs.is_padded
     counting = Counting(bool(with_gradients), unchanged, trial.plain.inputs.length if has_all_indices else None)
     search = ForwardSearch(plain, Pools(varied, _tolerance(outcome)), counting)
-    stack = search.descend(plain[0])
-    return _culprit(stack, search.has_right_sibling(stack[-1]))
+    return _culprit(search.descend(plain[0]), search)
 
 
 def _unchanged_places(trial: Trial) -> tuple[int, Sequence[int]] | None:
@@ -118,7 +121,7 @@ def in_recomputation(comparer: Comparer, outcome: Outcome) -> Culprit:
             call for call in value_search.all_calls(first) if any(each.path == top.path for each in call.children)
         )
         return _culprit(list(callers)[:1])
-    return _culprit(search.descend(top))
+    return _culprit(search.descend(top), search)
 
 
 def in_training(comparer: Comparer, outcome: Outcome) -> Culprit:
@@ -129,13 +132,13 @@ def in_training(comparer: Comparer, outcome: Outcome) -> Culprit:
         return Culprit()
     search = ForwardSearch(plain, Pools(varied, _tolerance(outcome)), Counting(by_gradient=True, skips_scalars=True))
     if (top := search.first_wrong(plain)) is not None:
-        return _culprit(search.descend(top))
+        return _culprit(search.descend(top), search)
     gradients = Pools(varied, _tolerance(outcome), gradients=True)
     stack = value_search.in_backward(plain, gradients)
     is_root = [call.site for call in stack] == [""]
     if is_root and value_search.is_wrong_gradient(stack[0], "outputs", gradients, with_scalars=True):
         return Culprit()  # the loss is weighted wrongly outside the model
-    return _culprit(stack)
+    return _culprit(stack, search)
 
 
 def owner_of(model: nn.Module, name: str) -> Culprit:

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from gradproof._invariants.inputs import Inputs, select
 from gradproof._invariants.output_axes import Layout, OutputAxes, unflattened
-from gradproof._invariants.runner import Result, Runner
+from gradproof._invariants.runner import Jitter, Result, Runner
 from gradproof._invariants.trials import Job, Part, Trial, UntestableError
 from gradproof._numerics import measures
 from gradproof._numerics.tolerances import invariants as rules
@@ -83,17 +83,23 @@ class Comparer:
 
     def _stored_rounding(self, outcome: Outcome) -> float:
         """The error that rounded constants explain, as when a rotary table is read at other positions."""
+        explained = math.inf
+        for share in rules.JITTER_SHARES:
+            explained = min(explained, outcome.error * self._share_of_rounding(outcome, share))
+            if explained < outcome.error:
+                return 0.0
+        return explained if explained <= rules.MOST_FROM_STORED_ROUNDING else 0.0
+
+    def _share_of_rounding(self, outcome: Outcome, share: float) -> float:
+        """How much of each difference the rounding of stored values can make, at the least. A fault hardly moves."""
         trial = outcome.trial
-        jittered = [self.runner.run(job, jitter=True).outputs for job in (trial.plain, trial.varied)]
-        both = zip(
-            self.pairs(trial, outcome.plain.outputs, outcome.varied.outputs), self.pairs(trial, *jittered), strict=True
-        )
-        shares = [
-            _share_of_rounding(pair, moved) for pair, moved in both if outcome.errors[pair.name] > outcome.tolerance
+        jitter = Jitter(share, spares_saved=trial.varied.prepare is not None)  # to round those in saving is a fault
+        before = self.pairs(trial, outcome.plain.outputs, outcome.varied.outputs)
+        after = self.pairs(trial, *(self.runner.run(job, jitter=jitter).outputs for job in (trial.plain, trial.varied)))
+        wrong = [
+            pairs for pairs in zip(before, after, strict=True) if outcome.errors[pairs[0].name] > outcome.tolerance
         ]
-        explained = outcome.error * min(shares)
-        # Where the jitter tips a `round` or a top-k, the model jumps, and that says nothing of rounding.
-        return explained if min(shares) >= 1 and explained <= rules.MOST_FROM_STORED_ROUNDING else 0.0
+        return min(_relative_change(*pairs) for pairs in wrong) / share
 
     def _outcome(self, trial: Trial, plain: Result, varied: Result) -> Outcome:
         pairs = self.pairs(trial, plain.outputs, varied.outputs)
@@ -129,12 +135,12 @@ class Comparer:
         return found
 
 
-def _share_of_rounding(pair: Pair, jittered: Pair) -> float:
-    """How much of a difference the rounding of stored values can make. A fault hardly moves with them."""
-    if not measures.is_float(pair.got.dtype):
+def _relative_change(before: Pair, after: Pair) -> float:
+    """That of the difference between the two jobs."""
+    if not measures.is_float(before.got.dtype):
         return 0.0
-    difference, moved = (measures.finite(each.got - each.expected) for each in (pair, jittered))
-    return measures.distance(difference, moved) / rules.JITTER_SHARE / measures.norm(difference)
+    first, second = (measures.finite(pair.got - pair.expected) for pair in (before, after))
+    return measures.distance(first, second) / measures.norm(first)
 
 
 def _matched_names(plain: dict[str, Tensor], varied: dict[str, Tensor]) -> dict[str, str]:

@@ -16,14 +16,25 @@ from gradproof import _torch
 from gradproof._invariants.inputs import Inputs, named_tensors
 from gradproof._invariants.trials import Job
 from gradproof._numerics import measures
-from gradproof._run import reachable, tree, user_code, zero_weights
+from gradproof._run import tree, user_code, zero_weights
 from gradproof._run.guard import Guard
 from gradproof._shadow.live import LiveShadow, WideCopies, address
 
 _ATTRIBUTE_DEPTH = 3
+_USERS_FUNCTIONS = ("decode", "accumulate", "loss")
 
 Listen = Callable[[nn.Module], AbstractContextManager[Any]]
 """Gets the model that is about to run, and gives a context to run it in."""
+
+
+class Jitter(NamedTuple):
+    """The share of their rounding by which stored values are moved, and whether those in `state_dict()` are spared."""
+
+    share: float
+    spares_saved: bool = False
+
+
+NO_JITTER = Jitter(0.0)
 
 
 class ModuleCall(NamedTuple):
@@ -64,7 +75,6 @@ class Runner:
         self.wakes_zeros = False
         self._guard = guard
         self._copies = WideCopies()
-        dict(reachable.module_tensors("", model))  # which refuses a model that lacks its values
         guard.keep(model)
         generator = torch.Generator().manual_seed(seed)
         zeros = {name: each for name, each in model.named_parameters() if each.requires_grad}
@@ -72,22 +82,28 @@ class Runner:
         self.zero_weights = {name: zero_weights.random_like(each.detach(), generator) for name, each in zeros.items()}
 
     def run(
-        self, job: Job, *, jitter: bool = False, listen: Listen | None = None, then: Callable[[Any], None] | None = None
+        self,
+        job: Job,
+        *,
+        jitter: Jitter = NO_JITTER,
+        listen: Listen | None = None,
+        then: Callable[[Any], None] | None = None,
     ) -> Result:
         """Raises `SubjectError`. `then` gets the driver's result while the shadow is up, and turns gradients on."""
         self._guard.reset()
         model = self._prepared(job)
         # What `prepare` has written to the model is not in the copies that are kept.
         copies = (self._copies if job.prepare is None else WideCopies()) if self.is_exact else None
-        shadow = LiveShadow(copies, fix_draws=not job.real_draws, jitter=jitter)
+        shadow = LiveShadow(copies, fix_draws=not job.real_draws, jitter=jitter.share)
         args, kwargs = _handed_over(job.inputs, shadow)
         options = _handed_over(dict(job.options), shadow)
         given = {name: address(tensor) for name, tensor in named_tensors(args, kwargs).items()}
         states = _other_generators()
-        with _plainly(job.has_gradients or then is not None), shadow.running(_stored_tensors(model)):
+        steady = set(map(address, _saved_tensors(model))) if jitter.spares_saved else set()
+        with _plainly(job.has_gradients or then is not None), shadow.running(_stored_tensors(model), steady):
             self._wake_zeros()
             with _noting_calls() as calls, nullcontext() if listen is None else listen(model):
-                result = user_code.forward(job.driver, (model, args, kwargs), options, "The model")
+                result = user_code.forward(job.driver, (model, args, kwargs), options, _culprit_of_error(job))
                 if then is not None:
                     then(result)
         has_drawn = shadow.has_drawn or _other_generators() != states
@@ -141,6 +157,11 @@ def _noting_calls() -> Iterator[list[ModuleCall]]:
         yield calls
 
 
+def _culprit_of_error(job: Job) -> str:
+    functions = [f"{key}=" for key, value in job.options.items() if key in _USERS_FUNCTIONS and callable(value)]
+    return " or ".join(["The model", *functions])
+
+
 def _handed_over(value: Any, shadow: LiveShadow) -> Any:
     """With each `Inputs` as fresh args and kwargs, which the model may change as it likes."""
     if isinstance(value, Inputs):
@@ -155,6 +176,11 @@ def _stored_tensors(model: nn.Module) -> list[Tensor]:
     attributes = (value for module in model.modules() for value in _torch.plain_attributes(module).values())
     parts = (part for value in attributes for _, part in tree.walk(value, depth=_ATTRIBUTE_DEPTH))
     return [each for each in itertools.chain(model.parameters(), model.buffers(), parts) if isinstance(each, Tensor)]
+
+
+def _saved_tensors(model: nn.Module) -> list[Tensor]:
+    saved = model.state_dict().keys()
+    return [*model.parameters(), *(buffer for name, buffer in model.named_buffers() if name in saved)]
 
 
 def _other_generators() -> tuple[Any, ...]:

@@ -138,11 +138,9 @@ class ForwardSearch:
                 stack.pop()
         return stack
 
-    def has_right_sibling(self, culprit: LiveCall) -> bool:
-        """Whether another call of its class is right."""
-        return any(
-            type(call.module) is type(culprit.module) and self._is_right(call) for call in all_calls(self._calls)
-        )
+    def right_calls(self) -> list[LiveCall]:
+        """Those that have elements that count, all of which occur."""
+        return list(filter(self._is_right, all_calls(self._calls)))
 
     def is_wrong(self, call: LiveCall, side: Side) -> bool:
         """Whether some element that counts does not occur."""

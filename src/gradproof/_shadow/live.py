@@ -8,7 +8,7 @@ ever, but none of them rounds.
 
 import functools
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
@@ -71,7 +71,7 @@ class LiveShadow(_torch.Mode):
     Args:
         copies: Where the model's float64 weights are kept. With None the run keeps its own dtypes, and is only watched.
         fix_draws: Random operators give constants where they can, so that runs of other shapes are comparable.
-        jitter: Move each value that was stored before the run, or written as a literal, by a share of its rounding.
+        jitter: Move each value that was stored before the run, or written as a literal, by this share of its rounding.
 
     Attributes:
         eps: That of the coarsest arithmetic in the run.
@@ -80,7 +80,7 @@ class LiveShadow(_torch.Mode):
         has_recomputed: It built a graph within a backward, as a checkpoint does.
     """
 
-    def __init__(self, copies: WideCopies | None, fix_draws: bool, jitter: bool = False) -> None:
+    def __init__(self, copies: WideCopies | None, fix_draws: bool, jitter: float = 0.0) -> None:
         super().__init__()
         self.eps = measures.eps(torch.float64)
         self.read: set[int] = set()
@@ -93,8 +93,11 @@ class LiveShadow(_torch.Mode):
         self._models_dtype = torch.get_default_dtype()
 
     @contextmanager
-    def running(self, stored: Sequence[Tensor]) -> Iterator[None]:
-        """Point the model's tensors at their copies, and listen. A `Guard` must point them back."""
+    def running(self, stored: Sequence[Tensor], steady: Collection[int] = ()) -> Iterator[None]:
+        """Point the model's tensors at their copies, and listen. A `Guard` must point them back.
+
+        Those at the `steady` addresses get no jitter.
+        """
         if self._copies is None:
             with _torch.OPERATORS.installed(self):
                 yield
@@ -102,18 +105,18 @@ class LiveShadow(_torch.Mode):
         self._models_dtype = next((each.dtype for each in stored if each.is_floating_point()), self._models_dtype)
         try:
             for tensor in stored:
-                self._rebind(tensor, self._copies)
+                self._rebind(tensor, self._copies, address(tensor) in steady)
             with _torch.DTYPES.installed(self), _torch.OPERATORS.installed(self):
                 yield
         finally:
             self._copies.forget(self._written)
 
-    def _rebind(self, tensor: Tensor, copies: WideCopies) -> None:
+    def _rebind(self, tensor: Tensor, copies: WideCopies, is_steady: bool) -> None:
         """What cannot be rebound is widened each time that it is read."""
         if not _is_narrow(tensor) or not tensor.is_leaf or tensor.is_inference() or tensor.is_conj():
             return
         dtype = tensor.dtype
-        wide = self._as_stored(copies.of(tensor), dtype)
+        wide = copies.of(tensor) if is_steady else self._as_stored(copies.of(tensor), dtype)
         tensor.grad = None
         tensor.data = wide
         self._claims[address(wide)] = dtype
@@ -122,7 +125,7 @@ class LiveShadow(_torch.Mode):
         """The jitter is a function of the value, so equal constants stay equal. Whole numbers are never rounded."""
         if not self._jitter:
             return wide
-        values, amount = measures.real(wide), rules.JITTER_SHARE * rules.stored_rounding(measures.eps(dtype))
+        values, amount = measures.real(wide), self._jitter * rules.stored_rounding(measures.eps(dtype))
         moved = torch.where(values.frac().abs() > 0, values * (1 + amount * (1e9 * values).sin()), values)
         return torch.view_as_complex(moved.contiguous()) if wide.is_complex() else moved
 

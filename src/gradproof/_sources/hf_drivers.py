@@ -1,4 +1,4 @@
-"""The ways to run a Hugging Face model. A finding's script quotes them, so each uses nothing but torch."""
+"""The ways to run a Hugging Face model. A finding's script quotes them, so each uses nothing of gradproof."""
 
 from typing import Any
 
@@ -29,9 +29,12 @@ def generated(model: Any, args: Any, kwargs: Any, prompt: int, tokens: str, mask
     inputs |= {name: inputs[name][:, :prompt] for name in (tokens, mask) if name in inputs}
     inputs.pop("position_ids", None)  # generate() makes its own
     start = {} if tokens == "input_ids" else {"decoder_start_token_id": int(kwargs[tokens][0, 0])}
-    # A task's own generate(), such as Whisper's, would add a prompt and cut the result.
-    mixin: Any = next(base for base in type(model.generate.__self__).__mro__ if base.__name__ == "GenerationMixin")
-    output = (mixin.generate.__get__(model.generate.__self__) if "input_features" in inputs else model.generate)(
+    generate = model.generate
+    if "input_features" in inputs:  # Whisper's own would add a prompt, and cut the result
+        from transformers import GenerationMixin
+
+        generate = GenerationMixin.generate.__get__(model)
+    output = generate(
         **inputs | start,
         max_new_tokens=kwargs[tokens].shape[1] - prompt,
         do_sample=False,

@@ -23,6 +23,7 @@ from gradproof._torch.autograd import (
     node_name,
     node_number,
     running_node,
+    unnoticed,
 )
 from gradproof._torch.compiler import (
     COMPILED_CALLS,
@@ -261,6 +262,7 @@ __all__ = [
     "stored_values",
     "takes_uneven_inputs",
     "uncompiled",
+    "unnoticed",
     "unobserved",
     "unwrapped",
     "uses_dtensors",

@@ -1,6 +1,6 @@
 """The autograd graph and its engine: nodes, their hooks, and each run of a backward."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from typing import Any, NamedTuple
 
@@ -64,6 +64,25 @@ def counted_labels(node: Any) -> Tensor | None:
 def has_hooks(tensor: Tensor) -> bool:
     """Whether a hook may change the gradient on its way to the tensor."""
     return bool(tensor._backward_hooks)
+
+
+@contextmanager
+def unnoticed(weights: Sequence[Tensor]) -> Iterator[None]:
+    """Meanwhile no hook that follows an accumulation, and may step an optimizer, hears of a backward.
+
+    Afterwards the weights have their old versions, which the user's graphs have saved. So restore their values too.
+    """
+    tables = [table for weight in weights if (table := weight._post_accumulate_grad_hooks)]
+    hooks = [dict(table) for table in tables]
+    try:
+        for table in tables:
+            table.clear()
+        versioned = tuple(weight for weight in weights if not weight.is_inference())
+        with torch.autograd.grad_mode._unsafe_preserve_version_counter(versioned):
+            yield
+    finally:
+        for table, saved in zip(tables, hooks, strict=True):
+            table.update(saved)
 
 
 def hook_first(tensor: Tensor, hook: Callable[[Tensor], None]) -> Any:

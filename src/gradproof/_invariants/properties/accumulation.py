@@ -24,7 +24,7 @@ class Accumulation(Property):
     """The plain job is the user's own function too, with the whole batch as one micro-batch."""
 
     name = "accumulation"
-    advice = "Divide each micro-batch's sum by a count over the whole batch, and look for a term that is a mean."
+    advice = "Each term must be a sum over a count of the whole batch, and nothing may clear or clip in between."
     follows_from = ("batch",)
 
     def why_not_promised(self) -> str | None:

@@ -76,7 +76,7 @@ class Property:
         """A sentence on what the answer depends on."""
         return None
 
-    def advise(self, outcome: Outcome) -> str:
+    def advise(self, outcome: Outcome, culprit: Culprit) -> str:
         """Where to look."""
         return self.advice
 

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 
 from gradproof._invariants.dependence import Dependence
 from gradproof._invariants.inputs import Inputs
+from gradproof._invariants.locate import Culprit
 from gradproof._invariants.outcomes import Comparer, Outcome
 from gradproof._invariants.properties.base import Property
 from gradproof._invariants.trials import Job, Part, Trial
@@ -16,7 +17,7 @@ class Batch(Property):
     """Each row alone shows any of the three. The other trials serve a model that needs its batch size."""
 
     name = "batch"
-    advice = "Look for a mean, a softmax, a scale or a reshape that crosses the rows."
+    advice = "Look for a mean, a softmax, a scale, a reshape or an expert's capacity that crosses the rows."
     axis = "row"
 
     def start(self) -> Inputs:
@@ -52,3 +53,11 @@ class Batch(Property):
             return "It depends on the row's place, the batch size or the other rows' masks, and not on their data."
         output, source = dependence.leaks[0]
         return f"Row {output} depends on row {source}."
+
+    def advise(self, outcome: Outcome, culprit: Culprit) -> str:
+        if getattr(culprit.module, "batch_first", True):
+            return self.advice
+        return (
+            "It has batch_first=False, so it takes dim 0 for the positions. Give it batch_first=True, or if the input "
+            "has time first, check with batch_dim=1 and sequence_dim=0."
+        )

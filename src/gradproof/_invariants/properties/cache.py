@@ -97,8 +97,8 @@ class Cache(Property):
         piece = self._piece_around(outcome, position)
         if piece is None:
             return f"{sentence}."
-        sentence += f", in a piece of {counted(len(piece), 'position')} after {piece.start}"
-        if self.target.options.decode is not None and len(piece) > 1 and piece.start:
+        sentence += f", in a piece of {len(piece)} that follows {counted(piece.start, 'cached position')}"
+        if self.target.options.decode is not None and len(piece) > 1 and 0 < piece.start == position:
             with suppress(SubjectError, UntestableError):
                 if comparer.run(self._trial(outcome.trial.plain.inputs.take_positions(range(piece.start + 1)))).holds:
                     return f"{sentence}, and only {hf_cache.CHUNKS}."

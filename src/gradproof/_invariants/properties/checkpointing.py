@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator
 from contextlib import suppress
 from typing import Any
 
+from gradproof import _torch
 from gradproof._invariants import drivers, locate
 from gradproof._invariants.inputs import Inputs
 from gradproof._invariants.locate import Culprit
@@ -11,6 +12,8 @@ from gradproof._invariants.outcomes import Comparer, Outcome
 from gradproof._invariants.properties.base import Property
 from gradproof._invariants.trials import Job, Trial, UntestableError
 from gradproof._run.user_code import SubjectError
+
+_UPDATED_TWICE = "A recomputed layer updates its statistics twice. Leave it out of the checkpoint, or freeze them."
 
 Switch = Callable[[Any, bool], None]
 
@@ -72,19 +75,30 @@ class Checkpointing(Property):
 
     def require_reached(self, outcome: Outcome) -> None:
         if not outcome.varied.has_recomputed:
-            raise UntestableError("no module was recomputed, as the model has no block with weights")
+            raise UntestableError("nothing was recomputed")
         if outcome.plain.has_recomputed:
             raise UntestableError("the model always recomputes. Give it gradient_checkpointing_enable and _disable")
 
     def locate(self, comparer: Comparer, outcome: Outcome) -> Culprit:
-        if outcome.worst.name.startswith("output['buffer']"):
+        if _is_about_buffer(outcome):
             return locate.owner_of(self.target.model, outcome.worst.name.split("'")[3])
         culprit = locate.in_recomputation(comparer, outcome)
         return culprit if culprit.site is not None else locate.in_training(comparer, outcome)
 
     def excuse(self, outcome: Outcome, culprit: Culprit) -> str | None:
-        if outcome.worst.name.startswith("output['buffer']"):
-            return "A recomputed layer updates its statistics twice. Leave it out of the checkpoint, or freeze them."
+        if _is_about_buffer(outcome) and culprit.module is not None and _torch.is_batch_norm(culprit.module):
+            return _UPDATED_TWICE
         if self._switch is drivers.by_wrapping:
             return "The model has no checkpointing of its own, so this matters only if you add it."
         return None
+
+    def advise(self, outcome: Outcome, culprit: Culprit) -> str:
+        if _is_about_buffer(outcome):
+            return _UPDATED_TWICE
+        if outcome.worst.got.any():
+            return self.advice
+        return "It gets none at all, as in a reentrant checkpoint whose inputs need none. Pass use_reentrant=False."
+
+
+def _is_about_buffer(outcome: Outcome) -> bool:
+    return outcome.worst.name.startswith("output['buffer']")

@@ -24,7 +24,7 @@ class Padding(Property):
     """No padded input is longer than the user's own, which may be as long as the model allows."""
 
     name = "padding"
-    advice = "Check that the mask reaches this call, and that nothing there is added to padding after it was masked."
+    advice = "Mask the padding just before anything there mixes positions. A bias or a cap after the mask undoes it."
     follows_from = ("batch", "causal")
     axis = "position"
 

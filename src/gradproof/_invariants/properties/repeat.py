@@ -60,7 +60,7 @@ class Repeat(Property):
     def excuse(self, outcome: Outcome, culprit: Culprit) -> str | None:
         return None
 
-    def advise(self, outcome: Outcome) -> str:
+    def advise(self, outcome: Outcome, culprit: Culprit) -> str:
         if outcome.trial.what == _RANDOM:
             return (
                 "Unless that is meant, draw only if self.training, and give fused attention dropout_p=0 in eval mode."

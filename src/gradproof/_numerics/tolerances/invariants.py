@@ -14,8 +14,11 @@ _COARSEST = 0.25
 VANISHING_GRADIENT = 1e-3
 """A gradient below this share of the others' typical size may be pure rounding, like that of the keys' bias."""
 
-JITTER_SHARE = 1e-3
-"""Stored values are moved by this share of their `stored_rounding`, so that the model follows in a straight line."""
+JITTER_SHARES = (1e-3, 1e-6)
+"""Stored values are moved by these shares of their `stored_rounding`, and both must tell the same.
+
+The first may tip a `round` or a top-k, so that the model jumps. The second may drown in float64's own rounding.
+"""
 
 MOST_FROM_STORED_ROUNDING = 0.5
 """A larger error is never put down to that."""
