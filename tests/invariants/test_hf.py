@@ -106,4 +106,4 @@ def test_a_pretrained_model_passes_and_a_planted_leak_is_named(name, dtype):
     model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=getattr(torch, dtype))
     model.get_submodule(PRETRAINED[name]).register_forward_hook(look_ahead)
     (finding,) = gp.check_invariants(model, expect="causal").findings
-    assert (finding.site, "Position 0 depends on position 1." in finding.message) == (PRETRAINED[name], True)
+    assert (finding.site, [0, 1] in finding.evidence["dependence"]["leaks"]) == (PRETRAINED[name], True)

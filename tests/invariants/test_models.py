@@ -99,6 +99,15 @@ def flattened_outputs_in_the_wrong_order(buggy):
     return {"model": model, "args": series()}
 
 
+@fault("causal", "")
+def a_reshape_in_place_of_a_transpose(buggy):
+    def forward(self, x):
+        channels_first = x.mT.contiguous()
+        return self.layer(channels_first.view(x.shape) if buggy else channels_first.mT)
+
+    return {"model": Net(forward, layer=nn.Linear(8, 8)), "args": series()}
+
+
 @fault("batch", "1")
 def a_kernel_in_numpy(buggy):
     layer = Apply(lambda x: torch.from_numpy(np.cumsum(x.detach().numpy(), 0 if buggy else 1)).to(x.dtype) + 0 * x)

@@ -13,6 +13,7 @@ from gradproof._invariants.output_axes import OutputAxes, unflattened
 from gradproof._run.user_code import SubjectError
 
 _MOST_PLACES = 32
+_STRONG_SHARE = 0.2
 
 
 @dataclass(frozen=True)
@@ -27,6 +28,12 @@ class Dependence:
     places: list[int]
     cells: list[list[float]]
     leaks: list[tuple[int, int]]
+
+    @property
+    def main_leak(self) -> tuple[int, int]:
+        """The first of the strong ones. Weaker ones are only passed on by later layers."""
+        sizes = [self.cells[self.places.index(output)][self.places.index(source)] for output, source in self.leaks]
+        return next(leak for leak, size in zip(self.leaks, sizes, strict=True) if size >= _STRONG_SHARE * max(sizes))
 
     def as_evidence(self) -> dict[str, Any]:
         """As plain data."""

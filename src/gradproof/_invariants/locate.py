@@ -8,7 +8,8 @@ from typing import Any
 import torch
 from torch import nn
 
-from gradproof._invariants import value_search
+from gradproof import _torch
+from gradproof._invariants import drivers, value_search
 from gradproof._invariants.call_values import LiveCall, ValueCapture
 from gradproof._invariants.outcomes import Comparer, Outcome
 from gradproof._invariants.trials import Job, Trial, UntestableError
@@ -17,6 +18,8 @@ from gradproof._numerics import measures
 from gradproof._numerics.tolerances import invariants as rules
 from gradproof._run import tree
 from gradproof._run.user_code import SubjectError
+
+_PER_VECTOR = (nn.Linear, nn.LayerNorm, nn.RMSNorm)
 
 
 @dataclass(frozen=True)
@@ -78,7 +81,23 @@ def in_forward(comparer: Comparer, outcome: Outcome) -> Culprit:
     has_all_indices = unchanged is None and not trial.plain.inputs.is_padded
     counting = Counting(bool(with_gradients), unchanged, trial.plain.inputs.length if has_all_indices else None)
     search = ForwardSearch(plain, Pools(varied, _tolerance(outcome)), counting)
-    return _culprit(search.descend(plain[0]), search)
+    stack = search.descend(plain[0])
+    keeps_weights = trial.plain.driver is drivers.forward and trial.varied.prepare is None
+    if keeps_weights and len(stack) > 1 and _cannot_mix(stack[-1], unchanged):
+        stack.pop()  # so it was given the right values in the wrong places
+    return _culprit(stack, search)
+
+
+def _cannot_mix(call: LiveCall, unchanged: tuple[int, Sequence[int]] | None) -> bool:
+    """Whether it is a plain layer of torch's that works on the last dim alone, and that is not the one that varies."""
+    module = call.module
+    is_plain = type(module) in _PER_VECTOR and not _torch.forward_hooks(module) and "forward" not in vars(module)
+    widths = [port.value.shape[-1] for port in call.inputs.values()]
+    return (
+        is_plain
+        and len(getattr(module, "normalized_shape", ())) <= 1
+        and (unchanged is None or unchanged[0] not in widths)
+    )
 
 
 def _unchanged_places(trial: Trial) -> tuple[int, Sequence[int]] | None:

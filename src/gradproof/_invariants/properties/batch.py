@@ -51,7 +51,7 @@ class Batch(Property):
             return None
         if not dependence.leaks:
             return "It depends on the row's place, the batch size or the other rows' masks, and not on their data."
-        output, source = dependence.leaks[0]
+        output, source = dependence.main_leak
         return f"Row {output} depends on row {source}."
 
     def advise(self, outcome: Outcome, culprit: Culprit) -> str:

@@ -63,5 +63,5 @@ class Causal(Property):
             return None
         if not dependence.leaks:
             return "It depends on the number of later positions, and not on their data."
-        output, source = dependence.leaks[0]
+        output, source = dependence.main_leak
         return f"Position {output} depends on position {source}."

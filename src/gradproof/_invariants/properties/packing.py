@@ -79,5 +79,5 @@ class Packing(Property):
             return None
         if not dependence.leaks:
             return "It depends on where the sequence lies in the row, and not on the data of the others."
-        output, source = dependence.leaks[0]
+        output, source = dependence.main_leak
         return f"Position {output} depends on position {source}, which is in another sequence."

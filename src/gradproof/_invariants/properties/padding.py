@@ -131,7 +131,7 @@ class Padding(Property):
             return None
         if not dependence.leaks:
             return "It depends on the amount of padding, and not on its data."
-        output, source = dependence.leaks[0]
+        output, source = dependence.main_leak
         return f"Position {output} depends on position {source}, which is padding."
 
 
