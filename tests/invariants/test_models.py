@@ -188,6 +188,19 @@ def a_cast_that_is_no_copy_lets_the_start_change(buggy):
     return {"model": Net(lambda self, x: self.layer(x), layer=layer), "args": series()}
 
 
+@fault("repeat", "")
+def a_mask_is_cached_by_its_shape(buggy):
+    class Model(nn.Module):
+        kept = None
+
+        def forward(self, x, attention_mask):
+            if not buggy or self.kept is None or self.kept.shape != attention_mask.shape:
+                self.kept = attention_mask
+            return (x * self.kept[..., None]).cumsum(1)
+
+    return {"model": Model(), "args": (series(), torch.ones(3, 6))}
+
+
 class Merging(nn.Linear):
     def train(self, mode=True):
         if mode != self.training:
@@ -286,6 +299,15 @@ def test_a_leak_behind_a_zero_weight_is_a_warning_unless_expected():
     report = passes(gp.check_invariants(around(layer), series()))
     assert [(each.site, "all zero" in each.message) for each in report.warnings] == [("1", True)]
     assert gp.check_invariants(around(layer), series(), expect="batch").findings[0].site == "1"
+
+
+def test_padding_that_a_zero_bias_will_fill_holds_for_now():
+    class Model(nn.LayerNorm):
+        def forward(self, x, attention_mask):
+            return super().forward(x * attention_mask[..., None]).cumsum(1)
+
+    report = passes(gp.check_invariants(Model(8), (series(), torch.ones(3, 6)), expect="padding"))
+    assert ["all zero" in each.message for each in report.warnings] == [True]
 
 
 def test_batch_norm_in_train_mode_is_a_warning_unless_expected():

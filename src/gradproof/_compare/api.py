@@ -87,7 +87,7 @@ def compare(
         Guard(task.seed) as guard,
         torch.inference_mode(False),
         torch.set_grad_enabled(bool(backward)),
-        models.no_fast_path(),
+        _torch.no_fused_transformers(),
     ):
         _compare_all(task, included, Request(name_map, allowed), guard, builder)
     if included is None:

@@ -8,8 +8,8 @@ These words are used throughout the package:
     trial     A *plain* job, such as a row alone, and a *varied* one, with the parts of their outputs that must agree.
     trait     Words for what sets a trial apart from its siblings, such as "with left padding".
 
-`api.py` validates, `judge.py` runs the trials of each property, `locate.py` names the call site of a failure, and
-`findings.py` words it.
+`api.py` validates, `judge.py` runs the trials of each property, `locate.py` names the call site of a failure,
+`findings.py` words it, and `verdicts.py` enters it in the report.
 """
 
 from gradproof._invariants.api import check_invariants

@@ -1,24 +1,17 @@
-"""`check_invariants`: validates its arguments, has each property judged, and writes the report."""
+"""`check_invariants`: validates its arguments, and guards the model while it is checked."""
 
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import replace
-from fnmatch import fnmatchcase
 from typing import Any
 
 from torch import Tensor, nn
 
 from gradproof import _torch
-from gradproof._invariants import findings
-from gradproof._invariants.judge import Failure, Judge, Judgement
-from gradproof._invariants.properties import PROPERTIES, Property
+from gradproof._invariants import verdicts
+from gradproof._invariants.properties import PROPERTIES
 from gradproof._invariants.runner import Runner
 from gradproof._invariants.target import DEFAULT_MASK, Options, Target
-from gradproof._invariants.trials import UntestableError
-from gradproof._numerics.tolerances.invariants import EXACT
-from gradproof._overrides import announce
-from gradproof._report import GradproofError, Item, Part, Report, ReportBuilder, closest
-from gradproof._report.words import listing
-from gradproof._run import arguments, reachable, sites, tree
+from gradproof._report import GradproofError, Part, Report, ReportBuilder, closest
+from gradproof._run import arguments, reachable, tree
 from gradproof._run.arguments import Globs
 from gradproof._run.guard import Guard
 from gradproof._run.interrupts import interruptible
@@ -101,7 +94,7 @@ def check_invariants(
     builder = ReportBuilder()
     weights = [each for _, each in reachable.module_tensors("", model)]  # which refuses a model that lacks its values
     with _torch.inconclusive_if_blind(builder), _torch.unnoticed(weights), Guard(seed) as guard:
-        _check(Target(Runner(model, guard, seed), *given, options), builder)
+        verdicts.check_all(Target(Runner(model, guard, seed), *given, options), builder)
     builder.note_idle(options.allow, "finding or warning")
     held = [item.name for item in builder.coverage.verified(Part.PROPERTY)]
     claim = f"These hold: {', '.join(held)}" if held else "The calls before the accepted difference agree"
@@ -134,111 +127,3 @@ def _require_types(batch_dim: Any, sequence_dim: Any, mask: Any, functions: dict
     for name, function in functions.items():
         if function is not None and (not callable(function) or isinstance(function, nn.Module)):
             raise GradproofError(f"{name}= must be a function, not {type(function).__name__}.")
-
-
-def _check(target: Target, builder: ReportBuilder) -> None:
-    if target.why_inexact:
-        builder.note(f"The model ran in its own dtypes, so the check is coarser: {target.why_inexact}.")
-    left_out: dict[str, list[str]] = {}
-    for prop in (kind(target) for kind in PROPERTIES):
-        reason = None
-        if target.options.expect is None:
-            reason = prop.why_not_promised() or _check_property(prop, builder)
-        elif target.expects(prop.name):
-            reason = _check_property(prop, builder)
-        if reason is not None and target.expects(prop.name):
-            builder.coverage.miss([_item(prop)], _sentence(reason))
-        elif reason is not None:
-            builder.coverage.skip([_item(prop)], _sentence(reason))
-            left_out.setdefault(reason, []).append(prop.name)
-    for reason, names in left_out.items():
-        builder.note(f"Left out {', '.join(names)}: {reason}.")
-    _note_windows(target, builder)
-
-
-def _item(prop: Property) -> Item:
-    return Item(Part.PROPERTY, prop.name)
-
-
-def _sentence(reason: str) -> str:
-    return f"{reason[0].upper()}{reason[1:]}." if reason.split()[0].isalpha() else f"{reason}."
-
-
-def _check_property(prop: Property, builder: ReportBuilder) -> str | None:
-    """Returns why it could not be tested, if it could not."""
-    announce(f"testing {prop.name}")
-    try:
-        judgement = Judge(prop).judge()
-    except UntestableError as error:
-        return str(error)
-    _note_asides(prop, judgement, builder)
-    if judgement.failure is not None:
-        _report_failure(prop, judgement.failure, builder)
-        return None
-    reasons = (f"{reason} (tried {what})" for what, reason in judgement.untested.items())
-    reason = next(reasons, "the input is too small to vary")
-    if judgement.is_in_doubt:
-        builder.coverage.miss([_item(prop)], _sentence(reason))
-    elif judgement.resolution is None:
-        return reason
-    else:
-        builder.coverage.verify([_item(prop)], judgement.resolution)
-        if judgement.resolution > EXACT and prop.target.why_inexact is None:
-            builder.note(
-                f"{prop.name} holds only to {judgement.resolution:.0e}, since a stored table is rounded or an operator "
-                "has no float64 form."
-            )
-        for reason, what in {reason: what for what, reason in reversed(judgement.untested.items())}.items():
-            builder.note(f"{prop.name} was not tested {what}: {reason}.")
-    return None
-
-
-def _note_asides(prop: Property, judgement: Judgement, builder: ReportBuilder) -> None:
-    """They mean nothing where the property is broken anyway."""
-    for aside in judgement.asides if judgement.failure is None else ():
-        if aside.outcome.trial.at_most == "warning":
-            builder.warn(findings.finding(prop, aside))
-        else:
-            builder.note(f"{findings.change(aside.outcome)}. {aside.excuse}")
-
-
-def _report_failure(prop: Property, failure: Failure, builder: ReportBuilder) -> None:
-    target, item = prop.target, [_item(prop)]
-    target.broken.add(prop.name)
-    finding = findings.finding(prop, failure)
-    named = sites.Sites({"": target.model})
-    globs = target.options.allow
-    if any(fnmatchcase(prop.name, glob) for glob in globs) or any(
-        named.matches(site, globs) for site in failure.culprit.stack
-    ):
-        builder.accept(f"{prop.name} at {finding.site or 'the model'}")
-        builder.coverage.exclude(item, "It broke, and allow= accepts that. A later fault may hide behind it.")
-        right = [Item(Part.SITE, site, "forward") for site in failure.culprit.right_sites]
-        builder.coverage.verify(right, failure.outcome.tolerance)
-        return
-    is_finding = failure.excuse is None or target.expects(prop.name)
-    told = builder.findings if is_finding else builder.warnings
-    causes = [each for each in told if each.evidence["property"] in prop.follows_from and each.site == finding.site]
-    if causes:
-        also = [*causes[0].evidence.get("also_breaks", []), prop.name]
-        told[told.index(causes[0])] = replace(causes[0], evidence=causes[0].evidence | {"also_breaks": also})
-    else:
-        told.append(finding)
-    if is_finding:
-        builder.coverage.fail(item)
-    else:
-        builder.coverage.exclude(item, "It broke in a way that may be by design. See the warning.")
-
-
-def _note_windows(target: Target, builder: ReportBuilder) -> None:
-    """What a window does at its edge shows only on an input that is longer."""
-    target.runner.reset()
-    length = target.inputs.length and target.inputs.real_row().length
-    settings = [each for module in target.model.modules() for each in sites.settings(module).items()]
-    settings += [] if target.hf is None else vars(target.hf.model.config.get_text_config()).items()
-    widths = {value for name, value in settings if name.endswith(("window", "window_size")) and type(value) is int}
-    if wider := sorted(width for width in widths if width >= length > 0):
-        builder.note(
-            f"The input has {length} positions, which fit within the model's sliding window of "
-            f"{listing(list(map(str, wider)))}. Pass a longer one to test the window's edge."
-        )

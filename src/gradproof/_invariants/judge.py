@@ -85,10 +85,10 @@ class Judge:
         self._inputs = prop.start()
         self._comparer = Comparer(self._runner, prop.target.layout(self._inputs))
 
-    def judge(self) -> Judgement:
+    def judge(self, wakes_zeros: bool) -> Judgement:
         """Try all trials, since the first to fail may be by design and a later one not."""
         judgement = Judgement()
-        self._runner.wakes_zeros = self._property.wakes_zeros and bool(self._runner.zero_weights)
+        self._runner.wakes_zeros = wakes_zeros and bool(self._runner.zero_weights)
         try:
             found = self._round(judgement)
             for outcome in found.kinds.values():
@@ -157,7 +157,7 @@ class Judge:
         outcome = self._shrunk(outcome)
         culprit = self._property.locate(self._comparer, outcome)
         self._runner.reset()
-        excuse = self._property.excuse(outcome, culprit) or (_HIDDEN_BY_ZEROS if needs_zeros else None)
+        excuse = _HIDDEN_BY_ZEROS if needs_zeros else self._property.excuse(outcome, culprit)
         self._runner.wakes_zeros = was_awake
         return Failure(outcome, culprit, excuse, needs_woken_zeros=needs_zeros)
 

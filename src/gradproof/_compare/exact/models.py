@@ -139,17 +139,6 @@ def main_weight(model: Any) -> Tensor | None:
     return next((weight for weight in weights if weight.dtype == sizes.most_common(1)[0][0]), None)
 
 
-@contextmanager
-def no_fast_path() -> Iterator[None]:
-    """Keep torch's transformer layers from skipping their own submodules, as they do without gradients."""
-    before = torch.backends.mha.get_fastpath_enabled()
-    try:
-        torch.backends.mha.set_fastpath_enabled(False)
-        yield
-    finally:
-        torch.backends.mha.set_fastpath_enabled(before)
-
-
 def _named_tensors(subject: Subject, recording: Recording) -> Iterator[TapedWeight]:
     buffers = {ref.buffer.key: ref.buffer for entry in recording.tape.entries for ref in refs(entry) if ref.buffer.key}
     aliases = sites.names_by_tensor(subject.sites.roots)

@@ -1,6 +1,7 @@
 """The answer does not depend on earlier calls, of any length or mode."""
 
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
@@ -11,7 +12,7 @@ from gradproof._invariants.inputs import Inputs
 from gradproof._invariants.locate import Culprit
 from gradproof._invariants.outcomes import Outcome
 from gradproof._invariants.properties.base import Property
-from gradproof._invariants.trials import Job, Trial
+from gradproof._invariants.trials import Job, Trial, UntestableError
 
 _LONG = 64
 _LONGEST = 1024
@@ -37,11 +38,24 @@ class Repeat(Property):
         yield _after("a call with more rows", plain, inputs.take_rows([0, *range(inputs.rows)]).with_other_data([0]))
         if inputs.length > 1 and self.target.layout(inputs).length_error is None:
             yield from self._length_trials(plain)
+        if inputs.length > 1:
+            yield from self._table_trials(plain)
         if (decode := self.target.options.decode) is not None and not inputs.kwargs:
             yield _after("decode=", plain, inputs, driver=drivers.decoded, options={"decode": decode})
         for what, earlier in (("train() and eval()", None), ("a call in train mode", inputs.with_other_data())):
             varied = Job(inputs, drivers.after_training, {"earlier": earlier})
             yield Trial(f"after {what}", plain, varied, is_optional=True)
+
+    def _table_trials(self, plain: Job) -> Iterator[Trial]:
+        """For a mask or angles that are cached by their shape alone."""
+        inputs, places = plain.inputs, torch.arange(plain.inputs.length).expand(plain.inputs.rows, -1)
+        if self.target.takes(self.target.options.mask) or inputs.mask is not None:
+            with suppress(UntestableError):
+                masked, third = self.target.with_mask(inputs), max(inputs.length // 3, 1)
+                is_real = places >= third if 0 in inputs.real_positions(0) else places < inputs.length - third
+                yield _after("a call with another mask", plain, masked.with_table(masked.mask or "", is_real))
+        if self.target.first_position is not None:
+            yield _after("a call with other positions", plain, self.target.with_positions(inputs, places // 2))
 
     def _length_trials(self, plain: Job) -> Iterator[Trial]:
         inputs = plain.inputs

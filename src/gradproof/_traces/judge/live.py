@@ -6,6 +6,7 @@ from dataclasses import replace
 import torch
 from torch import nn
 
+from gradproof import _torch
 from gradproof._compare import common_causes, matching
 from gradproof._compare.discrepancy import Discrepancy
 from gradproof._compare.drift import items, weights
@@ -48,7 +49,7 @@ def run(model: nn.Module, source: Source, names: NameMap, builder: ReportBuilder
         )
     coverage.doubt_unfinished(source, builder)
     summary = StepSummary(builder)
-    with Guard(0) as guard, torch.inference_mode(False), models.no_fast_path():
+    with Guard(0) as guard, torch.inference_mode(False), _torch.no_fused_transformers():
         guard.keep(model)
         for result in _results(model, source, names, builder):
             summary.add(result)
