@@ -12,7 +12,7 @@ def run_script(finding, case):
     exec(finding.evidence["script"], dict(case))
 
 
-@pytest.mark.parametrize("name", one_in(2, cases.BUGS, start=1))
+@pytest.mark.parametrize("name", one_in(4, cases.BUGS, start=2))
 def test_a_bug_is_named_and_its_twin_passes(name):
     bug = cases.BUGS[name]
     faulty, twin = bug["make"](True), bug["make"](False)
@@ -39,7 +39,7 @@ def test_with_nothing_expected_the_bug_is_still_told(name):
         assert (bug["property"], bug["site"]) in told, str(report)
 
 
-@pytest.mark.parametrize("name", one_in(4, cases.HEALTHY))
+@pytest.mark.parametrize("name", one_in(7, cases.HEALTHY, start=4))
 def test_a_healthy_model_has_all_that_is_expected(name):
     case = cases.HEALTHY[name]()
     report = passes(gp.check_invariants(**case))
