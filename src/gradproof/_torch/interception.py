@@ -123,7 +123,11 @@ def patched(owner: Any, name: str, replacement: Any) -> Iterator[None]:
         setattr(owner, name, replacement)
         yield
     finally:
-        patch.undo()
+        try:
+            patch.undo()
+        except KeyboardInterrupt:  # Ctrl-C must not leave torch patched
+            patch.undo()
+            raise
 
 
 def skipped_by_compiler(function: Function, callees: bool = False) -> Function:

@@ -55,7 +55,7 @@ MATCHING_LABELS = 0.95
 BALANCED_GRADIENT = 0.02
 """A cross entropy's gradient adds up to zero over the classes, to within this share of its label's in bfloat16."""
 
-SAME_NORM_DIGITS = 3
+SAME_NORM_DIGITS = 5
 """Gradients whose norm is the same to this many digits, step after step, were clipped to it."""
 
 
