@@ -395,7 +395,7 @@ def compiled_loop(what, graphs, buggy=False):
         return graph
 
     torch._dynamo.reset()
-    model = net(drop=nn.Dropout(0.1), cut=Apply(torch.Tensor.detach if buggy else torch.sin))
+    model = net(drop=nn.Dropout(0.1), cut=Apply(lambda x: x.detach() if buggy else x.sin()))
     optimizer = Adam(model.parameters())
     parts = {"model": model, "loss": F.cross_entropy, "update": optimizer.step}
 
