@@ -73,9 +73,9 @@ def check_invariants(
     """
     __tracebackhide__ = True
     model, seed = arguments.module(model, "check_invariants"), arguments.seed(seed)
-    given = tree.replace(arguments.inputs(args, kwargs), Tensor.detach)
-    if not any(given) and (promises := hf_promises.read(model)) is not None:
-        given = (), hf.inputs_for(promises.model)
+    positional, keywords = tree.replace(arguments.inputs(args, kwargs), Tensor.detach)
+    if not positional and not keywords and (promises := hf_promises.read(model)) is not None:
+        keywords = hf.inputs_for(promises.model)
     _require_types(
         batch_dim, sequence_dim, mask, {"decode": decode, "accumulate": accumulate, "make_model": make_model}
     )
@@ -94,7 +94,7 @@ def check_invariants(
     builder = ReportBuilder()
     weights = [each for _, each in reachable.module_tensors("", model)]  # which refuses a model that lacks its values
     with _torch.inconclusive_if_blind(builder), _torch.unnoticed(weights), Guard(seed) as guard:
-        verdicts.check_all(Target(Runner(model, guard, seed), *given, options), builder)
+        verdicts.check_all(Target(Runner(model, guard, seed), positional, keywords, options), builder)
     builder.note_idle(options.allow, "finding or warning")
     held = [item.name for item in builder.coverage.verified(Part.PROPERTY)]
     claim = f"These hold: {', '.join(held)}" if held else "The calls before the accepted difference agree"
