@@ -82,6 +82,7 @@ def test_bad_seed(pytester):
     assert pytester.runpytest_subprocess("--gradproof-seed", "x").ret == pytest.ExitCode.USAGE_ERROR
 
 
+@pytest.mark.heavy
 def test_snapshot(pytester, monkeypatch):
     pytester.makepyfile("""
 import os, pytest, torch

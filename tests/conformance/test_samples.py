@@ -23,7 +23,7 @@ def run_script(finding, kernel):
 
 
 @pytest.mark.parametrize("seed", SEEDS)
-@pytest.mark.parametrize("name", sweeps.one_in(2, FORWARD))
+@pytest.mark.parametrize("name", sweeps.one_in(4, FORWARD))
 def test_public_forward_bugs(name, seed):
     reports = []
     for buggy in (True, False):

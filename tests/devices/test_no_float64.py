@@ -8,7 +8,6 @@ import torch
 from torch.utils import backend_registration
 
 import gradproof as gp
-from tests.cases import sweeps
 from tests.cases.tools import ROOT, passes, randn
 
 
@@ -16,7 +15,8 @@ from tests.cases.tools import ROOT, passes, randn
     not hasattr(backend_registration, "_setup_privateuseone_for_python_backend"),
     reason="torch has backends written in Python only from 2.10 on",
 )
-@pytest.mark.parametrize("part", sweeps.one_in(2, ["not heavy", "heavy"]))
+@pytest.mark.heavy
+@pytest.mark.parametrize("part", ["not heavy", "heavy"])
 def test_every_check_on_the_stand_in(part):
     command = [sys.executable, "-m", "pytest", "-q", "-m", part, "tests/devices/on_stand_in.py"]
     done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)

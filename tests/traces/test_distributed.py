@@ -311,6 +311,7 @@ def test_no_collective_no_changed_bit_and_ties(tmp_path):
     assert json.loads((tmp_path / "trace/trace.json").read_text())["version"] == 3
 
 
+@pytest.mark.heavy
 def test_torchrun_records_an_unedited_script(tmp_path):
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))

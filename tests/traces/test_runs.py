@@ -68,7 +68,7 @@ class TestTwentySteps:
 
 
 @pytest.mark.parametrize("seed", sweeps.one_in(2, range(2)))
-@pytest.mark.parametrize("task", TASKS[1:], ids=lambda task: task.__name__)
+@pytest.mark.parametrize("task", sweeps.one_in(3, TASKS[1:]), ids=lambda task: task.__name__)
 def test_rounding_alone_passes(task, seed, tmp_path):
     torch.manual_seed(seed)
     model = task.model()

@@ -92,6 +92,7 @@ def reports(tmp_path_factory):
     return [json.loads((folder / f"{rank}.json").read_text()) for rank in range(2)]
 
 
+@pytest.mark.heavy
 def test_two_ranks(reports):
     for own in reports:
         found = {
