@@ -303,6 +303,7 @@ def in_each_rank(folder):
         gp.record(model, f"{folder}/trace")
 
 
+@pytest.mark.heavy
 def test_no_collective_no_changed_bit_and_ties(tmp_path):
     parallel.train(Run(steps=2), tmp_path)
     (tmp_path / Run(steps=2).name).rename(tmp_path / "trace")

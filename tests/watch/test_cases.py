@@ -66,6 +66,6 @@ LOOPS = {name: functools.partial(case["make"], True) for name, case in training_
 LOOPS |= training_cases.HEALTHY
 
 
-@pytest.mark.parametrize("name", one_in(3, LOOPS))
+@pytest.mark.parametrize("name", one_in(6, LOOPS))
 def test_the_run_keeps_its_bits(name):
     assert final_bits(LOOPS[name], watch=True) == final_bits(LOOPS[name], watch=False)

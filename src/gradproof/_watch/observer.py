@@ -32,6 +32,7 @@ NEEDED = (
     _torch.SCALER_STEPS,
     _torch.SCALED_LOSSES,
     _torch.UNSCALINGS,
+    _torch.CLEARINGS,
     _torch.NORM_CLIPS,
     _torch.VALUE_CLIPS,
     _torch.SCHEDULER_STEPS,
