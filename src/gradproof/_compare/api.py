@@ -11,6 +11,7 @@ from gradproof._compare.exact.inputs import Task
 from gradproof._compare.exact.search import Request
 from gradproof._compare.names import NameMap, plain
 from gradproof._compare.roles import Both
+from gradproof._compare.steered import entry as steered
 from gradproof._numerics import measures, placement
 from gradproof._report import GradproofError, Report, ReportBuilder
 from gradproof._report.coverage import Coverage, Item, Part, Status
@@ -20,6 +21,7 @@ from gradproof._run.arguments import Globs
 from gradproof._run.guard import Guard
 from gradproof._run.interrupts import interruptible
 from gradproof._run.subject import Subject, UnsteadyError
+from gradproof._sources import formats
 
 
 @interruptible
@@ -74,7 +76,7 @@ def compare(
         ('different-code', '1')
     """
     __tracebackhide__ = True
-    functions = Both(arguments.function(reference, "The reference"), arguments.function(candidate, "The candidate"))
+    functions = Both(_model(reference, "The reference"), _model(candidate, "The candidate"))
     arguments.loss(loss)
     task = Task(functions, arguments.inputs(args, kwargs), arguments.seed(seed), loss)
     name_map, allowed = NameMap(names), arguments.globs("allow", allow)
@@ -84,29 +86,38 @@ def compare(
     with (
         placement.chosen(shadow_device, builder),
         _torch.inconclusive_if_blind(builder),
-        Guard(task.seed) as guard,
         torch.inference_mode(False),
         torch.set_grad_enabled(bool(backward)),
         _torch.no_fused_transformers(),
     ):
-        _compare_all(task, included, Request(name_map, allowed), guard, builder)
+        if _is_empty(task):
+            builder.doubt("The batch is empty, so there is nothing to compare. Pass at least one row.")
+        elif steered.applies(functions):
+            steered.compare(task, allowed, included, builder)
+        else:
+            with Guard(task.seed) as guard:
+                _compare_all(task, included, Request(name_map, allowed), guard, builder)
     if included is None:
         name_map.note_unused(builder)
     builder.note_idle(allowed, "difference")
     _doubt_empty_pass(builder)
-    return builder.finish(
-        f"{arguments.title(candidate)} against {arguments.title(reference)}", _claim(builder.coverage)
-    )
+    return builder.finish(f"{formats.title(candidate)} against {formats.title(reference)}", _claim(builder.coverage))
+
+
+def _model(model: Any, role: str) -> Any:
+    formats.refuse_unsafe(model)
+    return model if formats.is_graph(model) else arguments.function(model, role)
+
+
+def _is_empty(task: Task) -> bool:
+    given = [tensor for _, tensor in tree.tensors(task.inputs)]
+    return bool(given) and (given[0].shape[:1] == (0,) or not any(tensor.numel() for tensor in given))
 
 
 def _compare_all(
     task: Task, included: tuple[str, ...] | None, request: Request, guard: Guard, builder: ReportBuilder
 ) -> None:
     """Compare the whole models, or each included part."""
-    given = [tensor for _, tensor in tree.tensors(task.inputs)]
-    if given and (given[0].shape[:1] == (0,) or not any(tensor.numel() for tensor in given)):
-        builder.doubt("The batch is empty, so there is nothing to compare. Pass at least one row.")
-        return
     try:
         for each in [task] if included is None else _parts(task, included, request.names, guard):
             builder.absorb(attempts.compare(each, request, guard))

@@ -26,6 +26,7 @@ class Kind(StrEnum):
     DIFFERENT_WEIGHTS = "different-weights"
     DIFFERENT_GRADIENT = "different-gradient"
     LOST_PRECISION = "lost-precision"
+    WRONG_QUANTISATION = "wrong-quantisation"
     DIFFERENT_BATCH = "different-batch"
     DIFFERENT_DRAWS = "different-draws"
     DIFFERENT_UPDATE = "different-update"

@@ -10,6 +10,7 @@ import functools
 import inspect
 import linecache
 import os
+import re
 import sys
 import sysconfig
 import traceback
@@ -112,6 +113,13 @@ def definition(function: Any) -> Line | None:
     while linecache.getline(code.co_filename, number).lstrip().startswith("@"):
         number += 1
     return Line(code.co_filename, number)
+
+
+def last_users_line(stack_trace: str) -> str | None:
+    """The innermost of the user's lines in a traceback that an exporter has kept as text, perhaps on another machine."""
+    lines = [Line(file, int(number)) for file, number in re.findall(r'File "([^"]+)", line (\d+)', stack_trace)]
+    own = [line for line in lines if is_users(line.file) and "-packages/torch/" not in line.file.replace(os.sep, "/")]
+    return str(own[-1]) if own else None
 
 
 def describe(error: BaseException, most: int = 3) -> str:

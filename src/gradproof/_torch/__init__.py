@@ -56,6 +56,7 @@ from gradproof._torch.distributed import (
 )
 from gradproof._torch.dtypes import DTYPES, is_listening, real_dtype
 from gradproof._torch.errors import is_in_place_on_leaf, is_missing_formula
+from gradproof._torch.export import flat_export_inputs
 from gradproof._torch.function_modes import FUNCTION_CALLS, FunctionMode, no_function_modes
 from gradproof._torch.functions import FUNCTIONS, FunctionCall, FunctionListener, function_of, in_function_forward
 from gradproof._torch.interception import (
@@ -120,6 +121,7 @@ from gradproof._torch.optimizers import (
 from gradproof._torch.portable import PORTABLE
 from gradproof._torch.tensors import (
     has_memory,
+    inner_tensors,
     is_dense,
     is_strided,
     is_wrapper,
@@ -199,6 +201,7 @@ __all__ = [
     "deliberate_cut",
     "eager",
     "eager_if_compiled",
+    "flat_export_inputs",
     "float32_precisions",
     "forward_hooks",
     "function_of",
@@ -210,6 +213,7 @@ __all__ = [
     "in_function_forward",
     "in_transform",
     "inconclusive_if_blind",
+    "inner_tensors",
     "invisible",
     "is_batch_norm",
     "is_collective",

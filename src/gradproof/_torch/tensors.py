@@ -31,6 +31,13 @@ def is_wrapper(tensor: Tensor) -> bool:
     return type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__
 
 
+def inner_tensors(tensor: Tensor) -> dict[str, Tensor]:
+    """What a wrapper is made of, such as codes and scales, if it tells."""
+    flatten = getattr(tensor, "__tensor_flatten__", None)
+    names = flatten()[0] if flatten is not None else []
+    return {name: inner for name in names if isinstance(inner := getattr(tensor, name), Tensor)}
+
+
 def has_memory(tensor: Tensor) -> bool:
     """Whether a tensor holds its values itself, as opposed to a subclass that only wraps others."""
     try:

@@ -175,10 +175,18 @@ def _facts_of_code(finding: Mapping[str, Any], evidence: Mapping[str, Any]) -> I
         yield "reference", _site_name(evidence["reference_site"])
     if "node" in evidence:
         yield "node", evidence["node"]
+    if "candidate" in evidence:
+        yield "candidate", _site_name(evidence["candidate"]) + _at(evidence.get("candidate_source"), finding["source"])
+    if evidence.get("nodes", []) not in ([], [evidence.get("candidate")]):
+        yield "nodes", listing(evidence["nodes"], 3)
     if finding["source"]:
         yield "source", finding["source"]
     if evidence.get("called_at") not in (None, finding["source"]):
         yield "called at", evidence["called_at"]
+
+
+def _at(line: str | None, shown: str | None) -> str:
+    return "" if line in (None, shown) else f" at {line}"
 
 
 def _number(value: Any) -> str:

@@ -1,0 +1,55 @@
+"""Takes the arguments of `compare` to the steered search."""
+
+from fnmatch import fnmatchcase
+from typing import Any
+
+import torch
+
+from gradproof._compare.exact.inputs import Task
+from gradproof._compare.roles import Both
+from gradproof._compare.steered import run
+from gradproof._overrides import announce
+from gradproof._report import ReportBuilder
+from gradproof._run.guard import Guard
+from gradproof._sources import formats
+from gradproof._sources.eager import is_quantised
+
+
+def applies(models: Both[Any]) -> bool:
+    """Whether either is a graph, or the candidate a quantised copy."""
+    return any(map(formats.is_graph, models)) or is_quantised(models.candidate, models.reference)
+
+
+def compare(task: Task, allow: tuple[str, ...], include: tuple[str, ...] | None, builder: ReportBuilder) -> None:
+    """Compare the two models of a task. The backward is compared if gradients are enabled."""
+    with Guard(task.seed, weights=False) as guard:
+        builder.absorb(run.compare(request := prepare(task, allow, include, guard)))
+    builder.notes += [note for source in request.sources for note in source.notes]
+
+
+def prepare(task: Task, allow: tuple[str, ...], include: tuple[str, ...] | None, guard: Guard) -> run.Request:
+    """Load both models."""
+    announce("loading both models")
+    models = task.functions
+    sources = Both(
+        formats.source_of(models.reference, "The reference", models.candidate, guard),
+        formats.source_of(models.candidate, "The candidate", models.reference, guard),
+    )
+    # Only a torch module has call sites and lines to name, so it is the one that is steered.
+    if formats.is_graph(models.reference) and not formats.is_graph(models.candidate):
+        sources, models = Both(sources.candidate, sources.reference), Both(models.candidate, models.reference)
+        sources.reference.notes.append(
+            f"The messages call the torch model the reference, and say how {sources.candidate.noun} differs from it."
+        )
+
+    def is_allowed(site: str) -> bool:
+        return _is_named(site, allow) or (include is not None and not _is_named(site, include))
+
+    return run.Request(sources, task.inputs, models.reference, is_allowed, torch.is_grad_enabled(), task.loss, task.seed)
+
+
+def _is_named(site: str, globs: tuple[str, ...]) -> bool:
+    """A glob names a call, its module, or a module around it."""
+    parts = site.partition("#")[0].split(".")
+    names = [site, *(".".join(parts[:length]) for length in range(1, len(parts) + 1))]
+    return any(glob == name or fnmatchcase(name, glob) for glob in globs for name in names)

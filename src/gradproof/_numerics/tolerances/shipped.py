@@ -1,0 +1,102 @@
+"""Rules for a candidate that is known as a graph of values: ONNX, an export, a Flax module or a quantised copy.
+
+The reference is fed the candidate's own values wherever the two meet, so each error here is that of one site alone.
+It is held to the *honest* error: how far the reference moves when its inputs and weights are rounded as the candidate's
+format must round them.
+"""
+
+import math
+from collections.abc import Iterable
+
+from gradproof._numerics.quantisation import Rounding
+from gradproof._numerics.tolerances import FEW_ELEMENTS, is_double, is_half
+from gradproof._numerics.tolerances.comparison import FLOAT32_HONEST, MARGIN
+
+DECLARED_SHARE = 0.2
+"""A dtype is a graph's declared precision if this share of its values has it. A stray cast has far less."""
+
+ALIKE = 0.5
+"""Two values may be counterparts up to this relative distance. Unrelated ones are 1.4 apart, or 1 after a ReLU."""
+
+NEAR_TIE = 1.02
+"""Two distances within this factor cannot be told apart from samples."""
+
+EXACT_HONEST = 3e-9
+"""In float64 a constant typed to eight or more digits, such as 0.79788456, still counts as the same."""
+
+SINGLE_HONEST = 6e-7
+"""The least that counts as honest in float32: five spacings, for other orders of summation and other `exp` and `erf`."""
+
+_FEW_ELEMENTS_FACTOR = 4
+_FLOAT32_EPS = 2.0**-23
+_MOST_ABSOLUTE = 1e-3
+
+DRAWS_FOR_FEW = 4
+"""The honest error of a few elements is the largest of this many draws of the rounding."""
+
+QUANTISED_MARGIN = 2.0
+"""A quantised layer may lose this many times what plain rounding to its format loses. Healthy ones reach about 1.2."""
+
+MOST_HEADROOM = 16.0
+"""A calibrated range may be this many times wider than one input needs. What a wider one costs is not the format's."""
+
+RARE_CLIPPING = 0.005
+"""Calibration clips outliers on purpose, up to this share of the elements."""
+
+_CLIPPING_PER_ROUNDING = 3.0
+"""Rare clipping may cost this many times what rounding does. Beyond that the outliers mattered."""
+
+IMPROVED = 0.5
+"""A guess at a counterpart is borne out if it brings a later value to this share of its distance."""
+
+_QUANTISED_MATCH = 0.25
+
+EXPLAINED = 0.35
+"""A pattern explains an error if it leaves only this share of it. That changes the words, never a verdict."""
+
+GRADIENT_IN_FLOAT32 = 1e-6
+"""A weight's exact gradient is rounded to the weight's dtype on its way out."""
+
+
+def honest_floor(eps: float, count: int) -> float:
+    """The least error that counts as honest, for `count` elements in a precision."""
+    if is_double(eps):
+        return EXACT_HONEST
+    floor = eps / 2 if is_half(eps) else SINGLE_HONEST
+    return floor if count >= FEW_ELEMENTS else _FEW_ELEMENTS_FACTOR * floor
+
+
+def absolute_rounding(input_rms: float, output_rms: float) -> float:
+    """The honest error of a float32 activation whose result is far smaller than its input, up to a limit."""
+    return min(_FLOAT32_EPS * input_rms / output_rms, _MOST_ABSOLUTE) if output_rms else 0.0
+
+
+def limit(rounding: float, quantisation: float, count: int) -> float:
+    """The error that a site may have, from the honest errors of its floating-point and its quantised steps."""
+    margin = QUANTISED_MARGIN if count >= FEW_ELEMENTS else MARGIN
+    return math.hypot(MARGIN * rounding, margin * quantisation)
+
+
+def is_a_match(distance: float, eps: float, quantised: bool) -> bool:
+    """Whether a value that was computed from the right inputs is near enough to be the same one."""
+    return distance < (_QUANTISED_MATCH if quantised else MARGIN * max(FLOAT32_HONEST, eps))
+
+
+def format_error(rounding: Rounding) -> float:
+    """The part of a quantiser's error that is owed to its format, as opposed to a bad range."""
+    error = rounding.error * min(1.0, MOST_HEADROOM / max(rounding.headroom or 1.0, 1.0))
+    if rounding.clipped > max(RARE_CLIPPING, 1 / rounding.count):
+        return error
+    return math.hypot(error, min(rounding.clip_error, _CLIPPING_PER_ROUNDING * error))
+
+
+def is_clipping(rounding: Rounding) -> bool:
+    """Whether a quantiser's range is too narrow for its values."""
+    if math.isinf(rounding.clip_error):
+        return rounding.clipped > max(RARE_CLIPPING, 1 / rounding.count)
+    return rounding.clip_error > _CLIPPING_PER_ROUNDING * rounding.error
+
+
+def output_limit(eps: float, errors: Iterable[float]) -> float:
+    """How far off the outputs of one run may be, given those of another run that is known to be right."""
+    return MARGIN * max(FLOAT32_HONEST, eps, *errors)

@@ -1,0 +1,19 @@
+"""How an exported program takes its arguments."""
+
+from typing import Any
+
+import torch
+from torch.utils import _pytree as pytree
+
+
+def flat_export_inputs(program: torch.export.ExportedProgram, args: Any, kwargs: Any) -> list[Any]:
+    """The leaves of a call in the order of the program's placeholders, whatever the order of the keywords."""
+    spec = program.call_spec.in_spec
+    exported_args, exported_kwargs = pytree.tree_unflatten([None] * spec.num_leaves, spec)
+    if len(args) != len(exported_args) or kwargs.keys() != exported_kwargs.keys():
+        raise TypeError(
+            f"it was exported with {len(exported_args)} positional arguments and the keywords {list(exported_kwargs)}, "
+            f"and got {len(args)} and {list(kwargs)}"
+        )
+    leaves: list[Any] = spec.flatten_up_to((tuple(args), {key: kwargs[key] for key in exported_kwargs}))
+    return leaves
