@@ -36,7 +36,8 @@ def architecture(name):
             if tensor.is_floating_point() and tensor.ndim == 1 and tensor.min() == tensor.max():
                 tensor += 0.2 * torch.rand_like(tensor) - (0.7 if "running_var" in key else 0.1)
         for weight in (each for each in model.parameters() if each.ndim == 2):
-            weight *= torch.empty(len(weight), 1).uniform_(3, 6)
+            weight += 1e-3 * torch.randn_like(weight)  # torchao's float8 turns a row of zeros into NaN
+            weight *= torch.empty(len(weight), 1).uniform_(2, 4)
     inputs = architectures.batch(model)
     return MainOutput(model, list(inputs)).eval(), tuple(inputs.values())
 
@@ -54,12 +55,10 @@ def quietly():
 # A fault in the model that is then exported
 
 
-def _scaled(module, args, output):
-    return output * 1.002
-
-
-def _clamped(module, args, output):
-    return output.clamp(max=0.05)
+def _followed_by(module, step):
+    """Within the module's own forward, where an exporter takes it for a part of that module."""
+    base = type(module)
+    module.__class__ = type(base.__name__, (base,), {"forward": lambda self, *x, **y: step(base.forward(self, *x, **y))})
 
 
 def called_leaves(model, args):
@@ -92,7 +91,7 @@ def _faults_for(module):
 @torch.no_grad()
 def _plant(module, fault):
     if fault in ("scaled", "clamped"):
-        module.register_forward_hook(_scaled if fault == "scaled" else _clamped)
+        _followed_by(module, (lambda x: x * 1.002) if fault == "scaled" else (lambda x: x.clamp(max=0.05)))
     elif fault == "eps":
         name = "eps" if hasattr(module, "eps") else "variance_epsilon"
         setattr(module, name, getattr(module, name) + 1e-3)
@@ -101,7 +100,8 @@ def _plant(module, fault):
     else:
         weight = module.weight
         noisy = weight * (1 + 0.01 * torch.randn_like(weight))
-        module.weight = nn.Parameter({"noisy weight": noisy, "rolled weight": weight.roll(1, 0)}.get(fault, weight.t()).clone())
+        changed = {"noisy weight": noisy, "rolled weight": weight.roll(1, 0), "transposed": weight.transpose(0, -1)}
+        module.weight = nn.Parameter(changed[fault].contiguous())
 
 
 def changes_output(model, other, args, least=1e-5):
@@ -148,6 +148,16 @@ def without_names(path):
         each.name = names[each.name]
     del graph.value_info[:]
     onnx.save(model, path)
+    return path
+
+
+def to_onnx_half(source, path):
+    """By onnxruntime's converter."""
+    import onnx
+    from onnxruntime.transformers.float16 import convert_float_to_float16
+
+    with quietly():
+        onnx.save(convert_float_to_float16(onnx.load(source), keep_io_types=True), path)
     return path
 
 
@@ -210,13 +220,23 @@ def badly_prepared(weight, fault):
     }[fault]()
 
 
-def badly_prepared_copy(model, args, random):
-    """A float model that, once it is quantised, has one bad layer."""
-    path = random.choice([path for path, each in called_leaves(model, args).items() if type(each) is nn.Linear])
-    fault, twin = random.choice(["clipped", "offset", "reordered", "scaled"]), copy.deepcopy(model)
-    layer = twin.get_submodule(path)
-    layer.weight = nn.Parameter(badly_prepared(layer.weight.detach(), fault))
-    return twin, path, fault
+def badly_prepared_copy(model, args, random, least):
+    """A float model that, once it is quantised, has one bad layer. Its output is off by more than `least[path]`."""
+    paths = [path for path, each in called_leaves(model, args).items() if type(each) is nn.Linear and path in least]
+    for _ in range(100):
+        path, twin = random.choice(paths), copy.deepcopy(model)
+        fault, layer = random.choice(["clipped", "offset", "reordered", "scaled"]), twin.get_submodule(path)
+        layer.weight = nn.Parameter(badly_prepared(layer.weight.detach(), fault))
+        if changes_output(model.get_submodule(path), layer, _inputs_of(model, path, args), least[path]):
+            return twin, path, fault
+    raise LookupError("No fault is that large.")
+
+
+def _inputs_of(model, path, args):
+    seen = []
+    with model.get_submodule(path).register_forward_pre_hook(lambda _, inputs: seen.append(inputs)), torch.no_grad():
+        model(*args)
+    return seen[0]
 
 
 # Flax

@@ -14,7 +14,7 @@ from gradproof._report import GradproofError
 def command(
     reference: Annotated[str, typer.Argument(metavar="REFERENCE", help=f"Gives the inputs too. {options.MODEL}")],
     candidate: Annotated[
-        str | None, typer.Argument(metavar="[CANDIDATE]", help="It may return only a model. By default the reference.")
+        str | None, typer.Argument(metavar="[CANDIDATE]", help="Also model.onnx. It may return only a model. By default the reference.")
     ] = None,
     dtype: Annotated[options.DtypeChoice | None, typer.Option(help="Cast the candidate.")] = None,
     device: options.Device = None,
@@ -38,13 +38,9 @@ def command(
             announce(f"loading {reference}")
             from gradproof._cli import models
 
-            settings = models.LoadSettings(device=device, train=train, seed=seed)
+            settings = models.LoadSettings(dtype=dtype, device=device, train=train, seed=seed)
             notes: list[str] = []
-            loaded = models.load(reference, settings, notes=notes)
-            announce(f"loading {candidate or reference}")
-            candidate_model = models.load_candidate(
-                candidate, reference, loaded.model, replace(settings, dtype=dtype), notes=notes
-            )
+            loaded, candidate_model = models.load_pair(reference, candidate, settings, notes)
             report = gradproof.compare(
                 loaded.model,
                 candidate_model,

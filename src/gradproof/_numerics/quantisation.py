@@ -124,18 +124,21 @@ def bits_in_use(codes: Tensor) -> int:
     return 8 * codes.itemsize
 
 
-def rounded(weight: Tensor, form: Format) -> Tensor:
-    """The weight after plain rounding to a format. Scales may run along either dim, and the costlier way is taken."""
+def rounded(weight: Tensor, form: Format, shift: float = 0.0) -> Tensor:
+    """The weight after plain rounding to a format. Scales may run along either dim, and the costlier way is taken.
+
+    A grid that is moved by a `shift` of part of a step gives another draw of the same errors.
+    """
     matrix = weight.detach().float().flatten(1)
-    options = [_rounded_rows(matrix, form)] if form.scales == 1 or form.scales % len(matrix) == 0 else []
+    options = [_rounded_rows(matrix, form, shift)] if form.scales == 1 or form.scales % len(matrix) == 0 else []
     if form.scales > 1 and form.scales % matrix.shape[1] == 0:
-        options.append(_rounded_rows(matrix.T, form).T)
-    options = options or [_rounded_rows(matrix, form._replace(scales=1))]
+        options.append(_rounded_rows(matrix.T, form, shift).T)
+    options = options or [_rounded_rows(matrix, form._replace(scales=1), shift)]
     worst = options[0] if len(options) == 1 else max(options, key=lambda each: measures.distance(each, matrix))
     return worst.reshape(weight.shape).to(weight.dtype)
 
 
-def _rounded_rows(matrix: Tensor, form: Format) -> Tensor:
+def _rounded_rows(matrix: Tensor, form: Format, shift: float) -> Tensor:
     """Symmetric, with the scale of each group from its largest element. A last group may be short."""
     rows = matrix.reshape(1, -1) if form.scales == 1 else matrix
     length, per_row = rows.shape[1], form.scales // len(rows)
@@ -146,6 +149,9 @@ def _rounded_rows(matrix: Tensor, form: Format) -> Tensor:
     top = 2 ** (form.bits - 1) - 1 if form.float8 is None else torch.finfo(form.float8).max
     peak = torch.maximum(groups.amax(-1, keepdim=True), -groups.amin(-1, keepdim=True))
     scale = peak.clamp(min=torch.finfo(peak.dtype).tiny * top) / top
-    steps = groups / scale
-    codes = steps.round_() if form.float8 is None else steps.clamp_(-top, top).to(form.float8).float()
+    if form.float8 is None:
+        codes = (groups / scale).add_(shift).round_().sub_(shift)
+    else:
+        scale = scale * (1 + shift)
+        codes = (groups / scale).clamp_(-top, top).to(form.float8).float()
     return codes.mul_(scale).flatten(1)[:, :length].reshape(matrix.shape)

@@ -150,11 +150,12 @@ class _Interpreter(fx.Interpreter):
         elif _torch.is_dense(tensor):
             graph.values[name] = tensor.clone()
             graph.inputs += [name] if n.op == "placeholder" else []
+        if self._exact and n.op == "get_attr" and _torch.is_dense(tensor):
+            tensor = tensor.to(measures.wide_dtype(tensor.dtype))  # a convolution checks dtypes before any mode sees it
+        if name in self._fed:
+            tensor = torch.empty_like(tensor).copy_(self._fed[name])
         self.names[tensor] = name
-        if name not in self._fed:
-            return tensor
-        fed = self._fed[name].to(tensor.device, _torch.real_dtype(tensor))
-        return torch.empty_like(tensor).copy_(fed)
+        return tensor
 
     def _node(self, n: fx.Node, schema: _torch.Schema, result: Any) -> Node:
         args, kwargs = self.fetch_args_kwargs_from_env(n)

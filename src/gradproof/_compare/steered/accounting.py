@@ -131,10 +131,8 @@ def of_costs(ranked: dict[str, float], wider: str) -> Iterator[str]:
     yield f"The layers that cost most, each by how far it alone moves the output: {shown}."
     chosen = best_left_in_float(ranked)
     left = measures.total(cost for site, cost in ranked.items() if site not in chosen) / total
-    yield (
-        f"Best left in {wider}: {listing([site or '(root)' for site in chosen], _MOST_RANKED)}. That would leave about "
-        f"{percent(left) if left else 'none'} of the error."
-    )
+    gain = f" That would leave about {percent(left)} of the error." if left else ""
+    yield f"Best left in {wider}: {listing([site or '(root)' for site in chosen], _MOST_RANKED)}.{gain}"
 
 
 def best_left_in_float(ranked: dict[str, float]) -> list[str]:

@@ -62,7 +62,9 @@ def faults(sides: Sides, search: Search, state: State) -> Iterator[Fault]:
 def _after_the_right_value(sides: Sides, search: Search, state: State, fault: Fault) -> Fault | None:
     """If the candidate did compute the point's value, the fault lies in the nodes after that."""
     theirs, judgement = fault.judgement.segments.candidate, fault.judgement
-    if not fault.values.reference.is_floating_point() or sides.only_moves(fault.point):
+    if sides.only_moves(fault.point):
+        return _before_the_move(sides, state, fault)
+    if not fault.values.reference.is_floating_point():
         return None
     inside = {name for node in theirs.nodes[:-1] for name in node.outputs}
     nearest = (each for each in search.finder.distances(fault.point, fault.values.reference) if each.value in inside)
@@ -76,20 +78,34 @@ def _after_the_right_value(sides: Sides, search: Search, state: State, fault: Fa
     return replace(fault, site=_site_between(sides, fault) if site is None else site, nodes=added, is_added=True)
 
 
+def _before_the_move(sides: Sides, state: State, fault: Fault) -> Fault | None:
+    """A flatten can only be blamed for an order. What computes beside it was added to the value before."""
+    working = [node for node in fault.nodes if node.does is not Does.MOVES and node.outputs[0] in sides.candidate.live]
+    before = next((each for each in fault.node.inputs if state.is_right(each)), None)
+    if not working or before is None or fault.judgement.is_quantised:
+        return None
+    site = sides.site_of(working[0])
+    if site is None:
+        site = _site_between(sides, replace(fault, point=before, site=sides.site(before), node=sides.node(before)))
+    return replace(fault, site=site, is_added=True)
+
+
 def _site_between(sides: Sides, fault: Fault) -> str:
-    """With no names to go by: a module that does nothing in the reference, an activation, or the code around."""
+    """With no names to go by: an activation, a module that does nothing in the reference, or the code around."""
     if sides.reference.run is None:
         return fault.site
     calls = list(sides.reference.run.micro_batches[0].walk())
     returning = [call for call in calls if fault.point in sides.reference.returned.get(call.site, ())]
     idle = [call.site for call in returning if not call.children and call.site != fault.site]
-    if idle:
-        return idle[0]
     readers = sides.reference.consumers.get(fault.point, [])
-    for node in [fault.node, *readers[:1]] if len(readers) <= 1 else [fault.node]:
-        is_leaf = any(call.site == node.site and not call.children for call in calls)
-        if node.site is not None and is_leaf and sides.reference.stored.keys().isdisjoint(node.inputs):
-            return node.site
+    leaves = {call.site for call in calls if not call.children}
+    producer, reader = (
+        [node.site for node in nodes if node.site in leaves and sides.reference.stored.keys().isdisjoint(node.inputs)]
+        for nodes in ([fault.node], readers if len(readers) == 1 else [])
+    )
+    draws = any(Does.DRAWS in node.does for node in fault.nodes)
+    if likely := [*idle, *producer, *reader] if draws else [*producer, *idle, *reader]:
+        return likely[0] or ""
     if not readers:
         return "" if returning else fault.site
     return _around(sides, [fault.site, *(node.site or "" for node in readers)])

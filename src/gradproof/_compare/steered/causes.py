@@ -139,11 +139,14 @@ class NonFinite(Shipped):
     count: int
     node: str | None
     infinite_constant: str | None
+    is_quantised: bool
 
     def describe(self) -> str:
         words = f"In {self.noun}, {self.effect.tensor} has {self.count:,} NaN or infinite values, and in the reference none."
         if self.node is not None:
             words += f" The first NaN comes from {self.node}."
+        if self.is_quantised:
+            return f"{words} Look for a scale of 0, which a row of zeros gets, such as that of the padding token."
         if self.infinite_constant is None:
             return f"{words} Compute this site in a wider dtype if it overflows."
         return f"{words} The constant {self.infinite_constant} is infinite: for a mask, use the dtype's lowest number."
@@ -302,8 +305,9 @@ def _non_finite(case: Case) -> Discrepancy | None:
     born = blame.first_nan(case.sides, segment)
     before = segment if born is None else case.sides.candidate.segment(born.outputs[0], segment.starts)
     infinite = (name for name in before.stored if stored[name].itemsize > 1 and bool(stored[name].isinf().any()))
-    cause = NonFinite(case.noun, case.effect, count, None if born is None else born.name, next(infinite, None))
-    return case.blame(cause) if born is None or born.port else case.blame(cause, candidate=born.name)
+    node = None if born is None or born.port else born.name  # a torch module has no nodes that its user knows
+    cause = NonFinite(case.noun, case.effect, count, node, next(infinite, None), case.fault.judgement.is_quantised)
+    return case.blame(cause) if node is None else case.blame(cause, candidate=node)
 
 
 def _train_mode(case: Case) -> Discrepancy | None:

@@ -33,10 +33,19 @@ def of_faults(sides: Sides, state: State, faults: Sequence[Fault], formulas_agre
         code = fault.node.op, fault.judgement.is_quantised
         thorough = rank < _MOST_THOROUGH or code not in keys
         found = causes.diagnose(sides, state, fault, thorough, formulas_agree)
+        fault = _at_its_weight(fault, found)
         key = _key(fault, found) if thorough else keys[code]
         keys[code] = key
         groups.setdefault(key, []).append(_Diagnosed(fault, found))
     return [_finding(sides, group) for group in groups.values()]
+
+
+def _at_its_weight(fault: Fault, found: Discrepancy) -> Fault:
+    """A layer that has no value of its own in the candidate is still known by its wrong weight."""
+    owners = [node for node in fault.judgement.segments.reference.nodes if not set(found.names).isdisjoint(node.inputs)]
+    if not isinstance(found.cause, causes.OtherWeights) or len(owners) != 1 or owners[0].site is None:
+        return fault
+    return replace(fault, site=owners[0].site, node=owners[0])
 
 
 def _key(fault: Fault, found: Discrepancy) -> Hashable:

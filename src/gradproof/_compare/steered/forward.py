@@ -83,7 +83,7 @@ def _note_unpaired(sides: Sides, state: State, pairs: list[OutputPair], is_whole
     for owner, ports in zip(("the reference", noun), _spare_outputs(sides, pairs), strict=True):
         if ports:
             builder.note(f"Only {owner} returns {listing(ports, 2)}, so that was not compared.")
-    leading = {node.site for each in state.judgements.values() for node in each.segments.reference.nodes}
+    leading = {node.site for each in state.judgements.values() for node in each.segments.reference.nodes if node.name in sides.reference.live}
     unmatched = accounting.unmatched(sides, state)
     if is_whole and (fused := [site for site in unmatched if site in leading]):
         builder.note(f"Folded or fused in {noun}, so judged by what follows them: {listing(fused)}.")

@@ -65,6 +65,11 @@ class Judgement:
         """Whether the error is beyond that."""
         return not self.error <= self.limit
 
+    @property
+    def may_be_chance(self) -> bool:
+        """Whether another draw of the rounding might explain the error."""
+        return rules.deserves_another_draw(self.error, self.limit)
+
 
 def judge(sides: Sides, matches: Matches, values: Mapping[str, Tensor]) -> dict[str, Judgement]:
     """For each matched point but the inputs, in order. `values` are the reference's, steered by the `matches`."""
@@ -117,8 +122,8 @@ def _with_rounding(
     sides: Sides, matches: Matches, values: Mapping[str, Tensor], doubtful: dict[str, Judgement]
 ) -> dict[str, Judgement]:
     generator = torch.Generator().manual_seed(0)
-    for draw in range(rules.DRAWS_FOR_FEW):
-        again = {key: each for key, each in doubtful.items() if each.is_wrong and (not draw or each.count < FEW_ELEMENTS)}
+    for draw in range(rules.DRAWS):
+        again = {key: each for key, each in doubtful.items() if not draw or (each.may_be_chance and each.count < FEW_ELEMENTS)}
         if not again:
             break
         moved = _moved(sides, _rounded(sides, sides.fed(matches), again.values(), generator), values, again)
@@ -157,11 +162,11 @@ def _with_quantisation(
     sides: Sides, matches: Matches, values: Mapping[str, Tensor], quantised: dict[str, Judgement]
 ) -> dict[str, Judgement]:
     generator = torch.Generator().manual_seed(0)
-    for draw in range(rules.DRAWS_FOR_FEW):
-        again = {key: each for key, each in quantised.items() if not draw or (each.is_wrong and each.count < FEW_ELEMENTS)}
+    for draw in range(rules.DRAWS):
+        again = {key: each for key, each in quantised.items() if not draw or each.may_be_chance}
         if not again:
             break
-        moved = _moved(sides, _quantised(sides, sides.fed(matches), again.values(), generator), values, again)
+        moved = _moved(sides, _quantised(sides, sides.fed(matches), again.values(), generator, draw / rules.DRAWS), values, again)
         for point, each in again.items():
             honest = math.hypot(moved.get(point, 0.0), *_inner_errors(sides, each))
             quantised = quantised | {point: replace(each, quantisation=max(each.quantisation, honest))}
@@ -169,14 +174,17 @@ def _with_quantisation(
 
 
 def _quantised(
-    sides: Sides, fed: dict[str, Tensor], judgements: Iterable[Judgement], generator: torch.Generator
+    sides: Sides, fed: dict[str, Tensor], judgements: Iterable[Judgement], generator: torch.Generator, shift: float
 ) -> dict[str, Tensor]:
-    """What is fed, with the noise of each quantiser in the tensor of its size, and with the weights quantised."""
+    """What is fed, with the noise of each quantiser in the tensor of its size, and with the weights quantised.
+
+    The weights' grid is moved by `shift` steps.
+    """
     changed: dict[str, Tensor] = {}
     errors: dict[str, float] = {}
     for each in judgements:
         is_folded = len(each.segments.reference.nodes) > 1
-        changed |= {one.name: weights.as_its_format_holds_it(sides, one, is_folded) for one in each.quantised}
+        changed |= {one.name: weights.as_its_format_holds_it(sides, one, is_folded, shift) for one in each.quantised}
         for name in _operands(sides, each):
             count = sides.reference.tensor(name).numel()
             found = [rules.format_error(one) for one in each.roundings if one.count == count]

@@ -6,10 +6,11 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from gradproof._compare.steered import names
 from gradproof._compare.steered.sides import Match, Matches, Sides
 from gradproof._numerics import layouts
 from gradproof._numerics.layouts import Shape
-from gradproof._numerics.tolerances.shipped import ALIKE, NEAR_TIE
+from gradproof._numerics.tolerances.shipped import ALIKE, NAMED_TIE, NEAR_TIE
 
 _EQUAL = 1e-15
 
@@ -22,10 +23,19 @@ class _Options(NamedTuple):
 
 
 class Finder:
-    """Measures how far a tensor is from each of the candidate's values."""
+    """Measures how far a tensor is from each of the candidate's values.
 
-    def __init__(self, sides: Sides) -> None:
+    Args:
+        outputs: The matches of the model's outputs, which are known.
+
+    Attributes:
+        named: The matches that names suggest.
+    """
+
+    def __init__(self, sides: Sides, outputs: Matches) -> None:
+        self.named = names.suggested(sides)
         self._sides = sides
+        self._outputs = outputs
         self._options: dict[tuple[Shape, bool], _Options] = {}
         self._by_count: dict[int, list[str]] = {}
         for name, each in (sides.candidate.values | sides.candidate.stored).items():
@@ -41,10 +51,10 @@ class Finder:
 
     def _collect(self, shape: Shape, is_live: bool) -> _Options:
         graph, permute = self._sides.candidate, any(each.has_own_layouts for each in self._sides.sources)
-        names = [name for name in self._by_count.get(torch.Size(shape).numel(), ()) if not is_live or name in graph.live]
+        sized = [name for name in self._by_count.get(torch.Size(shape).numel(), ()) if not is_live or name in graph.live]
         matches = [
             Match(name, layout)
-            for name in names
+            for name in sized
             for layout in layouts.of_values(tuple(graph.tensor(name).shape), shape, permute)
         ]
         matches.sort(key=lambda each: graph.order[each.value])
@@ -60,10 +70,6 @@ class Finder:
         distances, places = ((options.samples - ours).norm(dim=1) / size).sort(stable=True)
         return {options.matches[place]: each for place, each in zip(places.tolist(), distances.tolist(), strict=True)}
 
-    def nearest(self, point: str, tensor: Tensor) -> float:
-        """The distance of the nearest option."""
-        return next(iter(self.distances(point, tensor).values()), float("inf"))
-
     def match(self, values: Mapping[str, Tensor], earlier: Matches) -> dict[str, Match]:
         """Pair each point with the nearest value that no other point is nearer to.
 
@@ -72,7 +78,7 @@ class Finder:
         """
         sides = self._sides
         points = [point for point in sides.points if point in values and values[point].is_floating_point()]
-        near = {point: _within(self.distances(point, values[point]), ALIKE) for point in points}
+        near = {point: self._near(point, values[point]) for point in points}
         best: dict[str, float] = {}
         for point in filter(lambda point: not sides.only_moves(point), points):
             for match, distance in near[point].items():
@@ -80,30 +86,40 @@ class Finder:
         found: dict[str, Match] = {}
         owners: dict[str, str] = {}
         for point in reversed(points):
-            open_to_it = {
+            free = {
                 match: distance
                 for match, distance in near[point].items()
-                if _is_tie(distance, best.get(match.value, distance))
-                and (match.value not in owners or _are_equal(values[point], values[owners[match.value]]))
+                if match.value not in owners or _are_equal(values[point], values[owners[match.value]])
             }
-            if open_to_it:
-                found[point] = _chosen(open_to_it, earlier.get(point))
+            if (match := _chosen(free, best, self.named.get(point), earlier.get(point))) is not None:
+                found[point] = match
                 if not sides.only_moves(point):
-                    owners.setdefault(found[point].value, point)
+                    owners.setdefault(match.value, point)
         return found
 
-
-def _within(distances: dict[Match, float], limit: float) -> dict[Match, float]:
-    return {match: distance for match, distance in distances.items() if distance < limit}
+    def _near(self, point: str, tensor: Tensor) -> dict[Match, float]:
+        """An output lays claim only to its own value."""
+        distances = self.distances(point, tensor).items()
+        own = self._outputs.get(point)
+        return {match: distance for match, distance in distances if distance < ALIKE and own in (None, match)}
 
 
 def _is_tie(distance: float, best: float) -> bool:
     return distance <= NEAR_TIE * best + _EQUAL
 
 
-def _chosen(distances: dict[Match, float], earlier: Match | None) -> Match:
-    nearest, least = next(iter(distances.items()))
-    return earlier if earlier is not None and earlier in distances and _is_tie(distances[earlier], least) else nearest
+def _chosen(
+    free: dict[Match, float], best: Mapping[str, float], named: Match | None, earlier: Match | None
+) -> Match | None:
+    """Among the `free` values, the nearest first. `best` has the distance of each from its nearest point."""
+    if named is not None and named in free:
+        rivals = min(next(iter(free.values())), best.get(named.value, free[named]))
+        if free[named] <= NAMED_TIE * rivals + _EQUAL:
+            return named
+    open_to_it = {match: each for match, each in free.items() if _is_tie(each, best.get(match.value, each))}
+    if earlier is not None and earlier in open_to_it and _is_tie(open_to_it[earlier], min(open_to_it.values())):
+        return earlier
+    return next(iter(open_to_it), None)
 
 
 def _are_equal(a: Tensor, b: Tensor) -> bool:

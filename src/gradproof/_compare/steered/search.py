@@ -9,17 +9,18 @@ only if it makes the next points agree:
 """
 
 import itertools
-from collections.abc import Iterator, Mapping
+from collections.abc import Container, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 
 import torch
 from torch import Tensor
 
-from gradproof._compare.steered import limits
+from gradproof._compare.steered import limits, names
 from gradproof._compare.steered.limits import Judgement
 from gradproof._compare.steered.matching import Finder
 from gradproof._compare.steered.sides import Match, Matches, Sides
 from gradproof._numerics import layouts, measures
+from gradproof._numerics.tolerances import is_half
 from gradproof._numerics.tolerances import shipped as rules
 from gradproof._run.graph import Does
 
@@ -67,7 +68,7 @@ class Search:
     """One search. `outputs` are the matches of the model's outputs, which are never in doubt."""
 
     def __init__(self, sides: Sides, outputs: Matches) -> None:
-        self.finder = Finder(sides)
+        self.finder = Finder(sides, outputs)
         self._sides = sides
         self._outputs = outputs
         self._points = set(sides.points)
@@ -77,8 +78,13 @@ class Search:
         """The state that no repair improves."""
         state = self._rematched(State({}, self._sides.reference.values))
         tried: set[str] = set()
-        while state.wrong and self._trials < _MOST_TRIALS:
-            better = self._with_names(state) or self._released(state, tried) or self._repaired(state, tried)
+        while self._trials < _MOST_TRIALS:
+            better = (
+                self._with_names(state)
+                or self._released(state, tried)
+                or self._repaired(state, tried)
+                or self._with_skipped_layers(state, tried)
+            )
             if better is None:
                 break
             state = better
@@ -95,42 +101,36 @@ class Search:
         return replace(state, judgements=limits.judge(self._sides, state.matches, state.values))
 
     def _next_points(self, point: str, state: State) -> list[str]:
-        """Those that read it, up to the first matched ones. One that only rearranges it can vouch for nothing."""
+        """Those that read it, up to the first matched ones. One that only rearranges it follows any guess."""
         ends = {each for each in state.matches if not self._sides.only_moves(each)}
         later = (each for each in self._sides.reference.following([point], ends) if each in self._points)
-        return [each for each in later if each in self._outputs or not self._sides.only_moves(each)]
+        return [each for each in later if self._is_known(each, state) or not self._sides.only_moves(each)]
+
+    def _is_known(self, point: str, state: State) -> bool:
+        """Whether a point's value is beyond doubt: it is an output, or a rearrangement that has found its own."""
+        is_matched_alone = point in state.judgements and state.judgements[point].is_wrong and self._sides.only_moves(point)
+        return point in self._outputs or is_matched_alone
 
     # Names
 
     def _with_names(self, state: State) -> State | None:
-        """Give each lost point the value that leaves the module of its name."""
-        sides, taken = self._sides, {match.value for match in state.matches.values()}
-        lost = {each for point in state.wrong for each in state.unmatched_before(point)} & self._points
-        leaving = _last_values(sides)
-        named = {}
-        for point in lost - state.named.keys() - state.pinned.keys():
-            shape, node = tuple(sides.reference.values[point].shape), sides.node(point)
-            value = leaving.get((sides.site(point), shape))
-            if value is not None and value not in taken and node.child is None and not self._may_be_folded(point):
-                named[point] = Match(value, layouts.Layout(shape))
+        """Give each point that no value is near to the one that leaves the module of its name."""
+        taken = {match.value for match in state.matches.values()}
+        lost = {each for point in state.judgements for each in state.unmatched_before(point)}
+        fresh = lost - state.named.keys() - state.pinned.keys()
+        named = {point: match for point, match in self.finder.named.items() if point in fresh and match.value not in taken}
         return self._rematched(replace(state, named={**state.named, **named})) if named else None
-
-    def _may_be_folded(self, point: str) -> bool:
-        """A layer keeps its name when the norm after it is folded into it."""
-        readers = self._sides.reference.consumers.get(point, ())
-        return any(name.endswith("running_var") for node in readers for name in node.inputs)
 
     # Releasing
 
     def _released(self, state: State, tried: set[str]) -> State | None:
-        """A wrong point whose readers are wrong too may be no counterpart. All such are tried at once."""
+        """A wrong point is no counterpart if its readers do better without it. All are tried at once."""
         suspects: dict[str, list[str]] = {}
         for point in state.wrong:
-            readers = [each for each in self._next_points(point, state) if each in state.judgements]
             follows_one = any(point in each for each in suspects.values())
             is_new = point not in self._outputs and f"without {point}" not in tried and not state.pinned.get(point)
-            if is_new and not follows_one and not all(map(state.is_right, readers)):
-                suspects[point] = readers
+            if is_new and not follows_one:
+                suspects[point] = self._readers(point, state)
         if not suspects:
             return None
         tried.update(f"without {point}" for point in suspects)
@@ -138,15 +138,38 @@ class Search:
         matches = {point: match for point, match in state.matches.items() if point not in suspects}
         values = self._sides.steer(self._sides.fed(matches))
         after = State(matches, values, limits.judge(self._sides, matches, values))
-        cleared = {point: None for point, readers in suspects.items() if self._is_cleared(readers, state, after)}
+        cleared = {
+            point: None
+            for point, readers in suspects.items()
+            if all(map(after.is_right, readers)) and self._are_nearer(readers, state, values)
+        }
         return self._rematched(replace(state, pinned={**state.pinned, **cleared})) if cleared else state
 
-    def _is_cleared(self, readers: list[str], before: State, after: State) -> bool:
-        """The readers must have come nearer, and not merely have got a wider limit."""
-        wrong = [each for each in readers if not before.is_right(each)]
-        return all(map(after.is_right, readers)) and all(
-            after.judgements[each].error < rules.IMPROVED * before.judgements[each].error for each in wrong
-        )
+    def _readers(self, point: str, state: State) -> list[str]:
+        return [each for each in self._next_points(point, state) if each in state.judgements]
+
+    def _are_nearer(self, readers: list[str], state: State, values: Mapping[str, Tensor]) -> bool:
+        """Whether some matched points are clearly nearer to the candidate's values than they were."""
+        if not set(readers) <= values.keys():
+            return False
+        after = (self._sides.error(self._sides.got(each, state.matches[each]), values[each]) for each in readers)
+        return measures.total(after) < rules.NEARER * measures.total(state.judgements[each].error for each in readers)
+
+    def _with_skipped_layers(self, state: State, tried: set[str]) -> State | None:
+        """In a coarse format a layer may be far off, and yet move the next point by less than rounding does."""
+        sides = self._sides
+        if not (sides.is_quantised or is_half(measures.eps(sides.precision))):
+            return None
+        unmatched = {each for point in filter(state.is_right, state.judgements) for each in state.unmatched_before(point)}
+        layers = [each for each in sides.points if each in unmatched and _is_plain_layer(sides, each)]
+        for point in (each for each in layers[:_NEAR] if f"skipped {each}" not in tried and each not in state.pinned):
+            tried.add(f"skipped {point}")
+            readers = self._readers(point, state)
+            for option in self._by_place(point, state):
+                self._trials += 1
+                if self._are_nearer(readers, state, sides.steer(sides.fed({**state.matches, point: option}), readers)):
+                    return self._rematched(replace(state, pinned={**state.pinned, point: option}))
+        return None
 
     # Guessing
 
@@ -169,7 +192,7 @@ class Search:
         near += [each for each in unmatched if each not in reference.live][:_NEAR]
         starts = reference.segment(near[0] if near else point, state.matches).starts
         for each in filter(self._sides.only_moves, near[:1]):  # a flatten in another order looks like a later form
-            yield each, self._by_place(each, state)
+            yield each, [option for option in self._by_place(each, state) if self._is_moved(option, state)]
         for start in starts if may_move else ():
             if start in state.matches and start not in self._outputs and start not in state.pinned:
                 yield start, self._later_forms(start, point, state)
@@ -177,6 +200,11 @@ class Search:
             yield each, self._by_place(each, state)
         if point not in self._outputs and not all(map(state.is_right, self._next_points(point, state))):
             yield point, self._by_place(point, state)
+
+    def _is_moved(self, option: Match, state: State) -> bool:
+        """Whether a value only has the elements of a matched one."""
+        segment = self._sides.candidate.segment(option.value, {match.value for match in state.matches.values()})
+        return all(node.does is Does.MOVES for node in segment.nodes if node.outputs[0] in self._sides.candidate.live)
 
     def _later_forms(self, start: str, wrong: str, state: State) -> list[Match]:
         """What the candidate makes of a right value on the way to a wrong point, short of a layer or a quantiser."""
@@ -206,10 +234,21 @@ class Search:
         return list(dict.fromkeys(self._distinct(soonest, taken)[:_NEAR] + self._distinct(nearest, taken)))
 
     def _in_usual_layouts(self, options: list[Match], state: State) -> list[Match]:
-        """A port keeps to its layouts, so only the permutations of right points are tried."""
-        usual = {match.layout.permutation for point, match in state.matches.items() if state.is_right(point)}
-        has_plain = {each.value for each in options if self._sides.candidate.tensor(each.value).shape == each.layout.shape}
-        return [each for each in options if each.layout.permutation in usual | {None} or each.value not in has_plain]
+        """A port keeps to its layouts. So a value that fits a permutation of the right points is tried in no other."""
+        wrong = set(state.wrong)
+        usual = {match.layout.permutation for point, match in state.matches.items() if point not in wrong} - {None}
+
+        def is_usual(option: Match) -> bool:
+            is_as_it_is = option.layout.permutation is None and self._shape(option.value) == option.layout.shape
+            return is_as_it_is or option.layout.permutation in usual
+
+        fitting = {each.value for each in options if is_usual(each)}
+        kept = [each for each in options if is_usual(each) or each.value not in fitting]
+        order = self._sides.candidate.order
+        return sorted(kept, key=lambda each: (order[each.value], each.layout.permutation not in usual))
+
+    def _shape(self, value: str) -> tuple[int, ...]:
+        return tuple(self._sides.candidate.tensor(value).shape)
 
     def _distinct(self, options: list[Match], taken: list[Match]) -> list[Match]:
         """Without those that have the elements of an earlier option, or of a taken one."""
@@ -229,12 +268,13 @@ class Search:
         """The option that brings one of the next points nearest to a value of the candidate, if any is borne out."""
         sides = self._sides
         witnesses = [each for each in self._next_points(point, state) if not state.is_right(each)][:_NEAR]
-        before = {each: self._distance(each, state.values) for each in witnesses}
+        before = {each: self._distance(each, state, state.values) for each in witnesses}
         scores = {}
         for option in options if witnesses else ():
             self._trials += 1
             values = sides.steer(sides.fed({**state.matches, point: option}), witnesses)
-            after = {each: self._distance(each, values) for each in witnesses}
+            later = set(sides.candidate.following([option.value]))
+            after = {each: self._distance(each, state, values, later, sides.got(point, option)) for each in witnesses}
             eps = measures.eps(sides.precision)
             borne_out = [
                 after[each]
@@ -246,33 +286,27 @@ class Search:
             scores |= {option: min(borne_out)} if borne_out else {}
         return min(scores, key=scores.__getitem__, default=None)
 
-    def _distance(self, point: str, values: Mapping[str, Tensor]) -> float:
-        if point not in values:
+    def _distance(
+        self, point: str, state: State, values: Mapping[str, Tensor], among: Container[str] | None = None, fed: Tensor | None = None
+    ) -> float:
+        """From the nearest value `among` some. One that only hands on what was `fed`, as a ReLU may, proves nothing."""
+        if point not in values or not values[point].is_floating_point():
             return torch.inf
-        if point in self._outputs:
-            return self._sides.error(self._sides.got(point, self._outputs[point]), values[point])
-        return self.finder.nearest(point, values[point]) if values[point].is_floating_point() else torch.inf
+        if self._is_known(point, state):
+            return self._sides.error(self._sides.got(point, state.matches[point]), values[point])
+        if fed is not None and torch.equal(values[point], fed.to(values[point].dtype)):
+            return torch.inf
+        distances = self.finder.distances(point, values[point]).items()
+        return next((each for match, each in distances if among is None or match.value in among), torch.inf)
+
+
+def _is_plain_layer(sides: Sides, point: str) -> bool:
+    """Whether it comes from a matrix and an input, and no norm that could be folded follows it."""
+    stored = [sides.reference.stored[name] for name in sides.node(point).inputs if name in sides.reference.stored]
+    has_matrix = any(each.is_floating_point() and each.ndim > 1 for each in stored)
+    return has_matrix and point in sides.reference.live and not names.may_be_folded(sides, point)
 
 
 def _mixes(op: str) -> bool:
     """Whether an operator of two activations contracts them, and so is no mere change to one of them."""
     return any(word in op.lower() for word in ("mm", "matmul", "dot_general", "einsum", "attention"))
-
-
-def _last_values(sides: Sides) -> dict[tuple[str, tuple[int, ...]], str]:
-    """By site and shape, the last value that the candidate computes in that module before it goes on to another."""
-    graph, found = sides.candidate, {}
-    for node in graph.nodes:
-        site = sides.site_of(node)
-        if site is None or node.child is not None or Does.DRAWS in node.does:
-            continue
-        for name in node.outputs:
-            readers = graph.consumers.get(name, ())
-            leaves = not readers or any(not _is_within(sides.site_of(each), site) for each in readers)
-            if leaves and name in graph.values and graph.values[name].is_floating_point():
-                found[site, tuple(graph.values[name].shape)] = name
-    return found
-
-
-def _is_within(inner: str | None, site: str) -> bool:
-    return inner is not None and (inner == site or inner.startswith(f"{site}.") or not site)

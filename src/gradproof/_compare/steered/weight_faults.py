@@ -95,7 +95,9 @@ class Guesser:
         best = min(left, key=lambda each: each[1], default=None)
         if best is not None and self._explains(best[1]):
             return best[0]
-        return next((slip for slip, rest in self._by_channel(name, weight) if self._explains(rest)), None)
+        fitting = [(slip, rest) for slip, rest in self._by_channel(name, weight) if self._explains(rest)]
+        least = min((rest for _, rest in fitting), default=0.0)
+        return next((slip for slip, rest in fitting if rest * rules.IMPROVED <= least), None)
 
     def _by_channel(self, name: str, weight: Tensor) -> Iterator[tuple[Slip, float]]:
         """Slips with a number for each output channel, the simplest first."""

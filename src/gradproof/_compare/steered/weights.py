@@ -96,7 +96,7 @@ def _count_of_scales(spare: dict[str, Tensor], weight: Tensor) -> int:
     return max((each.numel() for each in positive or fitting), default=1)
 
 
-def as_its_format_holds_it(sides: Sides, each: QuantisedWeight, is_folded: bool) -> Tensor:
+def as_its_format_holds_it(sides: Sides, each: QuantisedWeight, is_folded: bool, shift: float) -> Tensor:
     """The reference's weight after plain rounding.
 
     A fold gives each output channel a factor of its own, so that with one scale the small channels lose more. The
@@ -104,8 +104,8 @@ def as_its_format_holds_it(sides: Sides, each: QuantisedWeight, is_folded: bool)
     """
     weight, codes = sides.reference.stored[each.name].detach(), sides.candidate.stored[each.codes]
     if not (is_folded and each.form.scales == 1 and codes.shape == weight.shape and math.prod(weight.shape[1:]) > 1):
-        return quantisation.rounded(weight, each.form)
+        return quantisation.rounded(weight, each.form, shift)
     factors = codes.flatten(1).float().std(1).to(weight.device) / weight.flatten(1).float().std(1)
     factors = measures.finite(factors)
     factors = factors.clamp(min=_SMALLEST_ROW * float(factors.max()) or 1.0).reshape(-1, *[1] * (weight.ndim - 1))
-    return torch.div(quantisation.rounded(weight * factors, each.form), factors)
+    return torch.div(quantisation.rounded(weight * factors, each.form, shift), factors)

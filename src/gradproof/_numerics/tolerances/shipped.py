@@ -21,6 +21,9 @@ ALIKE = 0.5
 NEAR_TIE = 1.02
 """Two distances within this factor cannot be told apart from samples."""
 
+NAMED_TIE = 1.3
+"""The value of the same name is taken unless another is nearer by this factor."""
+
 EXACT_HONEST = 3e-9
 """In float64 a constant typed to eight or more digits, such as 0.79788456, still counts as the same."""
 
@@ -31,8 +34,11 @@ _FEW_ELEMENTS_FACTOR = 4
 _FLOAT32_EPS = 2.0**-23
 _MOST_ABSOLUTE = 1e-3
 
-DRAWS_FOR_FEW = 4
-"""The honest error of a few elements is the largest of this many draws of the rounding."""
+DRAWS = 6
+"""A few elements, or the few rows of a classifier's weight, may round luckily. So the honest error of a site that is
+near its limit is the largest of this many draws of the rounding."""
+
+_LUCKIEST_DRAW = 20.0
 
 QUANTISED_MARGIN = 2.0
 """A quantised layer may lose this many times what plain rounding to its format loses. Healthy ones reach about 1.2."""
@@ -48,6 +54,9 @@ _CLIPPING_PER_ROUNDING = 3.0
 
 IMPROVED = 0.5
 """A guess at a counterpart is borne out if it brings a later value to this share of its distance."""
+
+NEARER = 0.8
+"""Of two ways to match a point, one is better if it leaves this share of the error at the next points."""
 
 _QUANTISED_MATCH = 0.25
 
@@ -75,6 +84,11 @@ def limit(rounding: float, quantisation: float, count: int) -> float:
     """The error that a site may have, from the honest errors of its floating-point and its quantised steps."""
     margin = QUANTISED_MARGIN if count >= FEW_ELEMENTS else MARGIN
     return math.hypot(MARGIN * rounding, margin * quantisation)
+
+
+def deserves_another_draw(error: float, limit: float) -> bool:
+    """Whether an error is beyond its limit, but not so far that chance is ruled out."""
+    return limit < error < _LUCKIEST_DRAW * limit
 
 
 def is_a_match(distance: float, eps: float, quantised: bool) -> bool:

@@ -141,11 +141,17 @@ class Tracer(Capture[Call]):
     def _add_returned(self, port: str, tensor: Tensor) -> str:
         entry, origin = self._entries[-1], self.origins.of(tensor)
         origin |= set(self._unseen_weights(entry))
-        if not entry.call.children and self.graph.values.keys().isdisjoint(origin):
-            origin |= {*entry.given, COMPUTES}  # code outside torch reads its inputs through no operator
+        if not entry.call.children and self._comes_from_outside(origin):
+            origin |= {*entry.given, COMPUTES}
         node = self._node(value_name(entry.call.site, port), entry, origin, port)
         self.graph.nodes.append(node)
         return self._keep(node.name, tensor)
+
+    def _comes_from_outside(self, origin: Origin) -> bool:
+        """Code outside torch reads its inputs through no operator, and returns NumPy's memory or fills empty memory."""
+        stored = [self.graph.stored[each] for each in origin if isinstance(each, str) and each in self.graph.stored]
+        is_foreign = not stored or any(is_code(each) or not each.untyped_storage().resizable() for each in stored)
+        return is_foreign and self.graph.values.keys().isdisjoint(origin)
 
     def _is_activation(self, tensor: Tensor) -> bool:
         return (tensor.is_quantized or tensor.is_floating_point()) and self.origins.is_computed(tensor)

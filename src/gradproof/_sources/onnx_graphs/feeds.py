@@ -3,6 +3,7 @@
 import inspect
 import re
 from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
@@ -11,6 +12,7 @@ from torch import Tensor, nn
 from gradproof import _torch
 from gradproof._numerics import measures
 from gradproof._report.words import listing
+from gradproof._sources.onnx_graphs import files
 from gradproof._sources.source import Axis, CannotRunError, Inputs, named_tensors
 
 _DTYPES = {1: torch.float32, 2: torch.uint8, 3: torch.int8, 5: torch.int16, 6: torch.int32, 7: torch.int64}
@@ -25,6 +27,7 @@ _DEFAULTS: dict[str, tuple[str, Callable[[Tensor], Tensor]]] = {
 """What a Hugging Face model assumes for an input that is left out, which its graph has to be given."""
 
 _CACHE = "past_key_values"
+_MADE_UP_ROWS, _MADE_UP_LENGTH, _FEWEST_WORDS = 2, 32, 2
 
 
 class GraphInput(NamedTuple):
@@ -94,7 +97,11 @@ class Feeder:
             for dim, size in enumerate(each.shape or () if each.name in places else ()):
                 if isinstance(size, str):
                     found.setdefault(size, []).append((places[each.name], dim))
-        return [Axis(name, tuple(dims)) for name, dims in found.items()]
+        # The dynamo exporter makes up names such as "s21".
+        return [
+            Axis(f"dim {dims[0][1]} of {dims[0][0]}" if re.fullmatch(r"s\d+", name) else name, tuple(dims))
+            for name, dims in found.items()
+        ]
 
     def _places(self, inputs: Inputs) -> dict[str, str]:
         """For each input of the graph, the argument of its name, or else the next one that fits."""
@@ -157,6 +164,27 @@ class Feeder:
     def _note(self, text: str) -> None:
         if text not in self.notes:
             self.notes.append(text)
+
+
+def made_up_inputs(path: Path, seed: int) -> dict[str, Tensor]:
+    """Random inputs by the graph's names. Ids stay below the length of the shortest table that they may index."""
+    graph = files.read(path.expanduser()).proto.graph
+    stored = {each.name: each for each in graph.initializer}
+    generator, found = torch.Generator().manual_seed(seed), {}
+    for each in (GraphInput.of(proto) for proto in graph.input if proto.name not in stored):
+        if each.name in _DEFAULTS or each.name.startswith(_CACHE):
+            continue
+        sizes = enumerate(each.shape or [])
+        shape = [size if isinstance(size, int) else _MADE_UP_LENGTH if dim else _MADE_UP_ROWS for dim, size in sizes]
+        tables = [stored[node.input[0]] for node in graph.node if node.input[1:] == [each.name] and node.input[0] in stored]
+        if each.dtype is None or each.dtype.is_floating_point:
+            found[each.name] = torch.randn(shape, generator=generator)
+        elif each.dtype == torch.bool or "mask" in each.name:
+            found[each.name] = torch.ones(shape, dtype=each.dtype)
+        else:
+            words = min((table.dims[0] for table in tables if table.dims), default=_FEWEST_WORDS)
+            found[each.name] = torch.randint(words, shape, generator=generator)
+    return found
 
 
 def _parameter_names(function: Any) -> list[str]:

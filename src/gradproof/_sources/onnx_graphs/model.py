@@ -155,8 +155,8 @@ class OnnxModel(Source):
             return self._runtime.InferenceSession(model, options, providers=_CPU)
         except Exception as error:  # its exceptions share no base class
             raise GradproofError(
-                f"onnxruntime {self._runtime.__version__} cannot load {self._file.label}: {_reason(error)} If it lacks an "
-                "operator, upgrade it, or export with another opset or dtype."
+                f"onnxruntime {self._runtime.__version__} cannot load {self._file.label}: {_reason(error)} Upgrade it, "
+                "or export the model with another opset, dtype or exporter."
             ) from error
 
     @functools.cached_property
@@ -203,6 +203,7 @@ def _is_readable(kind: str) -> bool:
 def _reason(error: Exception) -> str:
     """Without the runtime's own prefix and the places in its C++ source."""
     text = re.sub(r"^\[ONNXRuntimeError\] : \d+ : \w+ : ", "", " ".join(str(error).split()))
+    text = re.sub(r"^Load model from .*? failed: ?", "", text)
     text = re.sub(r"\S+\.(cc|h):\d+ [^(]*\([^)]*\)( const)?( \[with [^\]]*\])? ?", "", text)
     return text[:_REASON_CHARACTERS].rstrip(". ") + "."
 
