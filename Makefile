@@ -69,7 +69,7 @@ $(VENV)/.installed-dev: $(VENV)/.installed
 
 # OLMo's requirements would replace NumPy and rich, so it gets only what its model imports, in a folder of its own.
 $(VENV)/.installed-all: $(VENV)/.installed-dev
-	$(BIN)/python -m pip install --quiet --editable ".[jax,tensorflow]" lightning triton
+	$(BIN)/python -m pip install --quiet --editable ".[flax,tensorflow]" lightning onnxscript torchao triton
 	$(BIN)/python -m pip install --quiet --target $(VENV)/olmo --no-deps ai2-olmo==0.6.0
 	$(BIN)/python -m pip install --quiet --no-warn-conflicts --target $(VENV)/olmo boto3 cached-path datasets importlib-resources omegaconf
 	touch $@

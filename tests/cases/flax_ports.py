@@ -51,12 +51,12 @@ class Tokens(nn.Module):
     """From an image or a signal to a sequence."""
 
     def forward(self, x):
-        return x.flatten(2).mT
+        return x.flatten(2).transpose(1, 2)
 
 
 class Swap(nn.Module):
     def forward(self, x):
-        return x.mT
+        return x.transpose(1, 2)
 
 
 class Mean(nn.Module):
@@ -114,11 +114,17 @@ def _words():
 
 _IDS, _IMAGES, _ROWS, _SIGNAL = None, (2, 3, 12, 12), (8, 12), (2, 3, 24)
 _ARCHITECTURES = {
-    "perceptron": (_ROWS, lambda: [nn.Linear(12, 20), nn.Tanh(), nn.Linear(20, 20), nn.LeakyReLU(0.1), nn.Linear(20, 9)]),
+    "perceptron": (
+        _ROWS,
+        lambda: [nn.Linear(12, 20), nn.Tanh(), nn.Linear(20, 20), nn.LeakyReLU(0.1), nn.Linear(20, 9)],
+    ),
     "gpt": (_IDS, lambda: [_words(), _block(Attention(True)), _block(Attention(True)), nn.Linear(WIDTH, WORDS)]),
     "llama": (_IDS, lambda: [_words(), Residual(_rms(WIDTH), Attention(True)), _swiglu(), _swiglu(), _rms(WIDTH)]),
     "bert": (_IDS, lambda: [_words(), nn.LayerNorm(WIDTH), *_post_norm(), *_post_norm()]),
-    "vit": (_IMAGES, lambda: [nn.Conv2d(3, WIDTH, 4, 4), Tokens(), _block(Attention(False)), Mean(), nn.Linear(WIDTH, 40)]),
+    "vit": (
+        _IMAGES,
+        lambda: [nn.Conv2d(3, WIDTH, 4, 4), Tokens(), _block(Attention(False)), Mean(), nn.Linear(WIDTH, 40)],
+    ),
     "mixer": (_IMAGES, lambda: [nn.Conv2d(3, WIDTH, 4, 4), Tokens(), *_mixer(), nn.LayerNorm(WIDTH)]),
     "vgg": (
         _IMAGES,
@@ -131,7 +137,12 @@ _ARCHITECTURES = {
     ),
     "wavenet": (
         _SIGNAL,
-        lambda: [nn.Conv1d(3, 8, 5, 2, 2), nn.ELU(), Residual(nn.Conv1d(8, 8, 3, padding=2, dilation=2), nn.GELU()), Tokens()],
+        lambda: [
+            nn.Conv1d(3, 8, 5, 2, 2),
+            nn.ELU(),
+            Residual(nn.Conv1d(8, 8, 3, padding=2, dilation=2), nn.GELU()),
+            Tokens(),
+        ],
     ),
 }
 NAMES = list(_ARCHITECTURES)

@@ -58,7 +58,9 @@ def quietly():
 def _followed_by(module, step):
     """Within the module's own forward, where an exporter takes it for a part of that module."""
     base = type(module)
-    module.__class__ = type(base.__name__, (base,), {"forward": lambda self, *x, **y: step(base.forward(self, *x, **y))})
+    module.__class__ = type(
+        base.__name__, (base,), {"forward": lambda self, *x, **y: step(base.forward(self, *x, **y))}
+    )
 
 
 def called_leaves(model, args):
@@ -176,10 +178,15 @@ def to_onnx_int8(source, path, args, static):
 
     with quietly():
         if static:
-            types = {"op_types_to_quantize": ["MatMul", "Gemm", "Conv"], "activation_type": quantization.QuantType.QUInt8}
+            types = {
+                "op_types_to_quantize": ["MatMul", "Gemm", "Conv"],
+                "activation_type": quantization.QuantType.QUInt8,
+            }
             quantization.quantize_static(source, path, Reader(), reduce_range=True, **types)
         else:
-            quantization.quantize_dynamic(source, path, op_types_to_quantize=["MatMul"], per_channel=True, reduce_range=True)
+            quantization.quantize_dynamic(
+                source, path, op_types_to_quantize=["MatMul"], per_channel=True, reduce_range=True
+            )
     return path
 
 
@@ -206,6 +213,17 @@ def quantised(model, kind):
 
         twin = copy.deepcopy(model)
         quantize_(twin, torchao_configs()[kind]())
+    return twin
+
+
+def with_linear_layers(model):
+    """A copy of GPT-2 whose Conv1D layers are Linear."""
+    twin = copy.deepcopy(model)
+    for path, layer in model.named_modules():
+        if type(layer).__name__ == "Conv1D":
+            linear = nn.Linear(*layer.weight.shape)
+            linear.load_state_dict({"weight": layer.weight.T, "bias": layer.bias})
+            twin.set_submodule(path, linear.eval())
     return twin
 
 

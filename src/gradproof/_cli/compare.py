@@ -14,7 +14,10 @@ from gradproof._report import GradproofError
 def command(
     reference: Annotated[str, typer.Argument(metavar="REFERENCE", help=f"Gives the inputs too. {options.MODEL}")],
     candidate: Annotated[
-        str | None, typer.Argument(metavar="[CANDIDATE]", help="Also model.onnx. It may return only a model. By default the reference.")
+        str | None,
+        typer.Argument(
+            metavar="[CANDIDATE]", help="Also model.onnx. It may return only a model. By default the reference."
+        ),
     ] = None,
     dtype: Annotated[options.DtypeChoice | None, typer.Option(help="Cast the candidate.")] = None,
     device: options.Device = None,

@@ -45,7 +45,13 @@ class LoadedModel(NamedTuple):
     kwargs: dict[str, Any]
 
 
-def load(name: str, settings: LoadSettings, needs_inputs: bool = True, notes: list[str] | None = None, takes_graphs: bool = False) -> LoadedModel:
+def load(
+    name: str,
+    settings: LoadSettings,
+    needs_inputs: bool = True,
+    notes: list[str] | None = None,
+    takes_graphs: bool = False,
+) -> LoadedModel:
     """The model with its arguments, cast, moved and set to train as asked.
 
     What the user should know of its weights is added to `notes`, or without them printed. With `takes_graphs` it may
@@ -100,7 +106,9 @@ def _tell(remarks: list[str], notes: list[str] | None) -> None:
             notes.append(remark)
 
 
-def load_pair(reference: str, candidate: str | None, settings: LoadSettings, notes: list[str]) -> tuple[LoadedModel, Any]:
+def load_pair(
+    reference: str, candidate: str | None, settings: LoadSettings, notes: list[str]
+) -> tuple[LoadedModel, Any]:
     """The reference with the inputs, and the candidate. Only the candidate gets the `dtype` of the settings.
 
     An ONNX file has no inputs, so they come from the other model. For two files they are made up.

@@ -74,7 +74,10 @@ def _places(source: Shape, layout: Layout) -> Tensor:
     """Where the samples of a tensor in `layout` lie before it is rearranged, as row-major positions."""
     count = math.prod(source)
     generator = torch.Generator().manual_seed(count)
-    places = torch.arange(count) if count <= SAMPLES else torch.randint(count, (SAMPLES,), generator=generator)
+    if count <= SAMPLES:
+        places = torch.arange(count, device="cpu")
+    else:
+        places = torch.randint(count, (SAMPLES,), generator=generator, device="cpu")
     if layout.permutation is None:
         return places
     sizes, found = _squeezed(source), torch.zeros_like(places)
@@ -87,7 +90,5 @@ def _places(source: Shape, layout: Layout) -> Tensor:
 def samples(tensor: Tensor, layout: Layout | None = None) -> Tensor:
     """A few elements at fixed places of the rearranged tensor, in float64 on the CPU, with 0 for NaN and infinity."""
     shape = tuple(tensor.shape)
-    with torch.device("cpu"):
-        places = _places(shape, layout or Layout(shape))
-    picked = tensor.reshape(-1)[places] if tensor.is_contiguous() else tensor.take(places.to(tensor.device))
+    picked = tensor.take(_places(shape, layout or Layout(shape)).to(tensor.device))
     return picked.cpu().double().nan_to_num(0.0, 0.0, 0.0)

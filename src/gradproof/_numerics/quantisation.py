@@ -143,9 +143,9 @@ def _rounded_rows(matrix: Tensor, form: Format, shift: float) -> Tensor:
     rows = matrix.reshape(1, -1) if form.scales == 1 else matrix
     length, per_row = rows.shape[1], form.scales // len(rows)
     size = math.ceil(length / per_row)
-    groups = (rows if size * per_row == length else torch.nn.functional.pad(rows, (0, size * per_row - length))).reshape(
-        len(rows), per_row, size
-    )
+    groups = (
+        rows if size * per_row == length else torch.nn.functional.pad(rows, (0, size * per_row - length))
+    ).reshape(len(rows), per_row, size)
     top = 2 ** (form.bits - 1) - 1 if form.float8 is None else torch.finfo(form.float8).max
     peak = torch.maximum(groups.amax(-1, keepdim=True), -groups.amin(-1, keepdim=True))
     scale = peak.clamp(min=torch.finfo(peak.dtype).tiny * top) / top

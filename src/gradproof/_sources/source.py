@@ -117,4 +117,6 @@ def require(package: str, extra: str, needed_by: str) -> Any:
     try:
         return importlib.import_module(package)
     except ImportError as error:
-        raise GradproofError(f"{needed_by} needs {package}. Install it with: pip install 'gradproof[{extra}]'") from error
+        raise GradproofError(
+            f"{needed_by} needs {package}. Install it with: pip install 'gradproof[{extra}]'"
+        ) from error

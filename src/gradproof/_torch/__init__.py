@@ -72,6 +72,7 @@ from gradproof._torch.kernels import (
     cpu_matmul_is_exact,
     cpu_multiplies,
     float32_precisions,
+    full_float32,
     no_cudnn_rnn,
     plain_kernels,
 )
@@ -204,6 +205,7 @@ __all__ = [
     "flat_export_inputs",
     "float32_precisions",
     "forward_hooks",
+    "full_float32",
     "function_of",
     "has_float64",
     "has_hooks",

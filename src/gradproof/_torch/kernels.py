@@ -64,6 +64,28 @@ def float32_precisions() -> dict[str, str]:
     return dict(zip(("cpu float32 matmul", "cuda float32 matmul", "cuda float32 convolution"), found, strict=True))
 
 
+@contextmanager
+def full_float32() -> Iterator[None]:
+    """Make float32 kernels keep all their digits. On a GPU a convolution does not by default."""
+    backends: Any = torch.backends
+    on_gpu = torch.cuda.is_initialized()
+    if hasattr(backends, "fp32_precision"):
+        holders = [backends.mkldnn.matmul]
+        holders += [backends.cuda.matmul, backends.cudnn.conv, backends.cudnn.rnn] if on_gpu else []
+        name, full, coarse = "fp32_precision", "ieee", ("tf32", "bf16")
+    else:
+        holders = [backends.cuda.matmul, backends.cudnn] if on_gpu else []
+        name, full, coarse = "allow_tf32", False, (True,)  # type: ignore[assignment]
+    before = [(holder, getattr(holder, name)) for holder in holders if getattr(holder, name) in coarse]
+    try:
+        for holder, _ in before:
+            setattr(holder, name, full)
+        yield
+    finally:
+        for holder, value in before:
+            setattr(holder, name, value)
+
+
 def cpu_matmul_is_exact() -> bool:
     """Whether products of float32 matrices on the CPU keep all their digits."""
     return float32_precisions()["cpu float32 matmul"] == "ieee"

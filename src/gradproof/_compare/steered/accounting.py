@@ -24,7 +24,12 @@ _WORTH_LEAVING = 0.5
 
 
 def enter(
-    sides: Sides, state: State, pairs: list[OutputPair], faults: Sequence[Fault], is_allowed: Callable[[str], bool], builder: ReportBuilder
+    sides: Sides,
+    state: State,
+    pairs: list[OutputPair],
+    faults: Sequence[Fault],
+    is_allowed: Callable[[str], bool],
+    builder: ReportBuilder,
 ) -> None:
     """Enter each output and each site in the coverage."""
     coverage = builder.coverage
@@ -60,7 +65,11 @@ def rows(sides: Sides, state: State, statuses: dict[str, str]) -> dict[str, Row]
     """By site. Each has the largest error among its points."""
     run = sides.reference.run
     if run is None:
-        named = ((node.name if node.site is None else node.site, node.op) for node in sides.reference.nodes if node.outputs[0] in state.judgements)
+        named = (
+            (node.name if node.site is None else node.site, node.op)
+            for node in sides.reference.nodes
+            if node.outputs[0] in state.judgements
+        )
         found = {site: {"site": site, "type": op, "depth": 0, "status": "same"} for site, op in named}
     else:
         found = {row["site"]: row | {"status": "same"} for row in site_table.rows(run, run.micro_batches[0].calls)}
@@ -88,9 +97,15 @@ def costs(sides: Sides, state: State, pairs: list[OutputPair]) -> dict[str, floa
     One backward from a random gradient tells that for all sites at once, to first order. Each row of a site's error
     counts as independent of the others. Without a backward, a site's own error stands in.
     """
-    lossy = {point: each for point, each in state.judgements.items() if each.is_quantised or is_half(measures.eps(each.dtype))}
+    lossy = {
+        point: each
+        for point, each in state.judgements.items()
+        if each.is_quantised or is_half(measures.eps(each.dtype))
+    }
     outputs = {pair.point: state.values[pair.point] for pair in pairs if pair.point in state.values}
-    outputs = {point: each for point, each in outputs.items() if each.is_floating_point() and measures.any_nonzero(each)}
+    outputs = {
+        point: each for point, each in outputs.items() if each.is_floating_point() and measures.any_nonzero(each)
+    }
     if not lossy or not outputs:
         return {}
     effects = {point: each.error for point, each in lossy.items()}
@@ -99,7 +114,9 @@ def costs(sides: Sides, state: State, pairs: list[OutputPair]) -> dict[str, floa
         signs = measures.random_signed_sizes(output, torch.Generator().manual_seed(0)).sign()
         gradients = sides.sources.reference.gradients(sides.inputs, {point: signs}, lossy)
         size = measures.norm(measures.finite(output))
-        effects = {key: _effect(sides, state, key, gradients.get(key)) / size for key in lossy} if gradients else effects
+        effects = (
+            {key: _effect(sides, state, key, gradients.get(key)) / size for key in lossy} if gradients else effects
+        )
     found: dict[str, float] = {}
     for point, effect in effects.items():
         site = _layer_of(sides, state, point)
@@ -118,7 +135,9 @@ def _layer_of(sides: Sides, state: State, point: str) -> str:
     """The layer with the weights, where a norm or an activation is fused with it."""
     judgement = state.judgements[point]
     names = {each.name for each in judgement.quantised}
-    node = next((node for node in judgement.segments.reference.nodes if names.intersection(node.inputs)), sides.node(point))
+    node = next(
+        (node for node in judgement.segments.reference.nodes if names.intersection(node.inputs)), sides.node(point)
+    )
     return node.name if node.site is None else node.site
 
 

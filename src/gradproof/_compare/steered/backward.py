@@ -10,6 +10,7 @@ from torch import Tensor
 from gradproof._compare.discrepancy import Cause, Discrepancy, TensorName
 from gradproof._compare.roles import Both
 from gradproof._compare.steered import findings, weights
+from gradproof._compare.steered.forward import Searched
 from gradproof._compare.steered.outputs import OutputPair
 from gradproof._compare.steered.search import State
 from gradproof._compare.steered.sides import Match, Sides
@@ -22,6 +23,7 @@ from gradproof._report import Finding, Kind, ReportBuilder
 from gradproof._report.coverage import Item, Part
 from gradproof._report.words import listing
 from gradproof._run import tree, user_code
+from gradproof._run.graph import Does
 
 _SPLITS = (1, 3, 2, 4)
 """Into how many equal parts a port may split a packed weight, such as that of q, k and v or of an LSTM's gates."""
@@ -44,46 +46,49 @@ class OtherGradient(Cause):
 
 
 class _Leaf(NamedTuple):
-    """A weight of the reference, the point that first reads it, and the candidate's tensors that make it up."""
+    """A weight of the reference, and the candidate's tensors that make it up."""
 
     name: str
-    reader: str
     parts: list[Match]
 
 
-def compare(
-    sides: Sides, state: State, pairs: list[OutputPair], cotangents: dict[str, Tensor], forward_error: float, builder: ReportBuilder
-) -> list[Finding]:
+def compare(searched: Searched, cotangents: dict[str, Tensor], builder: ReportBuilder) -> Finding | None:
     """Tick off the gradients that agree, and name the last site at which they stop doing so."""
+    sides, state = searched.sides, searched.state
     leaves = list(_leaves(sides, state))
-    points = {point: match for point, match in state.matches.items() if not sides.only_moves(point)}
-    gradients = _gradients(sides, leaves, points, pairs, cotangents)
-    limit = max(rules.GRADIENT_IN_FLOAT32, kinked_gradient_limit(max(forward_error, *(each.backward_eps for each in sides.sources))))
+    gradients = _gradients(searched, leaves, cotangents)
+    coarsest = max(*searched.errors.values(), *(source.backward_eps for source in sides.sources))
+    limit = max(rules.GRADIENT_IN_FLOAT32, kinked_gradient_limit(coarsest))
     floor = CANCELLED_SHARE * max((measures.rms(each.reference) for each in gradients.values()), default=0.0)
-    wrong = {name for name, each in gradients.items() if masks.relative_error(each.candidate, each.reference, floor) > limit}
-    ends = [leaf.name for leaf in leaves if leaf.name in gradients] + [each for each in sides.reference.inputs if each in gradients]
-    for name in ends:
-        item = Item(Part.WEIGHT, name, "backward") if name in sides.reference.stored else Item(Part.ARGUMENT, name.lstrip(":"), "backward")
-        if not measures.any_nonzero(gradients[name].reference) and name not in wrong:
-            builder.coverage.skip([item], "Its gradient is zero.")
-        elif name in wrong:
-            builder.coverage.expect([item])
+    wrong = {name for name, (ours, theirs) in gradients.items() if masks.relative_error(theirs, ours, floor) > limit}
+    ends = {leaf.name: Item(Part.WEIGHT, leaf.name, "backward") for leaf in leaves}
+    ends |= {name: Item(Part.ARGUMENT, name.removeprefix(":"), "backward") for name in sides.reference.inputs}
+    for name in filter(gradients.__contains__, ends):
+        if name in wrong:
+            builder.coverage.expect([ends[name]])
+        elif measures.any_nonzero(gradients[name].reference):
+            builder.coverage.verify([ends[name]], limit)
         else:
-            builder.coverage.verify([item], limit)
+            builder.coverage.skip([ends[name]], "Its gradient is zero.")
     _note_unpaired(sides, leaves, builder)
     # A point's gradient may differ because the port shares a value that the reference copies. An end's may not.
-    if wrong.isdisjoint(ends):
-        return []
-    return [_finding(sides, state, leaves, gradients, wrong)]
+    return None if wrong.isdisjoint(ends) else _finding(sides, state, gradients, wrong)
 
 
-def cotangents_for(sides: Sides, pairs: list[OutputPair], loss: Callable[[Any], Any] | None, seed: int) -> dict[str, Tensor]:
+def cotangents_for(
+    sides: Sides, pairs: list[OutputPair], loss: Callable[[Any], Any] | None, seed: int
+) -> dict[str, Tensor]:
     """By point, what the backward starts from: the gradient of the loss at the reference's outputs, or random values."""
     floats = [pair for pair in pairs if sides.reference.values[pair.point].is_floating_point()]
     if loss is None:
         generator = torch.Generator().manual_seed(seed)
-        return {pair.point: measures.incoming_gradient(sides.reference.values[pair.point], generator) for pair in floats}
-    result = tree.snapshot(sides.sources.reference.result(sides.inputs), lambda each: each.detach().requires_grad_(each.is_floating_point()))
+        return {
+            pair.point: measures.incoming_gradient(sides.reference.values[pair.point], generator) for pair in floats
+        }
+    result = tree.snapshot(
+        sides.sources.reference.result(sides.inputs),
+        lambda each: each.detach().requires_grad_(each.is_floating_point()),
+    )
     outputs = dict(tree.tensors(result, "output"))
     with torch.enable_grad():
         value = user_code.forward(loss, (result,), {}, "loss=")
@@ -95,12 +100,12 @@ def cotangents_for(sides: Sides, pairs: list[OutputPair], loss: Callable[[Any], 
 def _leaves(sides: Sides, state: State) -> Iterator[_Leaf]:
     """Weights are looked for only where they are read, since fresh norms all have the same values."""
     seen = set()
-    for point, judgement in state.judgements.items():
+    for judgement in state.judgements.values():
         theirs = weights.floats(sides.candidate, judgement.segments.candidate)
         for name, weight in weights.floats(sides.reference, judgement.segments.reference).items():
             if name not in seen and sides.reference.stored[name].requires_grad and (parts := _parts(weight, theirs)):
                 seen.add(name)
-                yield _Leaf(name, point, parts)
+                yield _Leaf(name, parts)
 
 
 def _parts(weight: Tensor, stored: dict[str, Tensor]) -> list[Match]:
@@ -114,16 +119,18 @@ def _parts(weight: Tensor, stored: dict[str, Tensor]) -> list[Match]:
     return []
 
 
-def _gradients(
-    sides: Sides, leaves: list[_Leaf], points: dict[str, Match], pairs: list[OutputPair], cotangents: dict[str, Tensor]
-) -> dict[str, Both[Tensor]]:
-    """By the reference's names, each in the reference's layout."""
+def _gradients(searched: Searched, leaves: list[_Leaf], cotangents: dict[str, Tensor]) -> dict[str, Both[Tensor]]:
+    """Those of the weights and the points, by the reference's names and in its layouts."""
+    sides, pairs = searched.sides, searched.pairs
+    points = {point: match for point, match in searched.state.matches.items() if not sides.only_moves(point)}
     parts = {leaf.name: leaf.parts for leaf in leaves} | {point: [match] for point, match in points.items()}
     ours = sides.sources.reference.gradients(sides.inputs, cotangents, parts, sides.exact)
     starts: dict[str, Tensor] = {}
     for pair in (pair for pair in pairs if pair.point in cotangents):
         shape = tuple(sides.candidate.tensor(pair.match.value).shape)
-        starts[pair.match.value] = starts.get(pair.match.value, 0) + pair.match.layout.undo(cotangents[pair.point], shape)
+        starts[pair.match.value] = starts.get(pair.match.value, 0) + pair.match.layout.undo(
+            cotangents[pair.point], shape
+        )
     wanted = {part.value for each in parts.values() for part in each}
     theirs = sides.sources.candidate.gradients(sides.inputs, starts, wanted, sides.exact)
 
@@ -147,33 +154,39 @@ def _note_unpaired(sides: Sides, leaves: list[_Leaf], builder: ReportBuilder) ->
         builder.note(f"These have no single counterpart, so their gradients were not compared: {listing(unpaired)}.")
 
 
-def _finding(sides: Sides, state: State, leaves: list[_Leaf], gradients: dict[str, Both[Tensor]], wrong: set[str]) -> Finding:
-    """The last point whose own gradient is right, and whose code sends a wrong one back."""
-    for point, judgement in reversed(list(state.judgements.items())):
-        ours = judgement.segments.reference
-        sent = [name for name in [*ours.starts, *ours.stored] if name in wrong]
-        if sent and point not in wrong and _is_culprit(sides, state, point, sent, wrong):
-            break
-    else:
-        point, sent = next((leaf.reader, [leaf.name]) for leaf in leaves[::-1] if leaf.name in wrong) if leaves else (point, sorted(wrong))
-    name = sent[0]
-    expected, got = gradients[name]
-    tensor = TensorName(name if name in sides.reference.stored else "its input", gradient=True)
-    cause = OtherGradient(sides.sources.candidate.noun, tensor, patterns.find(got, expected, ()))
-    evidence = {"tensor": tensor.label, "error": masks.relative_error(got, expected)} | measures.worst_element(got, expected)
+def _finding(sides: Sides, state: State, gradients: dict[str, Both[Tensor]], wrong: set[str]) -> Finding:
+    point, sent = _culprit(sides, state, wrong)
+    expected, got = gradients[sent[0]]
     names = tuple(each for each in sent if each in sides.reference.stored)
-    finding = Discrepancy(cause, "backward", names=names, evidence=evidence).finding()
-    site = sides.site(point)
-    return findings.placed(sides, finding, site, state.judgements[point].segments.candidate.nodes, [site])
+    tensor = TensorName(sent[0] if sent[0] in names else "its input", gradient=True)
+    cause = OtherGradient(sides.sources.candidate.noun, tensor, patterns.find(got, expected, ()))
+    evidence = {"tensor": tensor.label, "error": masks.relative_error(got, expected)}
+    finding = Discrepancy(cause, "backward", names=names, evidence=evidence | measures.worst_element(got, expected))
+    site, nodes = sides.site(point), state.judgements[point].segments.candidate.nodes
+    return findings.placed(sides, finding.finding(), site, nodes, [site])
 
 
-def _is_culprit(sides: Sides, state: State, point: str, sent: list[str], wrong: set[str]) -> bool:
-    """A value that several sites read, such as the residual stream, may have got its wrong gradient from another."""
-    return any(
-        not any(other in wrong for other, each in state.judgements.items() if other != point and name in _read_by(each.segments.reference))
-        for name in sent
+def _culprit(sides: Sides, state: State, wrong: set[str]) -> tuple[str, list[str]]:
+    """The last point whose code sends back wrong gradients from a right one, and what those are the gradients of.
+
+    A value with several readers, such as the residual stream, may have got its wrong gradient from any of them. So a
+    reader is blamed for it only if no other reader has a wrong gradient to hand on.
+    """
+    reads = {}
+    for point in filter(lambda point: not sides.only_moves(point), state.judgements):
+        segment = sides.reference.segment(point, {each for each in state.matches if not sides.only_moves(each)})
+        reads[point] = [name for name in [*segment.starts, *segment.stored] if name in wrong]
+    inherited = {name for point in wrong & reads.keys() for name in reads[point]}
+    own = {point: [name for name in sent if name not in inherited] for point, sent in reads.items()}
+    for point in sorted(reversed(own), key=lambda point: _only_adds(sides, point)):
+        if own[point]:
+            return point, own[point]
+    return next(
+        ((point, sent) for point, sent in reversed(reads.items()) if sent), (list(state.judgements)[-1], sorted(wrong))
     )
 
 
-def _read_by(segment: Any) -> list[str]:
-    return [*segment.starts, *segment.stored]
+def _only_adds(sides: Sides, point: str) -> bool:
+    """A residual connection is the least likely among the readers of a value."""
+    node = sides.node(point)
+    return sum(name in sides.reference.live for name in node.inputs) > 1 and node.does is Does.NOTHING

@@ -53,7 +53,12 @@ def faults(sides: Sides, search: Search, state: State) -> Iterator[Fault]:
         if not measures.all_finite(got):
             spoiled.update(sides.reference.following([point]))
         fault = Fault(
-            point, judgement, Both(state.values[point], got), sides.site(point), sides.node(point), judgement.segments.candidate.nodes
+            point,
+            judgement,
+            Both(state.values[point], got),
+            sides.site(point),
+            sides.node(point),
+            judgement.segments.candidate.nodes,
         )
         placed = _after_the_right_value(sides, search, state, fault) or _among_unmatched(sides, state, fault)
         yield _with_own_nodes(sides, _at_a_draw(sides, placed))
@@ -120,7 +125,9 @@ def _among_unmatched(sides: Sides, state: State, fault: Fault) -> Fault:
     layers = [node for node in [*working, fault.node] if _has_weights(sides, node)]
     is_chain = all(node.child is None and len(_live_inputs(sides, node)) == 1 for node in [*working, fault.node])
     if is_chain and len(working) <= 2 and len(layers) == 2 and _is_fold(sides, layers):
-        return replace(fault, site=layers[0].site or "", node=layers[0], folded=tuple(each.site or "" for each in layers))
+        return replace(
+            fault, site=layers[0].site or "", node=layers[0], folded=tuple(each.site or "" for each in layers)
+        )
     if len(working) <= _MOST_FUSED and measures.all_finite(fault.values.candidate) and not _is_far(fault, working):
         sites = [node.site or "" for node in [*working, fault.node]]
         site = _site_of_lone_layer(sides, fault, layers) or _around(sides, sites)
@@ -184,7 +191,9 @@ def _with_own_nodes(sides: Sides, fault: Fault) -> Fault:
 
 
 def _weights_of(sides: Sides, node: Node) -> dict[str, Tensor]:
-    return weights.floats(sides.reference, Segment([node], [], [each for each in node.inputs if each in sides.reference.stored]))
+    return weights.floats(
+        sides.reference, Segment([node], [], [each for each in node.inputs if each in sides.reference.stored])
+    )
 
 
 def _has_weights(sides: Sides, node: Node) -> bool:

@@ -280,7 +280,11 @@ def diagnose(sides: Sides, state: State, fault: Fault, thorough: bool, formulas_
     """The cause of a fault, with its evidence. `formulas_agree` if an exact search has found nothing."""
     case = Case(sides, state, fault, _effect(sides, fault), thorough, formulas_agree)
     found = next(filter(None, (rule(case) for rule in _RULES)), None) or _other_formula(case)
-    evidence = {"tensor": case.effect.tensor.label, "error": min(fault.judgement.error, 1e30), "honest": fault.judgement.honest}
+    evidence = {
+        "tensor": case.effect.tensor.label,
+        "error": min(fault.judgement.error, 1e30),
+        "honest": fault.judgement.honest,
+    }
     if not fault.is_lost:
         evidence |= worst_element(fault.values.candidate, fault.values.reference)
     return replace(found, evidence=evidence | dict(found.evidence))
@@ -324,7 +328,9 @@ def _train_mode(case: Case) -> Discrepancy | None:
 def _reference_trains(case: Case) -> bool:
     """Only a norm with running statistics cares, since a reference that draws is not compared at all."""
     run = case.sides.reference.run
-    modules = [] if run is None else [run.module(each.partition("#")[0]) for each in case.fault.folded or (case.fault.site,)]
+    modules = (
+        [] if run is None else [run.module(each.partition("#")[0]) for each in case.fault.folded or (case.fault.site,)]
+    )
     return any(each.settings.get("training") and each.settings.get("track_running_stats") for each in modules)
 
 
@@ -336,7 +342,9 @@ def _other_attribute(case: Case) -> Discrepancy | None:
         return None
     first = found[0]
     attribute = {"name": first.name, "got": first.got, "expected": first.expected}
-    return case.blame(_general_cause(case), *found[:2], candidate=first.node, attribute=attribute)
+    if case.sides.candidate.run is None and not case.sides.sources.candidate.names_modules_by_weights:
+        return case.blame(_general_cause(case), *found[:2], candidate=first.node, attribute=attribute)
+    return case.blame(_general_cause(case), *(replace(each, node="It") for each in found[:2]), attribute=attribute)
 
 
 def _bad_quantisation(case: Case) -> Discrepancy | None:
@@ -422,7 +430,9 @@ def _other_formula(case: Case) -> Discrepancy:
     lacking = weights.without_counterpart(case.sides, case.fault.judgement.segments).reference
     # An exporter drops a bias of zeros and a gain of ones.
     plain = {name for name, each in lacking.items() if zero_weights.is_zero(each) or zero_weights.is_ones(each)}
-    names = [name for name in case.fault.node.inputs if name in lacking and name not in plain and lacking[name].numel() > 1]
+    names = [
+        name for name in case.fault.node.inputs if name in lacking and name not in plain and lacking[name].numel() > 1
+    ]
     if names and not case.fault.judgement.is_quantised:
         hints.append(MissingWeights(names))
     return case.blame(_general_cause(case), *hints)

@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 
+from gradproof import _torch
 from gradproof._compare.exact.inputs import Task
 from gradproof._compare.roles import Both
 from gradproof._compare.steered import run
@@ -22,7 +23,7 @@ def applies(models: Both[Any]) -> bool:
 
 def compare(task: Task, allow: tuple[str, ...], include: tuple[str, ...] | None, builder: ReportBuilder) -> None:
     """Compare the two models of a task. The backward is compared if gradients are enabled."""
-    with Guard(task.seed, weights=False) as guard:
+    with Guard(task.seed, weights=False) as guard, _torch.full_float32():
         builder.absorb(run.compare(request := prepare(task, allow, include, guard)))
     builder.notes += [note for source in request.sources for note in source.notes]
 
@@ -45,7 +46,9 @@ def prepare(task: Task, allow: tuple[str, ...], include: tuple[str, ...] | None,
     def is_allowed(site: str) -> bool:
         return _is_named(site, allow) or (include is not None and not _is_named(site, include))
 
-    return run.Request(sources, task.inputs, models.reference, is_allowed, torch.is_grad_enabled(), task.loss, task.seed)
+    return run.Request(
+        sources, task.inputs, models.reference, is_allowed, torch.is_grad_enabled(), task.loss, task.seed
+    )
 
 
 def _is_named(site: str, globs: tuple[str, ...]) -> bool:

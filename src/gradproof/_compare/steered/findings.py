@@ -54,7 +54,12 @@ def _key(fault: Fault, found: Discrepancy) -> Hashable:
     if isinstance(cause, causes.TrainMode):
         return type(cause)
     attribute = found.evidence.get("attribute", {}).get("name")
-    return type(cause), cause.signature(), None if isinstance(cause, causes.BadQuantisation) else fault.node.op, attribute
+    return (
+        type(cause),
+        cause.signature(),
+        None if isinstance(cause, causes.BadQuantisation) else fault.node.op,
+        attribute,
+    )
 
 
 def _finding(sides: Sides, group: list[_Diagnosed]) -> Finding:
@@ -89,7 +94,9 @@ def _candidate_name(sides: Sides, nodes: Sequence[Node]) -> str:
     graph = sides.candidate
     if graph.run is not None:
         return nodes[-1].site or ""
-    with_weights = [(node, name) for node in nodes for name in node.inputs if name in graph.stored and graph.stored[name].ndim]
+    with_weights = [
+        (node, name) for node in nodes for name in node.inputs if name in graph.stored and graph.stored[name].ndim
+    ]
     if sides.sources.candidate.names_modules_by_weights:
         starts = {name for node in nodes for name in node.inputs if name in graph.live}
         read = [name for node in nodes for name in graph.segment(node.outputs[0], starts).stored if "." in name]

@@ -10,7 +10,7 @@ from gradproof._compare.steered.outputs import OutputPair
 from gradproof._compare.steered.search import Search, State
 from gradproof._compare.steered.sides import Sides
 from gradproof._numerics.tolerances.comparison import has_vanished
-from gradproof._report import Finding, Kind, ReportBuilder
+from gradproof._report import Finding, ReportBuilder
 from gradproof._report.words import listing
 
 IsAllowed = Callable[[str], bool]
@@ -46,14 +46,22 @@ def search(sides: Sides, is_allowed: IsAllowed, formulas_agree: bool = False) ->
     idle = [fault for fault in every if has_vanished(fault.judgement.error, max(errors.values()))]
     faults = [fault for fault in every if not any(fault is each for each in idle)]
     allowed = list(dict.fromkeys(fault.site for fault in faults if is_allowed(fault.site)))
-    builder.findings += findings.of_faults(sides, state, [each for each in faults if each.site not in allowed], formulas_agree)
+    builder.findings += findings.of_faults(
+        sides, state, [each for each in faults if each.site not in allowed], formulas_agree
+    )
     accounting.enter(sides, state, pairs, faults, is_allowed, builder)
-    statuses = {site: "allowed" if fault.site in allowed else "differs" for fault in faults for site in fault.folded or (fault.site,)}
+    statuses = {
+        site: "allowed" if fault.site in allowed else "differs"
+        for fault in faults
+        for site in fault.folded or (fault.site,)
+    }
     builder.sites += accounting.rows(sides, state, statuses).values()
     if allowed:
         builder.accept(listing([site or "(root)" for site in allowed]))
     if idle:
-        builder.note(f"These sites differ in ways that change no output: {listing([each.site or '(root)' for each in idle])}.")
+        builder.note(
+            f"These sites differ in ways that change no output: {listing([each.site or '(root)' for each in idle])}."
+        )
     _note_unpaired(sides, state, pairs, is_whole=not any(fault.is_lost for fault in faults), builder=builder)
     return Searched(sides, state, pairs, errors, builder)
 
@@ -83,7 +91,12 @@ def _note_unpaired(sides: Sides, state: State, pairs: list[OutputPair], is_whole
     for owner, ports in zip(("the reference", noun), _spare_outputs(sides, pairs), strict=True):
         if ports:
             builder.note(f"Only {owner} returns {listing(ports, 2)}, so that was not compared.")
-    leading = {node.site for each in state.judgements.values() for node in each.segments.reference.nodes if node.name in sides.reference.live}
+    leading = {
+        node.site
+        for each in state.judgements.values()
+        for node in each.segments.reference.nodes
+        if node.name in sides.reference.live
+    }
     unmatched = accounting.unmatched(sides, state)
     if is_whole and (fused := [site for site in unmatched if site in leading]):
         builder.note(f"Folded or fused in {noun}, so judged by what follows them: {listing(fused)}.")

@@ -123,7 +123,11 @@ def _with_rounding(
 ) -> dict[str, Judgement]:
     generator = torch.Generator().manual_seed(0)
     for draw in range(rules.DRAWS):
-        again = {key: each for key, each in doubtful.items() if not draw or (each.may_be_chance and each.count < FEW_ELEMENTS)}
+        again = {
+            key: each
+            for key, each in doubtful.items()
+            if not draw or (each.may_be_chance and each.count < FEW_ELEMENTS)
+        }
         if not again:
             break
         moved = _moved(sides, _rounded(sides, sides.fed(matches), again.values(), generator), values, again)
@@ -166,7 +170,9 @@ def _with_quantisation(
         again = {key: each for key, each in quantised.items() if not draw or each.may_be_chance}
         if not again:
             break
-        moved = _moved(sides, _quantised(sides, sides.fed(matches), again.values(), generator, draw / rules.DRAWS), values, again)
+        moved = _moved(
+            sides, _quantised(sides, sides.fed(matches), again.values(), generator, draw / rules.DRAWS), values, again
+        )
         for point, each in again.items():
             honest = math.hypot(moved.get(point, 0.0), *_inner_errors(sides, each))
             quantised = quantised | {point: replace(each, quantisation=max(each.quantisation, honest))}
@@ -219,7 +225,9 @@ def _noise(like: Tensor, generator: torch.Generator) -> Tensor:
     return torch.rand(like.shape, generator=generator, dtype=torch.float32, device="cpu").sub_(0.5).to(like.device)
 
 
-def _moved(sides: Sides, fed: dict[str, Tensor], values: Mapping[str, Tensor], points: Iterable[str]) -> dict[str, float]:
+def _moved(
+    sides: Sides, fed: dict[str, Tensor], values: Mapping[str, Tensor], points: Iterable[str]
+) -> dict[str, float]:
     """How far some points move when the reference is fed these tensors."""
     errors = {point: sides.error(each, values[point]) for point, each in sides.steer(fed, list(points)).items()}
     return {point: error for point, error in errors.items() if math.isfinite(error)}

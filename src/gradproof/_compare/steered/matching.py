@@ -1,5 +1,6 @@
 """Finds the candidate's value for each point of the reference, by its elements and with no names."""
 
+import math
 from collections.abc import Mapping
 from typing import NamedTuple
 
@@ -51,7 +52,9 @@ class Finder:
 
     def _collect(self, shape: Shape, is_live: bool) -> _Options:
         graph, permute = self._sides.candidate, any(each.has_own_layouts for each in self._sides.sources)
-        sized = [name for name in self._by_count.get(torch.Size(shape).numel(), ()) if not is_live or name in graph.live]
+        sized = [
+            name for name in self._by_count.get(torch.Size(shape).numel(), ()) if not is_live or name in graph.live
+        ]
         matches = [
             Match(name, layout)
             for name in sized
@@ -61,14 +64,15 @@ class Finder:
         rows = [layouts.samples(graph.tensor(each.value), each.layout) for each in matches]
         return _Options(matches, torch.stack(rows) if rows else torch.zeros(0, 1, dtype=torch.float64, device="cpu"))
 
-    def distances(self, point: str, tensor: Tensor) -> dict[Match, float]:
+    def distances(self, point: str, tensor: Tensor, below: float = math.inf) -> dict[Match, float]:
         """The relative distance of a point's `tensor` from each option, the nearest first. None for all zeros."""
         options, ours = self.options(point), layouts.samples(tensor)
         size = float(ours.norm())
         if not size or not options.matches:
             return {}
-        distances, places = ((options.samples - ours).norm(dim=1) / size).sort(stable=True)
-        return {options.matches[place]: each for place, each in zip(places.tolist(), distances.tolist(), strict=True)}
+        found = torch.cdist(ours[None], options.samples, compute_mode="donot_use_mm_for_euclid_dist")[0].tolist()
+        near = sorted((each / size, place) for place, each in enumerate(found) if each < below * size)
+        return {options.matches[place]: each for each, place in near}
 
     def match(self, values: Mapping[str, Tensor], earlier: Matches) -> dict[str, Match]:
         """Pair each point with the nearest value that no other point is nearer to.
@@ -99,9 +103,9 @@ class Finder:
 
     def _near(self, point: str, tensor: Tensor) -> dict[Match, float]:
         """An output lays claim only to its own value."""
-        distances = self.distances(point, tensor).items()
+        distances = self.distances(point, tensor, ALIKE).items()
         own = self._outputs.get(point)
-        return {match: distance for match, distance in distances if distance < ALIKE and own in (None, match)}
+        return {match: distance for match, distance in distances if own in (None, match)}
 
 
 def _is_tie(distance: float, best: float) -> bool:

@@ -18,7 +18,7 @@ from gradproof._numerics.tolerances import shipped as rules
 from gradproof._numerics.tolerances.comparison import FAR_OFF, LOST_GRADIENT
 from gradproof._overrides import announce
 from gradproof._report import Finding, GradproofError, Kind, ReportBuilder
-from gradproof._report.coverage import Item, Part
+from gradproof._report.coverage import Item, Part, Status
 from gradproof._report.words import amount, listing
 from gradproof._run import user_code
 from gradproof._run.graph import Does, Graph
@@ -53,7 +53,7 @@ def compare(request: Request) -> ReportBuilder:
     real = _without_padding(request, sides, formulas_agree=exact is not None)
     builder = real.builder
     if real.errors:
-        runtime.judge(real, shipped, request.is_allowed)
+        real = real._replace(errors=runtime.judge(real, shipped, request.is_allowed))
     if not builder.findings:
         _tell_cost(real, builder)
         _try_other_sizes(request, real, builder)
@@ -83,7 +83,11 @@ def _why_no_reference(sides: Sides) -> str | None:
 
 def _exact_search(request: Request, real: Sides) -> Searched | None:
     """In float64, where both can run so and neither has rounded its weights. None if that is not possible."""
-    if real.is_quantised or any(map(_has_half_weights, real.graphs)) or not all(each.has_exact for each in real.sources):
+    if (
+        real.is_quantised
+        or any(map(_has_half_weights, real.graphs))
+        or not all(each.has_exact for each in real.sources)
+    ):
         return None
     announce("comparing the formulas in float64")
     try:
@@ -93,7 +97,9 @@ def _exact_search(request: Request, real: Sides) -> Searched | None:
 
 
 def _has_half_weights(graph: Graph) -> bool:
-    return any(each.is_floating_point() and each.ndim and is_half(measures.eps(each.dtype)) for each in graph.stored.values())
+    return any(
+        each.is_floating_point() and each.ndim and is_half(measures.eps(each.dtype)) for each in graph.stored.values()
+    )
 
 
 def _sharpen(builder: ReportBuilder, exact: Searched) -> None:
@@ -138,7 +144,9 @@ def _tell_cost(real: Searched, builder: ReportBuilder) -> None:
     words = f"No site loses more than its format must, but together they move {port} by {amount(error)}."
     if sides.is_quantised and error < LOST_GRADIENT:
         advice = "Leave the costliest layers in float, or use more bits."
-        builder.warn(Finding(kind=Kind.LOST_PRECISION, message=f"{words} {advice}", phase="forward", evidence={"error": error}))
+        builder.warn(
+            Finding(kind=Kind.LOST_PRECISION, message=f"{words} {advice}", phase="forward", evidence={"error": error})
+        )
     else:
         builder.coverage.miss([Item(Part.OUTPUT, port, "forward")], f"{words} Use a wider format.")
 
@@ -162,7 +170,9 @@ def _try_other_sizes(request: Request, real: Searched, builder: ReportBuilder) -
         builder.note(f"The reference takes no other size of {listing(left)}, so none was tried.")
 
 
-def _that_the_reference_takes(request: Request, trial: Resized | None) -> tuple[Resized | None, dict[str, torch.Tensor]]:
+def _that_the_reference_takes(
+    request: Request, trial: Resized | None
+) -> tuple[Resized | None, dict[str, torch.Tensor]]:
     while trial is not None:
         try:
             return trial, request.sources.reference.outputs(trial.inputs)
@@ -171,7 +181,9 @@ def _that_the_reference_takes(request: Request, trial: Resized | None) -> tuple[
     return None, {}
 
 
-def _at_other_size(request: Request, real: Searched, trial: Resized, expected: dict[str, torch.Tensor]) -> list[Finding]:
+def _at_other_size(
+    request: Request, real: Searched, trial: Resized, expected: dict[str, torch.Tensor]
+) -> list[Finding]:
     """Only outputs that are further off than at the given size are worth a search."""
     where = f"with {trial.axis.name} = {trial.size}"
     advice = "A size or a branch was fixed when the model was traced: export it on inputs that take that branch."
@@ -201,7 +213,9 @@ def _refused(sides: Sides, trial: Resized, error: CannotRunError) -> Finding:
         f"The axis {trial.axis.name} is declared dynamic, but at a size of {trial.size} only the reference runs. A size "
         f"was fixed when the model was traced, as by int(), len() or a cache. The error: {error.reason}"
     )
-    finding = Finding(kind=Kind.CRASH, message=message, phase="forward", evidence={"axis": trial.axis.name, "size": trial.size})
+    finding = Finding(
+        kind=Kind.CRASH, message=message, phase="forward", evidence={"axis": trial.axis.name, "size": trial.size}
+    )
     site = None if error.node is None else sides.site_of(error.node)
     return findings.placed(sides, finding, site, [] if error.node is None else [error.node], [])
 
@@ -213,8 +227,17 @@ def _compare_backward(request: Request, searched: Searched, builder: ReportBuild
     if sides.is_quantised:
         builder.note("A quantised model is compared on its forward alone.")
         return
+    if not any(sides.reference.values[pair.point].is_floating_point() for pair in searched.pairs):
+        return
     announce("comparing the gradients")
     cotangents = backward.cotangents_for(sides, searched.pairs, request.loss, request.seed)
-    if cotangents:
-        error = max(searched.errors.values())
-        builder.findings += backward.compare(sides, searched.state, searched.pairs, cotangents, error, builder)
+    if not cotangents:
+        builder.doubt("No gradient comes back from the outputs, so there is no backward to compare. Use another loss=.")
+    elif (finding := backward.compare(searched, cotangents, builder)) is None:
+        return
+    elif request.is_allowed(finding.site or ""):
+        builder.accept(f"the gradient of {finding.site or '(root)'}")
+        behind = builder.coverage.having(Status.NOT_CHECKED, phase="backward")
+        builder.coverage.exclude(behind, "allow= accepts a difference in the gradient that reaches it.")
+    else:
+        builder.findings.append(finding)

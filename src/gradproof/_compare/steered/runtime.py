@@ -16,8 +16,8 @@ from gradproof._report.words import amount
 _ADVICE = "Lower graph_optimization_level, or switch off the option or the provider that does it."
 
 
-def judge(searched: Searched, shipped: Mapping[str, Tensor], is_allowed: IsAllowed) -> None:
-    """Hold the outputs of the untouched model to those of the traced one, and amend the search's builder."""
+def judge(searched: Searched, shipped: Mapping[str, Tensor], is_allowed: IsAllowed) -> dict[str, float]:
+    """The errors of the untouched model's outputs. If they are unlike the traced one's, amend the search's builder."""
     sides, builder = searched.sides, searched.builder
     expected = outputs.of_graph(sides.reference.outputs, sides.reference.values)
     errors = outputs.errors(sides, searched.pairs, expected, shipped)
@@ -26,10 +26,11 @@ def judge(searched: Searched, shipped: Mapping[str, Tensor], is_allowed: IsAllow
         least = rules.output_limit(eps, ())
         if max(errors.values()) <= least and max(searched.errors.values()) > rules.output_limit(eps, [least]):
             _as_warnings(searched, least)
-        return
+        return errors
     limits = {pair.reference: rules.output_limit(eps, _errors_near(searched, pair)) for pair in searched.pairs}
     if wrong := [port for port, error in errors.items() if not error <= limits[port]]:
         builder.findings += _of_optimisations(searched, wrong[0], errors[wrong[0]], is_allowed)
+    return errors
 
 
 def _errors_near(searched: Searched, pair: outputs.OutputPair) -> list[float]:
@@ -66,12 +67,25 @@ def _of_optimisations(searched: Searched, port: str, error: float, is_allowed: I
     found, was_allowed = [], False
     try:
         if (source := sides.sources.candidate.optimised()) is not None:
-            sources, graphs = sides.sources._replace(candidate=source), sides.graphs._replace(candidate=source.trace(sides.inputs))
+            sources, graphs = (
+                sides.sources._replace(candidate=source),
+                sides.graphs._replace(candidate=source.trace(sides.inputs)),
+            )
             again = forward.search(replace(sides, sources=sources, graphs=graphs), is_allowed).builder
             found, was_allowed = again.findings, bool(again.accepted)
             searched.builder.accepted += again.accepted
     except GradproofError:
         pass
     if found or was_allowed:
-        return [replace(each, message=f"{words} {each.message} {_ADVICE}", evidence=each.evidence | evidence) for each in found]
-    return [Finding(kind=Kind.DIFFERENT_CODE, message=f"{words} {_ADVICE}", phase="forward", evidence=evidence | {"error": error})]
+        return [
+            replace(each, message=f"{words} {each.message} {_ADVICE}", evidence=each.evidence | evidence)
+            for each in found
+        ]
+    return [
+        Finding(
+            kind=Kind.DIFFERENT_CODE,
+            message=f"{words} {_ADVICE}",
+            phase="forward",
+            evidence=evidence | {"error": error},
+        )
+    ]

@@ -108,7 +108,9 @@ class Search:
 
     def _is_known(self, point: str, state: State) -> bool:
         """Whether a point's value is beyond doubt: it is an output, or a rearrangement that has found its own."""
-        is_matched_alone = point in state.judgements and state.judgements[point].is_wrong and self._sides.only_moves(point)
+        is_matched_alone = (
+            point in state.judgements and state.judgements[point].is_wrong and self._sides.only_moves(point)
+        )
         return point in self._outputs or is_matched_alone
 
     # Names
@@ -118,7 +120,9 @@ class Search:
         taken = {match.value for match in state.matches.values()}
         lost = {each for point in state.judgements for each in state.unmatched_before(point)}
         fresh = lost - state.named.keys() - state.pinned.keys()
-        named = {point: match for point, match in self.finder.named.items() if point in fresh and match.value not in taken}
+        named = {
+            point: match for point, match in self.finder.named.items() if point in fresh and match.value not in taken
+        }
         return self._rematched(replace(state, named={**state.named, **named})) if named else None
 
     # Releasing
@@ -160,7 +164,9 @@ class Search:
         sides = self._sides
         if not (sides.is_quantised or is_half(measures.eps(sides.precision))):
             return None
-        unmatched = {each for point in filter(state.is_right, state.judgements) for each in state.unmatched_before(point)}
+        unmatched = {
+            each for point in filter(state.is_right, state.judgements) for each in state.unmatched_before(point)
+        }
         layers = [each for each in sides.points if each in unmatched and _is_plain_layer(sides, each)]
         for point in (each for each in layers[:_NEAR] if f"skipped {each}" not in tried and each not in state.pinned):
             tried.add(f"skipped {point}")
@@ -193,7 +199,7 @@ class Search:
         starts = reference.segment(near[0] if near else point, state.matches).starts
         for each in filter(self._sides.only_moves, near[:1]):  # a flatten in another order looks like a later form
             yield each, [option for option in self._by_place(each, state) if self._is_moved(option, state)]
-        for start in starts if may_move else ():
+        for start in starts if may_move and not self._sides.only_moves(point) else ():
             if start in state.matches and start not in self._outputs and start not in state.pinned:
                 yield start, self._later_forms(start, point, state)
         for each in near:
@@ -220,7 +226,11 @@ class Search:
     def _by_place(self, point: str, state: State) -> list[Match]:
         """The values of its size that come soonest after those which it is computed from, and the nearest ones."""
         sides = self._sides
-        starts = [state.matches[each] for each in sides.reference.segment(point, state.matches).starts if each in state.matches]
+        starts = [
+            state.matches[each]
+            for each in sides.reference.segment(point, state.matches).starts
+            if each in state.matches
+        ]
         options: dict[str, list[Match]] = {}
         for each in self._in_usual_layouts(self.finder.options(point).matches, state):
             options.setdefault(each.value, []).append(each)
@@ -279,7 +289,8 @@ class Search:
             borne_out = [
                 after[each]
                 for each in witnesses
-                if rules.is_a_match(after[each], eps, sides.is_quantised) and after[each] < rules.IMPROVED * before[each]
+                if rules.is_a_match(after[each], eps, sides.is_quantised)
+                and after[each] < rules.IMPROVED * before[each]
             ]
             if borne_out and not sides.is_quantised:
                 return option
@@ -287,17 +298,23 @@ class Search:
         return min(scores, key=scores.__getitem__, default=None)
 
     def _distance(
-        self, point: str, state: State, values: Mapping[str, Tensor], among: Container[str] | None = None, fed: Tensor | None = None
+        self,
+        point: str,
+        state: State,
+        values: Mapping[str, Tensor],
+        among: Container[str] | None = None,
+        fed: Tensor | None = None,
     ) -> float:
         """From the nearest value `among` some. One that only hands on what was `fed`, as a ReLU may, proves nothing."""
         if point not in values or not values[point].is_floating_point():
             return torch.inf
         if self._is_known(point, state):
             return self._sides.error(self._sides.got(point, state.matches[point]), values[point])
-        if fed is not None and torch.equal(values[point], fed.to(values[point].dtype)):
-            return torch.inf
         distances = self.finder.distances(point, values[point]).items()
-        return next((each for match, each in distances if among is None or match.value in among), torch.inf)
+        nearest = next((each for match, each in distances if among is None or match.value in among), torch.inf)
+        if fed is not None and fed.shape == values[point].shape:
+            return nearest if nearest < rules.IMPROVED * self._sides.error(fed, values[point]) else torch.inf
+        return nearest
 
 
 def _is_plain_layer(sides: Sides, point: str) -> bool:

@@ -120,7 +120,9 @@ class Sides:
     def only_moves(self, point: str) -> bool:
         """Whether a point has the elements of an earlier one, as the result of a flatten has."""
         node = self.reference.producers.get(point)
-        return node is not None and node.does is Does.MOVES and any(each in self.reference.values for each in node.inputs)
+        return (
+            node is not None and node.does is Does.MOVES and any(each in self.reference.values for each in node.inputs)
+        )
 
     def site_of(self, node: Node) -> str | None:
         """The reference's module that a node of the candidate names, if it has one of that name."""
@@ -140,7 +142,9 @@ class Sides:
         options = [("", "")]
         options += [(f"{first}.", "") for first in sorted({path.partition(".")[0] for path in paths})]
         options += [("", f"{first}.") for first in sorted({site.partition(".")[0] for site in self._sites})]
-        return max(options, key=lambda each: len({each[1] + path.removeprefix(each[0]) for path in paths} & self._sites))
+        return max(
+            options, key=lambda each: len({each[1] + path.removeprefix(each[0]) for path in paths} & self._sites)
+        )
 
     def _resolved(self, path: str) -> str | None:
         """TorchScript calls the second use of `act` `act_1`."""

@@ -26,15 +26,15 @@ class Resized(NamedTuple):
 
 
 def trials(inputs: Inputs, axes: list[Axis], reference: Graph) -> Iterator[Resized]:
-    """A smaller and a larger size for each axis. The other trials have as few rows as they can, which is cheaper."""
+    """Another batch size, and then with as few rows as possible a smaller and a larger size of each other axis."""
     tensors = named_tensors(inputs)
     axes = _merged(axes, tensors)
     batch = next((axis for axis in axes if all(dim == 0 for _, dim in axis.places)), None)
-    few_rows = inputs if batch is None else _resized(inputs, batch, min(_size(batch, tensors), max(batch.least, 1)))
+    few_rows = inputs if batch is None else _resized(inputs, batch, min(_size(batch, tensors), batch.least))
     for axis in axes:
         size = _size(axis, tensors)
         if axis is batch:
-            options = [[max(axis.least, 1)], [size + 1]]
+            options = [[axis.least if size > axis.least else size + 1]]
         else:
             # An odd size shows most. Some models need a multiple of their stride, and some have a longest input.
             options = [[size // 2 | 1, size // 2], [2 * size + 1, 2 * size, size + 1]]
@@ -72,7 +72,9 @@ def _thresholds(reference: Graph) -> list[int]:
     """The lengths at which the reference's settings say that it takes another branch."""
     modules = () if reference.run is None else reference.run.modules.values()
     settings = [(name, value) for module in modules for name, value in module.settings.items() if type(value) is int]
-    return sorted({value for name, value in settings if any(word in name for word in _THRESHOLD_WORDS) and value <= _LONGEST})
+    return sorted(
+        {value for name, value in settings if any(word in name for word in _THRESHOLD_WORDS) and value <= _LONGEST}
+    )
 
 
 def _resized(inputs: Inputs, axis: Axis, size: int) -> Inputs:
@@ -91,5 +93,7 @@ def _resized(inputs: Inputs, axis: Axis, size: int) -> Inputs:
 
 
 def _starts_with_padding(tensor: Tensor, dim: int) -> bool:
-    is_mask = dim == 1 and tensor.ndim == 2 and not tensor.is_floating_point() and tensor.long().unique().tolist() == [0, 1]
+    is_mask = (
+        dim == 1 and tensor.ndim == 2 and not tensor.is_floating_point() and tensor.long().unique().tolist() == [0, 1]
+    )
     return is_mask and not bool(tensor[:, 0].all()) and bool(tensor[:, -1].all())

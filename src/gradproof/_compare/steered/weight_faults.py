@@ -28,7 +28,10 @@ class Slip(Enum):
     """A way to get quantised or copied weights wrong, with its word for `evidence["how"]` and its sentence."""
 
     TRANSPOSED = "reordered", "The weight is transposed. It is square, so its shape fits either way."
-    NEIGHBOURS = "reordered", "Neighbouring weights are swapped, as when the halves of a byte are read in the other order."
+    NEIGHBOURS = (
+        "reordered",
+        "Neighbouring weights are swapped, as when the halves of a byte are read in the other order.",
+    )
     HALVES = "reordered", "The weights are interleaved in another order than they were packed in."
     CHANNELS = "reordered", "The output channels are in another order."
     WRONG_AXIS = "wrong axis", "The weights are scaled on the wrong axis: columns have the scales of rows."
@@ -89,13 +92,11 @@ class Guesser:
         return any(self._explains(measures.distance(effect, self._error)) for effect in effects)
 
     def slip(self, name: str) -> Slip | None:
-        """The slip in one weight that leaves least of the error unexplained, if that is little enough."""
+        """The simplest slip in one weight that explains the error about as well as any does."""
         weight = self._sides.reference.stored[name].detach().float()
         left = [(slip, self._left_by(self._effect({name: other}))) for slip, other in _variants(weight)]
-        best = min(left, key=lambda each: each[1], default=None)
-        if best is not None and self._explains(best[1]):
-            return best[0]
-        fitting = [(slip, rest) for slip, rest in self._by_channel(name, weight) if self._explains(rest)]
+        left = [*sorted(left, key=lambda each: each[1])[:1], *self._by_channel(name, weight)]
+        fitting = [(slip, rest) for slip, rest in left if self._explains(rest)]
         least = min((rest for _, rest in fitting), default=0.0)
         return next((slip for slip, rest in fitting if rest * rules.IMPROVED <= least), None)
 
@@ -107,7 +108,9 @@ class Guesser:
             return
         shifted = self._effect({name: weight + weight.abs().max()})
         for dim in dims if weight.ndim < 3 else dims[::-1]:
-            error, expected, shift = (each.movedim(dim, -1).flatten(0, -2) for each in (self._error, self._expected, shifted))
+            error, expected, shift = (
+                each.movedim(dim, -1).flatten(0, -2) for each in (self._error, self._expected, shifted)
+            )
             yield Slip.BIAS, measures.norm(error - error.mean(0))
             yield Slip.ZERO_POINT, _left_by_channel(error, shift)
             yield Slip.SCALES, _left_by_channel(error, expected)
@@ -118,7 +121,9 @@ class Guesser:
     def _effect(self, other_weights: dict[str, Tensor]) -> Tensor:
         """What these weights change in the reference's result."""
         point = self._fault.point
-        found = self._sides.steer(self._fed | {name: each.contiguous() for name, each in other_weights.items()}, [point])
+        found = self._sides.steer(
+            self._fed | {name: each.contiguous() for name, each in other_weights.items()}, [point]
+        )
         return measures.finite(found[point]).double() - self._expected if point in found else 0 * self._expected
 
     def _left_by(self, effect: Tensor) -> float:

@@ -30,7 +30,9 @@ class QuantisedWeight(NamedTuple):
 def floats(graph: Graph, segment: Segment) -> dict[str, Tensor]:
     """The floating-point weights and constants that a segment reads."""
     stored = {name: graph.stored[name].detach() for name in segment.stored}
-    return {name: each for name, each in stored.items() if each.is_floating_point() and each.itemsize > 1 and each.numel()}
+    return {
+        name: each for name, each in stored.items() if each.is_floating_point() and each.itemsize > 1 and each.numel()
+    }
 
 
 def nearest(weight: Tensor, stored: dict[str, Tensor]) -> list[Match]:

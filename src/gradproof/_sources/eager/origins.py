@@ -109,7 +109,9 @@ class Origins(_torch.Mode):
         numbers = [each for each in (*args, *kwargs.values()) if type(each) is float]
         return frozenset().union(*read, numbers, () if does is Does.MOVES else (does, COMPUTES))
 
-    def _note_results(self, results: list[Tensor], written: list[Tensor], operands: list[Tensor], origin: Origin) -> None:
+    def _note_results(
+        self, results: list[Tensor], written: list[Tensor], operands: list[Tensor], origin: Origin
+    ) -> None:
         shared = {storage_key(each) for each in operands}
         for tensor in [*results, *written]:
             place = storage_key(tensor)

@@ -71,6 +71,7 @@ class Tracer(Capture[Call]):
             for name, tensor in stored.items()
         }
         self._names = _torch.WeakIdKeyDictionary()  # the last name that each tensor got
+        self._returned_by = _torch.WeakIdKeyDictionary()  # for integers, which are values only as outputs
         self._entries: list[_Entry] = []
 
     def around(self, site: str, module: nn.Module | None, run: Callable[..., Any], args: Any, kwargs: Any) -> Any:
@@ -126,9 +127,12 @@ class Tracer(Capture[Call]):
         return self._keep(node.name, tensor)
 
     def _add_result(self, port: str, tensor: Tensor) -> str | None:
-        if (name := self._known_name(tensor)) is not None or not self._is_activation(tensor):
+        if (name := self._known_name(tensor)) is not None:
             return name
-        return self._add_returned(port, tensor)
+        if self._is_activation(tensor):
+            return self._add_returned(port, tensor)
+        self._returned_by.setdefault(tensor, self._entries[-1])
+        return None
 
     def _add_output(self, port: str, tensor: Tensor) -> str:
         """Each output of the model is a value of its own, even if it is an input, a weight or returned twice."""
@@ -143,7 +147,7 @@ class Tracer(Capture[Call]):
         origin |= set(self._unseen_weights(entry))
         if not entry.call.children and self._comes_from_outside(origin):
             origin |= {*entry.given, COMPUTES}
-        node = self._node(value_name(entry.call.site, port), entry, origin, port)
+        node = self._node(value_name(entry.call.site, port), self._returned_by.get(tensor, entry), origin, port)
         self.graph.nodes.append(node)
         return self._keep(node.name, tensor)
 

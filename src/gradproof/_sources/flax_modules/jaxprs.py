@@ -66,7 +66,9 @@ class Interpreter:
         known |= dict(zip(jaxpr.constvars, map(self._constant, getattr(closed, "consts", ())), strict=True))
 
         def read(atom: Any) -> Named:
-            return Named(None, self._jax.numpy.asarray(atom.val, atom.aval.dtype)) if hasattr(atom, "val") else known[atom]
+            return (
+                Named(None, self._jax.numpy.asarray(atom.val, atom.aval.dtype)) if hasattr(atom, "val") else known[atom]
+            )
 
         for equation in jaxpr.eqns:
             results = self._step(equation, [read(atom) for atom in equation.invars], source or _line(equation))
@@ -99,7 +101,10 @@ class Interpreter:
             results = self.evaluate(parameters["jaxpr"], [*constants, *carry, *slices])
             carry, rows[index] = results[:carried], results[carried:]
         columns = zip(*(rows[index] for index in sorted(rows)), strict=True)
-        stacks = [self._record(None, "stack", list(each), [numpy.stack([row.value for row in each])], None) for each in columns]
+        stacks = [
+            self._record(None, "stack", list(each), [numpy.stack([row.value for row in each])], None)
+            for each in columns
+        ]
         return [*carry, *(each[0] for each in stacks)]
 
     def _apply(self, equation: Any, values: list[Any]) -> list[Any]:
@@ -122,7 +127,9 @@ class Interpreter:
         """A loop or a custom derivative holds code for the dtypes that it was traced with."""
         dtypes = [atom.aval.dtype for atom in equation.invars]
         self.eps = max([self.eps, *(float(self._jax.numpy.finfo(each).eps) for each in dtypes if self._is_float(each))])
-        cast = [each.astype(dtype) if self._is_float(dtype) else each for each, dtype in zip(values, dtypes, strict=True)]
+        cast = [
+            each.astype(dtype) if self._is_float(dtype) else each for each, dtype in zip(values, dtypes, strict=True)
+        ]
         return [self._widened(each) for each in _bind(equation, cast, equation.params)]
 
     def _is_float(self, dtype: Any) -> bool:
@@ -131,11 +138,15 @@ class Interpreter:
     def _widened(self, value: Any) -> Any:
         return value.astype(np.float64) if self._is_float(value.dtype) and value.dtype != np.float64 else value
 
-    def _record(self, equation: Any, kind: str, operands: list[Named], results: list[Any], source: str | None) -> list[Named]:
+    def _record(
+        self, equation: Any, kind: str, operands: list[Named], results: list[Any], source: str | None
+    ) -> list[Named]:
         op = equation.params["call_jaxpr"].jaxpr.debug_info.func_name if kind in _CUSTOM_DERIVATIVES else kind
         name = f"{op}_{len(self.nodes)}"
         outputs = [f"{name}[{place}]" if place else name for place in range(len(results))]
-        literals = [each.value for each in operands if each.name is None and not isinstance(each.value, self._jax.core.Tracer)]
+        literals = [
+            each.value for each in operands if each.name is None and not isinstance(each.value, self._jax.core.Tracer)
+        ]
         self.nodes.append(
             Node(
                 name=name,

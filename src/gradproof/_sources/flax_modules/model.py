@@ -94,7 +94,9 @@ class FlaxModel(Source):
             return value
 
         def weighted_sum(added: dict[str, Any]) -> Any:
-            _, results = self._evaluate(traced, lambda name, each: each + added[name] if name in added else each, exact, True)
+            _, results = self._evaluate(
+                traced, lambda name, each: each + added[name] if name in added else each, exact, True
+            )
             outputs = {each.name: each.value for each in results}
             return sum((outputs[name] * to_array(each)).sum() for name, each in cotangents.items())
 

@@ -142,7 +142,8 @@ class Feeder:
             wanted = ", ".join(each.name for each in self._declared)
             reason = f"no argument is left for its input {declared.name!r}"
             raise CannotRunError(
-                f"{self._label} takes {wanted}, and {reason}. Pass one tensor for each, in that order or by name.", reason
+                f"{self._label} takes {wanted}, and {reason}. Pass one tensor for each, in that order or by name.",
+                reason,
             )
         if declared.name in _DEFAULTS:
             words, make = _DEFAULTS[declared.name]
@@ -158,7 +159,8 @@ class Feeder:
             f"{measures.dtype_name(tensor.dtype)} {list(tensor.shape)}"
         )
         return CannotRunError(
-            f"The inputs do not fit {self._label}: {reason}. Pass such inputs, or export it with dynamic shapes.", reason
+            f"The inputs do not fit {self._label}: {reason}. Pass such inputs, or export it with dynamic shapes.",
+            reason,
         )
 
     def _note(self, text: str) -> None:
@@ -176,7 +178,9 @@ def made_up_inputs(path: Path, seed: int) -> dict[str, Tensor]:
             continue
         sizes = enumerate(each.shape or [])
         shape = [size if isinstance(size, int) else _MADE_UP_LENGTH if dim else _MADE_UP_ROWS for dim, size in sizes]
-        tables = [stored[node.input[0]] for node in graph.node if node.input[1:] == [each.name] and node.input[0] in stored]
+        tables = [
+            stored[node.input[0]] for node in graph.node if node.input[1:] == [each.name] and node.input[0] in stored
+        ]
         if each.dtype is None or each.dtype.is_floating_point:
             found[each.name] = torch.randn(shape, generator=generator)
         elif each.dtype == torch.bool or "mask" in each.name:
@@ -189,7 +193,9 @@ def made_up_inputs(path: Path, seed: int) -> dict[str, Tensor]:
 
 def _parameter_names(function: Any) -> list[str]:
     try:
-        signature = inspect.signature(_torch.unwrapped(function).forward if isinstance(function, nn.Module) else function)
+        signature = inspect.signature(
+            _torch.unwrapped(function).forward if isinstance(function, nn.Module) else function
+        )
     except (TypeError, ValueError):  # it is no torch model, or a built-in function
         return []
     return list(_named(signature))

@@ -1,5 +1,6 @@
 """Reads an ONNX file. It is only parsed, and its external data must lie in its own folder."""
 
+import os
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -20,10 +21,12 @@ class OnnxFile(NamedTuple):
 
     Attributes:
         path: None for a model that was given as bytes.
+        data_folder: Where those files really lie. The `proto` has their places from there, with links resolved.
     """
 
     proto: Any
     path: Path | None
+    data_folder: str = ""
 
     @property
     def label(self) -> str:
@@ -37,13 +40,10 @@ class OnnxFile(NamedTuple):
     def tensor(self, stored: Any) -> Tensor | None:
         """The values of a `TensorProto`, unless they are strings or of a type that torch lacks."""
         onnx = require("onnx", "onnx", "An ONNX model")
-        folder = ""
-        if onnx.external_data_helper.uses_external_data(stored):
-            file, stored = _data_file(stored, self.path), _copy(stored)
-            next(entry for entry in stored.external_data if entry.key == "location").value = file.name
-            folder = str(file.parent)
         try:
-            return from_array(onnx.numpy_helper.to_array(stored, folder))
+            return from_array(
+                onnx.numpy_helper.to_array(_copy(stored) if stored.external_data else stored, self.data_folder)
+            )
         except (ValueError, TypeError, KeyError, OSError, onnx.checker.ValidationError) as error:
             raise GradproofError(
                 f"The tensor {stored.name!r} of {self.label} is damaged: {error}. Export or download the model again."
@@ -51,6 +51,7 @@ class OnnxFile(NamedTuple):
 
 
 def _copy(message: Any) -> Any:
+    """Reading external data moves it into the message, and a model of over 2 GB could then not be serialised."""
     twin = type(message)()
     twin.CopyFrom(message)
     return twin
@@ -82,11 +83,10 @@ def read(source: Path | bytes) -> OnnxFile:
         raise _not_a_model(path) from error
     if not proto.graph.output:
         raise _not_a_model(path)
-    for stored in _external_tensors(proto, onnx):
-        _data_file(stored, path)
+    folder = _resolve_locations(list(_external_tensors(proto, onnx)), path)
     if proto.functions:
         proto = require("onnx.inliner", "onnx", "An ONNX model").inline_local_functions(proto)
-    return OnnxFile(proto, path)
+    return OnnxFile(proto, path, folder)
 
 
 def _not_a_model(path: Path | None) -> GradproofError:
@@ -108,9 +108,18 @@ def _external_tensors(message: Any, onnx: Any) -> Iterator[Any]:
                 yield from _external_tensors(part, onnx)
 
 
-def _data_file(stored: Any, path: Path | None) -> Path:
+def _resolve_locations(tensors: list[Any], path: Path | None) -> str:
+    """Make each location the real place of its file within one folder, and return that folder."""
+    entries = [entry for stored in tensors for entry in stored.external_data if entry.key == "location"]
+    found = {location: _data_file(location, path) for location in {entry.value for entry in entries}}
+    folder = os.path.commonpath([file.parent for file in found.values()]) if found else ""
+    for entry in entries:
+        entry.value = found[entry.value].relative_to(folder).as_posix()
+    return folder
+
+
+def _data_file(location: str, path: Path | None) -> Path:
     """The file with a tensor's data. In a hub's cache both it and the model are links into one other folder."""
-    location = next((entry.value for entry in stored.external_data if entry.key == "location"), "")
     if path is None:
         raise GradproofError(f"The session's model keeps weights in {location!r}. Make the session from its path.")
     file = (path.parent / location.replace("\0", "")).resolve()
@@ -121,5 +130,7 @@ def _data_file(stored: Any, path: Path | None) -> Path:
             "with its data beside it."
         )
     if not file.is_file():
-        raise GradproofError(f"{path.name} keeps its weights in {location!r}, which is missing. Copy it beside the model.")
+        raise GradproofError(
+            f"{path.name} keeps its weights in {location!r}, which is missing. Copy it beside the model."
+        )
     return file

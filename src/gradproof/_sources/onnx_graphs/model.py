@@ -145,8 +145,7 @@ class OnnxModel(Source):
     def _unoptimised(self, model: bytes) -> Any:
         options = self._options()
         options.graph_optimization_level = self._runtime.GraphOptimizationLevel.ORT_DISABLE_ALL
-        if self._file.path is not None:
-            folder = str(self._file.path.absolute().parent)
+        if folder := self._file.data_folder:
             options.add_session_config_entry("session.model_external_initializers_file_folder_path", folder)
         return self._open(model, options)
 
@@ -165,7 +164,9 @@ class OnnxModel(Source):
         assert self._last is not None
         coded = {node.outputs[0] for node in self._last.nodes if node.op.startswith("Q")}
         tensors = self._last.values | {name: each for name, each in self._stored.items() if each.ndim > 1}
-        dtypes = {name: each.dtype for name, each in tensors.items() if each.dtype in _TYPE_NUMBERS and name not in coded}
+        dtypes = {
+            name: each.dtype for name, each in tensors.items() if each.dtype in _TYPE_NUMBERS and name not in coded
+        }
         model = rewriting.steerable(self._file.proto, {name: _TYPE_NUMBERS[dtype] for name, dtype in dtypes.items()})
         computed = [name for name in self._last.values if name in self._last.producers and name not in coded]
         return self._unoptimised(rewriting.exposed(model, computed)), dtypes
@@ -184,7 +185,9 @@ class OnnxModel(Source):
         named = re.search(r"Name:'([^']*)'", str(error))
         node = next((node for node, _, _ in self._nodes if named and node.name == named[1]), None)
         reason = _reason(error)
-        message = f"{self._file.label} cannot run on these inputs. onnxruntime says: {reason} Pass inputs like the export's."
+        message = (
+            f"{self._file.label} cannot run on these inputs. onnxruntime says: {reason} Pass inputs like the export's."
+        )
         return CannotRunError(message, reason, node)
 
 

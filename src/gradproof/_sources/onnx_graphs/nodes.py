@@ -25,7 +25,14 @@ _TRAITS = {
 }
 _DOES = {op: does for does, ops in _TRAITS.items() for op in ops.split()}
 
-_OUTPUT_SCALES = {"QLinearConv": 6, "QLinearMatMul": 6, "QLinearAdd": 6, "QLinearMul": 6, "QGemm": 7, "QLinearConcat": 0}
+_OUTPUT_SCALES = {
+    "QLinearConv": 6,
+    "QLinearMatMul": 6,
+    "QLinearAdd": 6,
+    "QLinearMul": 6,
+    "QGemm": 7,
+    "QLinearConcat": 0,
+}
 """For operators that return codes, which input is their scale. The other QLinear operators have it as the fourth."""
 
 _DYNAMIC = ("DynamicQuantizeLinear", "DynamicQuantizeMatMul", "DynamicQuantizeLSTM")
