@@ -7,10 +7,13 @@ import pytest
 from tests.cases.tools import ROOT
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+MARKS = {"shipping.md": pytest.mark.heavy}  # it needs Flax, torchao and onnxscript
 
 
 @pytest.mark.parametrize(
-    "page", [page for page in PAGES if "```python" in page.read_text()], ids=lambda page: page.name
+    "page",
+    [pytest.param(page, marks=MARKS.get(page.name, ())) for page in PAGES if "```python" in page.read_text()],
+    ids=lambda page: page.name,
 )
 def test_examples_run(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)

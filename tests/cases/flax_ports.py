@@ -1,4 +1,4 @@
-"""Small torch architectures, and their ports to Flax nnx as people write them: channels last, with names of their own."""
+"""Small torch architectures, and their ports to Flax nnx as people write them: channels last, and renamed."""
 
 import functools
 

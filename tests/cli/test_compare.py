@@ -10,6 +10,7 @@ from typer.testing import CliRunner
 from gradproof import GradproofError, compare
 from gradproof._cli import app
 from gradproof._cli.files import MAX_BYTES, read_names
+from tests.cases import shipping
 from tests.cases.tools import ROOT
 
 EXAMPLE = ROOT / "examples" / "port.py"
@@ -106,3 +107,59 @@ class Drop(nn.Module):
 def test_a_finding_leads_with_the_mode_only_where_that_can_be_the_cause(reference, candidate, opening):
     (finding,) = compare(reference, candidate, torch.randn(8, 4), backward=False).findings
     assert finding.message.startswith(opening)
+
+
+SHIPPED = """
+import torch
+from torch import nn
+
+def model(eps=1e-5):
+    return nn.Sequential(nn.Linear(16, 32), nn.LayerNorm(32, eps)).eval(), torch.randn(8, 16)
+
+def other():
+    return model(1e-3)
+
+def program():
+    module, x = other()
+    return torch.export.export(module, (x,))
+"""
+
+
+@pytest.fixture
+def shipped(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "shipped.py").write_text(SHIPPED)
+    for eps, name in ((1e-5, "model.onnx"), (1e-3, "Other.ONNX")):
+        torch.manual_seed(0)
+        module = nn.Sequential(nn.Linear(16, 32), nn.LayerNorm(32, eps)).eval()
+        shipping.to_onnx(module, (torch.randn(8, 16),), name, dynamo=False)
+
+
+@pytest.mark.parametrize(
+    ("words", "sites"),
+    [
+        (["shipped.py:model", "model.onnx"], []),
+        (["shipped.py:model", "Other.ONNX"], ["1"]),
+        (["model.onnx", "shipped.py:other"], ["1"]),
+        (["model.onnx", "Other.ONNX"], ["1"]),
+        (["shipped.py:model", "shipped.py:program"], ["1"]),
+    ],
+)
+def test_what_is_shipped(shipped, words, sites):
+    result = run(*words, "--json", "-", "--html", "report.html")
+    assert [finding["site"] for finding in json.loads(result.stdout)["findings"]] == sites
+    assert result.exit_code == bool(sites)
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        (["compare", "shipped.py:model", "absent.onnx"], "No such file"),
+        (["compare", "shipped.py:model", "model.pt2"], "unpickles"),
+        (["compare", "shipped.py:model", "model.onnx", "--dtype", "float16"], "Leave them out"),
+        (["check", "model.onnx"], "gradproof compare MODEL model.onnx"),
+    ],
+)
+def test_a_file_that_cannot_be_used_gets_a_clear_error(shipped, words, message):
+    result = CliRunner().invoke(app, words)
+    assert result.exit_code == 2 and message in " ".join(result.stderr.split())

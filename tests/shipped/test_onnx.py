@@ -15,6 +15,7 @@ from tests.cases import flax_ports, port_cases, shipping
 from tests.cases.sweeps import seeds
 
 IDS = port_cases._ids()
+REARRANGING = (nn.Flatten, flax_ports.Swap, flax_ports.Tokens)
 AXES = {"input_names": ["ids"], "dynamic_axes": {"ids": {0: "batch", 1: "length"}}}
 
 
@@ -68,6 +69,8 @@ def test_a_fault_at_a_random_site_is_named(export, seeds, has_names):
         for name in ["gpt", "resnet", "mixer"] if seed else ["gpt"]:
             model, x = flax_ports.build(name, seed)
             twin, site, fault = shipping.damaged_copy(model, (x,), random.Random(seed))
+            if not has_names and isinstance(model.get_submodule(site), REARRANGING):
+                continue  # nothing tells a step after these from one before them
             healthy, damaged = (export(each, x) for each in (model, twin))
             for path in () if has_names else (healthy, damaged):
                 shipping.without_names(path)

@@ -2,8 +2,9 @@
 
     Run, Run -> matching -> Alignment -> search -> Mismatch -> diagnosis -> Discrepancy -> Finding
 
-There are two searches: `exact` replays both runs in the float64 shadow, and `drift` is for runs that cannot be
-replayed. Either says which site makes which tensor differ, and `diagnosis.py` then says why.
+`exact` replays both runs in the float64 shadow, and `drift` is for runs that cannot be replayed. Either says which
+site makes which tensor differ, and `diagnosis.py` then says why. `steered` is for a candidate that is a graph of
+operators, or quantised, where there are no two calls to pair.
 """
 
 from gradproof._compare.api import compare

@@ -26,8 +26,8 @@ from gradproof._sources import formats
 
 @interruptible
 def compare(
-    reference: Callable[..., Any],
-    candidate: Callable[..., Any],
+    reference: Any,
+    candidate: Any,
     args: Any,
     kwargs: Mapping[str, Any] | None = None,
     *,
@@ -44,9 +44,12 @@ def compare(
     The models may have different dtypes and module trees. There is no tolerance to choose: rounding passes, and a
     difference in the formula is found even when it is far smaller than rounding.
 
+    Either may also be the path of an `.onnx` file, an onnxruntime session, a `torch.export.ExportedProgram` or a Flax
+    module, and the candidate may be quantised. docs/shipping.md says what is compared then.
+
     Args:
         reference: The model that is taken to be right.
-        candidate: The model under test. Findings use its names.
+        candidate: The model under test. Findings use its names, if it is a torch module that is not quantised.
         args: A tuple of arguments, or a lone tensor. Floating-point ones are cast to each model's dtype.
         kwargs: Keyword arguments.
         loss: Turns the output into a scalar. Without it the backward starts from a seeded random gradient.
@@ -62,7 +65,7 @@ def compare(
         A report that is true only on a pass.
 
     Raises:
-        GradproofError: A model raises or returns nothing, or the work is too large.
+        GradproofError: A model raises, returns nothing or cannot be loaded, or the work is too large.
 
     Example:
         >>> import copy, torch, gradproof as gp

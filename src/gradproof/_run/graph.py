@@ -33,7 +33,7 @@ class Does(Flag):
 
 
 class Setting(NamedTuple):
-    """An attribute of a node, such as `epsilon=1e-05`, and the value that torch's setting of that meaning would have."""
+    """An attribute of a node, such as `epsilon=1e-05`, and the value that torch's setting would have for it."""
 
     name: str
     value: Any
@@ -174,7 +174,8 @@ class Graph:
 
     def following(self, names: Iterable[str], ends: Container[str] = ()) -> Iterator[str]:
         """The values computed from some others, those with the fewest nodes in between first, up to the `ends`."""
-        level, seen = list(names), set()
+        level = list(names)
+        seen: set[str] = set()
         while level:
             later = [out for name in level for node in self.consumers.get(name, ()) for out in node.outputs]
             fresh = self.in_order(set(later) - seen)

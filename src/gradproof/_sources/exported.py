@@ -135,7 +135,7 @@ class _Interpreter(fx.Interpreter):
 
     def run_node(self, n: fx.Node) -> Any:
         schema = _torch.schema(n.target)
-        if self._exact and schema.name == "_assert_tensor_metadata":  # it would object to float64
+        if self._exact and _torch.asserts_dtype(n.target):  # it would object to float64
             return None
         result = super().run_node(n)
         with _torch.invisible():

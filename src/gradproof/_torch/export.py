@@ -1,4 +1,4 @@
-"""How an exported program takes its arguments."""
+"""How an exported program takes its arguments, and what it checks."""
 
 from typing import Any
 
@@ -17,3 +17,8 @@ def flat_export_inputs(program: torch.export.ExportedProgram, args: Any, kwargs:
         )
     leaves: list[Any] = spec.flatten_up_to((tuple(args), {key: kwargs[key] for key in exported_kwargs}))
     return leaves
+
+
+def asserts_dtype(target: Any) -> bool:
+    """Whether a node of an exported graph only checks a tensor's dtype and device, as one before each cast does."""
+    return target is torch.ops.aten._assert_tensor_metadata.default

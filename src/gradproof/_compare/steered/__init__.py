@@ -4,7 +4,7 @@ Such a candidate cannot be replayed site by site, and its names may be gone. So 
 *point*, which is a tensor at the boundary of one of its calls, it is fed the candidate's own value. What differs at the
 next point is then the fault of the code between the two, and of nothing before.
 
-    Graph, Graph -> matching -> limits -> repair -> blame -> causes -> Finding
+    Graph, Graph -> search -> State -> blame -> Fault -> diagnosis -> Discrepancy -> Finding
 
 `run.py` has the stages in order. docs/method.md explains the method.
 """

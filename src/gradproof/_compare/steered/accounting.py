@@ -1,62 +1,64 @@
 """What a steered search verified, the table of its sites, and the layers of a quantised model ranked by their cost."""
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Container, Iterable, Iterator, Sequence
 
 import torch
 
 from gradproof._compare import site_table
 from gradproof._compare.site_table import Row
-from gradproof._compare.steered import causes
+from gradproof._compare.steered import diagnosis
 from gradproof._compare.steered.blame import Fault
 from gradproof._compare.steered.outputs import OutputPair
-from gradproof._compare.steered.search import State
 from gradproof._compare.steered.sides import Sides
+from gradproof._compare.steered.state import State
 from gradproof._numerics import measures
 from gradproof._numerics.tolerances import is_half
-from gradproof._report import ReportBuilder
-from gradproof._report.coverage import Item, Part
+from gradproof._report.coverage import Coverage, Item, Part
 from gradproof._report.words import amount, listing, percent
 
+_ALLOWED = "allow= accepts its difference."
 _MOST_RANKED = 5
 _WORTH_LEAVING = 0.5
 """The layers that are best left in float are the fewest that cause this share of the squared error."""
 
 
-def enter(
-    sides: Sides,
-    state: State,
-    pairs: list[OutputPair],
-    faults: Sequence[Fault],
-    is_allowed: Callable[[str], bool],
-    builder: ReportBuilder,
+def enter_sites(
+    sides: Sides, state: State, faults: Sequence[Fault], allowed: Container[str], coverage: Coverage
 ) -> None:
-    """Enter each output and each site in the coverage."""
-    coverage = builder.coverage
-    faulty = {fault.point: fault for fault in faults}
+    """A site is verified by the points that its code leads to, unless those are zero."""
     for fault in faults:
-        items = [Item(Part.SITE, site, "forward") for site in fault.folded or (fault.site,)]
-        if is_allowed(fault.site):
-            coverage.exclude(items, "allow= accepts its difference.")
+        items = _site_items(fault.folded or (fault.site,))
+        if fault.site in allowed:
+            coverage.exclude(items, _ALLOWED)
         else:
             coverage.fail(items)
         if fault.is_lost:
             hidden = [sides.site(each) for each in state.unmatched_before(fault.point)]
             reason = f"The trail of values is lost at {fault.site or 'the root'}."
-            coverage.miss([Item(Part.SITE, site, "forward") for site in hidden if site != fault.site], reason)
+            coverage.miss(_site_items(site for site in hidden if site != fault.site), reason)
     for point, judgement in state.judgements.items():
         if not judgement.is_wrong and measures.any_nonzero(state.values[point]):
-            sites = {node.name if node.site is None else node.site for node in judgement.segments.reference.nodes}
-            coverage.verify([Item(Part.SITE, site, "forward") for site in sorted(sites)], judgement.limit)
+            sites = [sides.site(node.outputs[0]) for node in judgement.segments.reference.nodes]
+            coverage.verify(_site_items(sites), judgement.limit)
+
+
+def _site_items(sites: Iterable[str]) -> list[Item]:
+    return [Item(Part.SITE, site, "forward") for site in sites]
+
+
+def enter_outputs(state: State, pairs: list[OutputPair], has_findings: bool, coverage: Coverage) -> None:
+    """A fault before an output leaves it unchecked, since the reference was fed the wrong values."""
     for pair in pairs:
-        item, judgement = Item(Part.OUTPUT, pair.reference, "forward"), state.judgements.get(pair.point)
+        item = Item(Part.OUTPUT, pair.reference, "forward")
         coverage.expect([item])
-        if judgement is None or any(not is_allowed(fault.site) for fault in faults):
+        if has_findings or pair.point not in state.judgements:
             continue
-        if pair.point in faulty:
-            coverage.exclude([item], "allow= accepts its difference.")
-        elif measures.any_nonzero(state.values[pair.point]) or not state.values[pair.point].is_floating_point():
-            coverage.verify([item], judgement.limit)
+        value = state.values[pair.point]
+        if state.is_wrong(pair.point):
+            coverage.exclude([item], _ALLOWED)
+        elif measures.any_nonzero(value) or not value.is_floating_point():
+            coverage.verify([item], state.judgements[pair.point].limit)
         else:
             coverage.skip([item], "It is zero.")
 
@@ -78,7 +80,7 @@ def rows(sides: Sides, state: State, statuses: dict[str, str]) -> dict[str, Row]
     for point, each in sorted(state.judgements.items(), key=lambda item: item[1].error):
         row = found[sides.site(point)]
         row |= {"error": site_table.finite(each.error), "honest": each.honest}
-        row |= {"format": causes.format_of(sides, point, state)} if each.is_quantised else {}
+        row |= {"format": diagnosis.format_of(sides, point, state)} if each.is_quantised else {}
     for site, status in statuses.items():
         found.get(site, {})["status"] = status
     return found

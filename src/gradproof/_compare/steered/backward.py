@@ -12,8 +12,8 @@ from gradproof._compare.roles import Both
 from gradproof._compare.steered import findings, weights
 from gradproof._compare.steered.forward import Searched
 from gradproof._compare.steered.outputs import OutputPair
-from gradproof._compare.steered.search import State
 from gradproof._compare.steered.sides import Match, Sides
+from gradproof._compare.steered.state import State
 from gradproof._numerics import masks, measures, patterns
 from gradproof._numerics.layouts import Layout
 from gradproof._numerics.tolerances import CANCELLED_SHARE
@@ -78,7 +78,7 @@ def compare(searched: Searched, cotangents: dict[str, Tensor], builder: ReportBu
 def cotangents_for(
     sides: Sides, pairs: list[OutputPair], loss: Callable[[Any], Any] | None, seed: int
 ) -> dict[str, Tensor]:
-    """By point, what the backward starts from: the gradient of the loss at the reference's outputs, or random values."""
+    """By point, what the backward starts from: the loss's gradient at the reference's outputs, or random values."""
     floats = [pair for pair in pairs if sides.reference.values[pair.point].is_floating_point()]
     if loss is None:
         generator = torch.Generator().manual_seed(seed)
@@ -178,7 +178,8 @@ def _culprit(sides: Sides, state: State, wrong: set[str]) -> tuple[str, list[str
         reads[point] = [name for name in [*segment.starts, *segment.stored] if name in wrong]
     inherited = {name for point in wrong & reads.keys() for name in reads[point]}
     own = {point: [name for name in sent if name not in inherited] for point, sent in reads.items()}
-    for point in sorted(reversed(own), key=lambda point: _only_adds(sides, point)):
+    last_first = list(own)[::-1]
+    for point in sorted(last_first, key=lambda point: _only_adds(sides, point)):
         if own[point]:
             return point, own[point]
     return next(

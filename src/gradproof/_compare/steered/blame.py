@@ -8,8 +8,9 @@ from torch import Tensor
 from gradproof._compare.roles import Both
 from gradproof._compare.steered import weights
 from gradproof._compare.steered.limits import Judgement
-from gradproof._compare.steered.search import Search, State
+from gradproof._compare.steered.search import Search
 from gradproof._compare.steered.sides import Sides
+from gradproof._compare.steered.state import State
 from gradproof._numerics import measures
 from gradproof._numerics.tolerances import shipped as rules
 from gradproof._run.graph import Does, Node, Segment
@@ -108,7 +109,7 @@ def _site_between(sides: Sides, fault: Fault) -> str:
         [node.site for node in nodes if node.site in leaves and sides.reference.stored.keys().isdisjoint(node.inputs)]
         for nodes in ([fault.node], readers if len(readers) == 1 else [])
     )
-    draws = any(Does.DRAWS in node.does for node in fault.nodes)
+    draws = fault.judgement.segments.candidate.does(Does.DRAWS)
     if likely := [*idle, *producer, *reader] if draws else [*producer, *idle, *reader]:
         return likely[0] or ""
     if not readers:

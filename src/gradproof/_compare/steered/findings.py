@@ -6,16 +6,16 @@ from typing import Any, NamedTuple
 
 from gradproof._compare.discrepancy import Discrepancy
 from gradproof._compare.exact.grouping import AlsoAt
-from gradproof._compare.steered import causes
+from gradproof._compare.steered import causes, diagnosis
 from gradproof._compare.steered.blame import Fault
-from gradproof._compare.steered.search import State
 from gradproof._compare.steered.sides import Sides
+from gradproof._compare.steered.state import State
 from gradproof._numerics.tolerances.comparison import FAR_LARGER
 from gradproof._report import Finding
 from gradproof._run.graph import Does, Node
 
 _MOST_THOROUGH = 4
-"""A close look at a fault runs the reference up to twenty times. Later ones are put with an earlier one of their kind."""
+"""A close look at a fault runs the reference twenty times. Later faults join an earlier one of their kind."""
 
 _MOST_NODES = 40
 
@@ -32,7 +32,7 @@ def of_faults(sides: Sides, state: State, faults: Sequence[Fault], formulas_agre
     for rank, fault in enumerate(faults):
         code = fault.node.op, fault.judgement.is_quantised
         thorough = rank < _MOST_THOROUGH or code not in keys
-        found = causes.diagnose(sides, state, fault, thorough, formulas_agree)
+        found = diagnosis.diagnose(sides, state, fault, thorough, formulas_agree)
         fault = _at_its_weight(fault, found)
         key = _key(fault, found) if thorough else keys[code]
         keys[code] = key
@@ -90,7 +90,7 @@ def placed(sides: Sides, finding: Finding, site: str | None, nodes: Sequence[Nod
 
 
 def _candidate_name(sides: Sides, nodes: Sequence[Node]) -> str:
-    """A module, where the candidate has modules that its nodes or their weights name. Else the node that matters most."""
+    """A module, if the candidate's nodes or their weights name one. Else the node that matters most."""
     graph = sides.candidate
     if graph.run is not None:
         return nodes[-1].site or ""

@@ -7,8 +7,9 @@ from typing import NamedTuple
 from gradproof._compare.discrepancy import Discrepancy
 from gradproof._compare.steered import accounting, blame, causes, findings, outputs
 from gradproof._compare.steered.outputs import OutputPair
-from gradproof._compare.steered.search import Search, State
+from gradproof._compare.steered.search import Search
 from gradproof._compare.steered.sides import Sides
+from gradproof._compare.steered.state import State
 from gradproof._numerics.tolerances.comparison import has_vanished
 from gradproof._report import Finding, ReportBuilder
 from gradproof._report.words import listing
@@ -49,7 +50,8 @@ def search(sides: Sides, is_allowed: IsAllowed, formulas_agree: bool = False) ->
     builder.findings += findings.of_faults(
         sides, state, [each for each in faults if each.site not in allowed], formulas_agree
     )
-    accounting.enter(sides, state, pairs, faults, is_allowed, builder)
+    accounting.enter_sites(sides, state, faults, allowed, builder.coverage)
+    accounting.enter_outputs(state, pairs, bool(builder.findings), builder.coverage)
     statuses = {
         site: "allowed" if fault.site in allowed else "differs"
         for fault in faults

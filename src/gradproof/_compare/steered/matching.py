@@ -95,10 +95,10 @@ class Finder:
                 for match, distance in near[point].items()
                 if match.value not in owners or _are_equal(values[point], values[owners[match.value]])
             }
-            if (match := _chosen(free, best, self.named.get(point), earlier.get(point))) is not None:
-                found[point] = match
+            if (chosen := _chosen(free, best, self.named.get(point), earlier.get(point))) is not None:
+                found[point] = chosen
                 if not sides.only_moves(point):
-                    owners.setdefault(match.value, point)
+                    owners.setdefault(chosen.value, point)
         return found
 
     def _near(self, point: str, tensor: Tensor) -> dict[Match, float]:

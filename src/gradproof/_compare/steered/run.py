@@ -130,8 +130,7 @@ def _without_padding(request: Request, sides: Sides, formulas_agree: bool = Fals
 def _tell_cost(real: Searched, builder: ReportBuilder) -> None:
     """Each site may be as good as its format allows, and the whole still be far off."""
     sides, (port, error) = real.sides, max(real.errors.items(), key=lambda item: item[1])
-    is_lossy = sides.is_quantised or is_half(measures.eps(sides.precision))
-    if is_lossy:
+    if sides.is_coarse:
         announce("ranking the layers")
         ranked = accounting.costs(sides, real.state, real.pairs)
         chosen = accounting.best_left_in_float(ranked)
@@ -210,8 +209,8 @@ def _at_other_size(
 
 def _refused(sides: Sides, trial: Resized, error: CannotRunError) -> Finding:
     message = (
-        f"The axis {trial.axis.name} is declared dynamic, but at a size of {trial.size} only the reference runs. A size "
-        f"was fixed when the model was traced, as by int(), len() or a cache. The error: {error.reason}"
+        f"The axis {trial.axis.name} is declared dynamic, but at a size of {trial.size} only the reference runs. "
+        f"A size was fixed when the model was traced, as by int(), len() or a cache. The error: {error.reason}"
     )
     finding = Finding(
         kind=Kind.CRASH, message=message, phase="forward", evidence={"axis": trial.axis.name, "size": trial.size}

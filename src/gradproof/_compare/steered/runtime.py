@@ -1,4 +1,4 @@
-"""The verdict is about the model as it will run. A runtime may rewrite the graph that was searched, for better or worse."""
+"""The verdict is about the model as it will run, and a runtime may rewrite the graph that was searched."""
 
 from collections.abc import Mapping
 from dataclasses import replace

@@ -13,6 +13,7 @@ from gradproof._compare.roles import Both
 from gradproof._numerics import masks, measures
 from gradproof._numerics.layouts import Layout
 from gradproof._numerics.quantisation import is_code
+from gradproof._numerics.tolerances import is_half
 from gradproof._numerics.tolerances.comparison import rows_that_may_flip
 from gradproof._run.graph import Does, Graph, Node, Segment
 from gradproof._sources.source import Inputs, Source, Tensors
@@ -75,6 +76,11 @@ class Sides:
         codes = self.graphs.map(lambda graph: sum(is_code(each) and each.ndim > 0 for each in graph.stored.values()))
         roundings = (each for node in self.candidate.nodes for each in node.roundings)
         return codes.candidate > codes.reference or any(each.headroom is not None for each in roundings)
+
+    @property
+    def is_coarse(self) -> bool:
+        """Whether the candidate is quantised, or either is in half precision."""
+        return self.is_quantised or is_half(measures.eps(self.precision))
 
     def got(self, point: str, match: Match) -> Tensor:
         """The candidate's value, as the reference would hold it."""

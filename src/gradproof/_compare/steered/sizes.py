@@ -1,4 +1,4 @@
-"""Inputs of other sizes, for each axis that the candidate leaves open. Tracing bakes in what one size happened to do."""
+"""Inputs of other sizes, for each dynamic axis. Tracing bakes in what one size happened to do."""
 
 import math
 from collections.abc import Iterator

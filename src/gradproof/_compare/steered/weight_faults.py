@@ -10,8 +10,8 @@ from torch import Tensor
 
 from gradproof._compare.steered import weights
 from gradproof._compare.steered.blame import Fault
-from gradproof._compare.steered.search import State
 from gradproof._compare.steered.sides import Sides
+from gradproof._compare.steered.state import State
 from gradproof._numerics import measures, patterns
 from gradproof._numerics.patterns import Pattern
 from gradproof._numerics.tolerances import shipped as rules
@@ -145,9 +145,10 @@ def _left_by_channel(error: Tensor, basis: Tensor) -> float:
 
 def _variants(weight: Tensor) -> Iterator[tuple[Slip, Tensor]]:
     matrix = weight.flatten(1)
-    for rows, restore in ((matrix, lambda each: each), (matrix.T, lambda each: each.T)):
-        for slip, other in _variants_of_rows(rows):
-            yield slip, restore(other).reshape(weight.shape)
+    for slip, other in _variants_of_rows(matrix):
+        yield slip, other.reshape(weight.shape)
+    for slip, other in _variants_of_rows(matrix.T):
+        yield slip, other.T.reshape(weight.shape)
     peak = weight.abs().max()
     for share in _CLIPPED_AT:
         yield Slip.CLIPPED, weight.clamp(-share * peak, share * peak)

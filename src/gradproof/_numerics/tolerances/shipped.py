@@ -28,7 +28,7 @@ EXACT_HONEST = 3e-9
 """In float64 a constant typed to eight or more digits, such as 0.79788456, still counts as the same."""
 
 SINGLE_HONEST = 6e-7
-"""The least that counts as honest in float32: five spacings, for other orders of summation and other `exp` and `erf`."""
+"""The least that counts as honest in float32: five spacings, for other orders of summation and a fast `exp`."""
 
 _FEW_ELEMENTS_FACTOR = 4
 _FLOAT32_EPS = 2.0**-23

@@ -192,7 +192,7 @@ class Tracer(Capture[Call]):
     # The weights
 
     def _unseen_weights(self, entry: _Entry) -> Iterator[str]:
-        """No operator shows a packed weight, or what an opaque kernel reads. So a quantised layer reads all it holds."""
+        """No operator shows a packed weight, or what an opaque kernel reads. So all that a layer holds counts."""
         if entry.module is None:
             return
         for name, weight in quantised.packed_weights(entry.module).items():

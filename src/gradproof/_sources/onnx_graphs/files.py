@@ -35,7 +35,7 @@ class OnnxFile(NamedTuple):
 
     def for_runtime(self) -> str | bytes:
         """What a session is made from."""
-        return self.proto.SerializeToString() if self.path is None else str(self.path)  # type: ignore[no-any-return]
+        return self.proto.SerializeToString() if self.path is None else str(self.path)
 
     def tensor(self, stored: Any) -> Tensor | None:
         """The values of a `TensorProto`, unless they are strings or of a type that torch lacks."""

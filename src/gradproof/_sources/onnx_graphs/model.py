@@ -125,7 +125,8 @@ class OnnxModel(Source):
                 yield nodes.node_of(proto, place, given), proto, given
 
     def _worth_keeping(self) -> list[str]:
-        weights, kept = set(self._stored), []
+        weights = set(self._stored)
+        kept: list[str] = []
         for node, proto, _ in self._nodes:
             if node.op in _ON_WEIGHTS and weights.issuperset(filter(None, proto.input)):
                 weights.update(node.outputs)
