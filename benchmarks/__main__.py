@@ -12,6 +12,7 @@ TIMED = {
     "Sweeping an operator": ["sweeps"],
     "Embedding bag": ["embedding_bag"],
     "Comparing two models": ["comparison"],
+    "Cost of comparing with ONNX": ["shipping", "cost"],
     "Recording": ["recording"],
     "Recording a distributed run": ["distributed"],
     "Cost of checking invariants": ["invariants", "cost"],
@@ -24,6 +25,7 @@ COUNTED = {
     "PyTorch's operator database": ["op_database", "healthy"],
     "The same, with planted faults": ["op_database", "planted"],
     "Invariants, on the cases and across transformers": ["invariants", "cases", "sweep"],
+    "Faults in what is shipped": ["shipping", "score"],
     "Architectures from transformers": ["architectures"],
 }
 """These get one thread: their tensors are small, and their sums then have the same order on any number of cores."""

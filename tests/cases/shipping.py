@@ -1,6 +1,6 @@
 """Ships a torch model in each format, whole or with one fault planted at a random site.
 
-Each `*_with_fault` returns the candidate, the path of the module at fault, and what was done to it.
+What plants a fault returns the model, the path of the module at fault, and what was done to it.
 """
 
 import copy
@@ -112,14 +112,14 @@ def changes_output(model, other, args, least=1e-5):
     return float((ours - theirs).norm() / ours.norm()) > least
 
 
-def damaged_copy(model, args, random):
-    """A torch model with a fault that changes its output."""
+def damaged_copy(model, args, random, least=1e-5, adds_steps=True):
+    """A torch model with a fault that changes its output by more than `least`. Some faults add an operator."""
     paths = list(called_leaves(model, args))
     while True:
         path, twin = random.choice(paths), copy.deepcopy(model)
         fault = random.choice(_faults_for(twin.get_submodule(path)))
         _plant(twin.get_submodule(path), fault)
-        if changes_output(model, twin, args):
+        if (adds_steps or fault not in ("scaled", "clamped")) and changes_output(model, twin, args, least):
             return twin, path, fault
 
 
