@@ -42,6 +42,7 @@ CHECKS = {
     "check_gradients": lambda model, x, _: gp.check_gradients(model, x, include=["3", "4"], order=2),
     "check_invariants": lambda model, x, _: gp.check_invariants(model, x, expect=["checkpointing", "reload"]),
     "compare": lambda model, x, path: gp.compare(model, path.twin, x),
+    "compare with an export": lambda model, x, path: gp.compare(model[:2], path.program, x),
     "check_op": lambda model, x, _: gp.check_op(model[:2], model[:2], samples=[x.detach()], dtypes=["float32"]),
     "check_ties": lambda model, x, _: gp.check_ties(model, args=x),
     "explain": lambda model, x, _: gp.explain(model, x.detach(), target=0),
@@ -142,6 +143,7 @@ def test_the_world_is_as_before(name, points, tmp_path):
 
     class Given:
         twin, trace, scratch = copy.deepcopy(model), tmp_path / "trace", tmp_path / "scratch"
+        program = torch.export.export(copy.deepcopy(model[:2]), (x,)) if "export" in name else None
 
     with gp.record(other := copy.deepcopy(model), Given.trace):
         other(x.detach()).sum().backward()
@@ -169,6 +171,7 @@ def test_an_interrupt_that_lands_in_a_finalizer_still_stops_the_check(name, tmp_
 
     model, x, armed = make_model(), torch.randn(6, 4, requires_grad=True), []
     given = types.SimpleNamespace(twin=copy.deepcopy(model), trace=tmp_path / "trace")
+    given.program = torch.export.export(copy.deepcopy(model[:2]), (x,)) if "export" in name else None
     with gp.record(other := copy.deepcopy(model), given.trace):
         other(x.detach()).sum().backward()
     model[0].register_forward_hook(lambda *_: Interrupted() and None)

@@ -177,3 +177,10 @@ def test_the_command_and_its_picture(tmp_path):
     assert run("invariants", f"{__file__}:healthy", "--expect", "cache").exit_code == 3
     unknown = run("invariants", f"{__file__}:healthy", "--expect", "cash")
     assert (unknown.exit_code, "Traceback" in unknown.stderr) == (2, False)
+
+
+def test_checkpointing_is_not_verified_by_gradients_that_are_all_zero():
+    model, x = nn.Sequential(nn.Linear(4, 4), nn.Tanh(), nn.Linear(4, 4)), torch.randn(3, 4)
+    passes(gp.check_invariants(model, x, expect=["checkpointing"], loss=lambda out: 1 + out.sum()))
+    report = gp.check_invariants(model, x, expect=["checkpointing"], loss=lambda out: 1 + 0 * out.sum())
+    assert report.verdict == "inconclusive" and "Every gradient is zero" in report.summary

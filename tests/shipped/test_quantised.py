@@ -180,7 +180,8 @@ def test_static_int8_with_fused_layers_passes_and_a_wrong_fold_is_named():
     twin = copy.deepcopy(model)
     twin[4].running_mean += 0.5
     finding = only_finding(model, statically_quantised(twin, x), x)
-    assert finding.evidence["sites"] == ["3", "4"]
+    assert (finding.evidence["sites"], finding.evidence["reference_site"]) == (["1.3", "1.4"], "3")
+    assert gp.compare(model, statically_quantised(twin, x), x, allow=["1.3"])
 
 
 def test_simulated_quantisation_passes():
@@ -240,3 +241,17 @@ def test_the_nan_of_torchaos_float8_for_a_row_of_zeros_is_named():
     model.head.weight.data[0] = 0
     finding = only_finding(model, shipping.quantised(model, "float8"))
     assert (finding.site, finding.kind) == ("head", "non-finite-value") and "scale of 0" in finding.message
+
+
+def test_a_float_model_with_a_table_of_bytes_is_still_compared_backward():
+    model = port_cases._decoder(0)
+    twin = copy.deepcopy(model)
+    twin.blocks[0].attn.register_buffer("mask", torch.ones(32, 32, dtype=torch.uint8).tril())
+    assert "forward and backward" in gp.compare(model, twin, IDS).summary
+
+
+def test_functions_around_both_models_change_nothing():
+    model = port_cases._decoder(0)
+    healthy, bad = in_int4(model), in_int4(model, SITE, "clipped")
+    assert gp.compare(lambda ids: model(ids), lambda ids: healthy(ids), IDS)
+    assert only_finding(lambda ids: model(ids), lambda ids: bad(ids)).site == SITE

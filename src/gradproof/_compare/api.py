@@ -49,7 +49,7 @@ def compare(
 
     Args:
         reference: The model that is taken to be right.
-        candidate: The model under test. Findings use its names, if it is a torch module that is not quantised.
+        candidate: The model under test. Findings use its names, if it is a torch module.
         args: A tuple of arguments, or a lone tensor. Floating-point ones are cast to each model's dtype.
         kwargs: Keyword arguments.
         loss: Turns the output into a scalar. Without it the backward starts from a seeded random gradient.

@@ -38,7 +38,7 @@ class Outcome:
     """A trial that has run.
 
     Attributes:
-        errors: That of each output that was compared, and `worst` the pair with the largest.
+        errors: That of each output that was compared, and `worst` the first wrong pair, or else the furthest off.
         tolerance: The largest error that rounding explains.
     """
 
@@ -51,7 +51,7 @@ class Outcome:
 
     @property
     def error(self) -> float:
-        """The largest."""
+        """That of the `worst` pair."""
         return self.errors[self.worst.name]
 
     @property

@@ -13,6 +13,7 @@ _NOISE_PER_STEP = 1 / math.sqrt(12)
 """The root mean square of an error that is spread evenly over one step."""
 
 BYTE_LEVELS = 255
+FEWEST_BITS = 2
 _UNSIGNED_ZERO = 128
 _SPREADS_IN_A_RANGE = 8
 
@@ -113,10 +114,15 @@ class Format(NamedTuple):
         return f"{name} in groups of {round(weight.numel() / self.scales)}"
 
 
+def bits_for_each(codes: Tensor, count: int) -> float:
+    """The bits that some codes have for each of `count` weights."""
+    return 8 * codes.itemsize * codes.numel() / max(count, 1)
+
+
 def bits_in_use(codes: Tensor) -> int:
     """The width of unpacked codes. Narrower ones are known by reaching exactly the end of a narrower range."""
     low, high = (float(each) for each in codes.aminmax())
-    for bits in range(2, 8 * codes.itemsize):
+    for bits in range(FEWEST_BITS, 8 * codes.itemsize):
         half = 2 ** (bits - 1)
         for zero in (0, half, _UNSIGNED_ZERO):
             if zero - half <= low and high <= zero + half and max(zero - low, high - zero) >= half - 1:

@@ -175,7 +175,7 @@ def _facts_of_code(finding: Mapping[str, Any], evidence: Mapping[str, Any]) -> I
         yield "reference", _site_name(evidence["reference_site"])
     if "node" in evidence:
         yield "node", evidence["node"]
-    if "candidate" in evidence:
+    if "candidate" in evidence and ("reference_site" not in evidence or "candidate_source" in evidence):
         yield "candidate", _site_name(evidence["candidate"]) + _at(evidence.get("candidate_source"), finding["source"])
     if evidence.get("nodes", []) not in ([], [evidence.get("candidate")]):
         yield "nodes", listing(evidence["nodes"], 3)

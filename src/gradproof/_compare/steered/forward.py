@@ -5,7 +5,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from gradproof._compare.discrepancy import Discrepancy
-from gradproof._compare.steered import accounting, blame, causes, findings, outputs
+from gradproof._compare.steered import accounting, blame, causes, findings, names, outputs
 from gradproof._compare.steered.outputs import OutputPair
 from gradproof._compare.steered.search import Search
 from gradproof._compare.steered.sides import Sides
@@ -46,7 +46,8 @@ def search(sides: Sides, is_allowed: IsAllowed, formulas_agree: bool = False) ->
     every = list(blame.faults(sides, searcher, state))
     idle = [fault for fault in every if has_vanished(fault.judgement.error, max(errors.values()))]
     faults = [fault for fault in every if not any(fault is each for each in idle)]
-    allowed = list(dict.fromkeys(fault.site for fault in faults if is_allowed(fault.site)))
+    shown = names.shown(sides, state.matches)
+    allowed = list(dict.fromkeys(each.site for each in faults if is_allowed(shown.get(each.site, each.site))))
     builder.findings += findings.of_faults(
         sides, state, [each for each in faults if each.site not in allowed], formulas_agree
     )

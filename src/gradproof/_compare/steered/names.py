@@ -1,12 +1,24 @@
-"""The matches that the candidate's names suggest. They settle ties, and stand in where no value is near."""
+"""The candidate's names: the matches that they suggest, and what a report calls each site."""
 
-from gradproof._compare.steered.sides import Match, Sides
+from collections.abc import Mapping
+from dataclasses import replace
+
+from gradproof._compare.site_table import Row
+from gradproof._compare.steered.sides import Match, Matches, Sides
 from gradproof._numerics.layouts import Layout, Shape
+from gradproof._report import Finding, ReportBuilder
+from gradproof._report.coverage import Coverage, Part
 from gradproof._run.graph import Does
+
+_PLACE = {"type", "depth"}
+"""Of sites that the candidate has fused into one, the first gives these."""
 
 
 def suggested(sides: Sides) -> dict[str, Match]:
-    """For each result of a module, the value that leaves the candidate's module of that name."""
+    """For each result of a module, the value that leaves the candidate's module of that name.
+
+    These settle ties, and stand in where no value is near.
+    """
     leaving, found = _last_values(sides), {}
     for point in filter(sides.reference.producers.__contains__, sides.points):
         shape = tuple(sides.reference.values[point].shape)
@@ -50,3 +62,39 @@ def _last_values(sides: Sides) -> dict[tuple[str, Shape], str]:
 
 def _is_within(inner: str | None, site: str) -> bool:
     return inner is not None and (inner == site or inner.startswith(f"{site}.") or not site)
+
+
+def shown(sides: Sides, matches: Matches) -> dict[str, str]:
+    """A report names a torch candidate's own sites. These are the reference's sites that it calls otherwise."""
+    if sides.candidate.run is None:
+        return {}
+    found = {}
+    for point, match in matches.items():
+        if point in sides.reference.producers and match.value in sides.candidate.producers:
+            found[sides.site(point)] = sides.candidate.producers[match.value].site or ""
+    # A namesake is surer than the module that happens to hold a value, which may be fused with others.
+    for call in sides.candidate.run.micro_batches[0].walk():
+        if (site := sides.resolved(call.site)) is not None:
+            found[site] = call.site
+    return {ours: theirs for ours, theirs in found.items() if ours and ours != theirs}
+
+
+def renamed(builder: ReportBuilder, names: Mapping[str, str]) -> ReportBuilder:
+    """The same report with the candidate's names. Each finding keeps the reference's in its evidence."""
+
+    def finding(each: Finding) -> Finding:
+        if each.site is None:
+            return each
+        sites = list(dict.fromkeys(names.get(site, site) for site in each.evidence.get("sites", [each.site])))
+        evidence = each.evidence | {"reference_site": each.site, "sites": sites}
+        return replace(each, site=names.get(each.site, each.site), evidence=evidence)
+
+    coverage = Coverage()
+    for item, entry in builder.coverage.entries.items():
+        name = names.get(item.name, item.name) if item.part is Part.SITE else item.name
+        coverage.absorb(Coverage({item._replace(name=name): entry}))
+    rows: dict[str, Row] = {}
+    for row in builder.sites:
+        site = names.get(row["site"], row["site"])
+        rows[site] = row | rows.get(site, {}) | {key: row[key] for key in row.keys() - _PLACE} | {"site": site}
+    return replace(builder, findings=list(map(finding, builder.findings)), coverage=coverage, sites=list(rows.values()))

@@ -8,7 +8,7 @@ import torch
 
 from gradproof._compare.exact import padding
 from gradproof._compare.roles import Both
-from gradproof._compare.steered import accounting, backward, findings, forward, outputs, runtime, sizes
+from gradproof._compare.steered import accounting, backward, findings, forward, names, outputs, runtime, sizes
 from gradproof._compare.steered.forward import IsAllowed, Searched
 from gradproof._compare.steered.sides import Sides
 from gradproof._compare.steered.sizes import Resized
@@ -61,7 +61,7 @@ def compare(request: Request) -> ReportBuilder:
         _sharpen(builder, exact)
     if not (builder.findings or builder.accepted):
         _compare_backward(request, exact or real, builder)
-    return builder
+    return builder if sides.candidate.run is None else names.renamed(builder, names.shown(sides, real.state.matches))
 
 
 def _traced(request: Request, inputs: Inputs, exact: bool = False) -> Sides:
@@ -137,6 +137,8 @@ def _tell_cost(real: Searched, builder: ReportBuilder) -> None:
         for row in filter(lambda row: row["site"] in ranked, builder.sites):
             row |= {"cost": ranked[row["site"]], "keep_in_float": row["site"] in chosen}
         builder.note(f"In all, {port} is {amount(error)} from the reference's.")
+        shown = names.shown(sides, real.state.matches)
+        ranked = {shown.get(site, site): cost for site, cost in ranked.items()}
         builder.notes += accounting.of_costs(ranked, "float" if sides.is_quantised else "float32")
     if error <= FAR_OFF or builder.accepted:
         return

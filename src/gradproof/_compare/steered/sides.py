@@ -1,6 +1,7 @@
 """The two models of one search, each with its graph for the same inputs."""
 
 import functools
+from collections import Counter
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -12,7 +13,7 @@ from gradproof._compare.exact import padding
 from gradproof._compare.roles import Both
 from gradproof._numerics import masks, measures
 from gradproof._numerics.layouts import Layout
-from gradproof._numerics.quantisation import is_code
+from gradproof._numerics.quantisation import FEWEST_BITS, bits_for_each, is_code
 from gradproof._numerics.tolerances import is_half
 from gradproof._numerics.tolerances.comparison import rows_that_may_flip
 from gradproof._run.graph import Does, Graph, Node, Segment
@@ -72,10 +73,12 @@ class Sides:
 
     @functools.cached_property
     def is_quantised(self) -> bool:
-        """Whether the candidate holds codes that the reference does not, or rounds values to a range."""
-        codes = self.graphs.map(lambda graph: sum(is_code(each) and each.ndim > 0 for each in graph.stored.values()))
-        roundings = (each for node in self.candidate.nodes for each in node.roundings)
-        return codes.candidate > codes.reference or any(each.headroom is not None for each in roundings)
+        """Whether the candidate rounds values to a range, or has codes for a matrix that it lacks as floats."""
+        if any(each.headroom is not None for node in self.candidate.nodes for each in node.roundings):
+            return True
+        ours, theirs = self.graphs.map(_sizes_of_floats)
+        codes = [each for each in self.candidate.stored.values() if is_code(each)]
+        return any(bits_for_each(each, size) >= FEWEST_BITS for size in ours - theirs for each in codes)
 
     @property
     def is_coarse(self) -> bool:
@@ -132,7 +135,7 @@ class Sides:
 
     def site_of(self, node: Node) -> str | None:
         """The reference's module that a node of the candidate names, if it has one of that name."""
-        return None if node.site is None else self._resolved(node.site)
+        return None if node.site is None else self.resolved(node.site)
 
     @functools.cached_property
     def _sites(self) -> set[str]:
@@ -152,9 +155,15 @@ class Sides:
             options, key=lambda each: len({each[1] + path.removeprefix(each[0]) for path in paths} & self._sites)
         )
 
-    def _resolved(self, path: str) -> str | None:
-        """TorchScript calls the second use of `act` `act_1`."""
+    def resolved(self, path: str) -> str | None:
+        """The reference's site for a path of the candidate. TorchScript calls the second use of `act` `act_1`."""
         removed, added = self._prefixes
         path = (added + f"{path}.".removeprefix(removed)).rstrip(".")
         stem, _, number = path.rpartition("_")
         return next((each for each in (path, f"{stem}#{number}") if each in self._sites), None)
+
+
+def _sizes_of_floats(graph: Graph) -> Counter[int]:
+    """How many float matrices of each number of elements a graph reads."""
+    read = [each for name, each in graph.stored.items() if name in graph.consumers]
+    return Counter(each.numel() for each in read if each.is_floating_point() and each.ndim > 1 and not is_code(each))

@@ -10,11 +10,10 @@ from torch import Tensor
 from gradproof._compare.roles import Both
 from gradproof._compare.steered.sides import Match, Sides
 from gradproof._numerics import layouts, measures, quantisation
-from gradproof._numerics.quantisation import Format
+from gradproof._numerics.quantisation import FEWEST_BITS, Format, bits_for_each
 from gradproof._numerics.tolerances.comparison import equal_up_to_cast
 from gradproof._run.graph import Graph, Segment
 
-_FEWEST_BITS = 2
 _USUAL_PACKED_BITS = 4
 _SMALLEST_ROW = 1e-3
 
@@ -69,7 +68,7 @@ def quantised(sides: Sides, segments: Both[Segment]) -> Iterator[QuantisedWeight
         return
     spare = without_counterpart(sides, segments)
     for name, weight in spare.reference.items():
-        enough = [key for key in codes if _bits_for_each(codes[key], weight) >= _FEWEST_BITS]
+        enough = [key for key in codes if bits_for_each(codes[key], weight.numel()) >= FEWEST_BITS]
         has_floats = any(each.numel() == weight.numel() for each in spare.candidate.values())
         if weight.ndim < 2 or not enough or has_floats:
             continue
@@ -77,14 +76,10 @@ def quantised(sides: Sides, segments: Both[Segment]) -> Iterator[QuantisedWeight
         yield QuantisedWeight(name, key, _format(codes[key], weight, _count_of_scales(spare.candidate, weight)))
 
 
-def _bits_for_each(codes: Tensor, weight: Tensor) -> float:
-    return 8 * codes.itemsize * codes.numel() / weight.numel()
-
-
 def _format(codes: Tensor, weight: Tensor, scales: int) -> Format:
     if codes.is_floating_point():
         return Format(8, scales, codes.dtype)
-    bits = _bits_for_each(codes, weight)
+    bits = bits_for_each(codes, weight.numel())
     if codes.numel() == weight.numel() or (codes.itemsize == 1 and bits >= 8):
         return Format(quantisation.bits_in_use(codes), scales)
     # A kernel may pad its packed codes to a whole number of blocks.

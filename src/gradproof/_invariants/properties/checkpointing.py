@@ -11,6 +11,7 @@ from gradproof._invariants.locate import Culprit
 from gradproof._invariants.outcomes import Comparer, Outcome
 from gradproof._invariants.properties.base import Property
 from gradproof._invariants.trials import Job, Trial, UntestableError
+from gradproof._numerics import measures
 from gradproof._run.user_code import SubjectError
 
 _UPDATED_TWICE = "A recomputed layer updates its statistics twice. Leave it out of the checkpoint, or freeze them."
@@ -78,6 +79,9 @@ class Checkpointing(Property):
             raise UntestableError("nothing was recomputed")
         if outcome.plain.has_recomputed:
             raise UntestableError("the model always recomputes. Give it gradient_checkpointing_enable and _disable")
+        gradients = [each for name, each in outcome.plain.outputs.items() if name.startswith("output['gradient']")]
+        if not any(map(measures.any_nonzero, gradients)):
+            raise UntestableError("every gradient is zero")
 
     def locate(self, comparer: Comparer, outcome: Outcome) -> Culprit:
         if _is_about_buffer(outcome):

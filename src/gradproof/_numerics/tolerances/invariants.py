@@ -4,7 +4,7 @@ An element's error is its difference over its own size plus the tensor's typical
 """
 
 EXACT = 1e-10
-"""In float64 the runs of deep pretrained models agree to 1e-13. Faults that hide below float32's rounding are 1e-8."""
+"""Far above float64's rounding, and far below the 1e-8 of a fault that hides under float32's."""
 
 _ROUNDINGS = 512
 """Where an operator has no float64 form, a run has this many times its `eps` to spare for all that follows."""

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from gradproof import _torch
 from gradproof._numerics import quantisation
 from gradproof._numerics.quantisation import Rounding
+from gradproof._run import reachable
 
 _REDUCED_LEVELS = 127
 """torch.ao's kernels give up one bit of an activation, so that their 16-bit sums cannot overflow."""
@@ -35,47 +36,57 @@ def stored_parts(name: str, tensor: Tensor) -> Iterator[tuple[str, Tensor]]:
 
 def packed_weights(module: nn.Module) -> dict[str, Tensor]:
     """The weights of a torch.ao layer, which are no parameters: a method unpacks them."""
-    if not type(module).__module__.startswith("torch.ao.") and not callable(getattr(type(module), "weight", None)):
+    layer: Any = module
+    if not _is_ao_layer(module):
         return {}
-    if callable(getattr(module, "get_weight", None)):
-        weights = module.get_weight()  # type: ignore[operator]
-    elif callable(getattr(type(module), "weight", None)):
-        weights = {"weight": module.weight()}  # type: ignore[operator]
+    if hasattr(module, "get_weight"):
+        weights = layer.get_weight()
     else:
-        return {}
+        weights = {"weight": layer.weight()} if callable(getattr(module, "weight", None)) else {}
     # One that is packed in float16 is unpacked in float32.
     return {name: each if each.is_quantized else each.half() for name, each in weights.items()}
 
 
 def is_quantised(candidate: Any, reference: Any) -> bool:
-    """Whether the candidate stores weights as codes, or simulates that, where the reference has floats."""
-    if not isinstance(candidate, nn.Module):
-        return False
-    ours = _signs_of_quantisation(reference) if isinstance(reference, nn.Module) else 0
-    return _signs_of_quantisation(candidate) > ours and _float_elements(reference) != 0
+    """Whether the candidate has codes in the place of some of the reference's floats, or simulates that.
+
+    A table of indices or a mask of bytes is made of integers too, but no floats have gone for it.
+    """
+    ours, theirs = _Contents.of(reference), _Contents.of(candidate)
+    return theirs.ao_layers > ours.ao_layers or (theirs.codes > ours.codes and theirs.floats < ours.floats)
 
 
-def _signs_of_quantisation(model: nn.Module) -> int:
-    """How many modules are quantised. An index is an integer tensor too, but it comes with no scale."""
-    count = 0
-    for module in model.modules():
-        own = [*module.named_parameters(recurse=False), *module.named_buffers(recurse=False)]
-        own += [(name, each) for name, each in _torch.plain_attributes(module).items() if isinstance(each, Tensor)]
-        parts = [part for name, each in own if not nn.parameter.is_lazy(each) for _, part in stored_parts(name, each)]
-        has_codes = any(quantisation.is_code(part) and _is_weight_like(part) for part in parts)
-        has_floats = any(part.is_floating_point() and part.ndim > 1 and part.requires_grad for part in parts)
-        is_packed = type(module).__module__.startswith("torch.ao.nn.") and "quantized" in type(module).__module__
-        count += (has_codes and not has_floats) or is_packed or hasattr(module, "fake_quant_enabled")
-    return count
+class _Contents(NamedTuple):
+    """How many elements a model stores as floats and as codes, and how many of torch.ao's layers it has."""
+
+    floats: int
+    codes: int
+    ao_layers: int
+
+    @classmethod
+    def of(cls, function: Any) -> "_Contents":
+        """A tied weight counts at each of its places, since quantising unties it."""
+        held = list(reachable.captured(function))
+        modules = [module for _, root in reachable.distinct_modules(held) for module in root.modules()]
+        tensors = [each for _, each in held if isinstance(each, Tensor)]
+        tensors += [each for module in modules for each in _own_tensors(module)]
+        parts = [part for each in tensors if not nn.parameter.is_lazy(each) for _, part in stored_parts("", each)]
+        codes = sum(part.numel() for part in parts if quantisation.is_code(part))
+        floats = sum(part.numel() for part in parts if part.is_floating_point() and part.itemsize > 1)
+        return cls(floats, codes, sum(map(_is_ao_layer, modules)))
 
 
-def _is_weight_like(codes: Tensor) -> bool:
-    """Codes of one byte may be packed into a vector. Wider ones are only known in a matrix."""
-    return codes.numel() > 1 and (codes.ndim > 1 or codes.itemsize == 1)
+def _own_tensors(module: nn.Module) -> list[Tensor]:
+    attributes = [each for each in _torch.plain_attributes(module).values() if isinstance(each, Tensor)]
+    return [*module.parameters(recurse=False), *module.buffers(recurse=False), *attributes]
 
 
-def _float_elements(model: Any) -> int | None:
-    return sum(each.numel() for each in model.parameters()) if isinstance(model, nn.Module) else None
+def _is_ao_layer(module: nn.Module) -> bool:
+    """One with packed weights, or a `FakeQuantize`."""
+    homes = [kind.__module__ for kind in type(module).__mro__]
+    return any(home.startswith("torch.ao.nn.") and "quantized" in home for home in homes) or hasattr(
+        module, "fake_quant_enabled"
+    )
 
 
 def rounding_of(schema: _torch.Schema, args: Any, kwargs: Any, result: Any) -> Rounding | None:
