@@ -1,11 +1,12 @@
 """Faults planted in what is shipped, beside torch's and onnxruntime's own tools, and the cost of an ONNX comparison.
 
-Run `python -m benchmarks.shipping score [WORD]` or `python -m benchmarks.shipping cost`. A word keeps only the formats
-that contain it.
+Run `python -m benchmarks.shipping score [PATTERN]` or `python -m benchmarks.shipping cost`. A regular expression keeps
+only the formats that it finds.
 """
 
 import copy
 import random
+import re
 import sys
 import tempfile
 import time
@@ -236,12 +237,12 @@ def print_rows(form, models, named, alarms):
     aims.hold(f"The number of false alarms in {form}", alarms["gradproof"], most=0)
 
 
-def score(word=""):
+def score(pattern=""):
     print("| Format | Tool | Faults named | False alarms |\n| --- | --- | --- | --- |")
     for form in FORMATS:
-        if word in form:
+        if re.search(pattern, form):
             score_format(form)
-    if word in "Flax":
+    if re.search(pattern, "Flax"):
         score_flax()
 
 
@@ -281,7 +282,9 @@ COSTS = {
 
 
 def cost():
-    print("| Model | A forward | gradproof | Loading | `torch.onnx.verification` |\n| --- | --- | --- | --- | --- |")
+    print(
+        "| Model | A forward | gradproof | Its loading | `torch.onnx.verification`, outputs only |\n| --- | --- | --- | --- | --- |"
+    )
     for row, (name, length, ship) in COSTS.items():
         model, args = pretrained(name, length)
         path, program = ship(model, args)
@@ -292,14 +295,15 @@ def cost():
             forward = seconds(lambda: model(*args), 7)  # noqa: B023
         with mock.patch.object(formats, "OnnxModel", return_value=loaded):
             passes = seconds(lambda: gp.compare(model, path, args).raise_if_failed(), 3) / forward  # noqa: B023
-        peer = "" if program is None else f"{verification_seconds(program) / forward:.0f} forwards, with its loading"
+        peer = "" if program is None else f"{verification_seconds(program) / forward:.1f} forwards"
         print(f"| {row} | {1000 * forward:.0f} ms | {passes:.1f} forwards | {loading:.1f} s | {peer} |", flush=True)
         aims.hold(f"The cost of an ONNX comparison of {row}, in forwards", passes, most=15)
 
 
 def verification_seconds(program):
+    """Outputs only: for the values inside, it builds a session for each node, which takes minutes."""
     with shipping.quietly():
-        return seconds(lambda: torch.onnx.verification.verify_onnx_program(program, compare_intermediates=True), 1)
+        return seconds(lambda: torch.onnx.verification.verify_onnx_program(program), 3)
 
 
 if __name__ == "__main__":

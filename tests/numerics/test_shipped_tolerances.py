@@ -12,6 +12,8 @@ from gradproof._numerics.masks import relative_error
 from gradproof._numerics.quantisation import Format, Rounding
 from gradproof._numerics.tolerances import shipped as rules
 
+DTYPES = (torch.float64, torch.float32, torch.float16, torch.bfloat16)
+
 
 @settings(max_examples=40, derandomize=True, deadline=None)
 @given(st.lists(st.integers(1, 7), min_size=1, max_size=5), st.data())
@@ -80,4 +82,6 @@ def test_the_least_limits_are_those_of_the_manual():
     assert limits == pytest.approx([1e-8, 2e-6, 1.7e-3, 1.4e-2], rel=0.06)
 
 
-DTYPES = (torch.float64, torch.float32, torch.float16, torch.bfloat16)
+def test_a_constant_tensor_is_quantised_finely():
+    found = quantisation.to_grid(torch.ones(4), torch.tensor(1 / 200), torch.tensor(0.0), (0, 255))
+    assert found.error < 0.002 and found.headroom < 2

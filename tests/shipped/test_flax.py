@@ -137,6 +137,27 @@ def test_a_bound_linen_module_with_scanned_layers():
     assert "deterministic=True" in only_finding(model, linen_stack(model, 1e-5, dropout=0.2), x).message
 
 
+def test_a_loop_that_cannot_be_traced_in_float64_is_still_compared_in_it():
+    import jax
+    from flax import nnx
+
+    class Decay(nn.Module):
+        def forward(self, x):
+            return (x * 0.5 ** torch.arange(len(x) - 1, -1, -1)[:, None]).sum(0)
+
+    class Port(nnx.Module):
+        def __init__(self, rate):
+            self.rate = rate
+
+        def __call__(self, x):
+            start = jax.numpy.zeros(x.shape[1], "float32")
+            return jax.lax.scan(lambda state, row: (self.rate * state + row, None), start, x)[0]
+
+    x = torch.randn(6, 64)
+    assert "In float64" in " ".join(gp.compare(Decay(), Port(0.5), x).notes)
+    assert "exact arithmetic" in only_finding(Decay(), Port(0.501), x).message
+
+
 def test_an_unbound_module_and_one_that_raises_are_told():
     from flax import linen
 

@@ -124,6 +124,39 @@ def test_two_faults_are_two_findings_and_one_can_be_allowed(export):
     assert gp.compare(model, path, IDS, allow=["*.k", "norm"])
 
 
+def test_include_claims_nothing_of_the_rest_and_must_name_a_site(export):
+    model = port_cases._decoder(0)
+    path = export(changed(model, lambda each: each.head.bias.zero_()), IDS)
+    report = gp.compare(model, path, IDS, include=["norm"])
+    assert report.ok and [row["name"] for row in report.coverage if row["status"] == "verified"] == ["norm"]
+    with pytest.raises(gp.GradproofError, match=r"include='haed' matches no call site that ran\. The closest: head"):
+        gp.compare(model, path, IDS, include=["haed"])
+
+
+@pytest.mark.parametrize("has_names", [True, False])
+def test_a_step_that_is_left_out_is_named(export, has_names):
+    model = port_cases._decoder(0)
+    path = export(changed(model, lambda each: setattr(each.blocks[0].mlp, "act", nn.Identity())), IDS)
+    (finding,) = gp.compare(model, path if has_names else shipping.without_names(path), IDS).findings
+    assert finding.site == "blocks.0.mlp.act" and "is missing" in finding.message
+
+
+def test_another_checkpoint_is_one_finding(export):
+    (finding,) = gp.compare(port_cases._decoder(0), export(port_cases._decoder(1), IDS), IDS).findings
+    assert finding.site == "embed" and "the same checkpoint" in finding.message
+
+
+def test_two_files_are_ranked_as_the_model_and_its_file_are(export, tmp_path):
+    model = port_cases._decoder(0)
+    first = export(model, IDS)
+    second = shipping.to_onnx_int8(first, tmp_path / "int8.onnx", (IDS,), static=False)
+    ours, theirs = (
+        {row["site"]: row["cost"] for row in gp.compare(each, second, IDS).sites if "cost" in row}
+        for each in (model, first)
+    )
+    assert len(ours) == 13 and ours == pytest.approx(theirs, rel=0.6)
+
+
 def test_the_same_fault_in_every_layer_is_one_finding(export):
     model = port_cases._decoder(0)
     twin = copy.deepcopy(model)

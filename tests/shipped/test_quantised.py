@@ -184,6 +184,35 @@ def test_static_int8_with_fused_layers_passes_and_a_wrong_fold_is_named():
     assert gp.compare(model, statically_quantised(twin, x), x, allow=["1.3"])
 
 
+@pytest.mark.parametrize(
+    "layer", [nn.AdaptiveAvgPool2d(1), nn.Sigmoid(), nn.Tanh(), nn.Upsample(scale_factor=2, mode="bilinear")]
+)
+def test_a_quantised_step_without_weights_may_round(layer):
+    source, x = flax_ports.build("resnet")
+    model = nn.Sequential(*source[:3], *source[3].branch[:2], layer).eval()
+    candidate = statically_quantised(model, x)
+    assert gp.compare(model, candidate, x)
+    candidate[1][5] = nn.Sequential(layer, nn.Hardtanh(-0.01, 0.01))
+    assert only_finding(model, candidate, x).site.startswith("1.5")
+
+
+def test_a_clipped_result_of_a_fold_is_told_as_clipped():
+    source, x = flax_ports.build("resnet")
+    model = nn.Sequential(*source[:3], *source[3].branch[:2]).eval()
+    candidate = statically_quantised(model, x)
+    candidate[1][3].scale /= 3
+    finding = only_finding(model, candidate, x)
+    assert (finding.site, finding.evidence["how"]) == ("1.3", "clipped") and "attribute" not in finding.evidence
+
+
+def test_a_dropped_adapter_is_named():
+    model = port_cases._decoder(0)
+    candidate = shipping.quantised(model, "torch.ao")
+    model.set_submodule(SITE, port_cases._LowRankLinear(model.get_submodule(SITE), 2.0).eval())
+    finding = only_finding(model, candidate)
+    assert finding.site == SITE and "is missing" in finding.message
+
+
 def test_simulated_quantisation_passes():
     class Simulated(nn.Linear):
         def forward(self, x):

@@ -152,7 +152,9 @@ def _doubt_empty_pass(builder: ReportBuilder) -> None:
     coverage = builder.coverage
     if builder.findings or builder.doubts or builder.accepted or coverage.having(Status.NOT_CHECKED):
         return
-    if not any(coverage.verified(part, "forward") for part in (Part.OUTPUT, Part.ARGUMENT, Part.BUFFER)):
+    results = [Part.OUTPUT, Part.ARGUMENT, Part.BUFFER]
+    results += [Part.SITE] if coverage.having(Status.EXCLUDED, Part.OUTPUT) else []  # as include= leaves a graph's
+    if not any(coverage.verified(part, "forward") for part in results):
         builder.doubt(
             "The models have no output in common that is not zero, so nothing was compared. Use other inputs."
         )

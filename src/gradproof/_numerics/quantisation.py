@@ -20,7 +20,7 @@ _SPREADS_IN_A_RANGE = 8
 
 @dataclass(frozen=True, eq=False)
 class Rounding:
-    """One tensor that a model quantises while it runs. Errors are relative to the tensor's spread.
+    """One tensor that a model quantises while it runs. Errors are relative to the tensor's size.
 
     Attributes:
         count: Its number of elements.
@@ -39,23 +39,26 @@ class Rounding:
     clip_error: float = 0.0
 
 
-def _spread(steps: Tensor) -> float:
-    """The standard deviation, which a zero point does not change. A lone value has only its size."""
-    centred = measures.rms(steps - steps.mean()) if steps.numel() > 1 else measures.rms(steps)
-    return max(centred, _NOISE_PER_STEP)
+def to_steps(
+    steps: Tensor, bounds: tuple[float, float] | None = None, step: float = 0.0, zero: Tensor | float | None = None
+) -> Rounding:
+    """The rounding of values that are given in units of the `step`, and may be clamped to `bounds`.
 
-
-def to_steps(steps: Tensor, bounds: tuple[float, float] | None = None, step: float = 0.0) -> Rounding:
-    """The rounding of values that are given in units of the `step`, and may be clamped to `bounds`."""
+    Where the `zero` point is not known, their mean stands in for it.
+    """
     steps = measures.finite(steps.detach().float())
     kept = steps if bounds is None else steps.clamp(bounds[0] - 0.5, bounds[1] + 0.5)
-    spread = _spread(kept)
-    error, noise = _NOISE_PER_STEP / spread, _NOISE_PER_STEP * step
+    centred = kept - (kept.mean() if zero is None else zero)
+    size = max(measures.rms(centred), _NOISE_PER_STEP)
+    error, noise = _NOISE_PER_STEP / size, _NOISE_PER_STEP * step
     if bounds is None:
         return Rounding(steps.numel(), error, noise)
-    headroom = (bounds[1] - bounds[0]) / max(float(kept.max() - kept.min()), 1.0)
-    clipped = float((kept != steps).float().mean())
-    return Rounding(steps.numel(), error, noise, headroom, clipped, measures.rms(steps - kept) / spread)
+    low, high = centred.aminmax()
+    headroom = (bounds[1] - bounds[0]) / max(max(float(high), 0.0) - min(float(low), 0.0), 1.0)
+    clipped = int(torch.count_nonzero(kept != steps)) / steps.numel()
+    return Rounding(
+        steps.numel(), error, noise, headroom, clipped, measures.rms(steps - kept) / size if clipped else 0.0
+    )
 
 
 def headroom_in_a_byte(rounding: Rounding) -> float:
@@ -67,13 +70,20 @@ def to_grid(values: Tensor, scale: Tensor, zero: Tensor, bounds: tuple[float, fl
     """The rounding of `values / scale + zero`. A range that starts at 0 stands for a ReLU, and does not clip there."""
     if bool((zero == bounds[0]).all()):
         values = values.clamp(min=0)
-    return to_steps(values / scale + zero, bounds, float(scale.max()))
+    found = to_steps(values / scale + zero, bounds, float(scale.max()), zero)
+    is_unit_range = math.isclose(float(scale.max()) * (bounds[1] - float(zero.max())), 1.0, rel_tol=0.01)
+    return with_fixed_range(found) if is_unit_range and not found.clipped else found
+
+
+def with_fixed_range(rounding: Rounding) -> Rounding:
+    """For a range that is part of the format, as that from 0 to 1 of a softmax is."""
+    return Rounding(rounding.count, rounding.error, rounding.noise, headroom=1.0)
 
 
 def of_codes(codes: Tensor, zero: float, step: float, bounds: tuple[float, float]) -> Rounding:
     """The rounding that gave these codes, where the values before it were not seen."""
     codes = codes.float()
-    seen = to_steps(codes, bounds, step)
+    seen = to_steps(codes, bounds, step, zero)
     at_an_end = (codes >= bounds[1]) | ((codes <= bounds[0]) & (zero != bounds[0]))
     clipped = float(at_an_end.float().mean())
     return Rounding(seen.count, seen.error, seen.noise, seen.headroom, clipped, math.inf if clipped else 0.0)
@@ -82,8 +92,11 @@ def of_codes(codes: Tensor, zero: float, step: float, bounds: tuple[float, float
 def dynamic(values: Tensor, levels: int = BYTE_LEVELS) -> Rounding:
     """The rounding of a tensor whose range is taken from its own extremes."""
     values = measures.finite(values.detach().float())
-    step = (max(float(values.max()), 0.0) - min(float(values.min()), 0.0)) / levels or 1.0
-    return to_steps(values / step, (float(values.min()) / step, float(values.min()) / step + levels), step)
+    low, high = (float(each) for each in values.aminmax())
+    step = (max(high, 0.0) - min(low, 0.0)) / levels or 1.0
+    return Rounding(
+        values.numel(), _NOISE_PER_STEP / max(measures.rms(values) / step, _NOISE_PER_STEP), _NOISE_PER_STEP * step, 1.0
+    )
 
 
 def to_float8(values: Tensor, dtype: torch.dtype) -> Rounding:

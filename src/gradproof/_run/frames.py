@@ -118,7 +118,13 @@ def definition(function: Any) -> Line | None:
 def last_users_line(stack_trace: str) -> str | None:
     """The innermost of the user's lines in a traceback that an exporter has kept as text."""
     lines = [Line(file, int(number)) for file, number in re.findall(r'File "([^"]+)", line (\d+)', stack_trace)]
-    own = [line for line in lines if is_users(line.file) and "-packages/torch/" not in line.file.replace(os.sep, "/")]
+    own = [
+        line
+        for line in lines
+        if is_users(line.file)
+        and not line.file.startswith("<")
+        and "-packages/torch/" not in line.file.replace(os.sep, "/")
+    ]
     return str(own[-1]) if own else None
 
 

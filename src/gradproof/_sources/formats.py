@@ -44,7 +44,7 @@ def refuse_unsafe(model: Any) -> None:
     if isinstance(model, str | os.PathLike) and Path(model).suffix.lower() in (".pt2", ".pt", ".pth"):
         raise GradproofError(
             f"{os.fspath(model)} was not loaded: torch unpickles parts of such a file, which can run any code. If you "
-            "trust it, load it yourself, as with torch.export.load(path), and pass what you get."
+            "trust it, load it yourself, as with torch.export.load(path) for a .pt2 file, and pass the model."
         )
     if _comes_from(model, "onnx", "ModelProto") or _comes_from(model, "torch", "ONNXProgram"):
         raise GradproofError(f"Save this {type(model).__name__} as an .onnx file, and pass its path.")

@@ -22,7 +22,10 @@ def require_results(models: Both[RecordedModel], returns_values: Both[bool]) -> 
         return
     for role in Role:
         if not (models[role].root.outputs or returns_values[role] or models[role].written):
-            raise GradproofError(f"The {role} returns no tensor with elements to compare, and no other value.")
+            raise GradproofError(
+                f"The {role} returns no tensor with elements to compare, and no other value. If it calls Flax, "
+                "pass the nnx module itself, or module.bind(variables)."
+            )
 
 
 def other_shapes(root: CallPair) -> Discrepancy | None:

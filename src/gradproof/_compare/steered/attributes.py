@@ -9,12 +9,16 @@ from gradproof._compare.steered.blame import Fault
 from gradproof._compare.steered.sides import Sides
 from gradproof._run.graph import Node
 
-_LARGEST_EPS = 1e-2
+_LITERALS = {"eps": 1e-2, "negative_slope": 1.0}
+"""Settings that may be a constant of the graph, each with the most that it can be."""
+
 _FLOAT32_DIGITS = 1e-6
 _HALF_DIGITS = 0.02
 _EPS_NAMES = ("eps", "variance_epsilon", "epsilon")
-_SAME_NAMES = ("padding", "stride", "dilation", "groups", "kernel_size", "ceil_mode", "count_include_pad")
-_SAME_NAMES += ("approximate", "negative_slope", "training")  # type: ignore[assignment]
+_SAME_NAMES = (
+    *("padding", "stride", "dilation", "groups", "kernel_size", "ceil_mode", "count_include_pad"),
+    *("approximate", "negative_slope", "training"),
+)
 
 
 @dataclass(frozen=True)
@@ -43,11 +47,11 @@ def differences(sides: Sides, fault: Fault) -> list[OtherAttribute]:
     if run is None:
         return list(_between_nodes(fault))
     found = []
-    for site in fault.folded or (fault.site,):
+    for site in fault.sites:
         module = run.module(site.partition("#")[0])
         expected = dict(_expected(module.type, module.settings))
         found += [each for node in fault.nodes for each in _of_node(node, expected)]
-        found += _of_eps(sides, fault, expected)
+        found += _of_literals(sides, fault, expected)
     return list(dict.fromkeys(found))
 
 
@@ -60,8 +64,10 @@ def _expected(kind: str, settings: Mapping[str, Any]) -> Iterator[tuple[str, tup
     for name in _EPS_NAMES:
         if isinstance(settings.get(name), float):
             yield "eps", (name, settings[name], settings[name])
-    if kind == "Hardsigmoid" or kind == "Hardswish":
-        yield "slope", ("a slope", 1 / 6, 1 / 6)
+    if kind == "GRU":
+        yield "linear_before_reset", ("in effect linear_before_reset", 1, 1)
+    if kind in ("Hardsigmoid", "Hardswish"):
+        yield "slope", ("in effect slope", 1 / 6, 1 / 6)
     if isinstance(settings.get("mode"), str) and "align_corners" in settings:
         mode, corners = settings["mode"], bool(settings["align_corners"])
         yield "interpolation", ("mode", mode, next((each for each in ("linear", "cubic") if each in mode), "nearest"))
@@ -76,16 +82,16 @@ def _of_node(node: Node, expected: Mapping[str, tuple[str, Any, Any]]) -> Iterat
             yield OtherAttribute(node.name, theirs.name, _hashable(theirs.value), setting, shown)
 
 
-def _of_eps(sides: Sides, fault: Fault, expected: Mapping[str, tuple[str, Any, Any]]) -> list[OtherAttribute]:
-    """A norm that is spelled out has its `eps` as a small constant."""
-    if "eps" not in expected or any("eps" in node.settings for node in fault.nodes):
-        return []
-    setting, value, _ = expected["eps"]
-    small = [(node, each) for node in fault.nodes for each in _numbers(sides, node) if 0 < each < _LARGEST_EPS]
-    if not small or any(math.isclose(each, value, rel_tol=_HALF_DIGITS) for _, each in small):
-        return []
-    node, got = min(small, key=lambda each: each[1])
-    return [OtherAttribute(node.name, "eps", got, setting, value)]
+def _of_literals(sides: Sides, fault: Fault, expected: Mapping[str, tuple[str, Any, Any]]) -> Iterator[OtherAttribute]:
+    """An operator that is spelled out has its setting as a small constant. So has a quantiser its scale."""
+    nodes = fault.judgement.segments.candidate.nodes
+    for key in () if fault.judgement.is_quantised else _LITERALS.keys() & expected.keys():
+        setting, value, _ = expected[key]
+        small = [(node, each) for node in nodes for each in _numbers(sides, node) if 0 < each < _LITERALS[key]]
+        has_it = any(math.isclose(each, value, rel_tol=_HALF_DIGITS) for _, each in small)
+        if small and not has_it and not any(key in node.settings for node in nodes):
+            node, got = min(small, key=lambda each: each[1])
+            yield OtherAttribute(node.name, key, got, setting, value)
 
 
 def _numbers(sides: Sides, node: Node) -> list[float]:

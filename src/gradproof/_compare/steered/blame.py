@@ -43,6 +43,11 @@ class Fault:
     is_added: bool = False
     is_lost: bool = False
 
+    @property
+    def sites(self) -> tuple[str, ...]:
+        """Its site, or both of a fold."""
+        return self.folded or (self.site,)
+
 
 def faults(sides: Sides, search: Search, state: State) -> Iterator[Fault]:
     """In the order of execution. What only hands on the NaN of an earlier fault is left out."""

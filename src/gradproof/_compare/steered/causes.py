@@ -97,6 +97,19 @@ class AddedStep(Shipped):
 
 
 @dataclass(frozen=True)
+class SkippedStep(Shipped):
+    """The candidate goes on with a value that the reference changes first."""
+
+    kind = Kind.DIFFERENT_CODE
+
+    def describe(self) -> str:
+        return (
+            f"The last step of this site is missing in {self.noun}, which goes on with the value before it: "
+            f"{self.effect}."
+        )
+
+
+@dataclass(frozen=True)
 class LostTrail(Shipped):
     """No value of the candidate answers to the site's result, or to those after it."""
 
@@ -174,7 +187,9 @@ class OtherWeights(Shipped):
         return f"In {self.noun}, {name} {first.pattern.describe()}, so {self.effect}. Convert the weights again."
 
     def signature(self) -> Hashable:
-        return re.sub(r"\d+", "", self.weights[0].name), self.weights[0].pattern.relation
+        return re.sub(r"\d+", "", self.weights[0].name), getattr(
+            self.weights[0].pattern, "relation", self.weights[0].pattern
+        )
 
 
 @dataclass(frozen=True)
@@ -188,8 +203,8 @@ class BadQuantisation(Shipped):
 
     def describe(self) -> str:
         return (
-            f"This layer loses more than its format must: {self.effect}, where {self.form} costs {amount(self.honest)} "
-            "on these weights and inputs."
+            f"This layer loses too much: {self.effect}, where its format costs {amount(self.honest)} "
+            f"on these weights and inputs ({self.form})."
         )
 
     def signature(self) -> Hashable:
@@ -242,8 +257,22 @@ class MissingWeights:
         return f"Nothing there has the values of {listing(self.names)}."
 
 
+@dataclass(frozen=True)
+class OtherCheckpoint:
+    """Many layers have other weights."""
+
+    count: int
+
+    def describe(self) -> str:
+        """The sentence."""
+        return f"In all, {self.count} layers differ so. Check that both models come from the same checkpoint."
+
+
 class Advice(FixedWords):
     """What to try."""
 
     GELU = "GELU has an exact form and a tanh approximation, and torch's default is not JAX's: check approximate=."
+    SATURATION = (
+        "On a CPU without VNNI, products of 8-bit activations and 8-bit weights overflow: try reduce_range=True."
+    )
     TRAINING = "The reference is in train mode here: call .eval() on it."

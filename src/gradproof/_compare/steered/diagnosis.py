@@ -20,6 +20,7 @@ from gradproof._compare.steered.causes import (
     NonFinite,
     OtherFormula,
     OtherWeights,
+    SkippedStep,
     StrayCast,
     TrainMode,
     WrongFold,
@@ -29,7 +30,6 @@ from gradproof._compare.steered.state import State
 from gradproof._compare.steered.weight_faults import ChangedWeight, Guesser, Slip
 from gradproof._numerics import measures, patterns
 from gradproof._numerics.patterns import Relation
-from gradproof._numerics.quantisation import Rounding
 from gradproof._numerics.tolerances import shipped as rules
 from gradproof._run import zero_weights
 from gradproof._run.graph import Does, Node
@@ -108,9 +108,7 @@ def _train_mode(case: Case) -> Discrepancy | None:
 def _reference_trains(case: Case) -> bool:
     """Only a norm with running statistics cares, since a reference that draws is not compared at all."""
     run = case.sides.reference.run
-    modules = (
-        [] if run is None else [run.module(each.partition("#")[0]) for each in case.fault.folded or (case.fault.site,)]
-    )
+    modules = [] if run is None else [run.module(each.partition("#")[0]) for each in case.fault.sites]
     return any(each.settings.get("training") and each.settings.get("track_running_stats") for each in modules)
 
 
@@ -131,21 +129,28 @@ def _bad_quantisation(case: Case) -> Discrepancy | None:
     judgement = case.fault.judgement
     if not judgement.is_quantised or case.fault.is_lost:
         return None
-    how: BadRange | Slip | None = _bad_range(judgement.roundings)
-    if how is None and judgement.quantised and case.thorough:
-        how = Guesser(case.sides, case.state, case.fault).slip(judgement.quantised[0].name)
-    word = None if how is None else how.how
-    form = format_of(case.sides, case.fault.point, case.state)
+    how = _how(case)
+    word, form = None if how is None else how.how, format_of(case.sides, case.fault.point, case.state)
     cause = BadQuantisation(case.noun, case.effect, form, judgement.honest, word)
-    names = tuple(each.name for each in judgement.quantised)
-    return case.blame(cause, *filter(None, [how]), names=names, how=word, format=form)
+    names = tuple(each.name for each in judgement.quantised if isinstance(how, Slip) and how is not Slip.BIAS)
+    may_overflow = judgement.roundings and any(
+        each.form.bits == 8 and not each.form.float8 for each in judgement.quantised
+    )
+    hints = [how] if how is not None else [Advice.SATURATION] if may_overflow else []
+    return case.blame(cause, *hints, names=names, how=word, format=form)
 
 
-def _bad_range(roundings: list[Rounding]) -> BadRange | None:
-    """A result that saturates may only follow from wrong weights, so a quantiser that saw its values comes first."""
-    clipping = [each for each in roundings if rules.is_clipping(each)]
-    too_wide = [each for each in roundings if (each.headroom or 1.0) > rules.MOST_HEADROOM]
-    return next(map(BadRange, sorted(clipping, key=lambda each: -each.clipped) + too_wide), None)
+def _how(case: Case) -> BadRange | Slip | None:
+    """A range is to blame if it explains the error. A result may also saturate because the weights are wrong."""
+    judgement, guesser = case.fault.judgement, Guesser(case.sides, case.state, case.fault)
+    clipping = sorted(filter(rules.is_clipping, judgement.roundings), key=lambda each: -each.clipped)
+    for each in clipping:
+        if guesser.is_saturated() or rules.may_explain(each.clip_error, judgement.error):
+            return BadRange(each)
+    for each in judgement.roundings:
+        if (each.headroom or 1.0) > rules.MOST_HEADROOM and rules.may_explain(each.error, judgement.error):
+            return BadRange(each)
+    return guesser.slip(judgement.quantised[0].name) if judgement.quantised and case.thorough else None
 
 
 def format_of(sides: Sides, point: str, state: State) -> str:
@@ -163,19 +168,19 @@ def _other_weights(case: Case) -> Discrepancy | None:
     if not case.thorough or case.fault.is_lost or case.fault.is_added:
         return None
     guesser = Guesser(case.sides, case.state, case.fault)
-    found = guesser.changed_weights() or _transposed(case, guesser)
+    found = guesser.changed_weights() or _misplaced(case, guesser)
     names = tuple(each.name for each in found)
     return case.blame(OtherWeights(case.noun, case.effect, tuple(found)), names=names) if found else None
 
 
-def _transposed(case: Case, guesser: Guesser) -> list[ChangedWeight]:
+def _misplaced(case: Case, guesser: Guesser) -> list[ChangedWeight]:
     """Such a weight has a counterpart with all the right values, so only its effect gives it away."""
     ours, theirs = case.fault.judgement.segments
     stored = weights.floats(case.sides.candidate, theirs)
     for name, weight in weights.floats(case.sides.reference, ours).items():
         match = weights.equal(weight, stored) if weight.ndim > 1 else None
-        if match is not None and guesser.is_transposed(name):
-            return [ChangedWeight(name, match.value, patterns.Pattern(Relation.TRANSPOSED))]
+        if match is not None and (how := guesser.misplacement(name)) is not None:
+            return [ChangedWeight(name, match.value, how)]
     return []
 
 
@@ -186,6 +191,15 @@ def _stray_cast(case: Case) -> Discrepancy | None:
         if measures.is_coarser(dtype, declared) and case.effect.error <= rules.output_limit(measures.eps(dtype), ()):
             return case.blame(StrayCast(case.noun, case.effect, node.name, dtype), candidate=node.name)
     return None
+
+
+def _skipped_step(case: Case) -> Discrepancy | None:
+    if case.fault.judgement.segments.candidate.nodes or case.sides.only_moves(case.fault.point):
+        return None
+    value = case.state.matches[case.fault.point].value
+    before = case.sides.candidate.producers.get(value)
+    nearest = value if before is None else before.name if before.port is None else before.site
+    return case.blame(SkippedStep(case.noun, case.effect), candidate=nearest)
 
 
 def _added_step(case: Case) -> Discrepancy | None:
@@ -207,20 +221,23 @@ def _other_formula(case: Case) -> Discrepancy:
     hints: list[Describable] = []
     if "gelu" in case.fault.node.op.lower() and not case.formulas_agree:
         hints.append(Advice.GELU)
-    lacking = weights.without_counterpart(case.sides, case.fault.judgement.segments).reference
-    # An exporter drops a bias of zeros and a gain of ones.
-    plain = {name for name, each in lacking.items() if zero_weights.is_zero(each) or zero_weights.is_ones(each)}
-    names = [
-        name for name in case.fault.node.inputs if name in lacking and name not in plain and lacking[name].numel() > 1
-    ]
-    if names and not case.fault.judgement.is_quantised:
+    if names := _missing_weights(case):
         hints.append(MissingWeights(names))
     return case.blame(_general_cause(case), *hints)
+
+
+def _missing_weights(case: Case) -> list[str]:
+    """Those for which the candidate has no room. An exporter drops a bias of zeros, and may join or reorder others."""
+    ours, theirs = weights.without_counterpart(case.sides, case.fault.judgement.segments)
+    room = max(sum(each.numel() for each in theirs.values() if each.numel() > 1), 1)
+    lacking = {name: each for name, each in ours.items() if name in case.fault.node.inputs and each.numel() > room}
+    return [name for name, each in lacking.items() if not (zero_weights.is_zero(each) or zero_weights.is_ones(each))]
 
 
 _RULES: list[Callable[[Case], Discrepancy | None]] = [
     _non_finite,
     _train_mode,
+    _skipped_step,
     _other_attribute,
     _bad_quantisation,
     _wrong_fold,

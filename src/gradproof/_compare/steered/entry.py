@@ -1,6 +1,5 @@
 """Takes the arguments of `compare` to the steered search."""
 
-from fnmatch import fnmatchcase
 from typing import Any
 
 import torch
@@ -9,6 +8,7 @@ from gradproof import _torch
 from gradproof._compare.exact.inputs import Task
 from gradproof._compare.roles import Both
 from gradproof._compare.steered import run
+from gradproof._compare.steered.selection import Selection
 from gradproof._overrides import announce
 from gradproof._report import ReportBuilder
 from gradproof._run.guard import Guard
@@ -42,17 +42,5 @@ def prepare(task: Task, allow: tuple[str, ...], include: tuple[str, ...] | None,
         sources.reference.notes.append(
             f"The messages call the torch model the reference, and say how {sources.candidate.noun} differs from it."
         )
-
-    def is_allowed(site: str) -> bool:
-        return _is_named(site, allow) or (include is not None and not _is_named(site, include))
-
-    return run.Request(
-        sources, task.inputs, models.reference, is_allowed, torch.is_grad_enabled(), task.loss, task.seed
-    )
-
-
-def _is_named(site: str, globs: tuple[str, ...]) -> bool:
-    """A glob names a call, its module, or a module around it."""
-    parts = site.partition("#")[0].split(".")
-    names = [site, *(".".join(parts[:length]) for length in range(1, len(parts) + 1))]
-    return any(glob == name or fnmatchcase(name, glob) for glob in globs for name in names)
+    selection = Selection(allow, include)
+    return run.Request(sources, task.inputs, models.reference, selection, torch.is_grad_enabled(), task.loss, task.seed)

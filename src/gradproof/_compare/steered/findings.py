@@ -11,13 +11,14 @@ from gradproof._compare.steered.blame import Fault
 from gradproof._compare.steered.sides import Sides
 from gradproof._compare.steered.state import State
 from gradproof._numerics.tolerances.comparison import FAR_LARGER
-from gradproof._report import Finding
+from gradproof._report import Finding, Kind
 from gradproof._run.graph import Does, Node
 
 _MOST_THOROUGH = 4
 """A close look at a fault runs the reference twenty times. Later faults join an earlier one of their kind."""
 
 _MOST_NODES = 40
+_KINDS_IN_A_CHECKPOINT = 3
 
 
 class _Diagnosed(NamedTuple):
@@ -29,15 +30,31 @@ def of_faults(sides: Sides, state: State, faults: Sequence[Fault], formulas_agre
     """In the order of execution."""
     groups: dict[Hashable, list[_Diagnosed]] = {}
     keys: dict[Hashable, Hashable] = {}
+    disturbed: set[str] = set()
     for rank, fault in enumerate(faults):
         code = fault.node.op, fault.judgement.is_quantised
         thorough = rank < _MOST_THOROUGH or code not in keys
         found = diagnosis.diagnose(sides, state, fault, thorough, formulas_agree)
+        is_about_range = any(isinstance(hint, causes.BadRange) for hint in found.hints)
+        if is_about_range and fault.point in disturbed:  # it was calibrated for the right values
+            continue
+        if not is_about_range and sides.is_quantised:
+            disturbed.update(sides.reference.following([fault.point]))
         fault = _at_its_weight(fault, found)
-        key = _key(fault, found) if thorough else keys[code]
-        keys[code] = key
-        groups.setdefault(key, []).append(_Diagnosed(fault, found))
-    return [_finding(sides, group) for group in groups.values()]
+        keys[code] = _key(fault, found) if thorough else keys[code]
+        groups.setdefault(keys[code], []).append(_Diagnosed(fault, found))
+    return [_finding(sides, group) for group in _with_checkpoint_joined(list(groups.values()))]
+
+
+def _with_checkpoint_joined(groups: list[list[_Diagnosed]]) -> list[list[_Diagnosed]]:
+    """Other weights in layers of several kinds have one cause."""
+    of_weights = [group for group in groups if group[0].found.kind == Kind.DIFFERENT_WEIGHTS]
+    if len(of_weights) < _KINDS_IN_A_CHECKPOINT:
+        return groups
+    (fault, found), *others = [each for group in of_weights for each in group]
+    joined = [_Diagnosed(fault, found.with_hint(causes.OtherCheckpoint(1 + len(others)))), *others]
+    rest = [group for group in groups if group is of_weights[0] or group[0].found.kind != Kind.DIFFERENT_WEIGHTS]
+    return [joined if group is of_weights[0] else group for group in rest]
 
 
 def _at_its_weight(fault: Fault, found: Discrepancy) -> Fault:
@@ -68,7 +85,7 @@ def _finding(sides: Sides, group: list[_Diagnosed]) -> Finding:
     worst = max(group, key=lambda each: each.found.error)
     if worst.found.error > FAR_LARGER * found.error:
         found = found.with_hint(AlsoAt(worst.fault.site, worst.found.error, is_worst=True))
-    sites = list(dict.fromkeys(site for each in group for site in each.fault.folded or (each.fault.site,)))
+    sites = list(dict.fromkeys(site for each in group for site in each.fault.sites))
     names = tuple(dict.fromkeys(name for each in group for name in each.found.names))
     finding = replace(found, names=names).finding()
     return placed(sides, finding, fault.site, fault.nodes, sites)

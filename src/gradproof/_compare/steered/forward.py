@@ -1,21 +1,20 @@
 """One steered search of the forward, from two graphs to findings and coverage."""
 
-from collections.abc import Callable
+from collections.abc import Iterable
 from dataclasses import replace
 from typing import NamedTuple
 
 from gradproof._compare.discrepancy import Discrepancy
 from gradproof._compare.steered import accounting, blame, causes, findings, names, outputs
+from gradproof._compare.steered.blame import Fault
 from gradproof._compare.steered.outputs import OutputPair
 from gradproof._compare.steered.search import Search
+from gradproof._compare.steered.selection import Selection
 from gradproof._compare.steered.sides import Sides
 from gradproof._compare.steered.state import State
 from gradproof._numerics.tolerances.comparison import has_vanished
 from gradproof._report import Finding, ReportBuilder
 from gradproof._report.words import listing
-
-IsAllowed = Callable[[str], bool]
-"""Whether `allow=` names a site."""
 
 
 class Searched(NamedTuple):
@@ -32,41 +31,56 @@ class Searched(NamedTuple):
     builder: ReportBuilder
 
 
-def search(sides: Sides, is_allowed: IsAllowed, formulas_agree: bool = False) -> Searched:
+def search(sides: Sides, selection: Selection, formulas_agree: bool = False) -> Searched:
     """`formulas_agree` if an exact search has found nothing, so that any fault is one of precision."""
     builder, pairs = ReportBuilder(), outputs.paired(sides)
     if misshapen := _other_shapes(sides, pairs):
         builder.findings.append(misshapen)
         return Searched(sides, State({}, {}), pairs, {}, builder)
     searcher = Search(sides, outputs.as_matches(pairs))
-    state = searcher.settled()
     traced = sides.graphs.map(lambda graph: outputs.of_graph(graph.outputs, graph.stored | graph.values))
-    errors = outputs.errors(sides, pairs, *traced)
+    searched = Searched(sides, searcher.settled(), pairs, outputs.errors(sides, pairs, *traced), builder)
+    faults = _with_effect(list(blame.faults(sides, searcher, searched.state)), searched)
+    _report(searched, faults, selection, formulas_agree)
+    _note_unpaired(sides, searched.state, pairs, is_whole=not any(each.is_lost for each in faults), builder=builder)
+    return searched
 
-    every = list(blame.faults(sides, searcher, state))
-    idle = [fault for fault in every if has_vanished(fault.judgement.error, max(errors.values()))]
-    faults = [fault for fault in every if not any(fault is each for each in idle)]
-    shown = names.shown(sides, state.matches)
-    allowed = list(dict.fromkeys(each.site for each in faults if is_allowed(shown.get(each.site, each.site))))
-    builder.findings += findings.of_faults(
-        sides, state, [each for each in faults if each.site not in allowed], formulas_agree
-    )
-    accounting.enter_sites(sides, state, faults, allowed, builder.coverage)
-    accounting.enter_outputs(state, pairs, bool(builder.findings), builder.coverage)
-    statuses = {
-        site: "allowed" if fault.site in allowed else "differs"
-        for fault in faults
-        for site in fault.folded or (fault.site,)
+
+def _with_effect(faults: list[Fault], searched: Searched) -> list[Fault]:
+    """A large difference that is all but gone at the outputs is a convention, such as a bias that a softmax cancels."""
+    idle = {
+        each.point: each.site for each in faults if has_vanished(each.judgement.error, max(searched.errors.values()))
     }
-    builder.sites += accounting.rows(sides, state, statuses).values()
-    if allowed:
-        builder.accept(listing([site or "(root)" for site in allowed]))
     if idle:
-        builder.note(
-            f"These sites differ in ways that change no output: {listing([each.site or '(root)' for each in idle])}."
-        )
-    _note_unpaired(sides, state, pairs, is_whole=not any(fault.is_lost for fault in faults), builder=builder)
-    return Searched(sides, state, pairs, errors, builder)
+        searched.builder.note(f"These sites differ in ways that change no output: {_listed(idle.values())}.")
+    return [each for each in faults if each.point not in idle]
+
+
+def _report(searched: Searched, faults: list[Fault], selection: Selection, formulas_agree: bool) -> None:
+    sides, state, builder = searched.sides, searched.state, searched.builder
+    rows, shown = accounting.rows(sides, state), names.shown(sides, state.matches)
+    selection.require_known([shown.get(site, site) for site in rows])
+    left_out = {site for site in rows if selection.leaves_out(shown.get(site, site))}
+    faults = [each for each in faults if each.site not in left_out]
+    allowed = [each.site for each in faults if selection.allows(shown.get(each.site, each.site))]
+    counting = [each for each in faults if each.site not in allowed]
+    builder.findings += findings.of_faults(sides, state, counting, formulas_agree)
+
+    accounting.enter_sites(sides, state, faults, allowed, builder.coverage)
+    accounting.enter_outputs(state, searched.pairs, bool(builder.findings), builder.coverage)
+    if selection.include is not None:
+        accounting.enter_left_out(left_out, builder.coverage)
+        builder.note(f"Only the call sites {list(selection.include)} were compared, each on the candidate's inputs.")
+    for fault in faults:
+        for site in rows.keys() & fault.sites:
+            rows[site]["status"] = "allowed" if fault.site in allowed else "differs"
+    builder.sites += rows.values()
+    if allowed:
+        builder.accept(_listed(allowed))
+
+
+def _listed(sites: Iterable[str]) -> str:
+    return listing([site or "(root)" for site in dict.fromkeys(sites)])
 
 
 def _other_shapes(sides: Sides, pairs: list[OutputPair]) -> Finding | None:

@@ -39,6 +39,13 @@ class Guesses:
         taken = [] if sides.only_moves(point) else list(right.values())
         return list(dict.fromkeys(self._distinct(soonest, taken)[:_MOST_OPTIONS] + self._distinct(nearest, taken)))
 
+    def unchanged(self, point: str) -> list[Match]:
+        """The values of its own inputs, for a candidate that leaves the step out."""
+        starts = self._sides.reference.segment(point, self._state.matches).starts
+        shape = tuple(self._sides.reference.values[point].shape)
+        given = [self._state.matches[each] for each in starts if each in self._state.matches]
+        return [each for each in given if each.layout.shape == shape]
+
     def rearranged(self, point: str) -> list[Match]:
         """Those of `by_place` that only have the elements of a matched value, in another order."""
         graph, given = self._sides.candidate, {match.value for match in self._state.matches.values()}

@@ -174,7 +174,7 @@ def _with_quantisation(
             sides, _quantised(sides, sides.fed(matches), again.values(), generator, draw / rules.DRAWS), values, again
         )
         for point, each in again.items():
-            honest = math.hypot(moved.get(point, 0.0), *_inner_errors(sides, each))
+            honest = math.hypot(moved.get(point, 0.0), *_inner_errors(sides, each, measures.rms(values[point])))
             quantised = quantised | {point: replace(each, quantisation=max(each.quantisation, honest))}
     return quantised
 
@@ -198,8 +198,7 @@ def _quantised(
     for name, error in errors.items():
         if error and (name in fed or name in sides.reference.stored):
             tensor = fed[name] if name in fed else changed.get(name, sides.reference.stored[name].detach())
-            spread = measures.rms(tensor - tensor.mean())
-            changed[name] = tensor + _noise(tensor, generator) * (math.sqrt(12) * error * spread)
+            changed[name] = tensor + _noise(tensor, generator) * (math.sqrt(12) * error * measures.rms(tensor))
     return fed | changed
 
 
@@ -209,15 +208,20 @@ def _operands(sides: Sides, judgement: Judgement) -> list[str]:
     return [*ours.starts, *(name for name, each in weights.floats(sides.reference, ours).items() if each.ndim > 1)]
 
 
-def _inner_errors(sides: Sides, judgement: Judgement) -> Iterable[float]:
-    """A quantiser of the result, or of a value that is no point, is taken to cost the result what it costs itself."""
+def _inner_errors(sides: Sides, judgement: Judgement, size: float) -> Iterable[float]:
+    """A quantiser of a value that is no point is taken to cost the result what it costs that value.
+
+    That of the result itself is held to the `size` of the right result, since a wrong one may be tiny beside its steps.
+    """
     fed_sizes = {sides.reference.tensor(name).numel() for name in _operands(sides, judgement)}
     is_steep = judgement.segments.candidate.does(Does.EXPONENTIATES)
     last = judgement.segments.candidate.nodes[-2:]
     for each in judgement.roundings:
-        is_last = each.count == judgement.count and any(each in node.roundings for node in last)
-        if is_last or each.count not in fed_sizes or len(judgement.roundings) > 1:
-            yield max(rules.format_error(each), each.noise if is_steep else 0.0)
+        error = rules.format_error(each)
+        if each.count == judgement.count and any(each in node.roundings for node in last):
+            yield error * min(1.0, each.noise / size / each.error) if each.noise and size else error
+        elif each.count not in fed_sizes or len(judgement.roundings) > 1:
+            yield max(error, each.noise if is_steep else 0.0)
 
 
 def _noise(like: Tensor, generator: torch.Generator) -> Tensor:

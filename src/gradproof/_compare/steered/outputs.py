@@ -66,6 +66,11 @@ def _key(port: str) -> str:
     return port if named is None else named[1] or named[2]
 
 
+def label(port: str) -> str:
+    """An output as a sentence names it. An exporter may call it "411"."""
+    return port if port.startswith("output") else f"the output {port!r}"
+
+
 def as_matches(pairs: list[OutputPair]) -> Matches:
     """By point."""
     return {pair.point: pair.match for pair in pairs}

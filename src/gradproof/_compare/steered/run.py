@@ -8,8 +8,9 @@ import torch
 
 from gradproof._compare.exact import padding
 from gradproof._compare.roles import Both
-from gradproof._compare.steered import accounting, backward, findings, forward, names, outputs, runtime, sizes
-from gradproof._compare.steered.forward import IsAllowed, Searched
+from gradproof._compare.steered import backward, findings, forward, names, outputs, ranking, runtime, sizes
+from gradproof._compare.steered.forward import Searched
+from gradproof._compare.steered.selection import Selection
 from gradproof._compare.steered.sides import Sides
 from gradproof._compare.steered.sizes import Resized
 from gradproof._numerics import measures
@@ -31,7 +32,7 @@ class Request(NamedTuple):
     sources: Both[Source]
     inputs: Inputs
     signature: Any
-    is_allowed: IsAllowed
+    selection: Selection
     backward: bool
     loss: Callable[[Any], Any] | None
     seed: int
@@ -53,7 +54,7 @@ def compare(request: Request) -> ReportBuilder:
     real = _without_padding(request, sides, formulas_agree=exact is not None)
     builder = real.builder
     if real.errors:
-        real = real._replace(errors=runtime.judge(real, shipped, request.is_allowed))
+        real = real._replace(errors=runtime.judge(real, shipped, request.selection))
     if not builder.findings:
         _tell_cost(real, builder)
         _try_other_sizes(request, real, builder)
@@ -110,18 +111,18 @@ def _sharpen(builder: ReportBuilder, exact: Searched) -> None:
 
 def _without_padding(request: Request, sides: Sides, formulas_agree: bool = False) -> Searched:
     """Two right models may differ at padded positions, if that is gone where the mask marks none."""
-    first = forward.search(sides, request.is_allowed, formulas_agree)
+    first = forward.search(sides, request.selection, formulas_agree)
     is_finite = all(each.kind != Kind.NON_FINITE_VALUE for each in first.builder.findings)
     if not first.builder.findings or not is_finite:
         return first
     positions = padding.real_positions(request.signature, *sides.inputs)
     if positions is None:
         return first
-    masked = forward.search(replace(sides, real_positions=positions), request.is_allowed, formulas_agree)
+    masked = forward.search(replace(sides, real_positions=positions), request.selection, formulas_agree)
     if masked.builder.findings:
         return masked
     unpadded = _traced(request, padding.removed(request.signature, *sides.inputs), sides.exact)
-    if forward.search(unpadded, request.is_allowed, formulas_agree).builder.findings:
+    if forward.search(unpadded, request.selection, formulas_agree).builder.findings:
         return first
     masked.builder.note("The values were compared only at the positions that the mask does not mark as padding.")
     return masked
@@ -132,17 +133,17 @@ def _tell_cost(real: Searched, builder: ReportBuilder) -> None:
     sides, (port, error) = real.sides, max(real.errors.items(), key=lambda item: item[1])
     if sides.is_coarse:
         announce("ranking the layers")
-        ranked = accounting.costs(sides, real.state, real.pairs)
-        chosen = accounting.best_left_in_float(ranked)
+        ranked = ranking.costs(sides, real.state, real.pairs)
+        chosen = ranking.best_left_in_float(ranked)
         for row in filter(lambda row: row["site"] in ranked, builder.sites):
             row |= {"cost": ranked[row["site"]], "keep_in_float": row["site"] in chosen}
-        builder.note(f"In all, {port} is {amount(error)} from the reference's.")
+        builder.note(f"In all, {outputs.label(port)} is {amount(error)} from the reference's.")
         shown = names.shown(sides, real.state.matches)
         ranked = {shown.get(site, site): cost for site, cost in ranked.items()}
-        builder.notes += accounting.of_costs(ranked, "float" if sides.is_quantised else "float32")
-    if error <= FAR_OFF or builder.accepted:
+        builder.notes += ranking.notes(ranked, "float" if sides.is_quantised else "float32")
+    if error <= FAR_OFF or builder.coverage.having(Status.EXCLUDED):
         return
-    words = f"No site loses more than its format must, but together they move {port} by {amount(error)}."
+    words = f"No site loses more than its format must, but together they move {outputs.label(port)} by {amount(error)}."
     if sides.is_quantised and error < LOST_GRADIENT:
         advice = "Leave the costliest layers in float, or use more bits."
         builder.warn(
@@ -187,7 +188,7 @@ def _at_other_size(
 ) -> list[Finding]:
     """Only outputs that are further off than at the given size are worth a search."""
     where = f"with {trial.axis.name} = {trial.size}"
-    advice = "A size or a branch was fixed when the model was traced: export it on inputs that take that branch."
+    advice = "A size or a branch was fixed when the model was traced: look for int(), len() or an `if` on a size."
     try:
         got = request.sources.candidate.outputs(trial.inputs)
         errors = outputs.errors(replace(real.sides, real_positions=None), real.pairs, expected, got)
@@ -201,7 +202,7 @@ def _at_other_size(
     except CannotRunError as error:
         return [_refused(real.sides, trial, error)]
     if searched.errors:
-        runtime.judge(searched, got, request.is_allowed)
+        runtime.judge(searched, got, request.selection)
     evidence = {"axis": trial.axis.name, "size": trial.size}
     return [
         replace(each, message=f"{each.message} This shows only {where}. {advice}", evidence=each.evidence | evidence)
@@ -223,7 +224,11 @@ def _refused(sides: Sides, trial: Resized, error: CannotRunError) -> Finding:
 
 def _compare_backward(request: Request, searched: Searched, builder: ReportBuilder) -> None:
     sides = searched.sides
-    if not request.backward or not all(each.has_backward for each in request.sources):
+    if (
+        request.selection.include is not None
+        or not request.backward
+        or not all(each.has_backward for each in request.sources)
+    ):
         return
     if sides.is_quantised:
         builder.note("A quantised model is compared on its forward alone.")
@@ -236,7 +241,7 @@ def _compare_backward(request: Request, searched: Searched, builder: ReportBuild
         builder.doubt("No gradient comes back from the outputs, so there is no backward to compare. Use another loss=.")
     elif (finding := backward.compare(searched, cotangents, builder)) is None:
         return
-    elif request.is_allowed(finding.site or ""):
+    elif request.selection.allows(finding.site or ""):
         builder.accept(f"the gradient of {finding.site or '(root)'}")
         behind = builder.coverage.having(Status.NOT_CHECKED, phase="backward")
         builder.coverage.exclude(behind, "allow= accepts a difference in the gradient that reaches it.")

@@ -6,17 +6,21 @@ from dataclasses import replace
 from torch import Tensor
 
 from gradproof._compare.steered import forward, outputs
-from gradproof._compare.steered.forward import IsAllowed, Searched
+from gradproof._compare.steered.causes import Advice
+from gradproof._compare.steered.forward import Searched
+from gradproof._compare.steered.selection import Selection
+from gradproof._compare.steered.sides import Sides
 from gradproof._numerics import measures
 from gradproof._numerics.tolerances import shipped as rules
-from gradproof._report import Finding, GradproofError, Kind
+from gradproof._report import Finding, Kind, ReportBuilder
 from gradproof._report.coverage import Coverage, Item, Part
 from gradproof._report.words import amount
+from gradproof._sources.source import CannotRunError
 
 _ADVICE = "Lower graph_optimization_level, or switch off the option or the provider that does it."
 
 
-def judge(searched: Searched, shipped: Mapping[str, Tensor], is_allowed: IsAllowed) -> dict[str, float]:
+def judge(searched: Searched, shipped: Mapping[str, Tensor], selection: Selection) -> dict[str, float]:
     """The errors of the untouched model's outputs. If they are unlike the traced one's, amend the search's builder."""
     sides, builder = searched.sides, searched.builder
     expected = outputs.of_graph(sides.reference.outputs, sides.reference.values)
@@ -29,7 +33,7 @@ def judge(searched: Searched, shipped: Mapping[str, Tensor], is_allowed: IsAllow
         return errors
     limits = {pair.reference: rules.output_limit(eps, _errors_near(searched, pair)) for pair in searched.pairs}
     if wrong := [port for port, error in errors.items() if not error <= limits[port]]:
-        builder.findings += _of_optimisations(searched, wrong[0], errors[wrong[0]], is_allowed)
+        builder.findings += _of_optimisations(searched, wrong[0], errors[wrong[0]], selection)
     return errors
 
 
@@ -56,36 +60,33 @@ def _as_warnings(searched: Searched, resolution: float) -> None:
     builder.coverage.verify([Item(Part.OUTPUT, pair.reference, "forward") for pair in searched.pairs], resolution)
 
 
-def _of_optimisations(searched: Searched, port: str, error: float, is_allowed: IsAllowed) -> list[Finding]:
-    """The optimised graph is a graph too, so the same search says where."""
-    sides = searched.sides
+def _of_optimisations(searched: Searched, port: str, error: float, selection: Selection) -> list[Finding]:
     words = (
-        f"Only the session's optimisations are at fault: with them {port} is off by {amount(error)}, and without them "
-        f"by {amount(searched.errors[port])}."
+        f"Only the session's optimisations are at fault: with them {outputs.label(port)} is off by {amount(error)}, "
+        f"and without them by {amount(searched.errors[port])}."
     )
     evidence = {"optimisations_only": True}
-    found, was_allowed = [], False
-    try:
-        if (source := sides.sources.candidate.optimised()) is not None:
-            sources, graphs = (
-                sides.sources._replace(candidate=source),
-                sides.graphs._replace(candidate=source.trace(sides.inputs)),
-            )
-            again = forward.search(replace(sides, sources=sources, graphs=graphs), is_allowed).builder
-            found, was_allowed = again.findings, bool(again.accepted)
-            searched.builder.accepted += again.accepted
-    except GradproofError:
-        pass
-    if found or was_allowed:
+    located = _in_optimised_graph(searched.sides, selection)
+    searched.builder.accepted += located.accepted
+    if located.findings or located.accepted:
         return [
             replace(each, message=f"{words} {each.message} {_ADVICE}", evidence=each.evidence | evidence)
-            for each in found
+            for each in located.findings
         ]
-    return [
-        Finding(
-            kind=Kind.DIFFERENT_CODE,
-            message=f"{words} {_ADVICE}",
-            phase="forward",
-            evidence=evidence | {"error": error},
-        )
-    ]
+    advice = f"{Advice.SATURATION.describe()} {_ADVICE}" if searched.sides.is_quantised else _ADVICE
+    message = f"{words} {advice}"
+    return [Finding(kind=Kind.DIFFERENT_CODE, message=message, phase="forward", evidence=evidence | {"error": error})]
+
+
+def _in_optimised_graph(sides: Sides, selection: Selection) -> ReportBuilder:
+    """That is a graph too, so the same search says where. Empty if the runtime cannot hand it out."""
+    source = sides.sources.candidate.optimised()
+    if source is None:
+        return ReportBuilder()
+    try:
+        graphs = sides.graphs._replace(candidate=source.trace(sides.inputs))
+    except CannotRunError:
+        return ReportBuilder()
+    return forward.search(
+        replace(sides, sources=sides.sources._replace(candidate=source), graphs=graphs), selection
+    ).builder

@@ -77,11 +77,25 @@ class Search:
 
     def _with_names(self, state: State) -> State | None:
         """Give each point that no value is near to the one that leaves the module of its name."""
-        taken = {match.value for match in state.matches.values()}
         unmatched = {each for point in state.judgements for each in state.unmatched_before(point)}
         fresh = (unmatched & self.finder.named.keys()) - state.named.keys() - state.pinned.keys()
-        named = {point: self.finder.named[point] for point in fresh if self.finder.named[point].value not in taken}
+        named = {point: self.finder.named[point] for point in fresh if self._is_free(point, state)}
         return self._rematched(replace(state, named={**state.named, **named})) if named else None
+
+    def _is_free(self, point: str, state: State) -> bool:
+        """Whether the value of its name has no other point, but for one that it is computed from within its module.
+
+        That is so when the candidate lacks the rest of the module, such as an adapter.
+        """
+        sides, value = self._sides, self.finder.named[point].value
+        owners = [key for key, match in state.matches.items() if match.value == value]
+        starts = sides.reference.segment(point, state.matches).starts if owners else []
+        inner = [
+            each
+            for each in starts
+            if each in sides.reference.producers and sides.site(each).startswith(f"{sides.site(point)}.")
+        ]
+        return set(owners) <= set(inner)
 
     def _released(self, state: State) -> State | None:
         """A wrong point is no counterpart if its readers do better without it. All are tried at once."""
@@ -124,7 +138,8 @@ class Search:
         for point in (each for each in layers[:_NEAR] if (each, None) not in self._tried_for):
             self._tried_for.add((point, None))
             readers = self._readers(point, state)
-            for option in Guesses(self._sides, self.finder, state).by_place(point):
+            guesses = Guesses(self._sides, self.finder, state)
+            for option in guesses.unchanged(point) + guesses.by_place(point):
                 if self._are_nearer(readers, state, self._trial({**state.matches, point: option}, readers)):
                     return self._pinned(state, {point: option})
         return None
@@ -143,9 +158,9 @@ class Search:
             for start in sides.reference.in_order(starts - self._outputs.keys() - state.pinned.keys()):
                 yield start, guesses.later_forms(start, wrong)
         for point in near:
-            yield point, guesses.by_place(point)
+            yield point, guesses.unchanged(point) + guesses.by_place(point)
         if wrong not in self._outputs and not all(map(state.is_right, self._next_points(wrong, state))):
-            yield wrong, guesses.by_place(wrong)
+            yield wrong, guesses.unchanged(wrong) + guesses.by_place(wrong)
 
     # What vouches for a repair
 

@@ -8,6 +8,7 @@ from enum import Enum
 import torch
 from torch import Tensor
 
+from gradproof._compare.discrepancy import FixedWords
 from gradproof._compare.steered import weights
 from gradproof._compare.steered.blame import Fault
 from gradproof._compare.steered.sides import Sides
@@ -50,13 +51,20 @@ class Slip(Enum):
         return str(self.value[0])
 
 
+class Misplaced(FixedWords):
+    """A weight has the right values in the wrong places, and still the right shape."""
+
+    TRANSPOSED = "is transposed"
+    FLIPPED = "is flipped in space"
+
+
 @dataclass(frozen=True)
 class ChangedWeight:
     """The candidate's `stored` tensor stands for the reference's weight `name`, and differs from it."""
 
     name: str
     stored: str
-    pattern: Pattern
+    pattern: "Pattern | Misplaced"
 
 
 class Guesser:
@@ -84,12 +92,18 @@ class Guesser:
                 ]
         return []
 
-    def is_transposed(self, name: str) -> bool:
-        """Whether the candidate uses the transpose of a square weight."""
+    def misplacement(self, name: str) -> Misplaced | None:
+        """How the candidate uses a weight whose values it has."""
         weight = self._sides.reference.stored[name].detach()
-        options = [weight.transpose(*dims) for dims in ((0, 1), (-2, -1))[: weight.ndim - 1]]
-        effects = (self._effect({name: each}) for each in options if each.shape == weight.shape)
-        return any(self._explains(measures.distance(effect, self._error)) for effect in effects)
+        options = [(Misplaced.TRANSPOSED, weight.transpose(*dims)) for dims in ((0, 1), (-2, -1))[: weight.ndim - 1]]
+        options += [(Misplaced.FLIPPED, weight.flip(list(range(2, weight.ndim))))] if weight.ndim > 2 else []
+        effects = ((how, self._effect({name: each})) for how, each in options if each.shape == weight.shape)
+        return next((how for how, effect in effects if self._explains(measures.distance(effect, self._error))), None)
+
+    def is_saturated(self) -> bool:
+        """Whether the candidate's result is the right one, cut off at its own extremes."""
+        got = self._expected + self._error
+        return self._explains(measures.distance(self._expected.clamp(got.min(), got.max()), got))
 
     def slip(self, name: str) -> Slip | None:
         """The simplest slip in one weight that explains the error about as well as any does."""
@@ -124,7 +138,11 @@ class Guesser:
         found = self._sides.steer(
             self._fed | {name: each.contiguous() for name, each in other_weights.items()}, [point]
         )
-        return measures.finite(found[point]).double() - self._expected if point in found else 0 * self._expected
+        result = measures.finite(found[point]).double() if point in found else self._expected
+        if any(math.isinf(each.clip_error) for each in self._fault.judgement.roundings):  # its result saturates
+            got = self._expected + self._error
+            result = result.clamp(got.min(), got.max())
+        return result - self._expected
 
     def _left_by(self, effect: Tensor) -> float:
         factor = max(patterns.best_factor(self._error, effect), 0.0)

@@ -58,6 +58,7 @@ IMPROVED = 0.5
 NEARER = 0.8
 """Of two ways to match a point, one is better if it leaves this share of the error at the next points."""
 
+_MOST_GROWTH = 5.0
 _QUANTISED_MATCH = 0.25
 
 EXPLAINED = 0.35
@@ -102,6 +103,11 @@ def format_error(rounding: Rounding) -> float:
     if rounding.clipped > max(RARE_CLIPPING, 1 / rounding.count):
         return error
     return math.hypot(error, min(rounding.clip_error, _CLIPPING_PER_ROUNDING * error))
+
+
+def may_explain(cost: float, error: float) -> bool:
+    """Whether what a quantiser was seen to cost its own values may be the cause of a layer's error."""
+    return error < _MOST_GROWTH * cost < math.inf
 
 
 def is_clipping(rounding: Rounding) -> bool:

@@ -18,6 +18,7 @@ _REDUCED_LEVELS = 127
 _FEWEST_LEVELS = 7
 """A clamp to a narrower range, such as ReLU6's, is part of the formula."""
 
+_KEEPING_CODES = ("clone", "_unsafe_view", "relu", "max_pool2d", "quantized_max_pool2d")
 _RECURRENT = ("quantized_lstm", "quantized_gru")
 
 
@@ -99,8 +100,8 @@ def rounding_of(schema: _torch.Schema, args: Any, kwargs: Any, result: Any) -> R
         return _to_declared_grid(schema, args, kwargs, result)
     if name.endswith("_dynamic") or name in _RECURRENT:
         return quantisation.dynamic(values, _REDUCED_LEVELS)
-    if isinstance(result, Tensor) and result.is_quantized and not schema.stock:
-        return _of_quantised_result(result)
+    if isinstance(result, Tensor) and result.is_quantized and not schema.view and name not in _KEEPING_CODES:
+        return _of_quantised_result(result, is_calibrated=not schema.stock)
     if name == "round" and values.is_floating_point():
         return quantisation.to_steps(values)
     if isinstance(result, Tensor) and result.is_floating_point() and result.itemsize == 1 < values.itemsize:
@@ -117,10 +118,12 @@ def _to_declared_grid(schema: _torch.Schema, args: Any, kwargs: Any, result: Any
     return quantisation.to_grid(values, scale, zero, _bounds(result) if low is None else (low, high))
 
 
-def _of_quantised_result(result: Tensor) -> Rounding | None:
+def _of_quantised_result(result: Tensor, is_calibrated: bool) -> Rounding | None:
+    """A pooling has the range of its input, and a sigmoid a fixed one. Neither can be too wide or too narrow."""
     if result.qscheme() != torch.per_tensor_affine:
         return None
-    return quantisation.of_codes(result.int_repr(), result.q_zero_point(), result.q_scale(), _bounds(result))
+    found = quantisation.of_codes(result.int_repr(), result.q_zero_point(), result.q_scale(), _bounds(result))
+    return found if is_calibrated else quantisation.with_fixed_range(found)
 
 
 def _bounds(quantised: Tensor) -> tuple[float, float]:

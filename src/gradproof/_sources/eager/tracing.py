@@ -182,7 +182,7 @@ class Tracer(Capture[Call]):
             inputs=tuple(sorted(each for each in origin if isinstance(each, str))),
             outputs=(name,),
             site=owner.call.site,
-            source=description.source or owner.called_at,
+            source=next((each for each in (description.source, owner.called_at) if each and each[0] != "<"), None),
             does=functools.reduce(operator.or_, traits) if traits else Does.MOVES,
             numbers=tuple(sorted(each for each in origin if isinstance(each, float))),
             roundings=quantised.joined([each for each in origin if isinstance(each, Rounding)]),

@@ -1,7 +1,8 @@
 """Runs a Flax module through its jaxpr. The module is only read, and float64 is on only within a call."""
 
 from collections.abc import Callable, Collection, Sequence
-from typing import Any, NamedTuple
+from contextlib import suppress
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 from torch import Tensor
@@ -13,6 +14,8 @@ from gradproof._run.graph import Graph
 from gradproof._sources.arrays import to_array, to_tensor
 from gradproof._sources.flax_modules.jaxprs import Interpreter, Named, Visit
 from gradproof._sources.source import Inputs, NoExactRunError, Source, Tensors, named_tensors, require
+
+T = TypeVar("T")
 
 _FLOAT64_EPS = float(np.finfo(np.float64).eps)
 
@@ -120,13 +123,20 @@ class FlaxModel(Source):
             names = [*(each.name for each in self._weights), *named_tensors(inputs)]
             return _Traced(closed, list(map(Named, names, values)), [port for port, _ in self._ports(shapes)])
 
-        traced: _Traced = self._with_fitting_layout(inputs, exact, trace)
-        return traced
+        if exact:
+            with suppress(user_code.SubjectError):
+                return self._with_fitting_layout(inputs, True, trace)
+        # Some code cannot be traced in float64, such as an RNN whose carry is float32. The interpreter widens that too.
+        with self._jax.enable_x64(False):
+            return self._with_fitting_layout(inputs, False, trace)
 
-    def _with_fitting_layout(self, inputs: Inputs, exact: bool, use: Callable[..., Any]) -> Any:
+    def _with_fitting_layout(self, inputs: Inputs, exact: bool, use: Callable[..., T]) -> T:
         """Flax keeps the channels of an image last. So inputs that do not fit as they are get a second try that way."""
         try:
-            return user_code.forward(use, self._call(inputs, exact, bool(self._channels_last)), {}, "The Flax module")
+            result: T = user_code.forward(
+                use, self._call(inputs, exact, bool(self._channels_last)), {}, "The Flax module"
+            )
+            return result
         except user_code.SubjectError as error:
             if self._channels_last is not None or not any(map(_has_channels, named_tensors(inputs).values())):
                 raise
