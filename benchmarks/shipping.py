@@ -282,9 +282,8 @@ COSTS = {
 
 
 def cost():
-    print(
-        "| Model | A forward | gradproof | Its loading | `torch.onnx.verification`, outputs only |\n| --- | --- | --- | --- | --- |"
-    )
+    print("| Model | A forward | gradproof | Its loading | `torch.onnx.verification`, outputs only |")
+    print("| --- | --- | --- | --- | --- |")
     for row, (name, length, ship) in COSTS.items():
         model, args = pretrained(name, length)
         path, program = ship(model, args)

@@ -82,6 +82,8 @@ def called_leaves(model, args):
 
 def _faults_for(module):
     weight = getattr(module, "weight", None)
+    if list(module.children()):
+        return ["attention scale"]
     if not isinstance(weight, torch.Tensor):
         return ["scaled", "clamped"]
     faults = ["noisy weight", "rolled weight"]
@@ -94,6 +96,8 @@ def _faults_for(module):
 def _plant(module, fault):
     if fault in ("scaled", "clamped"):
         _followed_by(module, (lambda x: x * 1.002) if fault == "scaled" else (lambda x: x.clamp(max=0.05)))
+    elif fault == "attention scale":
+        module.scaling *= 1.5
     elif fault == "eps":
         name = "eps" if hasattr(module, "eps") else "variance_epsilon"
         setattr(module, name, getattr(module, name) + 1e-3)
@@ -115,6 +119,7 @@ def changes_output(model, other, args, least=1e-5):
 def damaged_copy(model, args, random, least=1e-5, adds_steps=True):
     """A torch model with a fault that changes its output by more than `least`. Some faults add an operator."""
     paths = list(called_leaves(model, args))
+    paths += [path for path, each in model.named_modules() if isinstance(getattr(each, "scaling", None), float)]
     while True:
         path, twin = random.choice(paths), copy.deepcopy(model)
         fault = random.choice(_faults_for(twin.get_submodule(path)))

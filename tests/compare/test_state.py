@@ -200,6 +200,9 @@ def test_a_fold_that_lost_its_bias_is_one_finding(fold):
     port.fc0.bias.data.copy_(nn.utils.fuse_linear_bn_eval(reference.fc0, reference.norm0).bias * 1.1)
     finding = only_finding(gp.compare(reference, port, X), "different-weights")
     assert finding.site == "fc0" and "norm0 seems to be folded" in finding.message
+    with torch.no_grad():
+        real = float((port.fc0(X) - reference[:2](X)).norm() / reference[:2](X).norm())
+    assert (finding.evidence["folded"], finding.evidence["error"]) == ("norm0", pytest.approx(real, rel=1e-3))
 
 
 def test_a_missing_create_graph_is_one_finding():

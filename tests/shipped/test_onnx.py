@@ -353,3 +353,23 @@ def test_the_model_is_left_as_it_was(export):
         (model.state_dict(), x, torch.get_rng_state(), model[0].weight.data_ptr()), before, rtol=0, atol=0
     )
     assert model.training and bool((model[0].weight.grad == 1).all())
+
+
+def llama(attention):
+    from tests.cases import architectures
+
+    model = architectures.build("llama")
+    model.set_attn_implementation(attention)
+    inputs = architectures.batch(model)
+    return model, inputs | {"attention_mask": inputs["attention_mask"].flip(1)}
+
+
+@pytest.mark.heavy
+def test_attention_kernels_may_differ_at_padding_and_a_shared_mask_takes_no_blame(export):
+    (model, inputs), (twin, _) = llama("eager"), llama("sdpa")
+    shipped = shipping.MainOutput(twin, list(inputs)).eval()
+    report = gp.compare(model, export(shipped, *inputs.values(), input_names=list(inputs)), (), inputs)
+    assert report.ok and "does not mark as padding" in " ".join(report.notes)
+    twin.model.layers[1].self_attn.scaling *= 2
+    report = gp.compare(model, export(shipped, *inputs.values(), input_names=list(inputs)), (), inputs)
+    assert sites(report) == ["model.layers.1.self_attn"]

@@ -11,25 +11,32 @@ from gradproof._compare.exact.faults import OtherFormula
 from gradproof._compare.exact.shadows import Shadows
 from gradproof._compare.roles import CANDIDATE
 from gradproof._compare.weight_changes import Change
+from gradproof._numerics.masks import relative_error
 from gradproof._report import Kind
-from gradproof._report.words import listing
+from gradproof._report.words import amount, listing
+from gradproof._run.model import Call
 
 _CREATE_GRAPH = "create_graph"
 
 
 @dataclass(frozen=True)
 class WrongFold(Cause):
-    """A norm is gone and the layer before it has other `weights`, which do not make up for it."""
+    """A norm is gone and the layer before it has other `weights`, which do not make up for it.
+
+    Attributes:
+        error: How far the folded layer's real output is from that of the reference's norm.
+    """
 
     kind = Kind.DIFFERENT_WEIGHTS
     norm: str
     weights: tuple[str, ...]
+    error: float
 
     def describe(self) -> str:
         return (
-            f"The reference's {self.norm} seems to be folded into this layer, but the result is not what the two "
-            f"compute together. Check {listing(list(self.weights))}: with s = gamma / sqrt(running_var + eps), the "
-            "fold's weight is s * weight and its bias s * (bias - running_mean) + beta."
+            f"The reference's {self.norm} seems to be folded into this layer, but the result is {amount(self.error)} "
+            f"from what the two compute together. Check {listing(list(self.weights))}: with s = gamma / "
+            "sqrt(running_var + eps), the fold's weight is s * weight and its bias s * (bias - running_mean) + beta."
         )
 
 
@@ -55,10 +62,17 @@ def with_folds_joined(shadows: Shadows, found: list[Discrepancy]) -> list[Discre
             continue
         joined = layer
         if not _was_never_loaded(shadows, first, layer.cause):
-            cause = WrongFold(norm, layer.names)
-            joined = replace(layer, cause=cause, hints=(), evidence={"tensor": layer.names[0], "gap": gone.error})
+            cause = WrongFold(norm.path, layer.names, _error_of_fold(first.candidate, norm))
+            evidence = {"tensor": layer.names[0], "gap": gone.error, "error": cause.error, "folded": norm.site}
+            joined = replace(layer, cause=cause, hints=(), evidence=evidence)
         found = [joined if each is layer else each for each in found if each is not gone]
     return found
+
+
+def _error_of_fold(layer: Call, norm: Call) -> float:
+    """Each half alone is far off even in a right fold, so only this says how much it matters."""
+    got, expected = (next(iter(call.outputs.values())).value.tensor() for call in (layer, norm))
+    return relative_error(got.reshape(expected.shape) if got.numel() == expected.numel() else got, expected)
 
 
 def _was_never_loaded(shadows: Shadows, layer: CallPair, cause: OtherWeights) -> bool:
@@ -67,14 +81,14 @@ def _was_never_loaded(shadows: Shadows, layer: CallPair, cause: OtherWeights) ->
     return cause.name in matrices and cause.signature() == Change.UNRELATED.label
 
 
-def _lost_batch_norm(shadows: Shadows, first: CallPair, second: CallPair) -> str | None:
-    """The name of a norm with running statistics that only the reference has in `second`, and calls after `first`."""
+def _lost_batch_norm(shadows: Shadows, first: CallPair, second: CallPair) -> Call | None:
+    """A norm with running statistics that only the reference has in `second`, and calls after `first`."""
     spare = shadows.weights.sites[second].spare
     owners = {weight.name.removesuffix(".running_var") for weight in spare.reference if weight.buffer}
     calls = list(shadows.root.reference.walk())
     after = calls[calls.index(first.reference) + len(list(first.reference.walk())) :]
-    following = next((call.path for call in after if not call.children), None)
-    return following if following in owners and not spare.candidate else None
+    following = next((call for call in after if not call.children), None)
+    return following if following is not None and following.path in owners and not spare.candidate else None
 
 
 def with_create_graph_joined(shadows: Shadows, found: list[Discrepancy]) -> list[Discrepancy]:

@@ -50,18 +50,19 @@ class Fault:
 
 
 def faults(sides: Sides, search: Search, state: State) -> Iterator[Fault]:
-    """In the order of execution. What only hands on the NaN of an earlier fault is left out."""
+    """In the order of execution. What only hands on an earlier fault, or its NaN, is left out."""
     spoiled: set[str] = set()
     for point in state.wrong:
-        judgement, got = state.judgements[point], sides.got(point, state.matches[point])
-        if point in spoiled:
+        judgement, got = state.judgements[point], sides.without_padding(sides.got(point, state.matches[point]))
+        is_inherited = sides.only_moves(point) and any(map(state.is_wrong, sides.node(point).inputs))
+        if point in spoiled or is_inherited:
             continue
         if not measures.all_finite(got):
             spoiled.update(sides.reference.following([point]))
         fault = Fault(
             point,
             judgement,
-            Both(state.values[point], got),
+            Both(sides.without_padding(state.values[point]), got),
             sides.site(point),
             sides.node(point),
             judgement.segments.candidate.nodes,
@@ -124,7 +125,10 @@ def _site_between(sides: Sides, fault: Fault) -> str:
 
 def _among_unmatched(sides: Sides, state: State, fault: Fault) -> Fault:
     """A point that follows unmatched ones may be the end of a fold or a fusion, or come after a lost trail."""
-    nodes = [sides.node(each) for each in state.unmatched_before(fault.point) if each in sides.reference.live]
+    # A mask is no point, and what also leads to a right point is not to blame.
+    cleared = {each for point in filter(state.is_right, state.judgements) for each in state.unmatched_before(point)}
+    suspects = sides.reference.live.intersection(sides.points) - cleared
+    nodes = [sides.node(each) for each in state.unmatched_before(fault.point) if each in suspects]
     working = [node for node in nodes if node.does is not Does.MOVES]
     if not working or sides.reference.run is None:
         return fault
@@ -155,7 +159,7 @@ def _is_fold(sides: Sides, layers: list[Node]) -> bool:
 
 def _site_of_lone_layer(sides: Sides, fault: Fault, layers: list[Node]) -> str | None:
     """A layer that is fused with its activation, or the one among several whose weights the candidate lacks."""
-    if len(layers) == 1 and fault.node.child is None and len(fault.judgement.segments.reference.nodes) <= 2:
+    if len(layers) == 1 and fault.node.child is None and fault.judgement.segments.reference.nodes[:-1] == layers:
         return layers[0].site
     lacking = weights.without_counterpart(sides, fault.judgement.segments).reference
     changed = [node for node in layers if not lacking.keys().isdisjoint(node.inputs)]

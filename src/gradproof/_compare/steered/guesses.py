@@ -10,7 +10,7 @@ from gradproof._run.graph import Does, Graph, Node
 
 _MOST_OPTIONS = 8
 _MOST_LATER_FORMS = 4
-_MOST_LOOKED_AT = 32
+_MOST_LOOKED_AT = 64
 _NEAREST = 2
 _PRODUCTS = ("mm", "matmul", "dot_general", "einsum", "attention")
 
@@ -34,10 +34,20 @@ class Guesses:
         given = [state.matches[each].value for each in starts if each in state.matches] or sides.candidate.inputs
         later = sides.candidate.following(given, {match.value for match in right.values()})
         soonest = list(itertools.islice((each for name in later for each in options.get(name, ())), _MOST_LOOKED_AT))
+        # Between two layers, attention has many values of the right size, and few of the right shape.
+        soonest.sort(key=lambda each: sorted(sides.candidate.tensor(each.value).shape) != sorted(each.layout.shape))
         nearest = list(self._finder.distances(point, state.values[point]))[:_NEAREST] if point in state.values else []
         # A flatten may well have the elements of the point before it.
         taken = [] if sides.only_moves(point) else list(right.values())
         return list(dict.fromkeys(self._distinct(soonest, taken)[:_MOST_OPTIONS] + self._distinct(nearest, taken)))
+
+    def last_before(self, point: str, wrong: str) -> list[Match]:
+        """The last values of its size on the candidate's way to a later point."""
+        on_the_way = {
+            name for node in self._state.judgements[wrong].segments.candidate.nodes[:-1] for name in node.outputs
+        }
+        options = [each for each in self._finder.options(point).matches if each.value in on_the_way]
+        return self._distinct(self._in_usual_layouts(options), [])[::-1][:_MOST_LATER_FORMS]
 
     def unchanged(self, point: str) -> list[Match]:
         """The values of its own inputs, for a candidate that leaves the step out."""

@@ -1,5 +1,6 @@
 """The stages of a comparison with a graph: the formulas, the real run, the runtime, other sizes, and the backward."""
 
+import math
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any, NamedTuple
@@ -110,10 +111,9 @@ def _sharpen(builder: ReportBuilder, exact: Searched) -> None:
 
 
 def _without_padding(request: Request, sides: Sides, formulas_agree: bool = False) -> Searched:
-    """Two right models may differ at padded positions, if that is gone where the mask marks none."""
+    """Two right models may differ at padded positions, short of NaN, if that is gone where the mask marks none."""
     first = forward.search(sides, request.selection, formulas_agree)
-    is_finite = all(each.kind != Kind.NON_FINITE_VALUE for each in first.builder.findings)
-    if not first.builder.findings or not is_finite:
+    if not first.builder.findings or not all(map(math.isfinite, first.errors.values())):
         return first
     positions = padding.real_positions(request.signature, *sides.inputs)
     if positions is None:

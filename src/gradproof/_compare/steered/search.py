@@ -158,7 +158,8 @@ class Search:
             for start in sides.reference.in_order(starts - self._outputs.keys() - state.pinned.keys()):
                 yield start, guesses.later_forms(start, wrong)
         for point in near:
-            yield point, guesses.unchanged(point) + guesses.by_place(point)
+            options = guesses.unchanged(point) + guesses.by_place(point)
+            yield point, options + (guesses.last_before(point, wrong) if point == unmatched[-1] else [])
         if wrong not in self._outputs and not all(map(state.is_right, self._next_points(wrong, state))):
             yield wrong, guesses.unchanged(wrong) + guesses.by_place(wrong)
 

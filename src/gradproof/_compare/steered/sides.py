@@ -4,7 +4,7 @@ import functools
 from collections import Counter
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import torch
 from torch import Tensor
@@ -101,10 +101,13 @@ class Sides:
         # A model that routes by its values may have called a module on other rows, or not at all.
         return {name: each for name, each in found.items() if each.shape == self.reference.values[name].shape}
 
+    def without_padding(self, tensor: Tensor) -> Tensor:
+        """With zeros at the padded positions, if those do not count."""
+        return tensor if self.real_positions is None else cast(Tensor, padding.zeroed(tensor, self.real_positions))
+
     def error(self, got: Tensor, expected: Tensor, may_flip: bool = False) -> float:
         """The relative error. Where a near tie `may_flip`, the worst rows are left out."""
-        if self.real_positions is not None:
-            got, expected = padding.zeroed((got, expected), self.real_positions)
+        got, expected = self.without_padding(got), self.without_padding(expected)
         error = masks.relative_error(got.to(expected.device), expected)
         if may_flip and measures.all_finite(got):
             return min(error, masks.error_without_worst_rows(got, expected, rows_that_may_flip))
