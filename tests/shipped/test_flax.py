@@ -158,6 +158,18 @@ def test_a_loop_that_cannot_be_traced_in_float64_is_still_compared_in_it():
     assert "exact arithmetic" in only_finding(Decay(), Port(0.501), x).message
 
 
+def test_a_port_with_no_backward_is_inconclusive_until_that_is_left_out():
+    import jax
+
+    def in_a_loop(call):
+        return lambda x: jax.lax.while_loop(lambda state: state[0] < 1, lambda state: (1, call(state[1])), (0, x))[1]
+
+    model, x = flax_ports.build("perceptron")
+    port = flax_ports.port(model, {"1": {"wrap": in_a_loop}})
+    assert "Pass backward=False" in gp.compare(model, port, x).summary
+    assert gp.compare(model, port, x, backward=False)
+
+
 def test_an_unbound_module_and_one_that_raises_are_told():
     from flax import linen
 

@@ -284,3 +284,13 @@ def test_functions_around_both_models_change_nothing():
     healthy, bad = in_int4(model), in_int4(model, SITE, "clipped")
     assert gp.compare(lambda ids: model(ids), lambda ids: healthy(ids), IDS)
     assert only_finding(lambda ids: model(ids), lambda ids: bad(ids)).site == SITE
+
+
+def test_a_reference_whose_backward_raises_is_still_ranked():
+    class InPlace(nn.Module):
+        def forward(self, x):
+            return x.sigmoid().mul_(2)
+
+    model = nn.Sequential(nn.Linear(32, 32), InPlace(), nn.Linear(32, 32)).eval()
+    report = gp.compare(model, in_int4(model), torch.randn(16, 32))
+    assert report.ok and [row["site"] for row in report.sites if row.get("cost")] == ["0", "2"]

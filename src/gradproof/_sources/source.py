@@ -91,8 +91,8 @@ class Source(ABC):
     def gradients(
         self, inputs: Inputs, cotangents: Tensors, wanted: Collection[str], exact: bool = False
     ) -> dict[str, Tensor]:
-        """The gradients of the `wanted` values and weights, from those of some outputs' values."""
-        raise NotImplementedError
+        """The gradients of the `wanted` values and weights, from those of some outputs. Empty with no backward."""
+        return {}
 
     def dynamic_axes(self, inputs: Inputs) -> list[Axis]:
         """The sizes that it claims to work for, beyond those of `inputs`."""

@@ -8,6 +8,7 @@ from gradproof import _torch
 from gradproof._compare.exact.inputs import Task
 from gradproof._compare.roles import Both
 from gradproof._compare.steered import run
+from gradproof._compare.steered.request import Request
 from gradproof._compare.steered.selection import Selection
 from gradproof._overrides import announce
 from gradproof._report import ReportBuilder
@@ -24,11 +25,11 @@ def applies(models: Both[Any]) -> bool:
 def compare(task: Task, allow: tuple[str, ...], include: tuple[str, ...] | None, builder: ReportBuilder) -> None:
     """Compare the two models of a task. The backward is compared if gradients are enabled."""
     with Guard(task.seed, weights=False) as guard, _torch.full_float32():
-        builder.absorb(run.compare(request := prepare(task, allow, include, guard)))
+        builder.absorb(run.compare(request := _request(task, allow, include, guard)))
     builder.notes += [note for source in request.sources for note in source.notes]
 
 
-def prepare(task: Task, allow: tuple[str, ...], include: tuple[str, ...] | None, guard: Guard) -> run.Request:
+def _request(task: Task, allow: tuple[str, ...], include: tuple[str, ...] | None, guard: Guard) -> Request:
     """Load both models."""
     announce("loading both models")
     models = task.functions
@@ -43,4 +44,4 @@ def prepare(task: Task, allow: tuple[str, ...], include: tuple[str, ...] | None,
             f"The messages call the torch model the reference, and say how {sources.candidate.noun} differs from it."
         )
     selection = Selection(allow, include)
-    return run.Request(sources, task.inputs, models.reference, selection, torch.is_grad_enabled(), task.loss, task.seed)
+    return Request(sources, task.inputs, models.reference, selection, torch.is_grad_enabled(), task.loss, task.seed)

@@ -12,6 +12,7 @@ from gradproof._compare.steered.state import State
 from gradproof._numerics import measures
 from gradproof._numerics.tolerances import is_half
 from gradproof._report.words import amount, listing, percent
+from gradproof._run.user_code import SubjectError
 
 _MOST_RANKED = 5
 _MOST_RUNS = 100
@@ -34,9 +35,9 @@ def costs(sides: Sides, state: State, pairs: list[OutputPair]) -> dict[str, floa
     sizes = {point: size * math.sqrt(len(sizes)) for point, size in sizes.items() if size}
     if not lossy or not sizes:
         return {}
-    estimate = _by_one_backward if sides.sources.reference.has_backward else _by_one_run_each
+    effects = _by_one_backward(sides, state, lossy, sizes) or _by_one_run_each(sides, state, lossy, sizes)
     found: dict[str, float] = {}
-    for point, effect in estimate(sides, state, lossy, sizes).items():
+    for point, effect in effects.items():
         site = _layer_of(sides, state, point)
         found[site] = math.hypot(found.get(site, 0.0), effect if math.isfinite(effect) else 0.0)
     return dict(sorted(found.items(), key=lambda item: -item[1]))
@@ -47,13 +48,19 @@ def _own_error(sides: Sides, state: State, point: str) -> Tensor:
 
 
 def _by_one_backward(sides: Sides, state: State, points: list[str], sizes: Mapping[str, float]) -> dict[str, float]:
-    """To first order, from a gradient of random signs. The rows of a point's error count as independent."""
+    """To first order, from a gradient of random signs. The rows of a point's error count as independent.
+
+    Empty if the reference has no backward, which a model that is only ever shipped need not have.
+    """
     generator = torch.Generator().manual_seed(0)
     signs = {
         point: measures.random_signed_sizes(sides.reference.values[point], generator).sign() / size
         for point, size in sizes.items()
     }
-    gradients = sides.sources.reference.gradients(sides.inputs, signs, points)
+    try:
+        gradients = sides.sources.reference.gradients(sides.inputs, signs, points)
+    except SubjectError:
+        return {}
     return {point: measures.norm((_own_error(sides, state, point) * each).sum(-1)) for point, each in gradients.items()}
 
 
