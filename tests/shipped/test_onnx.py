@@ -373,3 +373,14 @@ def test_attention_kernels_may_differ_at_padding_and_a_shared_mask_takes_no_blam
     twin.model.layers[1].self_attn.scaling *= 2
     report = gp.compare(model, export(shipped, *inputs.values(), input_names=list(inputs)), (), inputs)
     assert sites(report) == ["model.layers.1.self_attn"]
+
+
+def test_nodes_may_be_in_any_order(export):
+    def reverse(graph):
+        nodes = copy.deepcopy(list(graph.node))[::-1]
+        del graph.node[:]
+        graph.node.extend(nodes)
+
+    model = port_cases._decoder(0)
+    twin = changed(model, lambda each: setattr(each.blocks[1].norm1, "eps", 1e-3))
+    assert sites(gp.compare(model, edit(shipping.without_names(export(twin, IDS)), reverse), IDS)) == ["blocks.1.norm1"]

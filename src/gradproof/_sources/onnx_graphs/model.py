@@ -51,8 +51,8 @@ class OnnxModel(Source):
         declared = [GraphInput.of(each) for each in graph.input if each.name not in self._stored]
         self._feeder = Feeder(declared, self._file.label, signature)
         self.notes = self._feeder.notes
-        self._nodes = list(self._read_nodes())
         self._session = self._open(self._file.for_runtime(), self._options()) if is_path else model
+        self._nodes = list(self._read_nodes())  # only now, since the runtime has refused a graph with a circle
         self._exposed = self._unoptimised(rewriting.exposed(self._file.proto, self._worth_keeping()))
         self._last: Graph | None = None
 
@@ -119,7 +119,7 @@ class OnnxModel(Source):
     def _read_nodes(self) -> Iterator[tuple[Node, Any, dict[str, Any]]]:
         imports = self._file.proto.opset_import
         opset = next((each.version for each in imports if each.domain in ("", "ai.onnx")), 1)
-        for place, proto in enumerate(self._file.proto.graph.node):
+        for place, proto in enumerate(nodes.in_order(self._file.proto.graph.node)):
             if proto.op_type != "Constant" and any(proto.output):
                 given = nodes.attributes(proto, self._onnx, opset)
                 yield nodes.node_of(proto, place, given), proto, given

@@ -1,8 +1,10 @@
 """What the nodes of an ONNX graph say: their module, their attributes in torch's terms, and how they quantise."""
 
 import ast
+import graphlib
+import heapq
 import re
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
@@ -93,6 +95,27 @@ def node_of(proto: Any, place: int, given: Mapping[str, Any]) -> Node:
         does=_DOES.get(proto.op_type, Does.NOTHING),
         settings=dict(_settings(proto.op_type, given)),
     )
+
+
+def in_order(protos: Sequence[Any]) -> list[Any]:
+    """Each node after those that it reads, and else as in the file. A converter may append its casts at the end."""
+    producers = {name: place for place, proto in enumerate(protos) for name in filter(None, proto.output)}
+    sorter = graphlib.TopologicalSorter(
+        {
+            place: {producers[name] for name in _read_by(proto) if name in producers}
+            for place, proto in enumerate(protos)
+        }
+    )
+    sorter.prepare()
+    ready, found = list(sorter.get_ready()), []
+    heapq.heapify(ready)
+    while ready:
+        place = heapq.heappop(ready)
+        found.append(protos[place])
+        sorter.done(place)
+        for each in sorter.get_ready():
+            heapq.heappush(ready, each)
+    return found
 
 
 def _read_by(proto: Any) -> Iterator[str]:
