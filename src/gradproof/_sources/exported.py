@@ -161,7 +161,7 @@ class _Interpreter(fx.Interpreter):
         args, kwargs = self.fetch_args_kwargs_from_env(n)
         stack = list(n.meta.get("nn_module_stack", {}).values())
         rounding = quantised.rounding_of(schema, args, kwargs, result) if not schema.written else None
-        given = {name: schema.argument(name, args, kwargs) for name in schema.arguments}
+        given = _torch.argument_defaults(n.target) | dict(zip(schema.arguments, args, strict=False)) | dict(kwargs)
         is_size = not tree.tensors(result)
         return Node(
             name=n.name,

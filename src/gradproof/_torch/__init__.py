@@ -56,7 +56,7 @@ from gradproof._torch.distributed import (
 )
 from gradproof._torch.dtypes import DTYPES, is_listening, real_dtype
 from gradproof._torch.errors import is_in_place_on_leaf, is_missing_formula
-from gradproof._torch.export import asserts_dtype, flat_export_inputs
+from gradproof._torch.export import argument_defaults, asserts_dtype, flat_export_inputs
 from gradproof._torch.function_modes import FUNCTION_CALLS, FunctionMode, no_function_modes
 from gradproof._torch.functions import FUNCTIONS, FunctionCall, FunctionListener, function_of, in_function_forward
 from gradproof._torch.interception import (
@@ -189,6 +189,7 @@ __all__ = [
     "ThreadState",
     "WeakIdKeyDictionary",
     "accelerator_rng_states",
+    "argument_defaults",
     "asserts_dtype",
     "autocast_dtypes",
     "autocast_without_cache",

@@ -1,4 +1,4 @@
-"""How an exported program takes its arguments, and what it checks."""
+"""How an exported program and its nodes take their arguments, and what it checks."""
 
 from typing import Any
 
@@ -22,3 +22,9 @@ def flat_export_inputs(program: torch.export.ExportedProgram, args: Any, kwargs:
 def asserts_dtype(target: Any) -> bool:
     """Whether a node of an exported graph only checks a tensor's dtype and device, as one before each cast does."""
     return target is torch.ops.aten._assert_tensor_metadata.default
+
+
+def argument_defaults(target: Any) -> dict[str, Any]:
+    """The defaults of an operator's arguments. An export leaves out those that have them."""
+    arguments = target._schema.arguments if isinstance(target, torch._ops.OpOverload) else []
+    return {each.name: each.default_value for each in arguments if each.has_default_value()}
