@@ -171,14 +171,14 @@ BUGS = {
 
 
 @DTYPES
-@pytest.mark.parametrize("name", BENIGN)
+@pytest.mark.parametrize("name", sweeps.one_in(2, BENIGN))
 def test_benign(name, dtype):
     for seed in range(3):
         passes(swapped(*copy.deepcopy(BENIGN[name]), dtype, seed=seed))
 
 
 @DTYPES
-@pytest.mark.parametrize("name", BUGS)
+@pytest.mark.parametrize("name", sweeps.one_in(2, BUGS))
 def test_bug(name, dtype):
     ours, theirs, kind, phase = copy.deepcopy(BUGS[name])
     for seed in range(3):
@@ -378,7 +378,11 @@ def test_experts_whose_routing_changes_with_rounding():
 
 @pytest.mark.parametrize(
     "dtypes",
-    [(torch.bfloat16, torch.float32), (torch.bfloat16, torch.float16), (torch.float16, torch.bfloat16)],
+    [
+        (torch.bfloat16, torch.float16),
+        pytest.param((torch.bfloat16, torch.float32), marks=pytest.mark.heavy),
+        pytest.param((torch.float16, torch.bfloat16), marks=pytest.mark.heavy),
+    ],
     ids=str,
 )
 def test_any_two_casts_of_one_model(dtypes):

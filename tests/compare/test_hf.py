@@ -9,11 +9,12 @@ from torch import nn
 
 import gradproof as gp
 from gradproof._sources.hf import load
+from tests.cases import sweeps
 from tests.cases.tools import only_finding, passes
 from tests.sources.test_hf import TEXT, TINY
 
 
-@pytest.mark.parametrize("train", [False, True])
+@pytest.mark.parametrize("train", sweeps.one_in(2, [False, True]))
 @pytest.mark.parametrize("name", TINY)
 def test_bfloat16_copy_passes(name, train, tmp_path):
     TINY[name]().save_pretrained(tmp_path)

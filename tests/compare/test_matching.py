@@ -99,14 +99,14 @@ DAMAGE = {
 }
 
 
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+@pytest.mark.parametrize("dtype", sweeps.one_in(2, [torch.float32, torch.bfloat16]), ids=str)
 def test_renamed_port_passes_with_no_map(dtype):
     report = passes(gp.compare(*ported(dtype), IDS))
     assert [row["site"] for row in report.sites if row["status"] == "unmatched"] == ["trunk"]
 
 
 @pytest.mark.parametrize("dtype", sweeps.one_in(2, [torch.float32, torch.bfloat16]), ids=str)
-@pytest.mark.parametrize("site", DAMAGE)
+@pytest.mark.parametrize("site", sweeps.one_in(2, DAMAGE))
 def test_bug_in_a_renamed_port_is_named(site, dtype):
     reference, port = ported(dtype)
     DAMAGE[site](port.get_submodule(site))
@@ -191,7 +191,7 @@ def test_a_folded_batch_norm_passes_and_hides_nothing_beside_it():
     assert only_finding(gp.compare(reference, candidate, randn(8, 16)), "different-code").site == "3"
 
 
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+@pytest.mark.parametrize("dtype", sweeps.one_in(2, [torch.float32, torch.bfloat16]), ids=str)
 def test_fused_weights_in_the_wrong_order(dtype):
     reference, candidate, _ = fused_qkv()
     passes(gp.compare(reference, candidate.to(dtype), IDS))

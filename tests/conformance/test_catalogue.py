@@ -14,7 +14,7 @@ HALVES = [torch.bfloat16, torch.float16]
 
 
 @pytest.mark.parametrize("seed", [0, *(pytest.param(seed, marks=pytest.mark.heavy) for seed in (1, 2))])
-@pytest.mark.parametrize("name", OPERATORS)
+@pytest.mark.parametrize("name", sweeps.one_in(2, OPERATORS))
 def test_torch_passes(name, seed):
     assert {*OPERATORS, "weighted_embedding_bag"} == set(ENTRIES)
     report = passes(
@@ -119,7 +119,7 @@ def eps_outside(x, shape, weight, eps):
 @pytest.mark.parametrize(
     ("name", "kernel", "words"),
     sweeps.one_in(
-        3,
+        5,
         [
             ("softmax", naive_softmax, "magnitude=50"),
             ("attention", causal_from_the_end, "is_causal=True"),

@@ -34,7 +34,11 @@ def test_public_forward_bugs(name, seed):
 
 @pytest.mark.parametrize("seed", SEEDS)
 @pytest.mark.parametrize(
-    "name", [pytest.param(name, marks=[pytest.mark.heavy] * ("_in_half" in name)) for name in KERNELS]
+    "name",
+    [
+        *sweeps.one_in(2, [name for name in KERNELS if "_in_half" not in name]),
+        *(pytest.param(name, marks=pytest.mark.heavy) for name in KERNELS if "_in_half" in name),
+    ],
 )
 def test_planted_fault_and_twin(name, seed):
     make, kind, words = KERNELS[name]

@@ -150,7 +150,7 @@ FAULTS = {
 
 
 @DETAILS
-@pytest.mark.parametrize("name", FAULTS)
+@pytest.mark.parametrize("name", sweeps.one_in(2, FAULTS))
 def test_fault_beside_rounding(name, detail, tmp_path):
     model, (options, expected, words) = Encoder.model(), FAULTS[name]
     reference = train(Encoder, model, tmp_path / "a", detail=detail, length=3)

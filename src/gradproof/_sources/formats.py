@@ -26,7 +26,9 @@ def is_file_name(name: str) -> bool:
 
 
 def _is_onnx(model: Any) -> bool:
-    return isinstance(model, str | os.PathLike) or _comes_from(model, "onnxruntime", "InferenceSession")
+    names_a_file = isinstance(model, str) and (is_file_name(model) or os.path.isfile(model))
+    is_path = names_a_file or isinstance(model, os.PathLike)
+    return is_path or _comes_from(model, "onnxruntime", "InferenceSession")
 
 
 def is_graph(model: Any) -> bool:
