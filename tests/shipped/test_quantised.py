@@ -294,3 +294,13 @@ def test_a_reference_whose_backward_raises_is_still_ranked():
     model = nn.Sequential(nn.Linear(32, 32), InPlace(), nn.Linear(32, 32)).eval()
     report = gp.compare(model, in_int4(model), torch.randn(16, 32))
     assert report.ok and [row["site"] for row in report.sites if row.get("cost")] == ["0", "2"]
+
+
+@pytest.mark.parametrize("is_exported", [False, True])
+def test_a_tied_weight_may_be_quantised_for_one_of_its_readers(is_exported):
+    model = port_cases._decoder(0)
+    model.head.weight = model.embed.weight
+    candidate = copy.deepcopy(model)
+    candidate.head = int4(model.head.weight, model.head.bias)
+    report = gp.compare(model, torch.export.export(candidate, (IDS,)) if is_exported else candidate, IDS)
+    assert report.ok and [row["site"] for row in report.sites if "cost" in row] == ["head"]

@@ -74,6 +74,8 @@ class Sides:
     @functools.cached_property
     def is_quantised(self) -> bool:
         """Whether the candidate rounds values to a range, or has codes for a matrix that it lacks as floats."""
+        if self.candidate.run is not None:  # no other torch module is compared as a graph
+            return True
         if any(each.headroom is not None for node in self.candidate.nodes for each in node.roundings):
             return True
         ours, theirs = self.graphs.map(_sizes_of_floats)
@@ -167,6 +169,6 @@ class Sides:
 
 
 def _sizes_of_floats(graph: Graph) -> Counter[int]:
-    """How many float matrices of each number of elements a graph reads."""
-    read = [each for name, each in graph.stored.items() if name in graph.consumers]
+    """How often a graph reads a float matrix of each number of elements. A tied one may be quantised for one reader."""
+    read = [graph.stored[name] for node in graph.nodes for name in node.inputs if name in graph.stored]
     return Counter(each.numel() for each in read if each.is_floating_point() and each.ndim > 1 and not is_code(each))
