@@ -5,6 +5,7 @@ only the formats that it finds.
 """
 
 import copy
+import gc
 import random
 import re
 import sys
@@ -128,8 +129,10 @@ def torch_verification(healthy, candidate):
     """The module of the first intermediate value that is further off than a tolerance."""
     candidate.exported_program = healthy.exported_program
     nodes = {node.name: node for node in healthy.exported_program.graph.nodes}
+    gc.freeze()  # it collects garbage after each node, which in this process would take a minute for each model
     with shipping.quietly():
         found = torch.onnx.verification.verify_onnx_program(candidate, compare_intermediates=True)
+    gc.unfreeze()
     stacks = [(each.max_abs_diff, nodes[each.name].meta.get("nn_module_stack")) for each in found]
     errors = [(error, list(stack.values())[-1][0]) for error, stack in stacks if stack]
     return {
