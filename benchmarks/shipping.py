@@ -256,7 +256,7 @@ def pretrained(name, length=None):
     model, inputs = hf.load(name, None)
     inputs.pop("use_cache", None)
     if length is not None:
-        inputs = {key: each.repeat(2, length)[:, :length] for key, each in inputs.items()}
+        inputs = {key: each.repeat(2, length)[:, :length].contiguous() for key, each in inputs.items()}
     return shipping.MainOutput(model, list(inputs)).eval(), tuple(inputs.values())
 
 
