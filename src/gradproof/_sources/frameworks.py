@@ -1,7 +1,6 @@
 """Functions of NumPy, JAX and TensorFlow as subjects of any check."""
 
 import functools
-import importlib
 import itertools
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractContextManager, nullcontext
@@ -15,6 +14,7 @@ from gradproof._report import GradproofError
 from gradproof._report.words import counted
 from gradproof._run import arguments, tree
 from gradproof._sources.arrays import Array, BuildArguments, ForeignResult, as_torch_function, to_tensor
+from gradproof._sources.source import require
 
 
 def from_numpy(forward: Callable[..., Any], backward: Callable[..., Any] | None = None) -> Callable[..., Any]:
@@ -56,7 +56,7 @@ def from_jax(fn: Callable[..., Any]) -> Callable[..., Any]:
         >>> gp.check_gradients(gp.from_jax(jax.nn.gelu), x).verdict
         'pass'
     """
-    jax = _framework("jax")
+    jax = require("jax", "jax", "from_jax")
     arguments.function(fn, "fn")
     # A `custom_vjp` keeps its backward as `bwd`.
     return as_torch_function(functools.partial(_run_jax, jax, fn), fn, getattr(fn, "bwd", None))
@@ -76,16 +76,9 @@ def from_tensorflow(fn: Callable[..., Any]) -> Callable[..., Any]:
         >>> gp.check_gradients(gp.from_tensorflow(tf.nn.gelu), x).verdict
         'pass'
     """
-    tf = _framework("tensorflow")
+    tf = require("tensorflow", "tensorflow", "from_tensorflow")
     arguments.function(fn, "fn")
     return as_torch_function(functools.partial(_run_tensorflow, tf, fn), fn)
-
-
-def _framework(name: str) -> Any:
-    try:
-        return importlib.import_module(name)
-    except ImportError as error:
-        raise GradproofError(f"from_{name} needs {name}. Install it with: pip install 'gradproof[{name}]'") from error
 
 
 def _spread(gradients: Iterable[Any], needs_grad: list[bool]) -> list[Any]:

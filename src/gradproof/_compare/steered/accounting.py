@@ -67,11 +67,7 @@ def rows(sides: Sides, state: State) -> dict[str, Row]:
     """By site. Each has the largest error among its points."""
     run = sides.reference.run
     if run is None:
-        named = (
-            (node.name if node.site is None else node.site, node.op)
-            for node in sides.reference.nodes
-            if node.outputs[0] in state.judgements
-        )
+        named = [(sides.site(point), sides.node(point).op) for point in state.judgements]
         found = {site: {"site": site, "type": op, "depth": 0, "status": "same"} for site, op in named}
     else:
         found = {row["site"]: row | {"status": "same"} for row in site_table.rows(run, run.micro_batches[0].calls)}

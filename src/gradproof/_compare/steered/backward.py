@@ -146,7 +146,7 @@ def _piece(gradient: Tensor | None, layout: Layout) -> Tensor:
 
 
 def _note_unpaired(sides: Sides, leaves: list[_Leaf], builder: ReportBuilder) -> None:
-    read = {name for node in sides.reference.nodes for name in node.inputs}
+    read = sides.reference.consumers
     trained = [name for name, each in sides.reference.stored.items() if each.requires_grad and name in read]
     if unpaired := [name for name in trained if all(name != leaf.name for leaf in leaves)]:
         reason = "It has no single counterpart, as when it is folded or fused."
@@ -173,8 +173,9 @@ def _culprit(sides: Sides, state: State, wrong: set[str]) -> tuple[str, list[str
     reader is blamed for it only if no other reader has a wrong gradient to hand on.
     """
     reads = {}
+    computed = {each for each in state.matches if not sides.only_moves(each)}
     for point in filter(lambda point: not sides.only_moves(point), state.judgements):
-        segment = sides.reference.segment(point, {each for each in state.matches if not sides.only_moves(each)})
+        segment = sides.reference.segment(point, computed)
         reads[point] = [name for name in [*segment.starts, *segment.stored] if name in wrong]
     inherited = {name for point in wrong & reads.keys() for name in reads[point]}
     own = {point: [name for name in sent if name not in inherited] for point, sent in reads.items()}

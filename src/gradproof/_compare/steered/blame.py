@@ -108,40 +108,71 @@ def _site_between(sides: Sides, fault: Fault) -> str:
         return fault.site
     calls = list(sides.reference.run.micro_batches[0].walk())
     returning = [call for call in calls if fault.point in sides.reference.returned.get(call.site, ())]
-    idle = [call.site for call in returning if not call.children and call.site != fault.site]
     readers = sides.reference.consumers.get(fault.point, [])
-    leaves = {call.site for call in calls if not call.children}
-    producer, reader = (
-        [node.site for node in nodes if node.site in leaves and sides.reference.stored.keys().isdisjoint(node.inputs)]
-        for nodes in ([fault.node], readers if len(readers) == 1 else [])
-    )
-    draws = fault.judgement.segments.candidate.does(Does.DRAWS)
-    if likely := [*idle, *producer, *reader] if draws else [*producer, *idle, *reader]:
-        return likely[0] or ""
+    if likely := _neighbours(sides, fault, calls, returning):
+        return likely[0]
     if not readers:
         return "" if returning else fault.site
     return _around(sides, [fault.site, *(node.site or "" for node in readers)])
 
 
+def _neighbours(sides: Sides, fault: Fault, calls: list[Call], returning: list[Call]) -> list[str]:
+    """The modules without weights that make a point, hand it on or alone read it, the likeliest culprit first."""
+    leaves = {call.site for call in calls if not call.children}
+    readers = sides.reference.consumers.get(fault.point, [])
+
+    def site_if_weightless(node: Node) -> list[str]:
+        is_weightless = node.site in leaves and sides.reference.stored.keys().isdisjoint(node.inputs)
+        return [node.site or ""] if is_weightless else []
+
+    producer = site_if_weightless(fault.node)
+    idle = [call.site for call in returning if not call.children and call.site != fault.site]
+    reader = site_if_weightless(readers[0]) if len(readers) == 1 else []
+    if fault.judgement.segments.candidate.does(Does.DRAWS):  # a dropout does nothing in the reference
+        return [*idle, *producer, *reader]
+    return [*producer, *idle, *reader]
+
+
 def _among_unmatched(sides: Sides, state: State, fault: Fault) -> Fault:
     """A point that follows unmatched ones may be the end of a fold or a fusion, or come after a lost trail."""
-    # A mask is no point, and what also leads to a right point is not to blame.
-    cleared = {each for point in filter(state.is_right, state.judgements) for each in state.unmatched_before(point)}
-    suspects = sides.reference.live.intersection(sides.points) - cleared
-    nodes = [sides.node(each) for each in state.unmatched_before(fault.point) if each in suspects]
+    nodes = _suspects_before(sides, state, fault.point)
     working = [node for node in nodes if node.does is not Does.MOVES]
     if not working or sides.reference.run is None:
         return fault
     layers = [node for node in [*working, fault.node] if _has_weights(sides, node)]
+    return (
+        _as_fold(sides, fault, working, layers)
+        or _as_fusion(sides, fault, working, layers)
+        or _as_lost(sides, fault, nodes)
+    )
+
+
+def _suspects_before(sides: Sides, state: State, point: str) -> list[Node]:
+    """A mask is no point, and what also leads to a right point is not to blame."""
+    cleared = {each for right in filter(state.is_right, state.judgements) for each in state.unmatched_before(right)}
+    suspects = sides.reference.live.intersection(sides.points) - cleared
+    return [sides.node(each) for each in state.unmatched_before(point) if each in suspects]
+
+
+def _as_fold(sides: Sides, fault: Fault, working: list[Node], layers: list[Node]) -> Fault | None:
+    """A layer and a norm in a row, with at most an activation beside them."""
     is_chain = all(node.child is None and len(_live_inputs(sides, node)) == 1 for node in [*working, fault.node])
-    if is_chain and len(working) <= 2 and len(layers) == 2 and _is_fold(sides, layers):
-        return replace(
-            fault, site=layers[0].site or "", node=layers[0], folded=tuple(each.site or "" for each in layers)
-        )
-    if len(working) <= _MOST_FUSED and measures.all_finite(fault.values.candidate) and not _is_far(fault, working):
-        sites = [node.site or "" for node in [*working, fault.node]]
-        site = _site_of_lone_layer(sides, fault, layers) or _around(sides, sites)
-        return replace(fault, site=site, node=next((each for each in layers if each.site == site), fault.node))
+    if not (is_chain and len(working) <= 2 and len(layers) == 2 and _is_fold(sides, layers)):
+        return None
+    sites = tuple(each.site or "" for each in layers)
+    return replace(fault, site=sites[0], node=layers[0], folded=sites)
+
+
+def _as_fusion(sides: Sides, fault: Fault, working: list[Node], layers: list[Node]) -> Fault | None:
+    """A few sites that the candidate computes in one kernel."""
+    if len(working) > _MOST_FUSED or not measures.all_finite(fault.values.candidate) or _is_far(fault, working):
+        return None
+    sites = [node.site or "" for node in [*working, fault.node]]
+    site = _site_of_lone_layer(sides, fault, layers) or _around(sides, sites)
+    return replace(fault, site=site, node=next((each for each in layers if each.site == site), fault.node))
+
+
+def _as_lost(sides: Sides, fault: Fault, nodes: list[Node]) -> Fault:
     first = _first_unexplained(sides, fault, nodes)
     return replace(fault, site=first.site or "", node=first, is_lost=True)
 

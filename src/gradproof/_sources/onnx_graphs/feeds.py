@@ -171,24 +171,28 @@ class Feeder:
 def made_up_inputs(path: Path, seed: int) -> dict[str, Tensor]:
     """Random inputs by the graph's names. Ids stay below the length of the shortest table that they may index."""
     graph = files.read(path.expanduser()).proto.graph
-    stored = {each.name: each for each in graph.initializer}
-    generator, found = torch.Generator().manual_seed(seed), {}
-    for each in (GraphInput.of(proto) for proto in graph.input if proto.name not in stored):
-        if each.name in _DEFAULTS or each.name.startswith(_CACHE):
-            continue
-        sizes = enumerate(each.shape or [])
-        shape = [size if isinstance(size, int) else _MADE_UP_LENGTH if dim else _MADE_UP_ROWS for dim, size in sizes]
-        tables = [
-            stored[node.input[0]] for node in graph.node if node.input[1:] == [each.name] and node.input[0] in stored
-        ]
-        if each.dtype is None or each.dtype.is_floating_point:
-            found[each.name] = torch.randn(shape, generator=generator)
-        elif each.dtype == torch.bool or "mask" in each.name:
-            found[each.name] = torch.ones(shape, dtype=each.dtype)
-        else:
-            words = min((table.dims[0] for table in tables if table.dims), default=_FEWEST_WORDS)
-            found[each.name] = torch.randint(words, shape, generator=generator)
-    return found
+    stored = {each.name for each in graph.initializer}
+    declared = [GraphInput.of(proto) for proto in graph.input if proto.name not in stored]
+    needed = [each for each in declared if each.name not in _DEFAULTS and not each.name.startswith(_CACHE)]
+    generator = torch.Generator().manual_seed(seed)
+    return {each.name: _made_up(each, graph, generator) for each in needed}
+
+
+def _made_up(declared: GraphInput, graph: Any, generator: torch.Generator) -> Tensor:
+    sizes = enumerate(declared.shape or [])
+    shape = [size if isinstance(size, int) else _MADE_UP_LENGTH if dim else _MADE_UP_ROWS for dim, size in sizes]
+    if declared.dtype is None or declared.dtype.is_floating_point:
+        return torch.randn(shape, generator=generator)
+    if declared.dtype == torch.bool or "mask" in declared.name:
+        return torch.ones(shape, dtype=declared.dtype)
+    return torch.randint(_shortest_table(graph, declared.name), shape, generator=generator)
+
+
+def _shortest_table(graph: Any, ids: str) -> int:
+    """The fewest rows among the weights that an input indexes."""
+    indexed = {node.input[0] for node in graph.node if node.input[1:] == [ids]}
+    rows = [table.dims[0] for table in graph.initializer if table.name in indexed and table.dims]
+    return min(rows, default=_FEWEST_WORDS)
 
 
 def _parameter_names(function: Any) -> list[str]:
