@@ -13,12 +13,14 @@ class Overrides:
         seed: Replaces the `seed` argument of every check.
         exhaustive: Check the whole Jacobian wherever it is small enough.
         progress: Called with a few words as each stage of a check begins.
+        stage: Those words, for the stage that is running.
         trying: Called before a sweep hands a case to a kernel, with the case as plain data and in words.
     """
 
     seed: int | None = None
     exhaustive: bool = False
     progress: Callable[[str], None] | None = None
+    stage: str = ""
     trying: Callable[[dict[str, Any], str], None] | None = None
 
 
@@ -27,5 +29,6 @@ OVERRIDES = Overrides()
 
 def announce(stage: str) -> None:
     """Tell the front end, if it listens, which stage begins."""
+    OVERRIDES.stage = stage
     if OVERRIDES.progress is not None:
         OVERRIDES.progress(stage)

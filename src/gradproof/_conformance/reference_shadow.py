@@ -14,7 +14,7 @@ from gradproof._numerics import measures
 from gradproof._run import user_code
 from gradproof._run.guard import Guard
 from gradproof._run.subject import Subject
-from gradproof._shadow import rounding
+from gradproof._shadow import rounding, schedule
 from gradproof._shadow.float64_ops import NoFloat64Error
 from gradproof._shadow.options import Options
 from gradproof._shadow.recording import Recording, record, wider_options
@@ -57,7 +57,7 @@ class ReferenceShadow:
 
         tape = recording.tape
         self.exact = self._results_of(lambda watch: Replay(tape, (), watch))
-        self.elements = max(tape.peak_elements(), _ELEMENTS_PER_OPERATOR * len(tape.entries))
+        self.elements = max(schedule.peak_elements(tape), _ELEMENTS_PER_OPERATOR * len(tape.entries))
 
     def with_rounding(
         self, add_errors: rounding.RoundingErrors, *, round_operators: bool, nudge_inputs: bool

@@ -31,6 +31,7 @@ from gradproof._run.arguments import Globs
 from gradproof._run.guard import Guard
 from gradproof._run.interrupts import interruptible
 from gradproof._run.subject import Subject
+from gradproof._shadow import room
 from gradproof._shadow.recording import Recording
 
 
@@ -146,7 +147,13 @@ def examine(
     included = None if include is None else arguments.globs("include", include)
     seed = arguments.seed(seed)
 
-    with _torch.inconclusive_if_blind(builder), Guard(seed) as guard, torch.inference_mode(False), torch.enable_grad():
+    with (
+        room.for_check([function], backward=included is None),
+        _torch.inconclusive_if_blind(builder),
+        Guard(seed) as guard,
+        torch.inference_mode(False),
+        torch.enable_grad(),
+    ):
         whole = Subject(function, args, keywords, guard, seed, loss=loss)
         if included is None:
             _check_subject(whole, options, builder)

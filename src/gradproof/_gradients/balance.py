@@ -12,15 +12,17 @@ such as `detach()`, is *held* by keeping what is read through it at its unmoved 
 
 import math
 from collections import defaultdict
-from collections.abc import Callable, Iterable
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterable, MutableMapping
 from functools import partial
 from typing import NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
 
+from gradproof._gradients.point import BasePoint, Direction, Move, Variable
 from gradproof._numerics import measures
+from gradproof._numerics.folding import Summary, Tiled
+from gradproof._run import scratch
 from gradproof._run.extents import Extent, overlapping
 from gradproof._shadow.adjoint import Adjoint
 from gradproof._shadow.recording import Recording
@@ -35,16 +37,6 @@ _MOST_ELEMENTS_MULTIPLIED = 2**21
 _ReplayT = TypeVar("_ReplayT", bound=Replay)
 
 
-@dataclass(eq=False)
-class Variable:
-    """A tensor that finite differences move: a leaf, or an output of a node that was cut out."""
-
-    name: str
-    node: Node
-    value: Mark
-    gradient: Mark | None
-
-
 class Term(NamedTuple):
     """The change of a value, weighted by a gradient."""
 
@@ -56,53 +48,6 @@ class Term(NamedTuple):
     def marks(self) -> tuple[Mark, Mark]:
         """What identifies the term, whichever side of a balance it is on."""
         return self.value, self.gradient
-
-
-class Move(NamedTuple):
-    """One variable's part of a direction: `factor * pattern`, kept apart so that the pattern can stay in float32."""
-
-    pattern: Tensor
-    factor: float
-
-
-Direction = dict[Variable, Move]
-
-
-@dataclass(eq=False)
-class BasePoint:
-    """The shadow's forward and backward at the user's inputs, or at a small `offset` from them.
-
-    Attributes:
-        holds: What was read through each cut here.
-        tensors: The values and gradients of the terms, and the gradients of the variables.
-        sizes: The root mean square of each variable.
-        norms: The norm of each variable's gradient.
-        products: The norm of each variable times its gradient, which is the scale of its rounding errors.
-        magnitude: The same for all the terms together.
-        busy: Nodes that got a gradient other than zero.
-        strayed: Nodes in which the shadow would take another branch than the real run took.
-    """
-
-    offset: Direction
-    holds: Holds
-    tensors: dict[Mark, Tensor] = field(default_factory=dict)
-    sizes: dict[Variable, float] = field(default_factory=dict)
-    norms: dict[Variable, float] = field(default_factory=dict)
-    products: dict[Variable, float] = field(default_factory=dict)
-    magnitude: float = 0.0
-    busy: set[Node] = field(default_factory=set)
-    strayed: set[Node] = field(default_factory=set)
-
-    def value(self, variable: Variable) -> Tensor:
-        """A variable's value, without the offset if it is a leaf."""
-        ref = variable.value.ref
-        if variable.node.leaf and ref.buffer.initial is not None:
-            return ref.view(ref.buffer.initial)
-        return self.tensors[variable.value]
-
-    def gradient(self, variable: Variable) -> Tensor | None:
-        """What the backward delivered to a variable."""
-        return None if variable.gradient is None else self.tensors[variable.gradient]
 
 
 class CentralDifference(NamedTuple):
@@ -170,14 +115,24 @@ class Balance:
 
     def base_point(self, offset: Direction | None = None, least_magnitude: float = 0.0) -> BasePoint:
         """Run the forward and the backward. Every cut's value is kept, so any can be held later."""
-        point = BasePoint(offset or {}, Holds(self.tape.cuts))
-        Replay(self.tape, _shifts(point.offset, 1.0), self._watch_for(point), point.holds).run()
-
-        products = (_product_norm(point.tensors[term.gradient], point.tensors[term.value]) for term in self.terms)
+        offset, holds = offset or {}, Holds(self.tape.cuts)
+        folds = scratch.is_large(leaf.tensor for leaf in self.recording.leaves)
+        point = BasePoint(offset, holds, partial(self._run_at, offset, holds), folds)
+        point.run_again(self._watch_for(point))
+        products = (
+            measures.product_norm(point.tensors[term.gradient], point.tensors[term.value]) for term in self.terms
+        )
         point.magnitude = max(measures.total(products), least_magnitude)
         for variable in self.variables:
-            _measure_variable(point, variable)
+            if variable.gradient is None:
+                _measure_variable(point, variable, None)
         return point
+
+    def _run_at(self, offset: Direction, holds: Holds, watch: Watch) -> None:
+        for variable in self.inner_variables:
+            if variable in offset:
+                watch[variable.value].insert(0, partial(_add_move, offset[variable]))
+        Replay(self.tape, _shifts(offset, 1.0), watch, holds).run()
 
     def replay(self, point: BasePoint, direction: Direction, step: float, watch: Watch) -> Replay:
         """A pass, not yet run, at `step` along `direction` from the point."""
@@ -193,14 +148,17 @@ class Balance:
         self.replay(point, direction, step, storing(found, marks)).run(self.tape.forward_end)
         return found
 
-    def predict(self, gradient_of: Callable[[Variable], Tensor | None], direction: Direction) -> float:
-        """The right side of the balance: the slope that some gradients promise along a direction."""
-        slopes = []
-        for variable, move in self._with_shared_memory(direction).items():
-            gradient = gradient_of(variable)
-            if gradient is not None:
-                slopes.append(move.factor * measures.dot(gradient, move.pattern))
-        return math.fsum(slopes)
+    def predict(self, point: BasePoint, direction: Direction) -> float:
+        """The right side of the balance: the slope that the point's gradients promise along a direction."""
+        return math.fsum(self.slopes(point, direction).values())
+
+    def slopes(self, point: BasePoint, direction: Direction) -> dict[Variable, float]:
+        """Each variable's part of that."""
+        moves = self._with_shared_memory(direction)
+        dots = {each: dot_with(point.gradients[each], move) for each, move in moves.items() if each in point.gradients}
+        unknown = [variable for variable, dot in dots.items() if dot is None]
+        dots |= point.of_gradients(unknown, lambda each, gradient: measures.dot(gradient, moves[each].pattern))
+        return {variable: moves[variable].factor * dot for variable, dot in dots.items() if dot is not None}
 
     def measure(self, point: BasePoint, direction: Direction, step: float, got: float = 0.0) -> CentralDifference:
         """The left side of the balance, set beside the prediction `got`."""
@@ -222,6 +180,15 @@ class Balance:
             noise=measures.total(bends) / (2 * step),
             rounding=SHADOW_EPS * math.hypot(input_magnitude, point.magnitude) / (2 * step),
         )
+
+    def leaf_shifts(self, direction: Direction) -> dict[Buffer, list[Shift]]:
+        """How a step of 1 moves each buffer that holds leaves, and that nothing else changes."""
+        buffers = (leaf.value.ref.buffer for leaf in self.recording.leaves)
+        found: dict[Buffer, list[Shift]] = {buffer: [] for buffer in buffers if buffer.is_constant}
+        for shift in _shifts(direction, 1.0):
+            if shift.ref.buffer in found:
+                found[shift.ref.buffer].append(shift)
+        return found
 
     def unshared_variables(self) -> list[Variable]:
         """The variables that share no memory with another, nor within themselves."""
@@ -259,12 +226,11 @@ class Balance:
     def _watch_for(self, point: BasePoint) -> Watch:
         """The listeners that apply a point's offset, and fill in its tensors and its sets of nodes."""
         marks = {mark for term in self.terms for mark in term.marks}
-        marks |= {variable.gradient for variable in self.variables if variable.gradient is not None}
         marks |= {variable.value for variable in self.inner_variables}
         watch = storing(point.tensors, marks)
-        for variable in self.inner_variables:
-            if variable in point.offset:
-                watch[variable.value].insert(0, partial(_add_move, point.offset[variable]))
+        for variable in self.variables:
+            if variable.gradient is not None:
+                watch[variable.gradient].append(partial(_measure_variable, point, variable))
         for node in self.tape.nodes:
             for mark in node.grad_outputs.values():
                 watch[mark].append(partial(_note_if_busy, point, node))
@@ -297,30 +263,38 @@ class Balance:
             moved = torch.zeros(buffer.size, dtype=torch.float64, device=buffer.device)
             for variable in group:
                 if variable in direction:
-                    variable.value.ref.add_into(moved, *direction[variable])
+                    variable.value.ref.add_into(moved, direction[variable].pattern, direction[variable].factor)
             result.update({variable: Move(variable.value.ref.view(moved), 1.0) for variable in group})
         return result
 
 
-def storing(found: dict[Mark, Tensor], marks: Iterable[Mark]) -> Watch:
+def storing(found: MutableMapping[Mark, Tensor], marks: Iterable[Mark]) -> Watch:
     """Listeners for a replay that put the tensor at each mark into `found`."""
     return defaultdict(list, {mark: [partial(store, found, mark)] for mark in marks})
 
 
-def _measure_variable(point: BasePoint, variable: Variable) -> None:
+def dot_with(gradient: Summary, move: Move) -> float | None:
+    """The inner product of a gradient and a move's pattern. None if that takes more than the gradient's fold."""
+    if not gradient.is_folded:
+        return measures.dot(gradient.values, move.pattern)
+    return measures.dot(gradient.values, move.source.tile) if isinstance(move.source, Tiled) else None
+
+
+def _measure_variable(point: BasePoint, variable: Variable, gradient: Tensor | None) -> None:
     value = point.value(variable)
-    gradient = point.gradient(variable)
     point.sizes[variable] = measures.rms(value)
-    point.norms[variable] = 0.0 if gradient is None else measures.norm(gradient)
+    point.norms[variable] = 0.0
+    if gradient is not None and variable.gradient is not None:
+        gradient = measures.dense(gradient)
+        summary = Summary.of(gradient, may_fold=point.folds)
+        if variable.gradient.ref.buffer.written and not summary.is_folded:
+            summary = summary._replace(values=gradient.clone())
+        point.gradients[variable], point.norms[variable] = summary, summary.norm
     if gradient is not None and gradient.numel() < _MOST_ELEMENTS_MULTIPLIED:
-        point.products[variable] = _product_norm(gradient, value)
+        point.products[variable] = measures.product_norm(gradient, value)
     else:
         # This is too high where the large values and the large gradients are different elements.
         point.products[variable] = point.sizes[variable] * point.norms[variable]
-
-
-def _product_norm(gradient: Tensor, value: Tensor) -> float:
-    return measures.norm(measures.finite(gradient * value))
 
 
 def _differences(weights: Tensor, centre: Tensor, ahead: Tensor, behind: Tensor) -> tuple[Tensor, Tensor]:
@@ -336,7 +310,7 @@ def _differences(weights: Tensor, centre: Tensor, ahead: Tensor, behind: Tensor)
 
 def _shifts(direction: Direction, step: float) -> list[Shift]:
     return [
-        Shift(variable.value.ref, move.pattern, move.factor * step)
+        Shift(variable.value.ref, move.source, move.factor * step)
         for variable, move in direction.items()
         if variable.node.leaf
     ]

@@ -11,7 +11,8 @@ from typing import Any
 from torch import Tensor
 
 from gradproof._gradients import directions
-from gradproof._gradients.balance import Balance, Direction, Move, Variable
+from gradproof._gradients.balance import Balance
+from gradproof._gradients.point import Direction, Move, Variable
 from gradproof._gradients.step_search import DirectionalProbe
 from gradproof._numerics import measures
 
@@ -68,7 +69,7 @@ def gaps_by_variable(balance: Balance, probe: DirectionalProbe, candidates: list
 def wrong_element(balance: Balance, probe: DirectionalProbe, variable: Variable, gap: float) -> WrongElement:
     """An element with a large part in the `gap` that a variable makes."""
     point = probe.point
-    pattern, factor = probe.direction[variable]
+    pattern, factor = probe.direction[variable].pattern, probe.direction[variable].factor
     position, _ = halve_to_element(pattern, gap, lambda part: _gap(balance, probe, {variable: Move(part, factor)}))
     index = measures.unravel(position, pattern.shape)
 
@@ -82,5 +83,5 @@ def wrong_element(balance: Balance, probe: DirectionalProbe, variable: Variable,
 
 def _gap(balance: Balance, probe: DirectionalProbe, direction: Direction) -> float:
     """The gap along another direction, at the probe's point and step."""
-    predicted = balance.predict(probe.point.gradient, direction)
+    predicted = balance.predict(probe.point, direction)
     return balance.measure(probe.point, direction, probe.best.step, predicted).gap

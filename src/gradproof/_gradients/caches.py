@@ -138,7 +138,8 @@ def _after_validation(subject: Subject, checked: CheckedRun) -> list[_CutOff]:
     subject.reset()
     before = {id(tensor): tensor for attribute in _attributes(subject) for tensor in attribute.tensors}
     try:
-        _validate(subject)
+        with checked.recording.as_recorded():
+            _validate(subject)
     except user_code.SubjectError:  # some models need gradients in their forward
         return []
     filled = [each for each in _attributes(subject) if any(id(tensor) not in before for tensor in each.tensors)]
@@ -163,7 +164,7 @@ def _validate(subject: Subject) -> None:
 def _run_with_same_outputs(subject: Subject, checked: CheckedRun, prepare: Callable[[], None]) -> Results | None:
     """A run after `prepare`. None if its outputs are others, since the state is then no cache: the model remembers."""
     try:
-        with _torch.eager():
+        with _torch.eager(), checked.recording.as_recorded():
             run = subject.seeded(subject.cotangents or []).run(prepare)
     except (user_code.SubjectError, UnsteadyError):
         return None

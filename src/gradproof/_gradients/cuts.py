@@ -8,12 +8,14 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
-from torch import Tensor
 
 from gradproof._gradients import nodes, second_opinion
-from gradproof._gradients.balance import Balance, BasePoint, Variable
+from gradproof._gradients.balance import Balance
+from gradproof._gradients.point import BasePoint, Variable
+from gradproof._gradients.second_opinion import SecondOpinion
 from gradproof._gradients.step_search import DirectionalProbe
 from gradproof._numerics import measures
+from gradproof._numerics.folding import Summary
 from gradproof._numerics.tolerances import gradients as tolerances
 from gradproof._report import Finding, Kind
 from gradproof._run.frames import Line
@@ -54,15 +56,16 @@ def findings(balance: Balance, point: BasePoint, lines: list[CutLine]) -> list[F
     """One finding for each line. `balance` must hold them all."""
     if not lines:
         return []
-    with_cuts = second_opinion.expected_gradients(balance, point)
+    with_cuts = second_opinion.on_all(balance, point).expected
     found = []
     for number, line in enumerate(lines):
         leaves = _leaves_feeding(balance.recording, line)
         element: dict[str, Any] = {}
         if with_cuts and number < _LINES_WITH_DETAIL:
-            changed = _gradients_without(line, balance, point, with_cuts)
+            without = SecondOpinion(_releasing(balance, line), point)
+            changed = _shares_lost(point, with_cuts, without.expected)
             leaves = _narrowed(leaves, balance, list(changed))
-            element = _worst_element(point, with_cuts, changed)
+            element = _worst_element(point, without, changed)
         found.append(_finding(line, leaves, element))
     return found
 
@@ -112,22 +115,17 @@ def _leaves_feeding(recording: Recording, line: CutLine) -> list[Leaf]:
     return recording.feeding(buffers, max(op.position for op, _ in reads))
 
 
-def _gradients_without(
-    line: CutLine, balance: Balance, point: BasePoint, with_cuts: dict[Variable, Tensor]
-) -> dict[Variable, Tensor]:
-    """The gradients that would be different without a line's cuts, as they would then be."""
+def _shares_lost(
+    point: BasePoint, with_cuts: dict[Variable, Summary], without: dict[Variable, Summary]
+) -> dict[Variable, float]:
+    """The gradients that would be different without a line's cuts, with the share of each that the cuts lose."""
     negligible = tolerances.NEGLIGIBLE_SHARE * max(point.norms.values())
-    changed = {}
-    for variable, whole in second_opinion.expected_gradients(_releasing(balance, line), point).items():
-        if variable not in with_cuts or not measures.norm(whole) > negligible:
-            continue
-        if _share_lost(with_cuts[variable], whole) > tolerances.REAL_SHARE:
-            changed[variable] = whole
-    return changed
-
-
-def _share_lost(with_cuts: Tensor, whole: Tensor) -> float:
-    return measures.distance(with_cuts, whole) / measures.norm(whole)
+    shares = {
+        variable: whole.distance(with_cuts[variable]) / whole.norm
+        for variable, whole in without.items()
+        if variable in with_cuts and whole.norm > negligible
+    }
+    return {variable: share for variable, share in shares.items() if share > tolerances.REAL_SHARE}
 
 
 def _narrowed(leaves: list[Leaf], balance: Balance, changed: list[Variable]) -> list[Leaf]:
@@ -138,17 +136,16 @@ def _narrowed(leaves: list[Leaf], balance: Balance, changed: list[Variable]) -> 
     return [leaf for leaf in leaves if leaf.node in changed_nodes] or leaves
 
 
-def _worst_element(
-    point: BasePoint, with_cuts: dict[Variable, Tensor], changed: dict[Variable, Tensor]
-) -> dict[str, Any]:
+def _worst_element(point: BasePoint, without: SecondOpinion, lost: dict[Variable, float]) -> dict[str, Any]:
     """The evidence of the tensor that loses the largest share of its gradient, if any does."""
-    if not changed:
+    if not lost:
         return {}
-    worst = max(changed, key=lambda variable: _share_lost(with_cuts[variable], changed[variable]))
-    got = point.gradient(worst)
-    if got is None:
-        got = torch.zeros_like(changed[worst])
-    return {"tensor": worst.name, **measures.worst_element(got, changed[worst])}
+    worst = max(lost, key=lost.__getitem__)
+    got, expected = point.gradient(worst), without.whole(worst)
+    return {
+        "tensor": worst.name,
+        **measures.worst_element(torch.zeros_like(expected) if got is None else got, expected),
+    }
 
 
 def _finding(line: CutLine, leaves: list[Leaf], element: dict[str, Any]) -> Finding:

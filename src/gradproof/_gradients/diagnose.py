@@ -9,9 +9,10 @@ from torch import Tensor
 
 from gradproof import _torch
 from gradproof._gradients import bisection, nodes, second_opinion, stale_values
-from gradproof._gradients.balance import Balance, Variable
+from gradproof._gradients.balance import Balance
 from gradproof._gradients.bisection import WrongElement
 from gradproof._gradients.localize import Suspect
+from gradproof._gradients.point import Variable
 from gradproof._gradients.second_opinion import WrongInputGradient
 from gradproof._gradients.verdict import FormulaVerdict
 from gradproof._numerics import measures, patterns
@@ -98,8 +99,8 @@ class _GapDiagnosis:
         self._verdict = verdict
         self._point = verdict.probe.point
         self._shapes = shapes
-        self._expected = second_opinion.expected_gradients(balance, self._point)
-        self._disputed = set(second_opinion.disputed_variables(self._tape, self._point, self._expected))
+        self._opinion = second_opinion.on_all(balance, self._point)
+        self._disputed = set(self._opinion.disputed)
         custom = [each.node for each in suspects if each.node.custom and each.node.forward and not each.is_hook]
         self._wrong_inputs = second_opinion.wrong_input_gradients(balance, self._point, custom)
 
@@ -193,7 +194,7 @@ class _GapDiagnosis:
     ) -> _GradientSymptom:
         wrong_inputs = self._wrong_inputs_of(suspect)
         shown = self._plainest(disputed, wrong_inputs)
-        expected = self._expected[shown]
+        expected = self._opinion.whole(shown)
         got = self._point.gradient(shown)
         if got is None:
             got = torch.zeros_like(expected)
@@ -225,13 +226,12 @@ class _GapDiagnosis:
         for variable in disputed:
             if variable.node in input_nodes:
                 return variable
-        return max(disputed, key=lambda variable: (variable.node.leaf, self._relative_error(variable)))
-
-    def _relative_error(self, variable: Variable) -> float:
-        got = self._point.gradient(variable)
-        expected = self._expected[variable]
-        error = measures.norm(expected) if got is None else measures.distance(got, expected)
-        return error / (measures.norm(expected) or error)
+        errors = {variable: self._opinion.relative_error(variable) for variable in disputed}
+        worst = max(disputed, key=lambda variable: (variable.node.leaf, errors[variable]))
+        # To fetch a folded gradient takes two more passes, so one that is at hand will do if it is nearly as plain.
+        at_hand = [each for each in disputed if each.node.leaf and not self._opinion.expected[each].is_folded]
+        as_plain = [each for each in at_hand if errors[each] >= errors[worst] / _FAR_WORSE]
+        return max(as_plain, key=errors.__getitem__, default=worst)
 
     def _leaf_names(self, wrong: list[Variable]) -> tuple[str, ...]:
         """The leaves with a wrong gradient. A node that was cut out hands one on to the leaves behind it."""

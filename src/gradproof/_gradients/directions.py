@@ -1,12 +1,15 @@
 """The directions along which finite differences move the variables."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+from functools import partial
 
 import torch
 from torch import Tensor
 
-from gradproof._gradients.balance import BasePoint, Direction, Move, Variable
-from gradproof._numerics import measures
+from gradproof._gradients.point import BasePoint, Direction, Move, Variable
+from gradproof._numerics import folding, measures
+from gradproof._numerics.folding import Tiled
+from gradproof._shadow.replay import Pattern, values_of
 
 _HASH_FREQUENCY = 1e3
 """`sin(frequency * log|x|)` stands in for a random function of x, so it must differ for values that are close."""
@@ -28,36 +31,72 @@ def balanced(point: BasePoint, variables: Iterable[Variable], generator: torch.G
         factor = max(point.sizes[variable], 1.0)
         if largest_change and point.norms[variable]:
             factor = min(factor, largest_change / point.norms[variable])
-        direction[variable] = Move(_random_pattern(point.value(variable), generator), factor)
+        direction[variable] = Move(random_pattern(point, variable, generator), factor)
     return direction
 
 
 def by_tensor_size(point: BasePoint, variables: Iterable[Variable], generator: torch.Generator) -> Direction:
     """A random move of each tensor by about its own root mean square."""
     return {
-        variable: Move(_random_pattern(point.value(variable), generator), point.sizes[variable] or 1.0)
+        variable: Move(random_pattern(point, variable, generator), point.sizes[variable] or 1.0)
         for variable in variables
     }
 
 
 def by_element_size(point: BasePoint, variables: Iterable[Variable], generator: torch.Generator) -> Direction:
     """A random move of each element in proportion to itself, so that a small step never crosses zero."""
-    direction = {}
-    for variable in variables:
-        value = _finite_value(point, variable)
-        direction[variable] = Move(_random_pattern(value, generator) * value.abs(), 1.0)
-    return direction
+
+    def scaled_by_size(variable: Variable, signs: Pattern) -> Tensor:
+        return values_of(signs) * _finite_value(point, variable).abs()
+
+    return {
+        each: Move(made_late(point, partial(scaled_by_size, each, random_pattern(point, each, generator))), 1.0)
+        for each in variables
+    }
 
 
 def along_ties(point: BasePoint, variables: Iterable[Variable], generator: torch.Generator) -> Direction:
     """A direction in which equal values stay equal and zeros stay zero, so that it runs along the kinks."""
     frequency = _HASH_FREQUENCY * (1 + float(torch.rand((), generator=generator)))
-    direction = {}
-    for variable in variables:
+
+    def hashed(variable: Variable) -> Tensor:
         value = _finite_value(point, variable)
         log_size = value.abs().clamp(min=_SMALLEST_LOGGED).log()
-        direction[variable] = Move(value * torch.sin(frequency * log_size + frequency), 1.0)
-    return direction
+        return value * torch.sin(frequency * log_size + frequency)
+
+    return {variable: Move(made_late(point, partial(hashed, variable)), 1.0) for variable in variables}
+
+
+def random_pattern(point: BasePoint, variable: Variable, generator: torch.Generator) -> Pattern:
+    """Random signs and sizes for a variable. Where its gradient is folded they are tiled, so that the fold will do."""
+    like = point.value(variable)
+    if point.folds and folding.can_fold(like.shape, like.dtype):
+        tile = measures.random_signed_sizes(like.new_empty(folding.BINS), generator, torch.float32)
+        return Tiled(tile, tuple(like.shape))
+    return measures.random_signed_sizes(like, generator, _pattern_dtype(like))
+
+
+def made_late(point: BasePoint, make: Callable[[], Tensor]) -> Pattern:
+    """A pattern of a large model is made each time that it is used, since all of them would be as large as it."""
+    return make if point.folds else make()
+
+
+def crossing(point: BasePoint, variable: Variable, move: Move, generator: torch.Generator) -> Pattern:
+    """A move's pattern times random signs and sizes."""
+    if isinstance(move.source, Tiled):
+        tile = move.source.tile
+        return move.source._replace(tile=tile * measures.random_signed_sizes(tile, generator))
+    if point.folds:
+        signs = random_pattern(point, variable, generator)
+        return lambda: move.pattern * values_of(signs).real
+    return move.pattern * measures.random_signed_sizes(move.pattern.real, generator)
+
+
+def summed(point: BasePoint, first: Pattern, second: Pattern, weight: float) -> Pattern:
+    """`first + weight * second`, in float64 so that it is their very sum."""
+    if isinstance(first, Tiled) and isinstance(second, Tiled):
+        return first._replace(tile=weight * measures.wide(second.tile) + first.tile)
+    return made_late(point, lambda: weight * measures.wide(values_of(second)) + values_of(first))
 
 
 def one_element(point: BasePoint, variable: Variable, index: Iterable[int], unit: complex = 1) -> Direction:
@@ -75,25 +114,21 @@ def units(tensor: Tensor) -> tuple[complex, ...]:
 
 def scaled(direction: Direction, factor: float) -> Direction:
     """The same direction, `factor` times as long."""
-    return {variable: Move(move.pattern, factor * move.factor) for variable, move in direction.items()}
+    return {variable: Move(move.source, factor * move.factor) for variable, move in direction.items()}
 
 
 def typical_change(point: BasePoint, direction: Direction) -> float:
     """How large the slope along a direction would typically be with other signs: what a gap is measured against."""
-    parts = []
-    for variable, move in direction.items():
-        gradient = point.gradient(variable)
-        if gradient is None or not point.norms[variable]:
-            continue
-        if _is_large_and_even(move.pattern):
-            parts.append(move.factor * point.norms[variable])
-        else:
-            parts.append(move.factor * measures.norm(gradient * move.pattern))
-    return measures.total(parts)
+    moves = {variable: move for variable, move in direction.items() if point.norms[variable]}
+    uneven = [variable for variable, move in moves.items() if not _is_large_and_even(move.source)]
+    norms = point.of_gradients(uneven, lambda each, gradient: measures.norm(gradient * moves[each].pattern))
+    return measures.total(move.factor * norms.get(each, point.norms[each]) for each, move in moves.items())
 
 
-def _is_large_and_even(pattern: Tensor) -> bool:
+def _is_large_and_even(pattern: Pattern) -> bool:
     """Whether a pattern is many random signs, so that multiplying by it would barely change a norm."""
+    if not isinstance(pattern, Tensor):
+        return isinstance(pattern, Tiled)
     if pattern.dtype.to_real() != torch.float32 or pattern.numel() <= _LARGE_PATTERN:
         return False
     # The only other float32 pattern is that of `one_element`, and a few samples show its zeros.
@@ -103,10 +138,6 @@ def _is_large_and_even(pattern: Tensor) -> bool:
 
 def _pattern_dtype(like: Tensor) -> torch.dtype:
     return torch.complex64 if like.is_complex() else torch.float32
-
-
-def _random_pattern(like: Tensor, generator: torch.Generator) -> Tensor:
-    return measures.random_signed_sizes(like, generator, _pattern_dtype(like))
 
 
 def _finite_value(point: BasePoint, variable: Variable) -> Tensor:

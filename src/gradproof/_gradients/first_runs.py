@@ -11,9 +11,9 @@ from gradproof._numerics.tolerances import gradients as tolerances
 from gradproof._overrides import announce
 from gradproof._report import Finding, GradproofError, ReportBuilder
 from gradproof._report.words import listing
-from gradproof._run import user_code
+from gradproof._run import scratch, user_code
 from gradproof._run.subject import Results, Subject, UnsteadyError
-from gradproof._shadow import finite
+from gradproof._shadow import finite, products
 from gradproof._shadow.options import Options
 from gradproof._shadow.recording import Recording, record
 from gradproof._shadow.tape import Mark
@@ -32,6 +32,11 @@ class FirstRuns:
     recording: Recording
     real: Results
 
+    @property
+    def distinct(self) -> list[Results]:
+        """The results of both runs, once if the recording has stood in for the real one."""
+        return [self.real] if self.real is self.recording.native else [self.real, self.recording.native]
+
 
 def make(subject: Subject, builder: ReportBuilder) -> FirstRuns | None:
     """Run the subject both ways. None if there is NaN or infinity, or a faulty first call, which is then reported.
@@ -49,7 +54,7 @@ def make(subject: Subject, builder: ReportBuilder) -> FirstRuns | None:
     _require_gradient(subject, recording)
     subject.accumulate = recording.tape.reentrant
     announce("running the real thing")
-    runs = _finite_runs(subject, FirstRuns(recording, subject.run()), builder)
+    runs = _finite_runs(subject, _with_real_run(subject, recording, builder), builder)
     if runs is None:
         return None
     _require_steady(subject, runs)
@@ -76,13 +81,37 @@ def output_size(run: Results) -> float:
 
 
 def _first_recording(subject: Subject) -> Recording:
+    options = Options(widen=scratch.is_large(subject.leaves))
     try:
-        return record(subject, Options())
+        return record(subject, options)
     except user_code.SubjectError as error:
         if subject.copy_arguments or not _torch.is_in_place_on_leaf(error):
             raise
         subject.copy_arguments = True
-        return record(subject, Options())
+        return record(subject, options)
+
+
+def _with_real_run(subject: Subject, recording: Recording, builder: ReportBuilder) -> FirstRuns:
+    """In a large model with only torch's own eager operators, a real backward would just repeat the recorded one."""
+    if recording.options.widen and recording.tape.is_complete and not recording.user_backward:
+        if recording.tape.widened:
+            builder.note(products.note(recording.lowest_dtype))
+        if _repeats_forward(subject, recording):
+            return FirstRuns(recording, recording.native)
+    elif recording.tape.widened:  # the two runs must round alike
+        recording = record(subject, replace(recording.options, widen=False))
+    with recording.as_recorded():
+        return FirstRuns(recording, subject.run())
+
+
+def _repeats_forward(subject: Subject, recording: Recording) -> bool:
+    subject.reset()
+    with recording.as_recorded():
+        outputs = subject.forward()
+    recorded = recording.native.outputs
+    is_same = len(outputs) == len(recorded) and not any(map(measures.distance, outputs, recorded))
+    subject.guard.restore_parked()
+    return is_same
 
 
 def _require_gradient(subject: Subject, recording: Recording) -> None:
@@ -116,9 +145,9 @@ def _finite_runs(subject: Subject, runs: FirstRuns, builder: ReportBuilder) -> F
     if finite.bad_outputs(runs.recording.native):
         # A recording fills unwritten memory with NaN. This forward reads some, if only to multiply it by 0.
         runs = replace(runs, recording=record(subject, Options(poison=False)))
-    if finite.bad_gradients(runs.real) and runs.recording.lowest_dtype == torch.float16 and subject.loss is None:
+    if runs.recording.lowest_dtype == torch.float16 and subject.loss is None and finite.bad_gradients(runs.real):
         runs = _with_smaller_cotangents(subject, runs, builder)
-    if finite.bad_gradients(runs.real) or finite.bad_gradients(runs.recording.native):
+    if any(map(finite.bad_gradients, runs.distinct)):
         builder.findings += finite.gradient_findings(_traced(subject, runs.recording), runs.real)
         return None
     if not all(map(measures.all_finite, runs.real.outputs)):
@@ -180,6 +209,8 @@ def _first_call_finding(subject: Subject, runs: FirstRuns) -> Finding | None:
 
 
 def _is_like_real(recording: Recording, real: Results) -> bool:
+    if real is recording.native:
+        return True
     if len(recording.leaves) != len(real.gradients) or differ_in_outputs(recording.native, real, recording):
         return False
     return not real_gradients.changed(recording, recording.native.gradients, real.gradients)

@@ -9,8 +9,9 @@ from dataclasses import dataclass
 import torch
 
 from gradproof._gradients import cuts, diagnose, localize, nodes, opaque
-from gradproof._gradients.balance import Balance, BasePoint, Term
+from gradproof._gradients.balance import Balance, Term
 from gradproof._gradients.localize import Blame, Suspect
+from gradproof._gradients.point import BasePoint
 from gradproof._gradients.step_search import Agreement
 from gradproof._gradients.verdict import FormulaVerdict, judge
 from gradproof._gradients.waivers import Waivers, describe_place

@@ -7,19 +7,21 @@ and the imbalances of all nodes and edges add up to the gap of the whole. A few 
 
 import math
 from collections import defaultdict
+from collections.abc import MutableMapping
 from dataclasses import dataclass, field
 from functools import partial
 
 import torch
 from torch import Tensor
 
-from gradproof._gradients.balance import Balance, Term
+from gradproof._gradients.balance import Balance, Term, storing
 from gradproof._gradients.step_search import DirectionalProbe
 from gradproof._numerics import measures
 from gradproof._numerics.tolerances import gradients as tolerances
 from gradproof._numerics.tolerances.masks import MASK_LEVEL
-from gradproof._shadow.replay import Watch
-from gradproof._shadow.tape import Edge, Mark, Node
+from gradproof._run import memory, scratch
+from gradproof._shadow.replay import Shift, Watch
+from gradproof._shadow.tape import Buffer, Edge, Mark, Node, Ref
 
 _TermMarks = tuple[Mark, Mark]
 
@@ -208,14 +210,15 @@ def _is_waived(account: _Account, waived: set[_TermMarks]) -> bool:
 
 def _term_slopes(balance: Balance, probe: DirectionalProbe, terms: set[_TermMarks]) -> dict[_TermMarks, _TermSlope]:
     """Measure every term, with two forwards for each of two steps, and one backward."""
-    meter = _SlopeMeter()
-    values = {value for value, _ in terms}
+    known = balance.leaf_shifts(probe.direction) if probe.point.folds else {}
+    values = {value for value, _ in terms if value.ref.buffer not in known}
+    room = scratch.share_of_free(next(iter(probe.direction)).value.ref.buffer.device)
+    meter = _SlopeMeter(known, room)
     for difference in probe.differences[:2]:
-        step = difference.step
-        ahead = balance.values(probe.point, probe.direction, step, values)
+        step, ahead = difference.step, scratch.ShelvedDict[Mark](2 * room)
+        balance.replay(probe.point, probe.direction, step, storing(ahead, values)).run(balance.tape.forward_end)
         watch: Watch = defaultdict(list, {mark: [partial(meter.difference, mark, step, ahead)] for mark in values})
         balance.replay(probe.point, probe.direction, -step, watch).run(balance.tape.forward_end)
-
     watch = defaultdict(list)
     for value, gradient in terms:
         watch[gradient].append(partial(meter.weigh, value, gradient))
@@ -224,32 +227,61 @@ def _term_slopes(balance: Balance, probe: DirectionalProbe, terms: set[_TermMark
 
 
 class _SlopeMeter:
-    """The listeners of those passes. They keep something of every activation, so they keep it in a narrow dtype."""
+    """The listeners of those passes. They keep something of every activation, so they keep it in a narrow dtype.
 
-    def __init__(self) -> None:
+    The slope of a weight needs no difference: it is that of the `known` shifts of its buffer.
+    """
+
+    def __init__(self, known: dict[Buffer, list[Shift]], room: int) -> None:
         self.terms: dict[_TermMarks, _TermSlope] = {}
-        self._slopes: defaultdict[Mark, list[Tensor]] = defaultdict(list)
-        self._sizes: dict[Mark, Tensor] = {}
+        self._known = known
+        self._shelf = scratch.Shelf(2 * room)
+        self._slopes: defaultdict[Mark, list[scratch.Kept]] = defaultdict(list)
+        self._sizes: dict[Mark, scratch.Kept] = {}
 
-    def difference(self, value: Mark, step: float, ahead: dict[Mark, Tensor], behind: Tensor) -> None:
+    def difference(self, value: Mark, step: float, ahead: MutableMapping[Mark, Tensor], behind: Tensor) -> None:
         """Take the central difference of a value, as the pass at `-step` reaches it."""
         behind = measures.dense(behind)
-        slope = measures.finite((ahead.pop(value) - behind).div_(2 * step))
-        self._slopes[value].append(slope.to(torch.complex64 if slope.is_complex() else torch.float32))
+        narrow = torch.complex64 if behind.is_complex() else torch.float32
+        slope = memory.empty(behind.shape, narrow, behind.device)
+        for target, up, down in measures.pieces(slope, ahead.pop(value), behind):
+            target.copy_(measures.finite((up - down).div_(2 * step)))
+        self._slopes[value].append(self._shelf.put(slope))
         if value not in self._sizes:
-            size = behind.abs().bfloat16()
-            self._sizes[value] = torch.where(size < -MASK_LEVEL, size, 0)  # a mask is a constant, and is not rounded
+            self._sizes[value] = self._shelf.put(_rounded_sizes(behind))
 
     def weigh(self, value: Mark, gradient_mark: Mark, gradient: Tensor) -> None:
         """Weigh the differences of a value by a gradient, as the backward reaches that."""
         gradient = measures.dense(gradient)
-        slope, at_other_step = self._slopes[value]
-        if gradient.shape != slope.shape:
+        if gradient.shape != value.ref.shape and not value.ref.buffer.whole:
             self.terms[value, gradient_mark] = _UNMEASURED
-            return
-        self.terms[value, gradient_mark] = _TermSlope(
+        elif value.ref.buffer in self._known:
+            self.terms[value, gradient_mark] = self._of_weight(value.ref, gradient)
+        else:
+            self.terms[value, gradient_mark] = self._of_activation(value, gradient)
+
+    def _of_activation(self, value: Mark, gradient: Tensor) -> _TermSlope:
+        slope, at_other_step = (kept.tensor() for kept in self._slopes[value])
+        if gradient.shape != slope.shape:
+            return _UNMEASURED
+        return _TermSlope(
             slope=measures.dot(gradient, slope),
             at_other_step=measures.dot(gradient, at_other_step),
             change=measures.norm(gradient) * measures.rms(slope),
-            product=measures.norm(gradient * self._sizes[value]),
+            product=measures.product_norm(gradient, self._sizes[value].tensor()),
         )
+
+    def _of_weight(self, ref: Ref, gradient: Tensor) -> _TermSlope:
+        assert ref.buffer.initial is not None
+        moved = memory.empty([ref.buffer.size], torch.float64, ref.buffer.device).zero_()
+        for shift in self._known[ref.buffer]:
+            shift.add_into(moved)
+        slope = measures.dot(gradient, ref.view(moved))
+        change = measures.norm(gradient) * measures.rms(ref.view(moved))
+        return _TermSlope(slope, slope, change, measures.product_norm(gradient, ref.view(ref.buffer.initial)))
+
+
+def _rounded_sizes(value: Tensor) -> Tensor:
+    """The magnitude of each element that rounding may move. A mask is a constant, and is not rounded."""
+    sizes = value.abs().bfloat16() if value.is_complex() else value.bfloat16().abs_()
+    return sizes.masked_fill_(~(sizes < -MASK_LEVEL), 0)

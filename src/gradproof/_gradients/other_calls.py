@@ -12,7 +12,7 @@ from gradproof._gradients.checked import CheckedRun
 from gradproof._gradients.real_gradients import ChangedGradient
 from gradproof._numerics import measures
 from gradproof._report import Finding, Kind, ReportBuilder
-from gradproof._run import user_code
+from gradproof._run import scratch, user_code
 from gradproof._run.guard import Guard
 from gradproof._run.subject import Subject
 from gradproof._shadow.recording import Leaf, Recording
@@ -45,7 +45,7 @@ def _changes(
     plain = recording.native.gradients
     pairs = zip(recording.leaves, plain, strict=True)
     earlier = [_earlier_gradient(leaf, gradient) if earlier_gradient else None for leaf, gradient in pairs]
-    expected = [own if own is None or more is None else more + own for own, more in zip(plain, earlier, strict=True)]
+    scratch.park_gradients()
     subject.reset()
     try:
         with _torch.eager():
@@ -55,7 +55,10 @@ def _changes(
             got = subject.backward(outputs, subject.cotangents_for(outputs), onto=earlier)
     except user_code.SubjectError:
         return None
-    return real_gradients.changed(recording, got, expected)
+    for index, own in enumerate(plain):  # made again, since the backward may have added to it in place
+        again = None if earlier[index] is None else _earlier_gradient(recording.leaves[index], own)
+        earlier[index] = own if own is None or again is None else again + own
+    return real_gradients.changed(recording, got, expected=earlier)
 
 
 def _earlier_gradient(leaf: Leaf, gradient: Tensor | None) -> Tensor | None:

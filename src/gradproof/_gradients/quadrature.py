@@ -6,7 +6,7 @@ by Boole's rule. Their fourth differences, which vanish for any cubic, measure t
 """
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -200,7 +200,7 @@ class _SlopeSums:
         self.typical_changes: list[float] = []
         self._grids = grids
 
-    def add(self, abscissa: _Abscissa, gradients: list[Tensor | None]) -> None:
+    def add(self, abscissa: _Abscissa, gradients: Sequence[Tensor | None]) -> None:
         for number, grid in self._grids.items():
             slopes = real_gradient(gradients[number], grid.step) * grid.step
             total = float(slopes.sum())

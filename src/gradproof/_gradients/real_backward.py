@@ -37,7 +37,7 @@ class ObservedBackward:
         incoming: What each node got, before any change of values or layout.
         returned: What each node returned.
         overwrote: What a node wrote into, if anything.
-        leaf_gradients: The result of the whole backward.
+        leaf_gradients: The result of the whole backward, unless it was `like` another.
     """
 
     incoming: dict[int, Gradients] = field(default_factory=dict)
@@ -157,5 +157,7 @@ class FreshForward:
                 stack.enter_context(_torch.NODE_HOOKS.installed(hooks))
             self._subject.guard.reseed()
             cotangents = self._subject.cotangents_for(self._outputs)
-            observer.observed.leaf_gradients = self._subject.backward(self._outputs, cotangents, retain=True)
+            gradients = self._subject.backward(self._outputs, cotangents, retain=True)
+        if like is None:
+            observer.observed.leaf_gradients = gradients
         return observer.observed

@@ -3,11 +3,12 @@
 import math
 from dataclasses import dataclass
 
-from torch import Tensor, nn
+from torch import nn
 
 from gradproof import _torch
-from gradproof._gradients.balance import BasePoint
+from gradproof._gradients.point import BasePoint, Variable
 from gradproof._numerics import measures
+from gradproof._numerics.folding import Summary
 from gradproof._numerics.tolerances import EXACT, is_half
 from gradproof._numerics.tolerances import gradients as tolerances
 from gradproof._numerics.tolerances.masks import MASK_LEVEL
@@ -34,14 +35,16 @@ class LeafGradient:
     """One leaf's gradient in the real run, beside the shadow's.
 
     Attributes:
+        is_missing: The real run gave it none.
         error: The norm of their difference.
         eager_error: The same for the recorded run, which was eager.
         size: What both errors are relative to.
     """
 
     leaf: Leaf
-    real: Tensor | None
-    exact: Tensor
+    variable: Variable
+    is_missing: bool
+    exact: Summary
     error: float
     eager_error: float
     size: float = math.nan
@@ -123,21 +126,19 @@ def _operators(recording: Recording) -> set[str]:
 
 def _cancelled(gradients: list[LeafGradient], recording: Recording) -> list[LeafGradient]:
     eps = measures.eps(recording.lowest_dtype)
-    sizes = [measures.rms(gradient.exact) for gradient in gradients]
+    sizes = [gradient.exact.rms for gradient in gradients]
     largest = max(sizes, default=0.0)
     return [
         gradient
         for gradient, size in zip(gradients, sizes, strict=True)
-        if tolerances.cancels_to_noise(size, gradient.error / math.sqrt(gradient.exact.numel()), largest, eps)
+        if tolerances.cancels_to_noise(size, gradient.error / math.sqrt(gradient.exact.numel), largest, eps)
     ]
 
 
 def _report_cancelled(cancelled: list[LeafGradient], recording: Recording, builder: ReportBuilder) -> None:
     """A bias before a softmax or a norm has no effect, and is common. A whole matrix with none is hardly meant."""
     # One that is exactly zero in the shadow has its own note.
-    weights = [
-        each.leaf for each in cancelled if isinstance(each.leaf.tensor, nn.Parameter) and measures.peak(each.exact)
-    ]
+    weights = [each.leaf for each in cancelled if isinstance(each.leaf.tensor, nn.Parameter) and each.exact.norm]
     if not weights:
         return
     names = [leaf.name for leaf in weights]

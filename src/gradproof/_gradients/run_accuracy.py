@@ -4,23 +4,27 @@ A recording runs compiled code eagerly and reentrant checkpoints as plain code. 
 has no recorder and no hook, is held against the shadow, with emulated rounding as the yardstick.
 """
 
+from collections import defaultdict
 from dataclasses import replace
+from functools import partial
 
 import torch
 from torch import Tensor
 
 from gradproof._gradients import checkpoints, nodes, rounding_cost
-from gradproof._gradients.balance import BasePoint, storing
+from gradproof._gradients.first_runs import FirstRuns
 from gradproof._gradients.formula import CheckedFormula
+from gradproof._gradients.point import BasePoint
 from gradproof._gradients.rounding_cost import LeafGradient
 from gradproof._numerics import measures, patterns
+from gradproof._numerics.folding import Summary
 from gradproof._numerics.tolerances import FEW_ELEMENTS, is_half
 from gradproof._numerics.tolerances import gradients as tolerances
 from gradproof._report import Finding, Kind, ReportBuilder
 from gradproof._run.subject import Results, Subject
 from gradproof._shadow.recording import Leaf, Recording
+from gradproof._shadow.replay import Watch
 from gradproof._shadow.rounding import RoundedReplay, Rounding, RoundingErrors
-from gradproof._shadow.tape import Mark
 
 _DRAWS_FOR_FEW_ELEMENTS = 4
 
@@ -37,7 +41,7 @@ def check(
         suspicious = _grossly_wrong(gradients, recording, point, real)
     wrong = _beyond_rounding(suspicious, recording, subject.seed, eager_is_right)
     if wrong:
-        builder.findings.append(_finding(subject, recording, wrong, eager_is_right))
+        builder.findings.append(_finding(subject, FirstRuns(recording, real), point, wrong, eager_is_right))
         return False
     if recording.tape.softened or subject.one_row:
         return True
@@ -61,35 +65,36 @@ def _why_far_off_is_right(
 
 
 def _leaf_gradients(recording: Recording, point: BasePoint, real: Results) -> list[LeafGradient]:
+    variables = {variable.node: variable for variable in point.sizes}
     gradients = []
-    for leaf, eager, got in zip(recording.leaves, recording.native.gradients, real.gradients, strict=True):
-        if leaf.gradient is not None:
-            exact = point.tensors[leaf.gradient]
-        elif got is not None:
-            exact = torch.zeros_like(measures.wide(got))
-        else:
-            continue
-        if exact.numel():
-            gradients.append(_measured(leaf, got, eager, exact, recording.tape.softened))
-    largest = max((measures.rms(gradient.exact) for gradient in gradients), default=0.0)
+    for number, leaf in enumerate(recording.leaves):
+        got, variable = real.gradients[number], variables[leaf.node]
+        exact = point.gradients.get(variable)
+        if exact is None and got is not None:
+            exact = Summary.of(torch.zeros_like(measures.wide(got)), may_fold=point.folds)
+        if exact is not None and exact.numel:
+            eager = got if real is recording.native else recording.native.gradients[number]
+            errors = _errors(got, eager, exact, recording.tape.softened)
+            gradients.append(LeafGradient(leaf, variable, got is None, exact, *errors))
+    largest = max((gradient.exact.rms for gradient in gradients), default=0.0)
     return [
-        replace(gradient, size=tolerances.gradient_size(measures.norm(gradient.exact), gradient.exact.numel(), largest))
+        replace(gradient, size=tolerances.gradient_size(gradient.exact.norm, gradient.exact.numel, largest))
         for gradient in gradients
     ]
 
 
-def _measured(leaf: Leaf, real: Tensor | None, eager: Tensor | None, exact: Tensor, softened: bool) -> LeafGradient:
+def _errors(real: Tensor | None, eager: Tensor | None, exact: Summary, softened: bool) -> tuple[float, float]:
+    """How far off the gradient of the real run is, and that of the eager one."""
     if softened and eager is not None:  # the shadow is another function, so the eager run has to stand in for it
-        error = measures.norm(eager) if real is None else measures.distance(real, eager)
-        return LeafGradient(leaf, real, exact, error, eager_error=0.0)
-    error = measures.norm(exact) if real is None else measures.distance(real, exact)
+        return measures.norm(eager) if real is None else measures.distance(real, eager), 0.0
+    error = exact.norm if real is None else exact.distance(real)
     if eager is None:
-        eager_error = 0.0
-    elif real is not None and real.layout == eager.layout == torch.strided and torch.equal(real, eager):
-        eager_error = error  # the usual case, which spares a pass in float64
-    else:
-        eager_error = measures.distance(eager, exact)
-    return LeafGradient(leaf, real, exact, error, eager_error)
+        return error, 0.0
+    if real is eager or (
+        real is not None and real.layout == eager.layout == torch.strided and torch.equal(real, eager)
+    ):
+        return error, error  # the usual case, which spares a pass in float64
+    return error, exact.distance(eager)
 
 
 def _is_worse_than_eager(gradient: LeafGradient, eps: float) -> bool:
@@ -124,41 +129,53 @@ def _beyond_rounding(
     """The gradients that are much further off than they get when every operator of the shadow rounds."""
     if not suspicious:
         return []
-    few = any(gradient.exact.numel() < FEW_ELEMENTS for gradient in suspicious)
-    draws = [_rounded_gradients(recording, seed + draw) for draw in range(_DRAWS_FOR_FEW_ELEMENTS if few else 1)]
+    few = any(gradient.exact.numel < FEW_ELEMENTS for gradient in suspicious)
+    draws = [
+        _moved_by_rounding(suspicious, recording, seed + draw) for draw in range(_DRAWS_FOR_FEW_ELEMENTS if few else 1)
+    ]
     return [
         gradient
         for gradient in suspicious
-        if gradient.real is None  # rounding may shrink a gradient, but does not make it None
+        if gradient.is_missing  # rounding may shrink a gradient, but does not make it None
         or tolerances.exceeds_rounding(gradient.error, _explained_error(gradient, draws, eager_is_right))
     ]
 
 
-def _rounded_gradients(recording: Recording, seed: int) -> dict[Mark, Tensor]:
-    gradients: dict[Mark, Tensor] = {}
-    watch = storing(gradients, [leaf.gradient for leaf in recording.leaves if leaf.gradient is not None])
+def _moved_by_rounding(gradients: list[LeafGradient], recording: Recording, seed: int) -> dict[Leaf, float]:
+    """How far each gradient moves in one draw of rounding errors."""
+    moved: dict[Leaf, float] = {}
+
+    def measure(gradient: LeafGradient, rounded: Tensor) -> None:
+        moved[gradient.leaf] = gradient.exact.distance(rounded)
+
+    watch: Watch = defaultdict(list)
+    for gradient in gradients:
+        if gradient.leaf.gradient is not None:
+            watch[gradient.leaf.gradient].append(partial(measure, gradient))
     add_errors = RoundingErrors(tolerances.SPACINGS_PER_OPERATOR * measures.eps(recording.lowest_dtype), seed)
     plan = dict.fromkeys(recording.tape.ops(), Rounding.NEW_TENSORS)
     RoundedReplay(recording.tape, watch, add_errors, plan, set()).run()
-    return gradients
+    return moved
 
 
-def _explained_error(gradient: LeafGradient, draws: list[dict[Mark, Tensor]], eager_is_right: bool) -> float:
-    mark = gradient.leaf.gradient
-    if mark is None:
-        return 0.0
-    moved = max(measures.distance(draw[mark], gradient.exact) for draw in draws)
+def _explained_error(gradient: LeafGradient, draws: list[dict[Leaf, float]], eager_is_right: bool) -> float:
+    moved = max(draw.get(gradient.leaf, 0.0) for draw in draws)
     # In a sum that cancels in full, equal terms round alike. An eager run that is right shows that they do not here.
-    if not eager_is_right and measures.norm(gradient.exact) < moved:
+    if not eager_is_right and gradient.exact.norm < moved:
         return tolerances.ALIKE_ROUNDING * moved
     return moved
 
 
-def _finding(subject: Subject, recording: Recording, wrong: list[LeafGradient], eager_is_right: bool) -> Finding:
-    worst = max(wrong, key=lambda gradient: gradient.error / (measures.norm(gradient.exact) or gradient.error))
+def _finding(
+    subject: Subject, runs: FirstRuns, point: BasePoint, wrong: list[LeafGradient], eager_is_right: bool
+) -> Finding:
+    recording = runs.recording
+    worst = max(wrong, key=lambda gradient: gradient.error / (gradient.exact.norm or gradient.error))
     name = worst.leaf.name
-    got = torch.zeros_like(worst.exact) if worst.real is None else worst.real
-    cause = patterns.find(got, worst.exact, [(name, tuple(worst.exact.shape))]).describe()
+    zeros = torch.zeros(worst.exact.shape, dtype=worst.exact.values.dtype, device=worst.exact.values.device)
+    given = runs.real.gradients[recording.leaves.index(worst.leaf)], point.gradient(worst.variable)
+    got, exact = (zeros if each is None else each for each in given)
+    cause = patterns.find(got, exact, [(name, tuple(exact.shape))]).describe()
     if eager_is_right and recording.tape.reentrant:
         advice, place = checkpoints.advise(subject, recording)
     else:
@@ -170,7 +187,7 @@ def _finding(subject: Subject, recording: Recording, wrong: list[LeafGradient], 
         source=nodes.as_source(place.line) if place else None,
         names=tuple(gradient.leaf.name for gradient in wrong),
         phase="backward",
-        evidence={"tensor": name, **measures.worst_element(got, worst.exact), "cause": cause},
+        evidence={"tensor": name, **measures.worst_element(got, exact), "cause": cause},
     )
 
 

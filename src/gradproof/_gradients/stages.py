@@ -11,8 +11,6 @@
 
 from dataclasses import replace
 
-import torch
-
 from gradproof._gradients import (
     backward_contract,
     escapes,
@@ -30,11 +28,14 @@ from gradproof._numerics import measures
 from gradproof._numerics.tolerances import gradients as tolerances
 from gradproof._overrides import announce
 from gradproof._report import ReportBuilder
-from gradproof._run import memory
 from gradproof._run.subject import Results, Subject, UnsteadyError
+from gradproof._shadow import room
 from gradproof._shadow.float64_ops import NoFloat64Error
 from gradproof._shadow.recording import Recording, record, wider_options
 from gradproof._shadow.tape import Load, Node
+
+_COPIES_OF_OUTPUTS = 2
+"""Beside a running shadow, the outputs at the point and their cotangents are kept."""
 
 
 def run(subject: Subject, allow: tuple[str, ...], builder: ReportBuilder) -> CheckedRun | None:
@@ -109,20 +110,14 @@ def _check_formula(
 ) -> tuple[Recording, Waivers, CheckedFormula]:
     """Check the formula. Each operator that turns out to have no float64 form takes a new recording without it."""
     while True:
-        _require_room(recording)
+        outputs = sum(output.numel() for output in recording.native.outputs)
+        room.require_for_shadow(recording.tape, _COPIES_OF_OUTPUTS * outputs)
         waivers = Waivers(allow, subject.sites, recording.tape)
         try:
             result = formula.check(subject, recording, waivers, builder, saved_values_spoiled=saved_values_spoiled)
             return recording, waivers, result
         except NoFloat64Error as error:
             recording = record(subject, wider_options(recording.options, error))
-
-
-def _require_room(recording: Recording) -> None:
-    """The shadow holds the tape's peak in float64, and a direction for the leaves in float32."""
-    leaf_elements = sum(leaf.tensor.numel() for leaf in recording.leaves)
-    size = torch.float64.itemsize * recording.tape.peak_elements() + torch.float32.itemsize * leaf_elements
-    memory.require(size, recording.leaves[0].tensor.device)
 
 
 def _check_nodes(

@@ -11,7 +11,8 @@ from enum import Enum, auto
 from functools import partial
 
 from gradproof._gradients import directions
-from gradproof._gradients.balance import Balance, BasePoint, CentralDifference, Direction
+from gradproof._gradients.balance import Balance, CentralDifference
+from gradproof._gradients.point import BasePoint, Direction
 from gradproof._numerics.tolerances import gradients as tolerances
 
 FIRST_STEP = 2.0**-25
@@ -104,7 +105,7 @@ class DirectionalProbe:
 def probe_along(balance: Balance, point: BasePoint, direction: Direction) -> DirectionalProbe:
     """Judge the backward along one direction."""
     probe = DirectionalProbe(point, direction, directions.typical_change(point, direction))
-    measure = partial(balance.measure, point, direction, got=balance.predict(point.gradient, direction))
+    measure = partial(balance.measure, point, direction, got=balance.predict(point, direction))
     first = measure(FIRST_STEP)
     if not first.is_finite:
         return replace(probe, agreement=Agreement.UNDEFINED)

@@ -13,11 +13,13 @@ import torch
 from torch import Tensor
 
 from gradproof._gradients import directions, second_opinion
-from gradproof._gradients.balance import Balance, BasePoint, Direction, Move, Variable
+from gradproof._gradients.balance import Balance
+from gradproof._gradients.point import BasePoint, Direction, Move, Variable
 from gradproof._gradients.step_search import Agreement, DirectionalProbe, probe_along
 from gradproof._numerics import measures
 from gradproof._numerics.tolerances import gradients as tolerances
 from gradproof._report.words import listing
+from gradproof._shadow.replay import Pattern
 
 STEP_OFF = 1e-4
 """How far the point beside a kink lies from it, relative to the inputs. That is far beyond a usual step."""
@@ -120,28 +122,23 @@ class _RandomProbes:
 
     def _slopes_add_up(self, probe: DirectionalProbe, keep_ties: bool) -> bool:
         """Whether `slope(u + v) = slope(u) + slope(v)`, for the probe's direction u and a random v."""
-        second = self._second_direction(probe, keep_ties)
-        both = {
-            variable: Move(measures.wide(second[variable].pattern) + move.pattern, move.factor)
-            for variable, move in probe.direction.items()
-        }
+        second, both = {}, {}
+        for variable, pattern in self._second_patterns(probe, keep_ties).items():
+            own, factor = probe.direction[variable]
+            second[variable] = Move(pattern, _SECOND_DIRECTION_LENGTH * factor)
+            both[variable] = Move(directions.summed(probe.point, own, pattern, _SECOND_DIRECTION_LENGTH), factor)
         step = probe.best.step / 2
         second_slope = self.balance.measure(probe.point, second, step).expected
         joint_slope = self.balance.measure(probe.point, both, step).expected
         defect = joint_slope - second_slope - probe.best.expected
         return tolerances.slopes_add_up(defect, probe.best.gap, probe.threshold)
 
-    def _second_direction(self, probe: DirectionalProbe, keep_ties: bool) -> Direction:
-        """Another direction of the same kind as the probe's, with the same factors."""
-        tied = directions.along_ties(probe.point, self.balance.variables, self.generator) if keep_ties else {}
-        second = {}
-        for variable, move in probe.direction.items():
-            if keep_ties:
-                pattern = tied[variable].pattern
-            else:
-                pattern = move.pattern * measures.random_signed_sizes(move.pattern.real, self.generator)
-            second[variable] = Move(_SECOND_DIRECTION_LENGTH * pattern, move.factor)
-        return second
+    def _second_patterns(self, probe: DirectionalProbe, keep_ties: bool) -> dict[Variable, Pattern]:
+        """Those of another direction of the same kind as the probe's."""
+        point, moves = probe.point, probe.direction
+        if keep_ties:
+            return {each: move.source for each, move in directions.along_ties(point, moves, self.generator).items()}
+        return {each: directions.crossing(point, each, move, self.generator) for each, move in moves.items()}
 
 
 def _judge_all_variables(probes: _RandomProbes, point: BasePoint) -> FormulaVerdict:
@@ -252,10 +249,10 @@ def _judge_drowned_variables(probes: _RandomProbes, verdict: FormulaVerdict) -> 
 def _excuse_rounded_constants(balance: Balance, verdict: FormulaVerdict) -> FormulaVerdict:
     """Pass a gap if the second opinion has none, and no element is further from it than a rounded constant explains."""
     probe = verdict.probe
-    expected = second_opinion.expected_gradients(balance, probe.point)
-    if second_opinion.disputed_variables(balance.tape, probe.point, expected):
+    opinion = second_opinion.on_all(balance, probe.point)
+    if opinion.disputed:
         return verdict
-    predicted = balance.predict(lambda each: expected.get(each, probe.point.gradient(each)), probe.direction)
+    predicted = opinion.predict(probe.direction)
     if abs(probe.best.expected - predicted) <= probe.threshold:
         resolution = second_opinion.element_tolerance(balance.tape)
         return FormulaVerdict(replace(probe, agreement=Agreement.AGREES), resolution, verdict.notes)
@@ -265,9 +262,9 @@ def _excuse_rounded_constants(balance: Balance, verdict: FormulaVerdict) -> Form
 def _judge_disputed_elements(balance: Balance, verdict: FormulaVerdict) -> FormulaVerdict:
     """One wrong element may drown in a random direction, so move alone those that the second opinion disputes."""
     point = verdict.probe.point
-    expected = second_opinion.expected_gradients(balance, point)
-    for variable in second_opinion.disputed_variables(balance.tape, point, expected)[:_MOST_DISPUTES]:
-        probe = probe_along(balance, point, _towards_worst_element(balance, point, variable, expected[variable]))
+    opinion = second_opinion.on_all(balance, point)
+    for variable in opinion.disputed[:_MOST_DISPUTES]:
+        probe = probe_along(balance, point, _towards_worst_element(balance, point, variable, opinion.whole(variable)))
         if probe.differs and tolerances.one_sided_slopes_agree(probe.best.noise, probe.best.gap):
             return _decided_by(probe)
     return verdict

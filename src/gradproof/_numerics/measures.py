@@ -69,7 +69,7 @@ def norm(tensor: Tensor) -> float:
     """The Euclidean norm."""
     tensor = real(dense(tensor.detach()))
     if tensor.dtype.itemsize < 4:
-        tensor = tensor.float()
+        return total(norm(part.float()) for (part,) in pieces(tensor))
     result = float(torch.linalg.vector_norm(tensor))
     if 1e-15 < result < 1e15 or not tensor.numel():
         return result
@@ -100,6 +100,8 @@ def pieces(*tensors: Tensor) -> Iterable[tuple[Tensor, ...]]:
     first = tensors[0]
     if first.numel() <= _PIECE or first.device.type != "cpu" or any(each.shape != first.shape for each in tensors):
         return [tensors]
+    if first.ndim == 2 and all(each.stride(0) < each.stride(1) for each in tensors):  # as a weight's `.t()` is
+        return pieces(*(each.T for each in tensors))
     rows = max(1, _PIECE * len(first) // first.numel())
     parts = zip(*(each.split(rows) for each in tensors), strict=True)
     if first.numel() <= 2 * _PIECE * len(first):
@@ -111,6 +113,11 @@ def dot(a: Tensor, b: Tensor) -> float:
     """The real inner product, in float64."""
     parts = pieces(dense(a), dense(b))
     return sum(float(torch.dot(real(wide(x)).reshape(-1), real(wide(y)).reshape(-1))) for x, y in parts)
+
+
+def product_norm(a: Tensor, b: Tensor) -> float:
+    """The norm of the finite elements of `a * b`."""
+    return total(norm(finite(x * y)) for x, y in pieces(a, b))
 
 
 def distance(a: Tensor, b: Tensor) -> float:

@@ -7,6 +7,7 @@ references stay valid, and nothing of theirs has to support `deepcopy`.
 
 import contextlib
 import functools
+import itertools
 import operator
 import random
 import weakref
@@ -20,21 +21,19 @@ import torch
 from torch import Tensor, nn
 
 from gradproof import _torch
-from gradproof._run import interrupts, memory, tree
+from gradproof._numerics import placement
+from gradproof._run import interrupts, memory, scratch, tree
 
 _NUMPY_SEEDS = 2**32
 _SPARSE_LAYOUTS = (torch.sparse_coo, torch.sparse_csr, torch.sparse_csc, torch.sparse_bsr, torch.sparse_bsc)
 
 
-class _SavedStorage(NamedTuple):
+class SavedStorage(NamedTuple):
+    """The bytes of a storage. Those of a large model are parked, and are read again only if a run changes them."""
+
     weak: _torch.StorageWeakRef
-    contents: Tensor
+    contents: scratch.Kept
     fingerprint: memory.Fingerprint
-
-
-def _saved(storage: torch.UntypedStorage) -> _SavedStorage:
-    contents = memory.converted(memory.flat(storage, torch.uint8), torch.uint8)
-    return _SavedStorage(_torch.StorageWeakRef(storage), contents, memory.fingerprint(storage))
 
 
 class Guard:
@@ -64,8 +63,9 @@ class Guard:
         self._weights = weights
         self._kept: dict[int, Any] = {}  # by `id`, which holding the object keeps from being given to another
         self._kept_tensors = _torch.WeakIdKeyDictionary()
-        self._storages: dict[int, _SavedStorage] = {}
-        self._other_starts: dict[int, _SavedStorage] = {}
+        self._storages: dict[int, SavedStorage] = {}
+        self._other_starts: dict[int, SavedStorage] = {}
+        self._shelf = scratch.Shelf()
         self._undo: list[Callable[[], None]] = []
         self._accelerators: dict[torch.device, Tensor] = {}  # the state of each one's generator
 
@@ -99,7 +99,7 @@ class Guard:
                 self.keep_tensor(tensor)
                 tensor.data.copy_(value)  # through `.data`, which leaves the version that the user's graphs have saved
             storages = [tensor.untyped_storage() for tensor in values]
-            self._other_starts = {_torch.storage_id(storage): _saved(storage) for storage in storages}
+            self._other_starts = {_torch.storage_id(storage): self._saved(storage) for storage in storages}
             yield
         finally:
             self._other_starts = {}
@@ -171,13 +171,24 @@ class Guard:
             self._kept_tensors[tensor] = True
             self._undo.append(_SavedLeaf(tensor).restore)
 
-    def keep_storage(self, storage: torch.UntypedStorage) -> tuple[Tensor, memory.Fingerprint]:
-        """Remember the bytes of a storage. Returns them, and their fingerprint."""
+    def keep_storage(self, storage: torch.UntypedStorage) -> SavedStorage:
+        """Remember the bytes of a storage. Returns those that each run starts from."""
         key = _torch.storage_id(storage)
         if key not in self._storages:
-            self._storages[key] = _saved(storage)
-        saved = self._other_starts.get(key, self._storages[key])
-        return saved.contents, saved.fingerprint
+            self._storages[key] = self._saved(storage)
+        return self._other_starts.get(key, self._storages[key])
+
+    def _saved(self, storage: torch.UntypedStorage) -> SavedStorage:
+        # Not only when an operator writes to it: a kernel or a NumPy view can do that unseen.
+        data = memory.flat(storage, torch.uint8)
+        moved = placement.moved(data)
+        contents = self._shelf.put(moved, copy=moved is data)
+        return SavedStorage(_torch.StorageWeakRef(storage), contents, memory.fingerprint(storage))
+
+    def restore_parked(self) -> None:
+        """Undo what a run wrote to the storages whose bytes are parked, since tapes read those in place."""
+        with _torch.unobserved():
+            self._restore_storages(only_parked=True)
 
     def _keep_container(self, value: Any) -> None:
         """Remember which objects a container holds, or which attributes any other object has."""
@@ -211,14 +222,17 @@ class Guard:
     def _forget_casts(self) -> None:
         torch.clear_autocast_cache()  # it may hold casts of weights that have just been put back
 
-    def _restore_storages(self) -> None:
+    def _restore_storages(self, only_parked: bool = False) -> None:
+        living = []
         for key, saved in reversed((self._storages | self._other_starts).items()):
             storage = _torch.revive(saved.weak)
-            size = len(saved.contents)
             if storage is None:  # it has been freed, so nobody can see it any more
                 del self._storages[key]
-            elif storage.nbytes() >= size and memory.fingerprint(storage) != saved.fingerprint:
-                memory.flat(storage, torch.uint8)[:size].copy_(saved.contents)
+            elif storage.nbytes() >= saved.fingerprint.size and (saved.contents.is_parked or not only_parked):
+                living.append((storage, saved))
+        changed = memory.differing([(memory.fingerprint(storage), saved.fingerprint) for storage, saved in living])
+        for storage, saved in itertools.compress(living, changed):
+            memory.flat(storage, torch.uint8)[: saved.fingerprint.size].copy_(saved.contents.tensor())
 
 
 class ShallowGuard(Guard):

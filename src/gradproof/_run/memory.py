@@ -2,10 +2,8 @@
 
 import ctypes
 import math
-import os
 import zlib
 from collections.abc import Sequence
-from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
@@ -14,6 +12,7 @@ from torch import Tensor
 
 from gradproof._numerics import placement
 from gradproof._report import GradproofError
+from gradproof._run import free_memory
 
 HUGE_BYTES = 2**22
 """From this size on, `empty` gives memory that is quicker to fill than torch's own."""
@@ -26,6 +25,11 @@ _ALWAYS_FITS_BYTES = 2**24
 """Up to this size it is not worth asking the system how much room there is."""
 
 _GIB = 2**30
+_AMPLE_BYTES = 4 * _GIB
+
+
+class NoRoomError(GradproofError):
+    """The work does not fit in memory."""
 
 
 class Fingerprint(NamedTuple):
@@ -33,12 +37,13 @@ class Fingerprint(NamedTuple):
 
     Attributes:
         size: In bytes.
-        total: The sum of its 64-bit words, or 0 where the checksum covers them all.
+        total: The sum of its 64-bit words, or 0 where the checksum covers them all. It stays on the storage's device,
+            so that taking a fingerprint does not wait for that device. Comparing two does.
         checksum: Of its first bytes, whose order a sum would not see, and of its last, which may fill no whole word.
     """
 
     size: int
-    total: int
+    total: int | Tensor
     checksum: int
 
 
@@ -70,9 +75,11 @@ def converted(vector: Tensor, dtype: torch.dtype) -> Tensor:
 def fingerprint(storage: torch.UntypedStorage) -> Fingerprint:
     """The fingerprint of a storage's present bytes."""
     size = storage.nbytes()
-    if storage.device.type != "cpu":  # only an operator can read this memory, so the checksum is a sum too
-        tail = flat(storage, torch.uint8)[-_WORD_BYTES:]
-        return Fingerprint(size, _sum_of_words(storage), int(tail.sum()))
+    if storage.device.type != "cpu":  # only an operator can read this memory, so there is no checksum
+        total = _sum_of_words(storage)
+        if size % _WORD_BYTES:
+            total += flat(storage, torch.uint8)[-(size % _WORD_BYTES) :].sum()
+        return Fingerprint(size, total, 0)
     address = storage.data_ptr()
     checksum = zlib.crc32(ctypes.string_at(address, min(size, _CHECKSUM_BYTES))) if size else 0
     if size <= _CHECKSUM_BYTES:
@@ -81,57 +88,52 @@ def fingerprint(storage: torch.UntypedStorage) -> Fingerprint:
     return Fingerprint(size, _sum_of_words(storage), checksum)
 
 
-def _sum_of_words(storage: torch.UntypedStorage) -> int:
-    return int(flat(storage, torch.int64).sum())
+def _sum_of_words(storage: torch.UntypedStorage) -> Tensor:
+    return flat(storage, torch.int64).sum()
+
+
+def differing(pairs: Sequence[tuple[Fingerprint, Fingerprint]]) -> list[bool]:
+    """For each pair of fingerprints whether they differ, with one wait for each device."""
+    answers = [differ_at_a_glance(*pair) for pair in pairs]
+    undecided: dict[torch.device, dict[int, Tensor]] = {}
+    for index, (one, other) in enumerate(pairs):
+        if isinstance(one.total, Tensor) and not answers[index]:
+            undecided.setdefault(one.total.device, {})[index] = one.total != other.total
+    for flags in undecided.values():
+        for index, flag in zip(flags, torch.stack(list(flags.values())).tolist(), strict=True):
+            answers[index] = flag
+    return answers
+
+
+def differ_at_a_glance(one: Fingerprint, other: Fingerprint) -> bool:
+    """Whether two fingerprints differ in what is known without waiting for a device."""
+    return (one.size, one.checksum) != (other.size, other.checksum)
 
 
 def available(device: torch.device) -> int | None:
     """The bytes that can still be allocated on a device, where the system tells."""
-    if device.type == "cuda":
-        free, _ = torch.cuda.mem_get_info(device)
-        cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
-        return free + cached
-    on_machine = _available_on_linux()
-    if on_machine is None:
-        return _physical_memory()
-    in_container = _available_in_cgroup()
-    return on_machine if in_container is None else min(on_machine, in_container)
+    return free_memory.on_device(device)
 
 
-def _available_on_linux() -> int | None:
-    try:
-        fields = dict(line.split(":") for line in Path("/proc/meminfo").read_text().splitlines())
-        kibibytes = int(fields["MemAvailable"].split()[0])
-    except (OSError, KeyError, ValueError):
-        return None
-    return kibibytes * 1024
+def is_ample(needed: int, device: torch.device) -> bool:
+    """Whether so many bytes would leave plenty free on a device."""
+    return (available(device) or 0) > needed + _AMPLE_BYTES
 
 
-def _available_in_cgroup() -> int | None:
-    """What a container's limit leaves, if it has one. Cached files can be dropped, so they do not count as used."""
-    group = Path("/sys/fs/cgroup")
-    try:
-        usage = dict(line.split() for line in (group / "memory.stat").read_text().splitlines())
-        return int((group / "memory.max").read_text()) - int(usage["anon"])
-    except (OSError, KeyError, ValueError):
-        return None
-
-
-def _physical_memory() -> int | None:
-    if "SC_PHYS_PAGES" not in getattr(os, "sysconf_names", ()):
-        return None
-    return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-
-
-def require(needed: int, device: torch.device) -> None:
-    """Refuse work that needs more bytes than the shadow's device has, before the machine runs out."""
-    device = placement.device_for(device)
-    if needed <= _ALWAYS_FITS_BYTES:
-        return
-    room = available(device)
+def require(needed: int, device: torch.device, what: str, way_out: str) -> None:
+    """Refuse work that needs more bytes than a device has, before the machine runs out."""
+    room = None if needed <= _ALWAYS_FITS_BYTES else available(device)
     if room is not None and needed > room:
-        elsewhere = "" if device.type == "cpu" else " shadow_device='cpu' moves it to the CPU."
-        raise GradproofError(
-            f"The float64 shadow needs about {needed / _GIB:.1f} GiB on {device}, and {room / _GIB:.1f} GiB "
-            f"are free. Use a smaller batch, or check a part at a time with include=['name.of.a.module'].{elsewhere}"
+        raise NoRoomError(
+            f"{what} needs about {in_gib(needed)} more on {device}, and {in_gib(room)} are free. {way_out}"
         )
+
+
+def is_failed_allocation(error: BaseException) -> bool:
+    """Whether an error says that memory ran out. Torch has no class for that on the CPU."""
+    return isinstance(error, MemoryError | torch.OutOfMemoryError) or "can't allocate memory" in str(error)
+
+
+def in_gib(size: int) -> str:
+    """Such as "1.5 GiB"."""
+    return f"{size / _GIB:.{1 if size >= _GIB else 2}f} GiB"

@@ -16,7 +16,7 @@ from torch import Tensor, nn
 from gradproof import _torch
 from gradproof._numerics import measures
 from gradproof._report import GradproofError
-from gradproof._run import far_views, reachable, tree, user_code
+from gradproof._run import far_views, reachable, scratch, tree, user_code
 from gradproof._run.guard import Guard
 from gradproof._run.outputs import float_outputs, plain_floats, refuse_nested
 from gradproof._run.sites import Sites
@@ -26,7 +26,7 @@ class Results(NamedTuple):
     """The outputs and gradients of one run in the user's own precision."""
 
     outputs: list[Tensor]
-    gradients: list[Tensor | None]
+    gradients: Sequence[Tensor | None]
 
 
 class KeptOutput(NamedTuple):
@@ -216,7 +216,9 @@ class Subject:
             prepare()
         outputs = self.forward()
         values = [output.detach().clone() for output in outputs]
-        return Results(values, self.backward(outputs, self.cotangents_for(outputs)))
+        gradients = self.backward(outputs, self.cotangents_for(outputs))
+        self.guard.restore_parked()
+        return Results(values, gradients)
 
     def reset(self) -> None:
         """Undo the last run, and get ready for the next."""
@@ -297,12 +299,14 @@ class Subject:
         cotangents: Sequence[Tensor],
         retain: bool = False,
         onto: Sequence[Tensor | None] | None = None,
-    ) -> list[Tensor | None]:
+    ) -> scratch.GradientList:
         """The gradient of each leaf. With `onto`, it is added to what an earlier backward would have left."""
         retain = retain or not all(leaf.is_leaf for leaf in self.leaves)  # the user's own graph must survive
-        return user_code.backward(
+        scratch.park_gradients()
+        gradients = user_code.backward(
             outputs, cotangents, self.leaves, retain=retain, accumulate=self.accumulate, onto=onto
         )
+        return scratch.GradientList(gradients)
 
     # Subjects made from it. They share its names, sites and guard.
 

@@ -70,9 +70,13 @@ def backward(
             if accumulate:
                 torch.autograd.backward(roots, grads, retain_graph=retain, create_graph=create_graph)
                 return [_accumulated(leaf) for leaf in leaves]
-            returned = torch.autograd.grad(roots, leaves, grads, retain, create_graph, allow_unused=True)
+            returned: list[Tensor | None] = list(
+                torch.autograd.grad(roots, leaves, grads, retain, create_graph, allow_unused=True)
+            )
             # A backward that runs a backward of its own leaves that part in `.grad`.
-            return [_sum(part, _accumulated(leaf)) for part, leaf in zip(returned, leaves, strict=True)]
+            for index, leaf in enumerate(leaves):  # one at a time, so that memory never holds all parts and all sums
+                returned[index] = _sum(returned[index], _accumulated(leaf))
+            return returned
     except GradproofError:
         raise
     except Exception as error:

@@ -3,18 +3,20 @@
 It goes through custom forwards and ignores custom backwards and hooks, so it gives every element of the gradient
 that they should have produced. It shares torch's own mistakes, so only finite differences decide a verdict.
 
-Each operator gets a tiny autograd graph of its own, on detached inputs. Between operators a gradient is kept for each
-buffer, laid out as the buffer is, so that views and in-place writes need no more care here than in a replay.
+On the way back, each operator runs again on what it read, and gets a tiny autograd graph of its own. Between operators
+a gradient is kept for each buffer, laid out as the buffer is, so that views and in-place writes need no more care here
+than in a replay.
 """
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from gradproof._numerics import measures
-from gradproof._shadow import float64_ops
+from gradproof._run import progress, scratch
+from gradproof._shadow import float64_ops, schedule, tape
 from gradproof._shadow.replay import Replay, plain_arithmetic
 from gradproof._shadow.tape import Buffer, Load, Mark, Op, Ref, StopGradient
 
@@ -46,6 +48,14 @@ class _BufferGradients:
             self._gradients[buffer] = torch.zeros(buffer.size, dtype=torch.float64, device=buffer.device)
         return self._gradients[buffer]
 
+    def pop(self, buffer: Buffer) -> Tensor:
+        """Like `of`, for a gradient that is complete."""
+        self.of(buffer)
+        return self._gradients.pop(buffer)
+
+    def reaches(self, ref: Ref) -> bool:
+        return ref.buffer in self._gradients
+
     def add(self, ref: Ref, gradient: Tensor) -> None:
         ref.add_into(self.of(ref.buffer), gradient)
 
@@ -72,31 +82,42 @@ class Adjoint(Replay):
     def __init__(self, *args: Any, spans: Iterable[range], **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         self._positions = {position for span in spans for position in span}
-        self._graphs: dict[Op, _OpGraph] = {}
+        self._shelf = scratch.Shelf(schedule.room_for_idle(self.tape))
+        self._reads: dict[Op, list[scratch.Kept | None]] = {}
 
     def step(self, op: Op) -> None:
-        floats = [measures.is_float(ref.dtype) and not ref.buffer.whole for ref in op.reads]
-        if op.position not in self._positions or not any(floats) or self.holds.bypasses(op):
-            super().step(op)
-            return
+        if op.position in self._positions and any(_floats_among(op.reads)) and not self.holds.bypasses(op):
+            tensors = self.held(op, [self.view(ref) for ref in op.reads])
+            self._reads[op] = [self._keep_read(op, index, tensor) for index, tensor in enumerate(tensors)]
+        super().step(op)
+
+    def _keep_read(self, op: Op, index: int, tensor: Tensor) -> scratch.Kept | None:
+        """None for a weight, which can be widened again."""
+        buffer = op.reads[index].buffer
+        if self.data.is_as_started(buffer) and index not in self.holds.reads.get(op, ()):
+            return None
+        return self._shelf.put(tensor, copy=buffer.written)
+
+    def _graph_of(self, op: Op, reads: list[scratch.Kept | None]) -> _OpGraph:
+        tensors = [
+            ref.view(self.start(ref.buffer)) if kept is None else kept.tensor()
+            for ref, kept in zip(op.reads, reads, strict=True)
+        ]
+        floats = _floats_among(op.reads)
         try:
-            self._step_with_graph(op, floats)
+            return self._run_with_graph(op, list(tensors), floats)
         except float64_ops.NoFloat64Error:
             # Some arguments, such as the mask of fused attention, refuse to require a gradient.
             live_floats = [is_float and live for is_float, live in zip(floats, op.live, strict=True)]
-            self._step_with_graph(op, live_floats)
+            return self._run_with_graph(op, tensors, live_floats)
 
-    def _step_with_graph(self, op: Op, candidates: list[bool]) -> None:
+    def _run_with_graph(self, op: Op, tensors: list[Tensor], candidates: list[bool]) -> _OpGraph:
         """Run an operator under autograd, which may follow the reads that are `candidates`."""
-        tensors = self.held(op, [self.view(ref) for ref in op.reads])
         with torch.enable_grad():
             inputs, written = self._detach_reads(op, tensors, candidates)
             results, written = _run_under_autograd(op, tensors, written)
         made = [(ref, result) for ref, result in zip(op.outs, results, strict=False) if ref is not None]
-        self._graphs[op] = _OpGraph(inputs, made + written)
-        self.keep_results(op, [result.detach() for result in results])
-        for ref, result in written:
-            self.store(ref, result.detach().clone())
+        return _OpGraph(inputs, made + written)
 
     def _detach_reads(
         self, op: Op, tensors: list[Tensor], candidates: list[bool]
@@ -107,8 +128,6 @@ class Adjoint(Replay):
         written: dict[Ref, Tensor] = {}
         for index, ref in enumerate(op.reads):
             tensor = tensors[index]
-            if ref.buffer.written:  # autograd may save it, and a later operator would then change it
-                tensor = tensor.clone()
             cut = cuts.get(index)
             if candidates[index] and _needs_gradient(op, ref, cut):
                 tensor = tensor.detach().requires_grad_()
@@ -120,47 +139,66 @@ class Adjoint(Replay):
         return inputs, list(written.items())
 
     def sweep(
-        self, span: range, cotangents: Sequence[tuple[Mark, Tensor]], stops: Iterable[Mark], wanted: Mapping[Any, Ref]
-    ) -> dict[Any, Tensor]:
-        """The gradient of each wanted tensor at the start of `span`, under its key in `wanted`.
+        self,
+        span: range,
+        cotangents: Sequence[tuple[Mark, Tensor]],
+        stops: Iterable[Mark],
+        wanted: Mapping[Any, Ref],
+    ) -> Iterator[tuple[Any, Tensor]]:
+        """The gradient of each wanted tensor at the start of `span`, with its key in `wanted`, as soon as it is whole.
 
-        Each cotangent enters at its mark. The gradient that reaches one of `stops` ends there, and is returned under
-        that mark.
+        Each cotangent enters at its mark. The gradient that reaches one of `stops` ends there, and comes with that
+        mark as its key.
         """
         entering: dict[Mark, list[Tensor]] = {}
         for mark, cotangent in cotangents:
             entering.setdefault(mark, []).append(cotangent)
-        gradients = _BufferGradients()
-        with plain_arithmetic():
-            found = self._walk_back(span, entering, set(stops), gradients)
-            for key, ref in wanted.items():
-                if not ref.buffer.whole:
-                    found[key] = ref.view(gradients.of(ref.buffer))
-        return found
-
-    def _walk_back(
-        self, span: range, entering: dict[Mark, list[Tensor]], stops: set[Mark], gradients: _BufferGradients
-    ) -> dict[Any, Any]:
-        """Take `gradients` from the end of `span` to its start. Returns what ended at each of `stops`."""
-        stopped: dict[Any, Any] = {}
+        ending, gradients = set(stops), _BufferGradients()
+        complete_at = self._completions(span, wanted, {*entering, *ending})
         for position in reversed(span):
             entry = self.tape.entries[position]
-            if isinstance(entry, Op):
-                self._pull_back(entry, gradients)
-            elif isinstance(entry, Load):  # loaded values depend on nothing, so their gradient is dropped
-                gradients.take(entry.ref)
-            elif not entry.ref.buffer.whole:
-                for cotangent in entering.get(entry, ()):
-                    gradients.add(entry.ref, cotangent)
-                if entry in stops:
-                    stopped[entry] = gradients.stop_at(entry.ref)
-        return stopped
+            with plain_arithmetic():
+                found = list(self._step_back(entry, entering, ending, gradients))
+                for buffer, refs in complete_at.get(position, {}).items():
+                    whole = gradients.pop(buffer)
+                    found += [(key, ref.view(whole)) for key, ref in refs.items()]
+            yield from found
+
+    def _completions(
+        self, span: range, wanted: Mapping[Any, Ref], marks: set[Mark]
+    ) -> dict[int, dict[Buffer, dict[Any, Ref]]]:
+        """The wanted tensors, by the first position that touches their gradient, and then by their buffer."""
+        first: dict[Buffer, int] = {}
+        for entry in (self.tape.entries[position] for position in reversed(span)):
+            if not isinstance(entry, Mark) or entry in marks:
+                first.update((ref.buffer, entry.position) for ref in tape.refs(entry))
+        found: dict[int, dict[Buffer, dict[Any, Ref]]] = {}
+        for key, ref in wanted.items():
+            if not ref.buffer.whole:
+                found.setdefault(first.get(ref.buffer, span.start), {}).setdefault(ref.buffer, {})[key] = ref
+        return found
+
+    def _step_back(
+        self, entry: tape.Entry, entering: dict[Mark, list[Tensor]], stops: set[Mark], gradients: _BufferGradients
+    ) -> Iterator[tuple[Any, Tensor]]:
+        """Take `gradients` from after an entry to before it. Gives what ends there, if it is one of `stops`."""
+        if isinstance(entry, Op):
+            progress.reach(entry.place.stack, backward=True)
+            self._pull_back(entry, gradients)
+        elif isinstance(entry, Load):  # loaded values depend on nothing, so their gradient is dropped
+            gradients.take(entry.ref)
+        elif not entry.ref.buffer.whole:
+            for cotangent in entering.get(entry, ()):
+                gradients.add(entry.ref, cotangent)
+            if entry in stops and (stopped := gradients.stop_at(entry.ref)) is not None:
+                yield entry, stopped
 
     def _pull_back(self, op: Op, gradients: _BufferGradients) -> None:
         """Move the gradients of an operator's results to its reads."""
-        graph = self._graphs.pop(op, None)
-        if graph is None:
+        reads = self._reads.pop(op, None)
+        if reads is None or not any(map(gradients.reaches, op.results)):
             return
+        graph = self._graph_of(op, reads)
         incoming = [gradients.take(ref, made_here=ref in op.outs) for ref, _ in graph.results]
         for read, gradient in zip(graph.inputs, _input_gradients(graph, incoming), strict=False):
             if gradient is None:
@@ -168,6 +206,10 @@ class Adjoint(Replay):
             if read.passes is not None:
                 gradient = read.passes(measures.dense(gradient))
             gradients.add(read.ref, gradient)
+
+
+def _floats_among(refs: list[Ref]) -> list[bool]:
+    return [measures.is_float(ref.dtype) and not ref.buffer.whole for ref in refs]
 
 
 def _needs_gradient(op: Op, ref: Ref, cut: StopGradient | None) -> bool:

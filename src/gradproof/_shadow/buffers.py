@@ -1,7 +1,8 @@
 """Maps the storages of a run to the tape's buffers, and notices writes that bypass the dispatcher.
 
 A kernel that has a tensor's address can change it with no operator to show for it. So we take a fingerprint of each
-storage when an operator writes it, and take it again when one reads it.
+storage when an operator writes it, and take it again when one reads it. To compare the two waits for the device. That
+is done at once only around code that is known to be opaque, and for all others together at the end.
 """
 
 from typing import NamedTuple
@@ -13,7 +14,7 @@ from gradproof import _torch
 from gradproof._numerics import placement
 from gradproof._report import GradproofError
 from gradproof._run import memory
-from gradproof._run.guard import Guard
+from gradproof._run.guard import Guard, SavedStorage
 from gradproof._run.outputs import refuse_nested
 from gradproof._shadow.tape import Buffer, Ref
 
@@ -43,10 +44,13 @@ class _KnownStorage(NamedTuple):
 
 
 class BufferTable:
-    """The buffers of one recording."""
+    """The buffers of one recording. A `careful` table compares each fingerprint at once."""
 
-    def __init__(self, guard: Guard) -> None:
+    def __init__(self, guard: Guard, careful: bool) -> None:
         self._guard = guard
+        self._careful = careful
+        self._to_compare: list[tuple[memory.Fingerprint, memory.Fingerprint]] = []
+        self._read_in_place: dict[Buffer, SavedStorage] = {}
         self._storages: dict[int, _KnownStorage] = {}
         self._whole = _torch.WeakIdKeyDictionary()  # for tensors with no plain storage, a buffer for each tensor
         self._fingerprints: dict[Buffer, memory.Fingerprint | None] = {}
@@ -105,13 +109,30 @@ class BufferTable:
         self._fingerprints[buffer] = memory.fingerprint(storage)
 
     def _start_from_guard(self, buffer: Buffer, tensor: Tensor) -> None:
-        """The guard copies memory that is older than the run in order to restore it, and the tape shares that copy."""
+        """The guard copies memory that is older than the run in order to restore it, and the tape shares that copy.
+
+        Where the guard has parked its copy, the tape reads the memory in place.
+        """
         storage = tensor.untyped_storage()
         self._guard.keep_tensor(tensor)
-        saved, fingerprint = self._guard.keep_storage(storage)
+        saved = self._guard.keep_storage(storage)
         buffer.key = buffer_key(tensor)
-        buffer.initial = memory.flat(saved.untyped_storage(), buffer.dtype)
-        self._fingerprints[buffer] = fingerprint
+        self._fingerprints[buffer] = saved.fingerprint
+        if saved.contents.is_parked and storage.device == buffer.device:
+            self._read_in_place[buffer] = saved
+            buffer.initial = memory.flat(storage, buffer.dtype)
+        else:
+            buffer.initial = _saved_values(saved, buffer)
+
+    def finish(self) -> bool:
+        """End the recording. Returns whether it has missed a write, which only a `careful` table is sure to see."""
+        in_place = self._read_in_place
+        pairs = [(_fingerprint_of_start(buffer), saved.fingerprint) for buffer, saved in in_place.items()]
+        differ = memory.differing(pairs + self._to_compare)
+        for buffer, has_changed in zip(in_place, differ, strict=False):
+            if has_changed or buffer.written:
+                buffer.initial = _saved_values(in_place[buffer], buffer)
+        return any(differ[len(pairs) :])
 
     def expose(self, buffer: Buffer) -> None:
         """Code outside the dispatcher has this buffer's address, so it is verified at every use."""
@@ -123,14 +144,20 @@ class BufferTable:
             affordable = self._afford_fingerprint(tensor, buffer)
             self._fingerprints[buffer] = memory.fingerprint(tensor.untyped_storage()) if affordable else None
 
-    def changed(self, tensor: Tensor, buffer: Buffer, *, force: bool = False) -> bool:
+    def changed(self, tensor: Tensor, buffer: Buffer, *, force: bool, in_custom_node: bool) -> bool:
         """Whether the bytes differ from what the tape knows. They count as known afterwards."""
         if buffer.whole or not (force or self._afford_fingerprint(tensor, buffer)):
             return False
         before = self._fingerprints.get(buffer)
         now = memory.fingerprint(tensor.untyped_storage())
         self._fingerprints[buffer] = now
-        return before is not None and before != now and before.size == now.size  # to be resized is not to be written
+        if before is None or before.size != now.size:  # to be resized is not to be written
+            return False
+        if self._careful or in_custom_node or buffer in self._exposed or memory.differ_at_a_glance(before, now):
+            return before != now
+        if isinstance(now.total, Tensor):
+            self._to_compare.append((before, now))
+        return False
 
     def _afford_fingerprint(self, tensor: Tensor, buffer: Buffer) -> bool:
         """Whether the uses of a buffer have paid for reading all of it, which spends what they have earned.
@@ -141,6 +168,15 @@ class BufferTable:
         enough = credit >= buffer.size or buffer in self._exposed
         self._credit[buffer] = 0 if enough else credit
         return enough
+
+
+def _saved_values(saved: SavedStorage, buffer: Buffer) -> Tensor:
+    return memory.flat(saved.contents.tensor().untyped_storage(), buffer.dtype)
+
+
+def _fingerprint_of_start(buffer: Buffer) -> memory.Fingerprint:
+    assert buffer.initial is not None
+    return memory.fingerprint(buffer.initial.untyped_storage())
 
 
 def _require_own_memory(wrapper: Tensor) -> None:

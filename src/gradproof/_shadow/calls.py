@@ -163,8 +163,9 @@ class TapeCapture(Capture[TapedCall]):
             recorder.note(tensor, recorder.place())
             edge = recorder.graph.edge(tensor)
         mark = recorder.mark(tensor, native=True)
-        assert mark.native is not None
-        port = TapedPort(Value.of(mark.native), requires_grad=edge is not None, mark=mark, edge=edge)
+        assert mark.kept is not None
+        value = Value(tensor.dtype, list(tensor.shape), mark.kept.tensor)
+        port = TapedPort(value, requires_grad=edge is not None, mark=mark, edge=edge)
         if edge is not None and (base := _torch.view_base(tensor)) is not None and base.dtype == tensor.dtype:
             port.base_edge, port.is_reshape = recorder.graph.edge(base), _is_reshape(tensor, base)
         return port

@@ -14,7 +14,8 @@ from torch import Tensor
 
 from gradproof import _torch
 from gradproof._numerics import measures, placement
-from gradproof._shadow import buffers, operators, products, python_values
+from gradproof._run import progress
+from gradproof._shadow import buffers, operators, products, python_values, room
 from gradproof._shadow.functions import copy_call
 from gradproof._shadow.tape import Escape, Op, Place, Recall, Ref, StopGradient, flatten, substitute
 from gradproof._shadow.writer import HiddenWrite, TapeWriter
@@ -89,6 +90,7 @@ class OperatorWatcher(_torch.Mode):
         self._writer = writer
         self._tape = writer.tape
         self._options = writer.options
+        self._meter = room.Meter()
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         writer = self._writer
@@ -144,6 +146,7 @@ class OperatorWatcher(_torch.Mode):
         return _OperatorCall(func, schema, args, kwargs, self._writer.place(), foreign, tensors, written, statistics)
 
     def _record_operator(self, call: _OperatorCall) -> Any:
+        progress.reach(call.place.stack, backward=not self._writer.in_forward)
         self._prepare(call)
         reads = self._note_reads(call)
         result = self._run(call)
@@ -152,6 +155,7 @@ class OperatorWatcher(_torch.Mode):
             return result
 
         results = self._collect_results(call, returned)
+        self._meter.add(results.changed, call.place.stack)
         random = operators.is_random(call.schema, call.args, call.kwargs)
         if random:
             self._note_draw(call, reads, results)

@@ -49,6 +49,8 @@ def run(op: Op, tensors: list[Tensor]) -> list[Tensor]:
     try:
         results = flatten(func(*args, **kwargs))
     except (RuntimeError, IndexError, TypeError) as error:
+        if memory.is_failed_allocation(error):
+            raise
         first_line = str(error).partition("\n")[0]
         raise NoFloat64Error(schema.name, first_line, _forward_of(op)) from error
     if operators.is_uninitialised(schema):

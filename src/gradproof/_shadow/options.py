@@ -1,8 +1,21 @@
 """The choices of one recording."""
 
-from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Protocol
+
+from torch import Tensor
+
+from gradproof._torch import Schema
+
+
+class DrawListener(Protocol):
+    """Follows the random operators of one recording after another."""
+
+    def restart(self) -> None:
+        """A recording begins."""
+
+    def __call__(self, schema: Schema, args: Any, results: list[Tensor], in_forward: bool, /) -> None:
+        """A random operator has run."""
 
 
 @dataclass(frozen=True)
@@ -19,7 +32,8 @@ class Options:
         calls: Keep each module's inputs and outputs.
         gradients: Keep the real values of all gradients. With `calls`, a custom node turns this on.
         widen: Compute large half-precision products in float32, where the CPU is very slow at them.
-        draws: Gets `(schema, args, results, in_forward)` after each random operator, and may overwrite the results.
+        careful: Wait for the device at each operator, to see at once whether its arguments were written unseen.
+        draws: Is told of each random operator, and may overwrite its results.
     """
 
     poison: bool = True
@@ -31,4 +45,5 @@ class Options:
     calls: bool = False
     gradients: bool = False
     widen: bool = False
-    draws: Callable[..., Any] | None = None
+    careful: bool = False
+    draws: DrawListener | None = None

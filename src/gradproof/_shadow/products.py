@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from gradproof import _torch
+from gradproof._numerics import measures
 
 aten = torch.ops.aten
 
@@ -38,6 +39,12 @@ def widened(func: Any, args: Any, kwargs: Any) -> Tensor:
     with _torch.no_autocast():
         result: Tensor = func(*(tensor.float() for tensor in args), **kwargs)
         return result.to(args[-1].dtype)
+
+
+def note(dtype: torch.dtype) -> str:
+    """What a report says if products were widened."""
+    name = measures.dtype_name(dtype)
+    return f"This CPU is slow at {name}, so large matrix products were summed in float32 and rounded once."
 
 
 def widening() -> AbstractContextManager[Any]:

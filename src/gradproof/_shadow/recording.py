@@ -2,8 +2,9 @@
 
 import functools
 from collections.abc import Iterable
-from contextlib import nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, replace
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -13,7 +14,7 @@ from gradproof._numerics import measures
 from gradproof._report import GradproofError
 from gradproof._run.model import Run
 from gradproof._run.subject import Results, Subject
-from gradproof._shadow import graph, threads
+from gradproof._shadow import graph, products, threads
 from gradproof._shadow.calls import TapeCapture, TapedCall
 from gradproof._shadow.float64_ops import NoFloat64Error
 from gradproof._shadow.options import Options
@@ -81,6 +82,10 @@ class Recording:
         hooked = any(op.node is not None and op.place.line != op.node.place.line for op in ops)
         return hooked or any(node.custom for node in self.tape.nodes)
 
+    def as_recorded(self) -> AbstractContextManager[Any]:
+        """A context in which a real run computes its products as this one did."""
+        return products.widening() if self.tape.widened else nullcontext()
+
     def behind(self, edges: Iterable[Edge | None]) -> list[Leaf]:
         """The leaves that a gradient reaches through these edges."""
         found = upstream(edges)
@@ -106,6 +111,8 @@ def upstream(edges: Iterable[Edge | None]) -> set[Node]:
 def record(subject: Subject, options: Options) -> Recording:
     """Run the subject once under the recorder, and complete its list of leaves."""
     subject.reset()
+    if options.draws is not None:
+        options.draws.restart()
     recorder = TapeRecorder(subject.guard, subject.sites, options)
     with recorder.recording():
         with recorder.paused():
@@ -126,9 +133,12 @@ def record(subject: Subject, options: Options) -> Recording:
         with subject.sites.recomputation() if options.calls else nullcontext(set[str | None]()) as paths:
             gradients = subject.backward(outputs, cotangents)
         leaves = [Leaf(subject.name(t), t, recorder.graph.leaves[id(t)][1]) for t in subject.leaves]
+        recorder.tape.backward_end = len(recorder.tape.entries)
         for leaf, gradient in zip(leaves, gradients, strict=True):
             if gradient is not None:
                 leaf.node.grad_outputs[0] = recorder.mark(gradient)
+    if recorder.buffers.finish():
+        return record(subject, replace(options, careful=True))
     threads.require_graph_seen(subject, [leaf.tensor for leaf in leaves if leaf.gradient is not None])
     natives = [mark.native for mark in values if mark.native is not None]
     run = capture.finish(paths) if options.calls else None

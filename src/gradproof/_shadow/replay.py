@@ -6,7 +6,7 @@ the shifts, so that the difference is the derivative as autograd sees it. `tape.
 """
 
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, MutableMapping, Sequence
 from contextlib import contextmanager
 from typing import NamedTuple
 
@@ -15,20 +15,38 @@ from torch import Tensor
 
 from gradproof import _torch
 from gradproof._numerics import measures
-from gradproof._run import memory
-from gradproof._shadow import float64_ops
+from gradproof._numerics.folding import Tiled
+from gradproof._run import memory, progress
+from gradproof._shadow import float64_ops, schedule
 from gradproof._shadow.tape import Buffer, Load, Mark, Op, Ref, StopGradient, Tape
+from gradproof._shadow.working_set import WorkingSet
 
 Watch = defaultdict[Mark, list[Callable[[Tensor], object]]]
 """The listeners of a replay, by the mark at which they are called."""
 
 
+Pattern = Tensor | Tiled | Callable[[], Tensor]
+"""Some values, or a function that makes them whenever they are needed, so that they need not be held."""
+
+
+def values_of(pattern: Pattern) -> Tensor:
+    """The pattern as a tensor."""
+    return pattern if isinstance(pattern, Tensor) else pattern()
+
+
 class Shift(NamedTuple):
-    """`amount` times `values`, to add to a tensor that is older than the run."""
+    """`amount` times a pattern, to add to a tensor that is older than the run."""
 
     ref: Ref
-    values: Tensor
+    pattern: Pattern
     amount: float
+
+    def add_into(self, data: Tensor) -> None:
+        """Apply it to the data of its tensor's buffer."""
+        if isinstance(self.pattern, Tiled) and (view := self.ref.view(data)).is_contiguous() and not self.ref.neg:
+            self.pattern.add_to(view, self.amount)
+        else:
+            self.ref.add_into(data, values_of(self.pattern), self.amount)
 
 
 class Holds:
@@ -95,32 +113,36 @@ class Replay:
         self.tape = tape
         self.holds = holds or Holds(())
         self._watch = {} if watch is None else watch
-        self._data: dict[Buffer, Tensor] = {}
+        self.data = WorkingSet(self.start, self.can_restart, schedule.room_for_idle(tape))
         self._shifts: dict[Buffer, list[Shift]] = {}
         for shift in shifts:
             self._shifts.setdefault(shift.ref.buffer, []).append(shift)
 
     def run(self, end: int | None = None) -> None:
         """Run the entries before `end`, or all."""
-        end = len(self.tape.entries) if end is None else end
-        freed_at = self.tape.last_uses(end)
+        self.take(schedule.steps(self.tape, len(self.tape.entries) if end is None else end))
+
+    def take(self, steps: Iterable[schedule.Step]) -> None:
+        """Run some entries."""
         with plain_arithmetic():
-            for entry in self.tape.entries[:end]:
+            for entry, finished, idle in steps:
                 if isinstance(entry, Mark):
                     for listener in self._watch.get(entry, ()):
                         listener(self.view(entry.ref))
                 elif isinstance(entry, Load):
                     self.load(entry)
                 else:
+                    progress.reach(entry.place.stack, backward=entry.position >= self.tape.forward_end)
                     self.step(entry)
-                for buffer in freed_at.get(entry.position, ()):
-                    self._data.pop(buffer, None)
+                for buffer in finished:
+                    self.data.discard(buffer)
+                for buffer in idle:
+                    self.data.shelve(buffer)
+                self.data.trim()
 
     def view(self, ref: Ref) -> Tensor:
         """A tensor as it is at this point of the pass."""
-        if ref.buffer not in self._data:
-            self._data[ref.buffer] = self.start(ref.buffer)
-        return ref.view(self._data[ref.buffer])
+        return ref.view(self.data[ref.buffer])
 
     def load(self, load: Load) -> None:
         """Take in values from the real run."""
@@ -168,12 +190,12 @@ class Replay:
         """Make `value` the contents of `ref`, without a copy where the layout allows."""
         buffer = ref.buffer
         if buffer.whole:
-            self._data[buffer] = value
+            self.data[buffer] = value
             return
         dtype = measures.wide_dtype(buffer.dtype)
-        still_empty = buffer not in self._data and buffer.initial is None
+        still_empty = buffer not in self.data and buffer.initial is None
         if still_empty and _has_layout_of(ref, value, buffer.size * dtype.itemsize):
-            self._data[buffer] = memory.flat(value.untyped_storage(), dtype)
+            self.data[buffer] = memory.flat(value.untyped_storage(), dtype)
         else:
             overwrite(self.view(ref), value)
 
@@ -187,6 +209,10 @@ class Replay:
         self.compute(op, self.held(op, tensors))
         self.holds.increments[op] = target - before
 
+    def can_restart(self, buffer: Buffer) -> bool:
+        """Whether a buffer that no listener has written to holds what `start` would give again."""
+        return buffer.is_constant
+
     def start(self, buffer: Buffer) -> Tensor:
         """What a buffer holds when the pass first meets it."""
         dtype = measures.wide_dtype(buffer.dtype)
@@ -199,7 +225,7 @@ class Replay:
             if len(data) < buffer.size:  # the run made the storage larger
                 data = torch.cat([data, data.new_zeros(buffer.size - len(data))])
         for shift in self._shifts.get(buffer, ()):
-            shift.ref.add_into(data, shift.values, shift.amount)
+            shift.add_into(data)
         return data
 
 
@@ -214,13 +240,13 @@ def _has_layout_of(ref: Ref, value: Tensor, nbytes: int) -> bool:
     )
 
 
-def store(found: dict[Mark, Tensor], mark: Mark, value: Tensor) -> None:
+def store(found: MutableMapping[Mark, Tensor], mark: Mark, value: Tensor) -> None:
     """A listener that keeps the tensor at a mark, safe from whatever the rest of the pass computes."""
     value = measures.dense(value)
     found[mark] = value.clone() if mark.ref.buffer.written else value
 
 
-def store_copy(found: dict[Mark, Tensor], mark: Mark, value: Tensor) -> None:
+def store_copy(found: MutableMapping[Mark, Tensor], mark: Mark, value: Tensor) -> None:
     """Like `store`, for a pass in which other listeners may overwrite the same memory."""
     found[mark] = measures.dense(value).clone()
 

@@ -153,6 +153,9 @@ class RoundedReplay(Replay):
         self._plan = plan
         self._nudged = nudged
 
+    def can_restart(self, buffer: Buffer) -> bool:
+        return super().can_restart(buffer) and buffer not in self._nudged
+
     def start(self, buffer: Buffer) -> Tensor:
         data = super().start(buffer)
         return self._add_errors(data, zeros=True) if buffer in self._nudged else data

@@ -31,6 +31,7 @@ from torch import Tensor
 from gradproof import _torch
 from gradproof._numerics import measures
 from gradproof._run.frames import Line
+from gradproof._run.scratch import Kept
 from gradproof._run.sites import Stack
 
 
@@ -42,7 +43,7 @@ class Buffer:
         size: Its number of elements.
         device: Where the shadow holds it, which need not be where the model does.
         key: Names the storage across recordings, when it is older than the run.
-        initial: Its contents before the run, if it had any.
+        initial: Its contents before the run, if it had any. For a large model this is the weight's own memory.
         whole: It holds a tensor that has no plain storage, such as a sparse one.
         live: Its contents depend on a tensor whose gradient is checked.
         written: It changed in place at some time.
@@ -56,6 +57,11 @@ class Buffer:
     whole: bool = False
     live: bool = False
     written: bool = False
+
+    @property
+    def is_constant(self) -> bool:
+        """Whether it holds the same plain values throughout the run, as a weight does."""
+        return self.initial is not None and not self.written and not self.whole
 
 
 @dataclass(frozen=True, slots=True)
@@ -241,11 +247,16 @@ class Load:
 
 @dataclass(slots=True, eq=False)
 class Mark:
-    """A tensor at one moment, which a replay may want to look at; `native` is what the real run had there."""
+    """A tensor at one moment, which a replay may want to look at; `kept` is what the real run had there."""
 
     ref: Ref
-    native: Tensor | None = None
+    kept: Kept | None = None
     position: int = -1
+
+    @property
+    def native(self) -> Tensor | None:
+        """The real run's values, if they were kept."""
+        return None if self.kept is None else self.kept.tensor()
 
 
 Entry = Op | Load | Mark
@@ -304,6 +315,7 @@ class Tape:
 
     Attributes:
         forward_end: The entries before this position are the forward.
+        backward_end: From here on there are only the marks of the leaves' gradients.
         nodes: The graph, in the order of the forward.
         cuts: Each place where live values left the graph and were then read.
         escapes: Live values that went to Python or NumPy outside any custom node.
@@ -323,6 +335,7 @@ class Tape:
 
     entries: list[Entry] = field(default_factory=list)
     forward_end: int = 0
+    backward_end: int = 0
     nodes: list[Node] = field(default_factory=list)
     cuts: list[StopGradient] = field(default_factory=list)
     escapes: list[Escape] = field(default_factory=list)
@@ -338,36 +351,17 @@ class Tape:
     widened: bool = False
     reentrant: bool = False
     compiled: bool = False
-    _last_uses: dict[int, dict[int, list[Buffer]]] = field(default_factory=dict)
 
     def ops(self, span: Iterable[int] | None = None) -> list[Op]:
         """The operators at the given positions, or all of them."""
         entries = self.entries if span is None else (self.entries[position] for position in span)
         return [entry for entry in entries if isinstance(entry, Op)]
 
-    def last_uses(self, end: int) -> dict[int, list[Buffer]]:
-        """For each position, the buffers that nothing needs between it and `end`. A replay frees them there."""
-        if end not in self._last_uses:
-            last_position = {ref.buffer: entry.position for entry in self.entries[:end] for ref in refs(entry)}
-            by_position: dict[int, list[Buffer]] = {}
-            for buffer, position in last_position.items():
-                by_position.setdefault(position, []).append(buffer)
-            self._last_uses[end] = by_position
-        return self._last_uses[end]
-
-    def peak_elements(self) -> int:
-        """The most elements that a replay holds at one time."""
-        freed_at = self.last_uses(len(self.entries))
-        allocated: set[Buffer] = set()
-        held = peak = 0
-        for entry in self.entries:
-            for ref in refs(entry):
-                if ref.buffer not in allocated:
-                    allocated.add(ref.buffer)
-                    held += ref.buffer.size
-            peak = max(peak, held)
-            held -= sum(buffer.size for buffer in freed_at.get(entry.position, ()))
-        return peak
+    @property
+    def is_complete(self) -> bool:
+        """Whether a real run would only repeat these operators: nothing is compiled, inlined or opaque."""
+        has_opaque_values = any(isinstance(entry, Load) and not entry.random for entry in self.entries)
+        return not (self.compiled or self.reentrant or has_opaque_values or any(node.opaque for node in self.nodes))
 
     def sources(self, buffers: Iterable[Buffer], position: int) -> set[Buffer]:
         """Every buffer whose contents reach `buffers` by `position`."""

@@ -16,7 +16,7 @@ from torch import Tensor, nn
 
 from gradproof import _torch
 from gradproof._numerics import measures, placement
-from gradproof._run import frames, memory
+from gradproof._run import frames, memory, scratch
 from gradproof._run.guard import Guard
 from gradproof._run.sites import Sites
 from gradproof._shadow.buffers import BufferTable, whole_vector
@@ -57,7 +57,7 @@ class TapeWriter:
         self.guard = guard
         self.options = options
         self.tape = Tape()
-        self.buffers = BufferTable(guard)
+        self.buffers = BufferTable(guard, options.careful)
         self.graph = GraphWatcher(self.tape, self.mark)
         self.cuts = CutWatcher(self.tape, sites, self.place)
 
@@ -68,7 +68,8 @@ class TapeWriter:
         self.new_views = _torch.WeakIdKeyDictionary()
 
         self._sites = sites
-        self._real_values: dict[Ref, Tensor] = {}
+        self._real_values: dict[Ref, scratch.Kept] = {}
+        self._shelf = scratch.Shelf()
         self._pending: _PendingResults | None = None
         # A node written in C++ shows only once its forward is over. These two keep what it will need to know.
         self._unclaimed_writes: dict[Buffer, HiddenWrite] = {}
@@ -154,7 +155,7 @@ class TapeWriter:
         """
         ref = self.buffers.ref(tensor)
         buffer = ref.buffer
-        if self.buffers.changed(tensor, buffer, force=force):
+        if self.buffers.changed(tensor, buffer, force=force, in_custom_node=self.custom_node() is not None):
             load = self.load(whole_vector(buffer), memory.flat(tensor.untyped_storage(), buffer.dtype))
             buffer.written = True
             if buffer.dtype.is_floating_point:
@@ -171,7 +172,8 @@ class TapeWriter:
     def _mark_with_values(self, tensor: Tensor) -> Mark:
         ref = self.read(tensor, force=True)
         if ref.buffer.written or ref not in self._real_values:  # marks of a tensor that never changes share one copy
-            self._real_values[ref] = placement.copied(tensor)
+            moved = placement.moved(tensor.detach())
+            self._real_values[ref] = self._shelf.put(moved, copy=moved.device == tensor.device)
         return Mark(ref, self._real_values[ref])
 
     # Nodes

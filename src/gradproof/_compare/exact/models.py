@@ -106,7 +106,6 @@ class RecordedModel:
 
 def record_model(subject: Subject, draws: Draws, options: Options = OPTIONS) -> RecordedModel:
     """Run a model once, forward and backward, with the random draws of the first recording."""
-    draws.restart()
     with _autocast_regions() as regions:
         recording = record(subject, replace(options, draws=draws))
     subject.accumulate = recording.tape.reentrant

@@ -9,11 +9,7 @@ from gradproof._compare.exact.draws import Draws
 from gradproof._compare.exact.models import RecordedModel, record_model
 from gradproof._compare.roles import Both, Role
 from gradproof._report import Finding, GradproofError
-from gradproof._run import memory
-from gradproof._shadow import finite
-from gradproof._shadow.calls import mark_of
-
-_FLOAT64_BYTES = 8
+from gradproof._shadow import finite, room
 
 
 def require_results(models: Both[RecordedModel], returns_values: Both[bool]) -> None:
@@ -54,10 +50,7 @@ def non_finite(model: RecordedModel, role: Role, draws: Draws) -> list[Finding]:
     return [replace(finding, message=f"In the {role}: {finding.message}") for finding in found]
 
 
-def require_room(models: Both[RecordedModel], root: CallPair) -> None:
-    """The reference's values and gradients at every boundary are kept beside one running shadow."""
-    buffers = {mark_of(tensor.reference).ref.buffer for pair in root.walk() for tensor in pair.tensors}
-    leaves = sum(leaf.tensor.numel() for leaf in models.reference.recording.leaves)
-    elements = models.candidate.tape.peak_elements() + 2 * sum(buffer.size for buffer in buffers) + leaves
-    if ports := root.candidate.ports[::-1]:
-        memory.require(_FLOAT64_BYTES * elements, mark_of(ports[0]).ref.buffer.device)
+def require_room(models: Both[RecordedModel]) -> None:
+    """One shadow runs at a time, and what it is held against waits on a shelf."""
+    for model in models:
+        room.require_for_shadow(model.tape)

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from itertools import chain
 from typing import NamedTuple
 
 import torch
@@ -164,6 +165,6 @@ def _error_against_eager(part: Subject) -> float:
     with _torch.eager():
         eager = part.run()
     real = part.run()
-    pairs = zip(real.outputs + real.gradients, eager.outputs + eager.gradients, strict=True)
+    pairs = zip(chain(*real), chain(*eager), strict=True)
     errors = [relative_error(a, b, EXACT_CANCELLED_SHARE) for a, b in pairs if a is not None and b is not None]
     return max(errors, default=0.0)

@@ -102,7 +102,7 @@ def _compare(models: Both[RecordedModel], request: Request, draws: Draws) -> Com
     for role in Role:
         if obstacles := preconditions.non_finite(models[role], role, draws):
             return Comparison(_stopped_by(obstacles, alignment), non_finite=role)
-    preconditions.require_room(models, alignment.tops[0])
+    preconditions.require_room(models)
     builder = ReportBuilder()
     if warning := same_model.warning(models):
         builder.warn(warning)

@@ -23,13 +23,12 @@ from gradproof._compare.names import NameMap
 from gradproof._compare.roles import Both
 from gradproof._numerics import measures
 from gradproof._report import ReportBuilder
-from gradproof._run import memory
 from gradproof._run.model import Call, Port
+from gradproof._run.scratch import Kept
 from gradproof._run.values import Value
+from gradproof._shadow import room
 from gradproof._shadow.calls import TapedPort, edge_of, mark_of
 from gradproof._shadow.tape import Mark
-
-_FLOAT64_BYTES = 8
 
 
 class StoredTensor(NamedTuple):
@@ -53,8 +52,7 @@ def measure(reference: RecordedModel, stored: StoredValues, draws: Draws, builde
     """The error that each site added in the stored run, beside the honest one."""
     shadows = _shadows(reference, stored)
     root = shadows.root
-    device = mark_of(root.outputs[0].reference).ref.buffer.device
-    memory.require(_FLOAT64_BYTES * reference.tape.peak_elements(), device)
+    room.require_for_shadow(reference.tape)
     usable = {tensor for pair in root.walk() for tensor in pair.tensors}
     flow = _stored_flow(shadows, usable, stored) if torch.is_grad_enabled() else {}
     return precision.measure(shadows, RealRun(root, usable, flow), stored.precision, draws, builder, thorough=True)
@@ -92,7 +90,7 @@ def _stored_children(call: Call, stored: StoredValues) -> list[Call]:
 
 def _stand_in(port: Port, stored: StoredValues) -> TapedPort:
     value = stored.tensors[port].value
-    return TapedPort(Value.of(value), port.requires_grad, mark=Mark(mark_of(port).ref, value), edge=edge_of(port))
+    return TapedPort(Value.of(value), port.requires_grad, mark=Mark(mark_of(port).ref, Kept(value)), edge=edge_of(port))
 
 
 def _stored_flow(shadows: Shadows, usable: set[TensorPair], stored: StoredValues) -> Flow:
@@ -114,12 +112,12 @@ def _with_stored(
     if not incoming or any(gradient is None for gradient in incoming):
         return None
     outputs = [
-        each._replace(candidate=Mark(each.reference.ref, gradient))
+        each._replace(candidate=Mark(each.reference.ref, None if gradient is None else Kept(gradient)))
         for each, gradient in zip(site.outputs, incoming, strict=True)
     ]
     inputs = []
     for each in site.inputs:
         sent = of_weights.get(each.name) if each.weights else stored.tensors[pair.reference.inputs[each.name]].gradient
         if each.reference and sent is not None:
-            inputs.append(each._replace(candidate=[Mark(each.reference[0].ref, sent)]))
+            inputs.append(each._replace(candidate=[Mark(each.reference[0].ref, Kept(sent))]))
     return SiteGradients(outputs, inputs)

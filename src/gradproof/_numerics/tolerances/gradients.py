@@ -111,6 +111,16 @@ def element_excess(got: Tensor | None, expected: Tensor, tolerance: float, large
     return error / expected.abs().add_(measures.rms(expected)).mul_(tolerance).add_(NEGLIGIBLE_SHARE * largest + _TINY)
 
 
+def outlier_excess(errors: Tensor, rms: float, tolerance: float, largest: float) -> float:
+    """For the errors in the bins of a fold, above 1 if one of them may hold a wrong element of a tensor of size `rms`.
+
+    Such a bin is beyond the least limit of an element, and stands out from the others, whose errors are those of
+    rounded constants. Eight standard deviations are never reached by chance.
+    """
+    limit = tolerance * rms + NEGLIGIBLE_SHARE * largest + _TINY
+    return measures.peak(errors) / max(limit, 8 * measures.rms(errors))
+
+
 def jacobian_limit(slope: Tensor, noise: Tensor, typical: Tensor, eps: float) -> Tensor:
     """How far each entry of a Jacobian from real backwards may lie from its finite difference.
 
