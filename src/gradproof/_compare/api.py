@@ -21,6 +21,7 @@ from gradproof._run.arguments import Globs
 from gradproof._run.guard import Guard
 from gradproof._run.interrupts import interruptible
 from gradproof._run.subject import Subject, UnsteadyError
+from gradproof._shadow import room
 from gradproof._sources import formats
 
 
@@ -98,7 +99,7 @@ def compare(
         elif steered.applies(functions):
             steered.compare(task, allowed, included, builder)
         else:
-            with Guard(task.seed) as guard:
+            with room.for_check(functions, backward=bool(backward) and included is None), Guard(task.seed) as guard:
                 _compare_all(task, included, Request(name_map, allowed), guard, builder)
     if included is None:
         name_map.note_unused(builder)

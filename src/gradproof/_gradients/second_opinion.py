@@ -86,16 +86,16 @@ class SecondOpinion:
             # A fold dilutes one wrong element, as its limit grows with the number of elements in a bin.
             outliers = {each: self._outlier(each) for each, summary in self.expected.items() if summary.is_folded}
             for variable in _worst_first(outliers)[:_MOST_FETCHED]:
-                excess[variable] = self._excess(self._point.gradient(variable), self.whole(variable))
+                excess[variable] = self._excess(self._point.gradient(variable), self.whole(variable), self._largest)
         return _worst_first(excess)
 
     def _excess_of_summary(self, variable: Variable) -> float:
         got, expected = self._point.gradients.get(variable), self.expected[variable]
-        per_bin = math.sqrt(expected.numel / folding.BINS) if expected.is_folded else 1.0
-        return self._excess(None if got is None else got.values, expected.values, per_bin)
+        largest = folding.rms_of_fold(expected.shape, self._largest) if expected.is_folded else self._largest
+        return self._excess(None if got is None else got.values, expected.values, largest)
 
-    def _excess(self, got: Tensor | None, expected: Tensor, growth: float = 1.0) -> float:
-        return measures.peak(tolerances.element_excess(got, expected, self._tolerance, growth * self._largest))
+    def _excess(self, got: Tensor | None, expected: Tensor, largest: float) -> float:
+        return measures.peak(tolerances.element_excess(got, expected, self._tolerance, largest))
 
     def _outlier(self, variable: Variable) -> float:
         got, expected = self._point.gradients.get(variable), self.expected[variable]

@@ -105,3 +105,8 @@ class Summary(NamedTuple):
             return measures.distance(self.values if self.is_folded else fold(self.values), other.values)
         whole = other.values if isinstance(other, Summary) else other
         return measures.distance(self.values, fold(whole) if self.is_folded else whole)
+
+
+def rms_of_fold(shape: tuple[int, ...], rms: float) -> float:
+    """The root mean square of the fold of a tensor that has `rms`."""
+    return rms * math.sqrt(math.prod(shape) / BINS)

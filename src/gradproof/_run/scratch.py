@@ -17,6 +17,7 @@ import torch
 from torch import Tensor
 
 from gradproof import _torch
+from gradproof._numerics import measures
 from gradproof._run import memory
 
 ROOM = 2**24
@@ -101,6 +102,15 @@ class Kept:
             loaded = memory.empty(self.shape, self.dtype, _CPU)
             file.read(offset, loaded)
             return loaded.to(self.device)
+
+    def is_zero(self) -> bool:
+        """Whether all its elements are. The first one usually tells, which saves loading the others."""
+        if self._region is not None:
+            file, offset = self._region
+            file.read(offset, first := torch.empty(1, dtype=self.dtype, device=_CPU))
+            if measures.any_nonzero(first):
+                return False
+        return not measures.any_nonzero(self.tensor())
 
     def park(self) -> bool:
         """Let go of the tensor's memory, if there is another place for its values. Tells whether there was."""
@@ -207,6 +217,11 @@ class GradientList(Sequence[Tensor | None]):
 
 
 _gradients_in_place: "weakref.WeakSet[GradientList]" = weakref.WeakSet()
+
+
+def kept_of(gradients: Sequence[Tensor | None]) -> list[Kept | None]:
+    """A way to hold on to each gradient that does not keep it from being parked."""
+    return (gradients if isinstance(gradients, GradientList) else GradientList(gradients)).kept
 
 
 def park_gradients() -> None:

@@ -13,12 +13,14 @@ from torch import Tensor
 from gradproof._compare.alignment import CallPair, TensorPair
 from gradproof._compare.discrepancy import TensorName
 from gradproof._compare.exact import allowance, forward, gradient_flow, own_code
+from gradproof._compare.exact.expected import Expected
 from gradproof._compare.exact.forward import ForwardResult
 from gradproof._compare.exact.gradient_flow import Flow, GradInput, GradOutput, only_in_candidate, reference_marks
+from gradproof._compare.exact.leaf_gradients import LeafGradients
 from gradproof._compare.exact.outgoing import Outgoing
-from gradproof._compare.exact.shadows import Shadows, ShadowValues, keep
+from gradproof._compare.exact.shadows import Shadows
 from gradproof._compare.roles import CANDIDATE, REFERENCE, Both, Role
-from gradproof._numerics import measures
+from gradproof._numerics import folding, measures
 from gradproof._numerics.masks import relative_error
 from gradproof._numerics.tolerances.comparison import (
     BACKWARD_GROWTH,
@@ -27,6 +29,7 @@ from gradproof._numerics.tolerances.comparison import (
     OTHER_FORMULA,
     kinked_gradient_limit,
 )
+from gradproof._run.scratch import Kept, Shelf
 from gradproof._shadow.calls import TapedCall, edge_of, mark_of
 from gradproof._shadow.replay import Watch, overwrite
 from gradproof._shadow.tape import Mark, Op
@@ -34,13 +37,22 @@ from gradproof._shadow.tape import Mark, Op
 
 @dataclass(frozen=True)
 class WrongGradient:
-    """A gradient that a pair's own backward gets wrong. `weights` are those of the pair that show it."""
+    """A gradient that a pair's own backward gets wrong. `weights` are those of the pair that show it.
+
+    If it is `folded`, then only the folds of its two sides are `kept`.
+    """
 
     pair: CallPair
     tensor: TensorName
     error: float
-    values: Both[Tensor]
+    kept: Both[Kept]
     weights: tuple[str, ...] = ()
+    folded: GradInput | None = None
+
+    @property
+    def values(self) -> Both[Tensor]:
+        """Its two sides."""
+        return self.kept.map(Kept.tensor)
 
 
 class Overwrite(NamedTuple):
@@ -68,21 +80,32 @@ class BackwardResult(NamedTuple):
     faults: list[BackwardFault]
     unjudged: list[CallPair]
     agreed: set[Mark]
-    totals: ShadowValues
+    totals: LeafGradients
     errors: dict[CallPair, float]
     limits: dict[CallPair, float]
 
 
 def search(
-    shadows: Shadows, expected: ShadowValues, result: ForwardResult, flow: Flow, explained: set[CallPair]
+    shadows: Shadows, expected: Expected, result: ForwardResult, flow: Flow, explained: set[CallPair]
 ) -> BackwardResult:
     """Judge each pair's backward by itself.
 
     A pair whose forward is `explained` as different has another gradient too. That is corrected as it leaves the
     pair, or else those around it have another one as well.
     """
+    found = _search_once(shadows, expected, result, flow, explained)
+    folded = [fault.folded for fault in found.faults if isinstance(fault, WrongGradient) and fault.folded]
+    if not folded:
+        return found
+    expected.fetch(shadows, folded)  # a diagnosis needs every element
+    return _search_once(shadows, expected, result, gradient_flow.unfolded(flow, folded), explained)
+
+
+def _search_once(
+    shadows: Shadows, expected: Expected, result: ForwardResult, flow: Flow, explained: set[CallPair]
+) -> BackwardResult:
     one_pass = _CorrectedPass(shadows, expected, flow)
-    totals = one_pass.run(forward.correcting(result, expected))
+    totals = one_pass.run(forward.correcting(result, expected.values))
     suspects = _with_pass_through_sites(shadows, one_pass.wrong)
 
     def spreads(pair: CallPair) -> bool:
@@ -120,16 +143,18 @@ def _is_recomputed(pair: CallPair) -> bool:
 class _CorrectedPass:
     """One backward of the candidate, in which each gradient at a site's boundary is compared and then corrected."""
 
-    def __init__(self, shadows: Shadows, expected: ShadowValues, flow: Flow) -> None:
+    def __init__(self, shadows: Shadows, expected: Expected, flow: Flow) -> None:
         self.wrong: dict[CallPair, list[WrongGradient]] = defaultdict(list)
         self.agreed: set[Mark] = set()
         self.uncorrected: set[CallPair] = set()
         self._sent_wrongly: dict[tuple[CallPair, str], WrongGradient] = {}
         self._shadows, self._expected, self._flow = shadows, expected, flow
-        largest = max((measures.rms(expected[mark]) for mark in reference_marks(flow)), default=0.0)
+        self._shelf = Shelf()
+        marks = reference_marks(flow, folded=False) + reference_marks(flow, folded=True)
+        largest = max((expected.sizes[mark] for mark in marks), default=0.0)
         self._least_rms = EXACT_CANCELLED_SHARE * largest
 
-    def run(self, watch: Watch) -> ShadowValues:
+    def run(self, watch: Watch) -> LeafGradients:
         """Fill in the attributes, and return the whole gradients of the leaves."""
         for pair, incoming in self._each_incoming():
             self._watch_incoming(pair, incoming, watch)
@@ -140,8 +165,7 @@ class _CorrectedPass:
         for pair in reversed(self._flow):  # an inner site's share is corrected before it counts in an outer one's
             if self._flow[pair].reached or self._flow[pair].left_graph:
                 outgoing.add(pair, self._flow[pair].inputs, watch)
-        leaves = self._shadows.graphs.candidate.leaves.values()
-        totals = keep((leaf.gradient for leaf in leaves if leaf.gradient is not None), watch)
+        totals = LeafGradients.listening(self._shadows, CANDIDATE, watch)
         self._shadows.replay(CANDIDATE, watch, backward=True)
         outgoing.finish()
         for pair, site in self._flow.items():
@@ -160,24 +184,23 @@ class _CorrectedPass:
                     yield pair, incoming
 
     def _watch_incoming(self, pair: CallPair, incoming: GradOutput, watch: Watch) -> None:
-        right = self._expected[incoming.reference]
-
         def arrive(value: Tensor) -> None:
-            right = self._expected[incoming.reference].reshape(value.shape)
+            right = self._expected.values[incoming.reference].reshape(value.shape)
             error = relative_error(measures.dense(value), right, self._least_rms)
             if error > EXACT_GRADIENT and value.layout == torch.strided:
-                self._blame_user_of(pair, incoming.tensor, error, Both(right, value.clone()))
+                self._blame_user_of(pair, incoming.tensor, error, Both(right, value))
                 self._correct(pair, incoming.candidate, value, right)
 
         if incoming.candidate is not None:
             watch[incoming.candidate].append(arrive)
-        elif measures.norm(right) and edge_of(incoming.tensor.candidate) is not None:
+        elif self._expected.sizes[incoming.reference] and edge_of(incoming.tensor.candidate) is not None:
+            right = self._expected.values[incoming.reference]
             self._blame_user_of(pair, incoming.tensor, 1.0, Both(right, torch.zeros_like(right)))
 
     def _arrive_unexpectedly(self, pair: CallPair, tensor: TensorPair, mark: Mark, value: Tensor) -> None:
         """The reference stops this gradient further on. Held back here too, it spreads no blame."""
         if value.layout == torch.strided and measures.rms(value) > EXACT_GRADIENT * self._least_rms:
-            self._blame_user_of(pair, tensor, 1.0, Both(torch.zeros_like(value), value.clone()))
+            self._blame_user_of(pair, tensor, 1.0, Both(torch.zeros_like(value), value))
             self._correct(pair, mark, value, torch.zeros_like(value))
 
     def _correct(self, pair: CallPair, mark: Mark | None, value: Tensor, right: Tensor) -> None:
@@ -191,16 +214,24 @@ class _CorrectedPass:
         parent = next((outer for outer in pair.ancestors() if outer in self._flow), None)
         if parent is not None and self._flow[parent].reached:
             name = TensorName(tensor.name, child=pair.site, gradient=True)
-            self.wrong[parent].append(WrongGradient(parent, name, error, values))
+            self.wrong[parent].append(WrongGradient(parent, name, error, self._copies(values)))
+
+    def _copies(self, values: Both[Tensor]) -> Both[Kept]:
+        return values.map(partial(self._shelf.put, copy=True))
 
     def _leave(self, pair: CallPair, each: GradInput, sums: Both[Tensor] | None, last_part: Tensor | None) -> None:
-        error = 0.0 if sums is None else relative_error(sums.candidate, sums.reference, self._least_rms)
+        least_rms = self._least_rms
+        if each.is_folded and each.weights is not None:
+            least_rms = folding.rms_of_fold(tuple(each.weights.reference.value.shape), least_rms)
+        error = 0.0 if sums is None else relative_error(sums.candidate, sums.reference, least_rms)
         if sums is None or error <= EXACT_GRADIENT:
             self.agreed.update(each.reference + each.candidate)
             return
         weights = () if each.weights is None else (each.name,)
         name = TensorName(each.name, gradient=True)
-        self._sent_wrongly[pair, each.name] = WrongGradient(pair, name, error, sums.map(torch.clone), weights)
+        self._sent_wrongly[pair, each.name] = WrongGradient(
+            pair, name, error, self._copies(sums), weights, each if each.is_folded else None
+        )
         if weights:
             return
         if last_part is None or not _can_be_corrected(pair, each, self._shadows):

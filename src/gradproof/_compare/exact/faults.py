@@ -121,14 +121,14 @@ def of_backward(shadows: Shadows, fault: BackwardFault) -> Discrepancy:
     facts: dict[str, Any] = {} if node is None else {"node": node.name}
     if isinstance(fault, Overwrite):
         return Discrepancy(OverwritesGradient(), "backward", fault.pair, source=_line_of(fault.op), evidence=facts)
-    expected, got = fault.values
+    expected, got = values = fault.values
     mismatch = Mismatch(
         alignment=shadows.alignment,
         pair=fault.pair,
         tensor=fault.tensor,
         effect=patterns.find(got, expected, [("it", tuple(got.shape))]) if measures.norm(expected) else _NotZero(),
         error=fault.error,
-        values=fault.values.map(Value.of),
+        values=values.map(Value.of),
         precision=shadows.precision,
         names=fault.weights,
         source=_backward_line(shadows, fault.pair, node),

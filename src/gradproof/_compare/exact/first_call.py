@@ -16,9 +16,9 @@ from gradproof._compare.roles import Role
 from gradproof._numerics import measures
 from gradproof._numerics.tolerances.gradients import outputs_differ
 from gradproof._report import Finding, Kind
-from gradproof._run import tree
+from gradproof._run import progress, tree
 from gradproof._run.subject import Subject
-from gradproof._shadow import products
+from gradproof._shadow import products, room
 
 _ADVICE = "Look for an autotuner that does not restore what its trial runs write, or a buffer that starts uncleared."
 
@@ -40,6 +40,7 @@ class PlainCall(NamedTuple):
 def call(subject: Subject) -> tuple[Any, PlainCall]:
     """Run a model's forward from its start. Also returns its result."""
     sizes: dict[str, float] = {}
+    meter = room.Meter()
 
     def measure(site: str, module: Any, run: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         result = run(*args, **kwargs)
@@ -47,6 +48,8 @@ def call(subject: Subject) -> tuple[Any, PlainCall]:
             with _torch.unobserved():
                 outputs = [each.detach() for _, each in tree.tensors(result) if _is_float(each)]
                 sizes[site] = measures.total(map(measures.norm, outputs))
+                meter.add(outputs, subject.sites.stack)
+                progress.reach(subject.sites.stack)
         return result
 
     subject.reset()
@@ -58,7 +61,7 @@ def call(subject: Subject) -> tuple[Any, PlainCall]:
 def finding(model: RecordedModel, first: PlainCall, role: Role) -> Finding | None:
     """If the first call gave another output than later ones, which agree among themselves."""
     eps = measures.eps(measures.coarsest([model.precision, model.recording.lowest_dtype]))
-    recorded = {name: port.value.tensor() for name, port in model.root.outputs.items()}
+    recorded = {name: port.value.tensor() for name, port in model.root.outputs.items() if name in first.values}
     suspects = [name for name, value in first.values.items() if _is_float(value)]
     suspects = [name for name in suspects if _differ(first.values[name], recorded.get(name), eps)]
     if not suspects:
@@ -79,6 +82,15 @@ def finding(model: RecordedModel, first: PlainCall, role: Role) -> Finding | Non
         names=(name,),
         phase="forward",
         evidence={"tensor": name, **(measures.worst_element(got, expected) if got.shape == expected.shape else {})},
+    )
+
+
+def was_like_recording(model: RecordedModel, first: PlainCall) -> bool:
+    """Whether the first call gave the very tensors that the recording did."""
+    ports = model.root.outputs
+    floats = {name: value for name, value in first.values.items() if _is_float(value)}
+    return all(
+        name in ports and not measures.distance(value, ports[name].value.tensor()) for name, value in floats.items()
     )
 
 

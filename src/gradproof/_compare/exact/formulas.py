@@ -23,19 +23,23 @@ from gradproof._compare.exact import (
     writes,
 )
 from gradproof._compare.exact.compared_subject import compared
+from gradproof._compare.exact.expected import Expected
 from gradproof._compare.exact.forward import ForwardResult, ForwardSearch
 from gradproof._compare.exact.gradient_flow import Flow, GradInput
+from gradproof._compare.exact.leaf_gradients import LeafGradients
 from gradproof._compare.exact.outgoing import Outgoing
 from gradproof._compare.exact.plain_outputs import PlainOutput
-from gradproof._compare.exact.shadows import Shadows, ShadowValues, keep, new_watch, watch_routing
+from gradproof._compare.exact.shadows import Shadows, ShadowValues, keep
 from gradproof._compare.exact.writes import Judged, Write
-from gradproof._compare.roles import CANDIDATE, REFERENCE, Both
+from gradproof._compare.roles import CANDIDATE, Both
 from gradproof._compare.weight_changes import CONVENTIONS, WeightChange
+from gradproof._numerics import measures
 from gradproof._numerics.masks import relative_error
 from gradproof._numerics.tolerances import EXACT
 from gradproof._numerics.tolerances.comparison import OTHER_FORMULA, VISIBLE
 from gradproof._overrides import announce
 from gradproof._report import ReportBuilder
+from gradproof._run import scratch
 from gradproof._shadow.calls import mark_of
 from gradproof._shadow.tape import Mark
 
@@ -81,21 +85,37 @@ class FormulaResult:
 
 
 def compare(shadows: Shadows, has_backward: bool, builder: ReportBuilder) -> FormulaResult:
-    """The reference's values at every boundary are held in memory until this returns."""
-    announce("running both in the float64 shadow")
+    """Find each difference between the two formulas, and between the candidate's and its real run."""
     plain, written = plain_outputs.compare(shadows, builder), writes.find(shadows, builder)
+    in_real_run = real_run.check(shadows, builder)
+    result = None if any(each.differs for each in plain) else _by_shortcut(shadows, has_backward, plain, written)
+    if result is None:
+        result = _by_search(shadows, has_backward, plain, written, builder)
+    return replace(result, in_real_run=in_real_run)
+
+
+def _by_shortcut(
+    shadows: Shadows, has_backward: bool, plain: list[PlainOutput], written: list[Write]
+) -> FormulaResult | None:
+    return None
+
+
+def _by_search(
+    shadows: Shadows, has_backward: bool, plain: list[PlainOutput], written: list[Write], builder: ReportBuilder
+) -> FormulaResult:
+    """The reference's values at every boundary are held until this returns."""
+    announce("running both in the float64 shadow")
+    scratch.park_gradients()
     by_both = {each.tensor: each for each in written if each.tensor is not None}
     rerouted: set[Mark] = set()
-    expected = _replay_reference(shadows, list(by_both), rerouted)
+    tensors = _all_tensors(shadows)
+    reference = Expected.of(shadows, [*tensors, *by_both], _flow(shadows, tensors), rerouted)
+    expected = reference.values
     search = ForwardSearch(
         shadows, expected, rerouted, list(by_both), lambda each: writes.writers(shadows, by_both[each])
     )
-    exact, gradients = _first_pass(shadows, search, expected, has_backward)
-    announce("running the candidate as it is")
-    in_real_run = real_run.check(shadows, exact, builder)
+    outputs, gradients = _first_pass(shadows, search, reference, has_backward)
     builder.notes += notes.of_cast_output(shadows, expected)
-    outputs = {mark_of(tensor.candidate): exact[mark_of(tensor.candidate)] for tensor in shadows.root.outputs}
-    del exact  # it has a gradient for each weight
 
     announce("looking for the cause")
     gradients_differ = bool(totals.differing(gradients.totals))
@@ -108,7 +128,7 @@ def compare(shadows: Shadows, has_backward: bool, builder: ReportBuilder) -> For
     judged += sparse_state.judge_writes(shadows, sparse, forward)
     result = FormulaResult(
         found=found,
-        in_real_run=in_real_run,
+        in_real_run=[],
         forward=forward,
         flow=_flow(shadows, forward.usable) if has_backward else {},
         gradients=gradients,
@@ -118,7 +138,7 @@ def compare(shadows: Shadows, has_backward: bool, builder: ReportBuilder) -> For
         zeros=_zero_outputs(shadows, expected),
     )
     if gradients_differ:
-        result = _with_backward(shadows, expected, result, builder)
+        result = _with_backward(shadows, reference, result, builder)
     found = _with_stale_copies(shadows, result) if has_backward else result.found
     return replace(result, found=found + _beyond_tensors(shadows, result, expected))
 
@@ -132,27 +152,17 @@ def _with_stale_copies(shadows: Shadows, result: FormulaResult) -> list[Discrepa
 
 def _flow(shadows: Shadows, usable: set[TensorPair]) -> Flow:
     weights = {pair: site.pairs for pair, site in shadows.weights.sites.items()}
-    return gradient_flow.flow(shadows.root, shadows.graphs, usable, weights)
+    return gradient_flow.flow(shadows.root, shadows.graphs, usable, weights, shadows.folds)
 
 
 def _all_tensors(shadows: Shadows) -> set[TensorPair]:
     return {tensor for pair in shadows.root.walk() for tensor in pair.tensors}
 
 
-def _replay_reference(shadows: Shadows, written: list[TensorPair], rerouted: set[Mark]) -> ShadowValues:
-    tensors = _all_tensors(shadows)
-    marks = [mark_of(tensor.reference) for tensor in [*tensors, *written]] + shadows.models.reference.ends
-    watch = new_watch()
-    watch_routing(shadows.models.reference.tape, rerouted, watch)
-    expected = keep(marks + gradient_flow.reference_marks(_flow(shadows, tensors)), watch)
-    shadows.replay(REFERENCE, watch, backward=True)
-    return expected
-
-
 def _first_pass(
-    shadows: Shadows, search: ForwardSearch, expected: ShadowValues, has_backward: bool
+    shadows: Shadows, search: ForwardSearch, expected: Expected, has_backward: bool
 ) -> tuple[ShadowValues, Gradients]:
-    """Replay the whole candidate as it is. Returns its outputs and whole gradients, and how far gradients are off."""
+    """Replay the whole candidate as it is. Returns its outputs, and how far gradients are off."""
     watch, sites = search.listeners(), dict[CallPair, float]()
 
     def measure(pair: CallPair, _: GradInput, sums: Both[Tensor] | None, __: Tensor | None) -> None:
@@ -162,12 +172,15 @@ def _first_pass(
     outgoing = Outgoing(expected, measure)
     for pair, site in _flow(shadows, _all_tensors(shadows)).items():
         outgoing.add(pair, [each for each in site.inputs if each.weights is None], watch)
-    ends = keep(shadows.models.candidate.ends, watch)
-    outputs = keep((mark_of(tensor.candidate) for tensor in shadows.root.outputs), watch)
+    leaves = LeafGradients.listening(shadows, CANDIDATE, watch)
+    ends = [output.value for output in shadows.models.candidate.recording.outputs]
+    outputs = keep([*ends, *(mark_of(tensor.candidate) for tensor in shadows.root.outputs)], watch)
     shadows.replay(CANDIDATE, watch, backward=True)
     outgoing.finish()
-    gradients = Gradients(totals.measure(shadows, Both(expected, ends)), sites) if has_backward else Gradients({}, {})
-    return ends | outputs, gradients
+    if not has_backward:
+        return outputs, Gradients({}, {})
+    output_size = max((measures.rms(outputs[mark]) for mark in ends), default=0.0)
+    return outputs, Gradients(totals.measure(shadows, Both(expected.leaves, leaves), output_size), sites)
 
 
 def _is_zero(tensor: Tensor) -> bool:
@@ -237,7 +250,7 @@ def _is_convention(found: Discrepancy) -> bool:
 
 
 def _with_backward(
-    shadows: Shadows, expected: ShadowValues, result: FormulaResult, builder: ReportBuilder
+    shadows: Shadows, expected: Expected, result: FormulaResult, builder: ReportBuilder
 ) -> FormulaResult:
     """Some whole gradients differ. Add whatever the forward's differences do not explain."""
     forward = result.forward
@@ -252,7 +265,7 @@ def _with_backward(
         )
     located = backward.search(shadows, expected, forward, result.flow, explained | repeated)
     found = one_cause.with_create_graph_joined(shadows, [faults.of_backward(shadows, each) for each in located.faults])
-    corrected = totals.measure(shadows, Both(expected, located.totals))
+    corrected = totals.measure(shadows, Both(expected.leaves, located.totals))
     unexplained = totals.differing(result.gradients.totals)
     if found or explained or forward.conventions or forward.excused or located.errors:
         unexplained = totals.beyond_their_parts(shadows, corrected, located)

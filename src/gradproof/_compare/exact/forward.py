@@ -32,6 +32,7 @@ from gradproof._numerics.tolerances.comparison import (
     has_vanished,
     kinked_gradient_limit,
 )
+from gradproof._run.scratch import ShelvedDict
 from gradproof._shadow.calls import mark_of, span_of
 from gradproof._shadow.replay import Watch, overwrite
 from gradproof._shadow.tape import Buffer, Mark, Ref
@@ -88,7 +89,7 @@ class ForwardResult:
     inherited: set[TensorPair]
     rerouted: set[Mark]
     idle: set[CallPair]
-    wrong_values: dict[TensorPair, Tensor]
+    wrong_values: Mapping[TensorPair, Tensor]
     partly_right: set[TensorPair]
 
 
@@ -115,7 +116,7 @@ class ForwardSearch:
         self._suspects: Mapping[CallPair, float] = {}
         self._partly_right: set[TensorPair] = set()
         self._errors: dict[TensorPair, float] = {}
-        self._wrong_values: dict[TensorPair, Tensor] = {}
+        self._wrong_values = ShelvedDict[TensorPair]()
         # Each of the next two has how far the pair's output was off before that was done.
         self._opened: dict[CallPair, float] = {}
         self._inputs_corrected: dict[CallPair, float] = {}
@@ -131,7 +132,7 @@ class ForwardSearch:
         """What a pass of the candidate does: it measures each tensor, and corrects those that need it."""
         watch, corrected = new_watch(), self._corrected()
         measured: dict[tuple[Ref, Ref], float] = {}  # one site's output is often the next one's input
-        self._wrong_values.clear()
+        self._wrong_values.kept.clear()
         self._partly_right.clear()
         for tensor in self._tensors:
             watch[mark_of(tensor.candidate)].append(partial(self._visit, tensor, tensor in corrected, measured))
@@ -179,17 +180,20 @@ class ForwardSearch:
     def _visit(self, tensor: TensorPair, correct: bool, measured: dict[tuple[Ref, Ref], float], value: Tensor) -> None:
         ours, theirs = tensor.ports.map(mark_of)
         key = ours.ref, theirs.ref
-        if key not in measured or ours.ref.buffer.written or theirs.ref.buffer.written:
-            measured[key] = relative_error(value, self._expected[ours])
-        self._errors[tensor] = measured[key]
+        is_known = key in measured and not (ours.ref.buffer.written or theirs.ref.buffer.written)
+        if is_known and measured[key] <= VISIBLE:
+            self._errors[tensor] = measured[key]
+            return
+        expected = self._expected[ours]
+        self._errors[tensor] = measured[key] = measured[key] if is_known else relative_error(value, expected)
         if measured[key] <= VISIBLE:
             return
-        if measured[key] > OTHER_FORMULA and agrees_in_part(value, self._expected[ours], VISIBLE):
+        if measured[key] > OTHER_FORMULA and agrees_in_part(value, expected, VISIBLE):
             self._partly_right.add(tensor)
         if (correct or tensor in self._results) and len(self._wrong_values) < _MOST_KEPT:
-            self._wrong_values[tensor] = value.clone()
+            self._wrong_values.kept[tensor] = self._wrong_values.shelf.put(value, copy=True)
         if correct:
-            overwrite(value, self._expected[ours])
+            overwrite(value, expected)
             measured.clear()
 
     def _replay(self) -> None:
@@ -377,7 +381,11 @@ def _buffers(tensor: TensorPair) -> Both[Buffer]:
 
 def correcting(result: ForwardResult, expected: ShadowValues) -> Watch:
     """Listeners for a further pass of the candidate, in which the forward is corrected as the search left it."""
+
+    def correct(tensor: TensorPair, value: Tensor) -> None:
+        overwrite(value, expected[mark_of(tensor.reference)])
+
     watch = new_watch()
     for tensor in result.corrections:
-        watch[mark_of(tensor.candidate)].append(partial(overwrite, value=expected[mark_of(tensor.reference)]))
+        watch[mark_of(tensor.candidate)].append(partial(correct, tensor))
     return watch

@@ -14,6 +14,7 @@ from gradproof._compare.alignment import CallPair, TensorPair
 from gradproof._compare.exact.models import RecordedModel, TapedWeight
 from gradproof._compare.exact.weights import CheckedWeights
 from gradproof._compare.roles import Both, Role, for_both
+from gradproof._numerics import folding
 from gradproof._run.model import Call, Port
 from gradproof._shadow.calls import edge_of, gradient_edges, mark_of
 from gradproof._shadow.recording import Leaf
@@ -34,6 +35,7 @@ class GradInput(NamedTuple):
     Attributes:
         key: Names it by the reference alone, so that it can be found again beside another candidate.
         weights: If it is a weight's.
+        is_folded: It is that of a large weight, which a search compares by its fold.
     """
 
     name: str
@@ -41,10 +43,17 @@ class GradInput(NamedTuple):
     reference: list[Mark]
     candidate: list[Mark]
     weights: CheckedWeights | None = None
+    is_folded: bool = False
 
     def sums(self, reference: Mapping[Mark, Tensor], candidate: Mapping[Mark, Tensor]) -> Both[Tensor] | None:
         """Both sides added up, from the values of their parts."""
         return comparable(Both(_sum(self.reference, reference), _sum(self.candidate, candidate)), self.weights)
+
+    def folded_sums(self, folds: Mapping[Mark, Tensor], candidate: Mapping[Mark, Tensor]) -> Both[Tensor] | None:
+        """The folds of those, from the `folds` of the reference's parts."""
+        assert self.weights is not None
+        got = {mark: folding.fold(self.weights.as_reference(candidate[mark])) for mark in self.candidate}
+        return comparable(Both(_sum(self.reference, folds), _sum(self.candidate, got)), None)
 
 
 @dataclass(frozen=True)
@@ -125,15 +134,27 @@ def flow(
     graphs: Both[GraphIndex],
     usable: set[TensorPair],
     weights: Mapping[CallPair, Sequence[CheckedWeights]],
+    may_fold: bool = False,
 ) -> Flow:
     """Find the gradients of the `usable` tensors, and of the `weights` of each pair."""
     return {
         pair: SiteGradients(
             list(_grad_outputs(pair, usable)),
-            [*_grad_inputs(pair, graphs, usable), *_weight_gradients(pair, graphs, weights.get(pair, ()))],
+            [*_grad_inputs(pair, graphs, usable), *_weight_gradients(pair, graphs, weights.get(pair, ()), may_fold)],
         )
         for pair in root.walk()
         if not usable.isdisjoint(pair.outputs)
+    }
+
+
+def unfolded(found: Flow, gradients: list[GradInput]) -> Flow:
+    """The same flow, in which some gradients are compared in full."""
+    keys = {each.key for each in gradients}
+    return {
+        pair: SiteGradients(
+            site.outputs, [each._replace(is_folded=False) if each.key in keys else each for each in site.inputs]
+        )
+        for pair, site in found.items()
     }
 
 
@@ -173,10 +194,11 @@ def _is_contained(call: Call, graph: GraphIndex, site: SiteGradients, around: li
     return True
 
 
-def reference_marks(found: Flow) -> list[Mark]:
-    """Where all those gradients are on the reference's tape."""
-    outputs = [each.reference for site in found.values() for each in site.outputs]
-    return outputs + [mark for site in found.values() for each in site.inputs for mark in each.reference]
+def reference_marks(found: Flow, *, folded: bool) -> list[Mark]:
+    """Where those gradients are on the reference's tape: the ones that are `folded`, or else all the others."""
+    outputs = [] if folded else [each.reference for site in found.values() for each in site.outputs]
+    inputs = [each for site in found.values() for each in site.inputs if each.is_folded == folded]
+    return outputs + [mark for each in inputs for mark in each.reference]
 
 
 def comparable(gradients: Both[Tensor | None], weights: CheckedWeights | None) -> Both[Tensor] | None:
@@ -226,13 +248,14 @@ def _grad_inputs(pair: CallPair, graphs: Both[GraphIndex], usable: set[TensorPai
 
 
 def _weight_gradients(
-    pair: CallPair, graphs: Both[GraphIndex], weights: Iterable[CheckedWeights]
+    pair: CallPair, graphs: Both[GraphIndex], weights: Iterable[CheckedWeights], may_fold: bool
 ) -> Iterator[GradInput]:
     for each in weights:
         ours, theirs = graphs.reference.leaf(each.reference), graphs.candidate.leaf(each.candidate)
         if ours is not None and theirs is not None and each.layout is not None:
             shares = _shares(pair, graphs, Both(Edge(ours.node, 0), Edge(theirs.node, 0)))
-            yield GradInput(theirs.name, (pair.reference, ours.node), *shares, each)
+            is_folded = may_fold and folding.can_fold(ours.tensor.shape, ours.tensor.dtype)
+            yield GradInput(theirs.name, (pair.reference, ours.node), *shares, each, is_folded)
 
 
 def _shares(pair: CallPair, graphs: Both[GraphIndex], edges: Both[Edge]) -> Both[list[Mark]]:

@@ -77,6 +77,8 @@ def _record_cast(
 
     subject = copy.copy(reference.subject)
     subject.function, subject.prepare = function, cast
+    if not gradients:  # then there is no need for a backward
+        subject.selection, subject.cotangents = [], []
     try:
         return record_model(subject, draws, replace(reference.recording.options, gradients=gradients))
     except user_code.SubjectError:

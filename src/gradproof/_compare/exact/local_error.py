@@ -14,14 +14,16 @@ from torch import Tensor
 from gradproof._compare.alignment import CallPair, TensorPair
 from gradproof._compare.discrepancy import TensorName
 from gradproof._compare.exact.gradient_flow import Flow, GradOutput
-from gradproof._compare.exact.shadows import Shadows, ShadowValues, new_watch
+from gradproof._compare.exact.shadows import Shadows, new_watch
 from gradproof._compare.exact.weights import Edit
 from gradproof._compare.roles import REFERENCE, Both
 from gradproof._numerics import measures
 from gradproof._numerics.masks import relative_error
 from gradproof._numerics.tolerances import CANCELLED_SHARE
+from gradproof._run.scratch import Kept, ShelvedDict
 from gradproof._shadow.calls import mark_of
 from gradproof._shadow.replay import overwrite, store_copy
+from gradproof._shadow.tape import Mark
 
 
 class RealRun(NamedTuple):
@@ -68,7 +70,7 @@ class _Pass:
     def __init__(self, run: RealRun, thorough: bool, listener: Callable[[Measurement], None]) -> None:
         self._run, self._thorough, self._listener = run, thorough, listener
         self._watch = new_watch()
-        self._exact_parts: ShadowValues = {}
+        self._exact_parts = ShelvedDict[Mark]()
 
     def replay(self, shadows: Shadows, edits: list[Edit]) -> None:
         for pair in self._run.root.walk():
@@ -97,16 +99,16 @@ class _Pass:
     def _watch_backward(self, pair: CallPair) -> None:
         site = self._run.flow[pair]
         for incoming in site.outputs:
-            real = _real_gradient(incoming)
+            real = None if incoming.candidate is None else incoming.candidate.kept
             if real is not None and not incoming.reference.ref.buffer.whole:
-                listener = partial(self._put_in_gradient, pair, incoming, measures.dense(real))
+                listener = partial(self._put_in_gradient, pair, incoming, real)
                 self._watch[incoming.reference].append(listener)
         for mark in {mark for each in site.inputs for mark in each.reference}:
             # First, since the same mark may be where the next site's incoming gradient is put in.
             self._watch[mark].insert(0, partial(store_copy, self._exact_parts, mark))
 
-    def _put_in_gradient(self, pair: CallPair, incoming: GradOutput, real: Tensor, exact: Tensor) -> None:
-        real = real.reshape(exact.shape)  # one side's may be that of a view's base
+    def _put_in_gradient(self, pair: CallPair, incoming: GradOutput, kept: Kept, exact: Tensor) -> None:
+        real = measures.dense(kept.tensor()).reshape(exact.shape)  # one side's may be that of a view's base
         if self._thorough and pair.parent is not None and pair.parent in self._run.flow:
             around = [_real_gradient(each) for each in self._run.flow[pair.parent].outputs]
             largest = max((measures.norm(g) for g in around if g is not None and g.numel() > 1), default=0.0)
@@ -120,7 +122,7 @@ class _Pass:
     def _measure_outgoing(self, pair: CallPair) -> None:
         outgoing = self._run.flow[pair].inputs
         marks = [mark for each in outgoing for mark in each.candidate]
-        real = {mark: measures.wide(mark.native) for mark in marks if mark.native is not None}
+        real = {mark: measures.wide(mark.kept.tensor()) for mark in marks if mark.kept is not None}
         least_rms = CANCELLED_SHARE * max(map(measures.rms, real.values()), default=0.0)
         for each in outgoing:
             sums = each.sums(self._exact_parts, real) if real.keys() >= set(each.candidate) else None

@@ -13,13 +13,14 @@ from torch import Tensor, nn
 from gradproof import _torch
 from gradproof._compare.exact.draws import Draws
 from gradproof._numerics import measures
-from gradproof._run import sites
+from gradproof._run import scratch, sites
 from gradproof._run.model import Call, Port, Run, Weight
+from gradproof._run.scratch import Kept
 from gradproof._run.subject import Subject
 from gradproof._run.values import Value
 from gradproof._shadow.options import Options
 from gradproof._shadow.recording import Recording, record
-from gradproof._shadow.tape import Buffer, Mark, Ref, Tape, refs
+from gradproof._shadow.tape import Buffer, Ref, Tape, refs
 
 OPTIONS = Options(poison=False, soften=False, calls=True, widen=True)
 
@@ -37,16 +38,21 @@ class TapedWeight(Weight):
 
     Attributes:
         ref: Where it is on the tape, if the run touched it.
-        real_gradient: What the recorded backward gave it.
+        kept_gradient: What the recorded backward gave it.
     """
 
     tensor: Tensor
     ref: Ref | None
-    real_gradient: Tensor | None = None
+    kept_gradient: Kept | None = None
+
+    @property
+    def real_gradient(self) -> Tensor | None:
+        """That gradient."""
+        return None if self.kept_gradient is None else self.kept_gradient.tensor()
 
     @property
     def gets_gradient(self) -> bool:
-        return self.real_gradient is not None and measures.norm(self.real_gradient) > 0
+        return self.kept_gradient is not None and not self.kept_gradient.is_zero()
 
 
 @dataclass(eq=False)
@@ -82,12 +88,6 @@ class RecordedModel:
     def tensors(self) -> list[TapedWeight]:
         """Its arguments, and then its weights."""
         return [*self.arguments, *map(taped, self.run.weights)]
-
-    @property
-    def ends(self) -> list[Mark]:
-        """Where its outputs and the gradients of its leaves are on the tape."""
-        gradients = [leaf.gradient for leaf in self.recording.leaves if leaf.gradient is not None]
-        return [output.value for output in self.recording.outputs] + gradients
 
     @property
     def main_dtype(self) -> torch.dtype | None:
@@ -141,7 +141,10 @@ def main_weight(model: Any) -> Tensor | None:
 def _named_tensors(subject: Subject, recording: Recording) -> Iterator[TapedWeight]:
     buffers = {ref.buffer.key: ref.buffer for entry in recording.tape.entries for ref in refs(entry) if ref.buffer.key}
     aliases = sites.names_by_tensor(subject.sites.roots)
-    gradients = {id(leaf.tensor): g for leaf, g in zip(recording.leaves, recording.native.gradients, strict=True)}
+    gradients = {
+        id(leaf.tensor): g
+        for leaf, g in zip(recording.leaves, scratch.kept_of(recording.native.gradients), strict=True)
+    }
     for name, tensor in subject.named():
         if _torch.is_dense(tensor) and tensor.numel() and not nn.parameter.is_lazy(tensor):
             ref = _on_tape(tensor, buffers)
@@ -153,7 +156,7 @@ def _named_tensors(subject: Subject, recording: Recording) -> Iterator[TapedWeig
                 trainable=tensor.requires_grad,
                 tensor=tensor,
                 ref=ref,
-                real_gradient=gradients.get(id(tensor)),
+                kept_gradient=gradients.get(id(tensor)),
             )
 
 

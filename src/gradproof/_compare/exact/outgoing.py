@@ -6,6 +6,7 @@ from functools import partial
 from torch import Tensor
 
 from gradproof._compare.alignment import CallPair
+from gradproof._compare.exact.expected import Expected
 from gradproof._compare.exact.gradient_flow import GradInput
 from gradproof._compare.exact.shadows import ShadowValues
 from gradproof._compare.roles import Both
@@ -20,7 +21,7 @@ Listener = Callable[[CallPair, GradInput, Both[Tensor] | None, Tensor | None], N
 class Outgoing:
     """Tells a listener of each gradient as soon as it is complete, so that few are held at one time."""
 
-    def __init__(self, expected: ShadowValues, listener: Listener) -> None:
+    def __init__(self, expected: Expected, listener: Listener) -> None:
         self._expected, self._listener = expected, listener
         self._never_sent: list[tuple[CallPair, GradInput]] = []
 
@@ -36,11 +37,11 @@ class Outgoing:
     def finish(self) -> None:
         """After the pass, tell of the gradients of which the candidate sent no part."""
         for pair, gradient in self._never_sent:
-            self._listener(pair, gradient, gradient.sums(self._expected, {}), None)
+            self._listener(pair, gradient, self._expected.sums(gradient, {}), None)
 
     def _take(self, pair: CallPair, gradient: GradInput, parts: ShadowValues, mark: Mark, value: Tensor) -> None:
         is_last = len(parts) + 1 == len(gradient.candidate)
         parts[mark] = measures.dense(value) if is_last else measures.dense(value).clone()
         if is_last:
-            self._listener(pair, gradient, gradient.sums(self._expected, parts), value)
+            self._listener(pair, gradient, self._expected.sums(gradient, parts), value)
             parts.clear()

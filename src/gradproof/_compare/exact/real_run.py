@@ -2,8 +2,9 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import partial
 from itertools import chain
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -11,17 +12,21 @@ from torch import Tensor
 from gradproof import _torch
 from gradproof._compare.alignment import CallPair
 from gradproof._compare.discrepancy import Cause, Discrepancy
+from gradproof._compare.exact import first_call
+from gradproof._compare.exact.compared_subject import compared
 from gradproof._compare.exact.models import RecordedModel
-from gradproof._compare.exact.shadows import Shadows, ShadowValues
-from gradproof._compare.roles import Both
+from gradproof._compare.exact.shadows import Shadows, new_watch
+from gradproof._compare.roles import CANDIDATE
 from gradproof._numerics import measures
 from gradproof._numerics.masks import relative_error
 from gradproof._numerics.tolerances import CANCELLED_SHARE, is_half
 from gradproof._numerics.tolerances.comparison import EXACT_CANCELLED_SHARE, KINK_ALLOWANCE, MARGIN, honest_floor
+from gradproof._overrides import announce
 from gradproof._report import Kind, ReportBuilder
 from gradproof._report.words import percent
 from gradproof._run import parts
 from gradproof._run.subject import Results, Subject
+from gradproof._shadow import products
 from gradproof._shadow.tape import Load, Mark
 
 _LARGEST_SHOWN = 1e9
@@ -49,13 +54,15 @@ class GradientDiffersFromEager(DiffersFromEager):
 
 
 class _Result(NamedTuple):
-    """An output or a leaf's gradient: where it is on the tape, and what the real and the recorded run made of it."""
+    """An output or a leaf's gradient: where it is on the tape, and its place among a run's results."""
 
     name: str
     is_gradient: bool
     mark: Mark | None
-    real: Tensor | None
-    recorded: Tensor | None
+    number: int
+
+    def of(self, results: Results) -> Tensor | None:
+        return (results.gradients if self.is_gradient else results.outputs)[self.number]
 
 
 class _BeyondEager(NamedTuple):
@@ -64,58 +71,86 @@ class _BeyondEager(NamedTuple):
     result: _Result
     error: float
     honest: float
-    values: Both[Tensor]
+    element: dict[str, Any]
 
 
-def check(shadows: Shadows, exact: ShadowValues, builder: ReportBuilder) -> list[Discrepancy]:
-    """Hold the real run to the recorded run's own error. `exact` has the shadow's outputs and gradients."""
+def check(shadows: Shadows, builder: ReportBuilder) -> list[Discrepancy]:
+    """Hold the real run to the recorded run's own error."""
     model = shadows.models.candidate
     if model.tape.widened:
-        dtype = measures.dtype_name(model.precision)
-        builder.note(f"This CPU is slow at {dtype}, so large matrix products were summed in float32 and rounded once.")
-        if _is_all_on_tape(model):
-            return []
+        builder.note(products.note(model.precision))
+    if _would_only_repeat(shadows):
+        return []
+    announce("running the candidate as it is")
     real = model.subject.run()
-    excess = next(_excesses(model, real, exact), None)
+    excess = _first_excess(shadows, real)
     if excess is None or _is_beyond_judging(model, real, excess, builder):
         return []
     return [_discrepancy(shadows, excess)]
 
 
-def _is_all_on_tape(model: RecordedModel) -> bool:
-    """Whether a real run would only repeat the recorded operators, which is not worth its slow products."""
-    tape = model.tape
-    opaque = any(isinstance(entry, Load) and not entry.random for entry in tape.entries)
-    return not (tape.compiled or tape.reentrant or opaque or any(node.opaque for node in tape.nodes))
+def _would_only_repeat(shadows: Shadows) -> bool:
+    """Whether a real run has only the recorded operators, and is too slow to be made all the same."""
+    model = shadows.models.candidate
+    if not model.tape.is_complete:
+        return False
+    if model.tape.widened:
+        return True
+    return (
+        shadows.folds
+        and not model.recording.user_backward
+        and first_call.was_like_recording(model, compared(model.subject).first)
+    )
 
 
-def _results(model: RecordedModel, real: Results) -> Iterator[_Result]:
-    recording, recorded = model.recording, model.recording.native
-    for name, end, *values in zip(
-        model.subject.output_names, recording.outputs, real.outputs, recorded.outputs, strict=True
-    ):
-        yield _Result(name, False, end.value, *values)
-    for leaf, got, eager in zip(recording.leaves, real.gradients, recorded.gradients, strict=True):
-        yield _Result(leaf.name, True, leaf.gradient, got, eager)
+def _results(model: RecordedModel) -> Iterator[_Result]:
+    for index, (name, end) in enumerate(zip(model.subject.output_names, model.recording.outputs, strict=True)):
+        yield _Result(name, False, end.value, index)
+    for index, leaf in enumerate(model.recording.leaves):
+        yield _Result(leaf.name, True, leaf.gradient, index)
 
 
-def _excesses(model: RecordedModel, real: Results, exact: ShadowValues) -> Iterator[_BeyondEager]:
-    eps = measures.eps(model.precision)
-    largest = max((measures.rms(g) for g in model.recording.native.gradients if g is not None), default=0.0)
-    for result in _results(model, real):
-        if result.recorded is None or result.mark not in exact:
-            continue
-        got = torch.zeros_like(result.recorded) if result.real is None else result.real
-        if not measures.distance(got, result.recorded):
-            continue
-        least_rms, floor = 0.0, honest_floor(eps, got.numel())
-        if result.is_gradient:
-            least_rms = CANCELLED_SHARE * largest
-            floor *= 1 if is_half(eps) else KINK_ALLOWANCE
-        error = relative_error(measures.dense(got), exact[result.mark], least_rms)
-        honest = relative_error(measures.dense(result.recorded), exact[result.mark], least_rms)
-        if error > MARGIN * max(honest, floor):
-            yield _BeyondEager(result, error, honest, Both(exact[result.mark], got))
+def _real_and_recorded(model: RecordedModel, real: Results, result: _Result) -> tuple[Tensor, Tensor] | None:
+    recorded, got = result.of(model.recording.native), result.of(real)
+    if recorded is None:
+        return None
+    return measures.dense(torch.zeros_like(recorded) if got is None else got), measures.dense(recorded)
+
+
+def _first_excess(shadows: Shadows, real: Results) -> _BeyondEager | None:
+    """Mostly the two runs have the same bits. What differs is held against a pass of the shadow."""
+    model, found = shadows.models.candidate, dict[_Result, _BeyondEager]()
+    changed = [
+        each for each in _results(model) if (both := _real_and_recorded(model, real, each)) and measures.distance(*both)
+    ]
+    if not changed:
+        return None
+    largest = max((measures.rms(each) for each in model.recording.native.gradients if each is not None), default=0.0)
+
+    def judge(result: _Result, exact: Tensor) -> None:
+        if excess := _excess(model, real, result, measures.dense(exact), largest):
+            found[result] = excess
+
+    watch = new_watch()
+    for result in changed:
+        if result.mark is not None:
+            watch[result.mark].append(partial(judge, result))
+    shadows.replay(CANDIDATE, watch, backward=any(result.is_gradient for result in changed))
+    return next((found[result] for result in changed if result in found), None)
+
+
+def _excess(model: RecordedModel, real: Results, result: _Result, exact: Tensor, largest: float) -> _BeyondEager | None:
+    both, eps = _real_and_recorded(model, real, result), measures.eps(model.precision)
+    assert both is not None
+    got, recorded = both
+    least_rms, floor = 0.0, honest_floor(eps, got.numel())
+    if result.is_gradient:
+        least_rms = CANCELLED_SHARE * largest
+        floor *= 1 if is_half(eps) else KINK_ALLOWANCE
+    error, honest = (relative_error(each, exact, least_rms) for each in (got, recorded))
+    if not error > MARGIN * max(honest, floor):
+        return None
+    return _BeyondEager(result, error, honest, measures.worst_element(got, exact))
 
 
 def _is_beyond_judging(model: RecordedModel, real: Results, excess: _BeyondEager, builder: ReportBuilder) -> bool:
@@ -145,7 +180,7 @@ def _discrepancy(shadows: Shadows, excess: _BeyondEager) -> Discrepancy:
     checkpointed = model.tape.reentrant and not compiled
     what = f"the gradient of {result.name}" if result.is_gradient else f"the {result.name}"
     evidence = {"tensor": what, "error": excess.error, "honest": excess.honest}
-    evidence |= measures.worst_element(excess.values.candidate, excess.values.reference)
+    evidence |= excess.element
     if result.is_gradient:
         cause = GradientDiffersFromEager(what, excess.error, checkpointed)
         return Discrepancy(cause, "backward", site, (result.name,), evidence=evidence)

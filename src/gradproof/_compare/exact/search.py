@@ -143,7 +143,7 @@ def _why_no_backward(models: Both[RecordedModel]) -> str | None:
         return "backward=False leaves it out."
     if not models.candidate.recording.outputs or _is_outside_autograd(models.candidate):
         return "The candidate's outputs do not come from torch's autograd, so it has no backward to compare."
-    if all(each is None for each in models.reference.recording.native.gradients):
+    if all(leaf.gradient is None for leaf in models.reference.recording.leaves):
         return "No gradient reaches a weight or an input of the reference, so only the forward says anything."
     return None
 

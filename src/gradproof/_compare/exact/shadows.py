@@ -2,7 +2,7 @@
 
 import functools
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, MutableMapping
 from dataclasses import dataclass
 
 import torch
@@ -15,10 +15,11 @@ from gradproof._compare.exact.models import RecordedModel
 from gradproof._compare.exact.weights import Edit, SharedWeights
 from gradproof._compare.roles import Both, Role
 from gradproof._numerics import measures
-from gradproof._shadow.replay import Replay, Watch, overwrite, store
-from gradproof._shadow.tape import Buffer, Mark, Node, Op, Tape
+from gradproof._run import scratch
+from gradproof._shadow.replay import Replay, Watch, overwrite
+from gradproof._shadow.tape import Buffer, Mark, Node, Op, Ref, Tape
 
-ShadowValues = dict[Mark, Tensor]
+ShadowValues = MutableMapping[Mark, Tensor]
 """What a shadow computed at some marks of its tape."""
 
 
@@ -49,6 +50,11 @@ class Shadows:
     def graphs(self) -> Both[GraphIndex]:
         """Their autograd graphs."""
         return self.models.map(GraphIndex)
+
+    @functools.cached_property
+    def folds(self) -> bool:
+        """Whether the weights' gradients are too many to keep, so that large ones are compared by their folds."""
+        return scratch.is_large(leaf.tensor for leaf in self.models.reference.recording.leaves)
 
     def own_ops(self, pair: CallPair, role: Role) -> list[Op]:
         """The operators of a pair's own forward."""
@@ -101,12 +107,21 @@ def new_watch() -> Watch:
     return defaultdict(list)
 
 
-def keep(marks: Iterable[Mark], watch: Watch) -> ShadowValues:
-    """Add listeners to `watch` that will fill the result with the tensors at some marks."""
-    found: ShadowValues = {}
+def keep(
+    marks: Iterable[Mark], watch: Watch, found: scratch.ShelvedDict[Mark] | None = None
+) -> scratch.ShelvedDict[Mark]:
+    """Add listeners to `watch` that will fill the result, or `found`, with the tensors at some marks."""
+    values = scratch.ShelvedDict[Mark]() if found is None else found
+    by_ref: dict[Ref, scratch.Kept] = {}  # one site's output is often the next one's input
+
+    def take(mark: Mark, value: Tensor) -> None:
+        if mark.ref not in by_ref or mark.ref.buffer.written:
+            by_ref[mark.ref] = values.shelf.put(measures.dense(value), copy=mark.ref.buffer.written)
+        values.kept[mark] = by_ref[mark.ref]
+
     for mark in dict.fromkeys(marks):
-        watch[mark].append(functools.partial(store, found, mark))
-    return found
+        watch[mark].append(functools.partial(take, mark))
+    return values
 
 
 def watch_routing(tape: Tape, rerouted: set[Mark], watch: Watch) -> None:

@@ -51,7 +51,7 @@ def _unread(shadows: Shadows) -> list[TapedWeight]:
     sites = shadows.alignment.site_weights.values()
     read = {weight for site in sites for weight in [*site.spare.candidate, *(each.candidate for each in site.pairs)]}
     weights = map(taped, shadows.models.candidate.run.weights)
-    return [each for each in weights if each.trainable and each.real_gradient is None and each not in read]
+    return [each for each in weights if each.trainable and each.kept_gradient is None and each not in read]
 
 
 def _without_stand_in(site: SiteWeights) -> list[TapedWeight]:

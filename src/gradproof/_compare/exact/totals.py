@@ -3,18 +3,16 @@
 from collections.abc import Hashable
 from dataclasses import dataclass
 
-from torch import Tensor
-
 from gradproof._compare.alignment import CallPair
 from gradproof._compare.discrepancy import Cause, Discrepancy
-from gradproof._compare.exact import gradient_flow
+from gradproof._compare.exact import leaf_gradients
 from gradproof._compare.exact.backward import BackwardResult
+from gradproof._compare.exact.leaf_gradients import LeafGradients
 from gradproof._compare.exact.models import TapedWeight
-from gradproof._compare.exact.shadows import Shadows, ShadowValues
+from gradproof._compare.exact.shadows import Shadows
 from gradproof._compare.exact.weights import CheckedSite, CheckedWeights
 from gradproof._compare.roles import CANDIDATE, REFERENCE, Both, Role
 from gradproof._numerics import measures
-from gradproof._numerics.masks import relative_error
 from gradproof._numerics.tolerances import EXACT
 from gradproof._numerics.tolerances.comparison import EXACT_CANCELLED_SHARE, ZERO_GRADIENT_SHARE, whole_gradient_limit
 from gradproof._report import Kind
@@ -46,30 +44,23 @@ class DiffersAtTheWeight(Cause):
         return self.name
 
 
-def measure(shadows: Shadows, values: Both[ShadowValues]) -> dict[str, float]:
+def measure(shadows: Shadows, gradients: Both[LeafGradients], output_size: float = 0.0) -> dict[str, float]:
     """How far the gradient of each weight and input is off in the shadow. Those that are zero in both are left out."""
-    ends = [leaf.gradient for leaf in shadows.models.candidate.recording.leaves if leaf.gradient is not None]
-    sizes = {mark: measures.rms(value) for mark, value in values.candidate.items()}
-    least_rms = EXACT_CANCELLED_SHARE * max(sizes.values(), default=0.0)
-    zero = ZERO_GRADIENT_SHARE * max((sizes[mark] for mark in ends), default=0.0)
+    sizes = gradients.candidate.sizes
+    least_rms = EXACT_CANCELLED_SHARE * max([output_size, *sizes.values()])
+    zero = ZERO_GRADIENT_SHARE * max(sizes.values(), default=0.0)
 
     def is_zero(weight: TapedWeight) -> bool:
-        leaf = shadows.graphs.candidate.leaf(weight)
-        return leaf is None or leaf.gradient is None or sizes[leaf.gradient] <= zero
-
-    def gradient(weight: TapedWeight, role: Role) -> Tensor | None:
-        leaf = shadows.graphs[role].leaf(weight)
-        return None if leaf is None or leaf.gradient is None else values[role][leaf.gradient]
+        mark = leaf_gradients.mark_of_gradient(shadows, CANDIDATE, weight)
+        return mark is None or sizes[mark] <= zero
 
     def of_pair(each: CheckedWeights) -> float:
-        gradients = Both(gradient(each.reference, REFERENCE), gradient(each.candidate, CANDIDATE))
-        both = gradient_flow.comparable(gradients, each)
-        return 0.0 if both is None else relative_error(both.candidate, both.reference, least_rms)
+        return leaf_gradients.error_between(gradients.map(lambda side: side.of_pairs.get(each)), least_rms)
 
-    errors = {each.candidate.name: of_pair(each) for each in shadows.weights.pairs if _are_trained(each)}
+    errors = {each.candidate.name: of_pair(each) for each in shadows.weights.pairs if are_trained(each)}
     for site in _regrouped_and_trained(shadows):
-        gradients = Both(*([gradient(weight, role) for weight in site.spare[role]] for role in Role))
-        errors |= dict.fromkeys((weight.name for weight in site.spare.candidate), _of_regrouped(gradients, least_rms))
+        moments = Both(*([gradients[role].moments.get(each, (0.0, 0.0)) for each in site.spare[role]] for role in Role))
+        errors |= dict.fromkeys((weight.name for weight in site.spare.candidate), _of_regrouped(moments, least_rms))
     zeros = {weight.name for weight in shadows.models.candidate.tensors if is_zero(weight)}
     return {name: error for name, error in errors.items() if error > EXACT or name not in zeros}
 
@@ -79,14 +70,13 @@ def differing(errors: dict[str, float]) -> dict[str, float]:
     return {name: error for name, error in errors.items() if error > EXACT}
 
 
-def _of_regrouped(gradients: Both[list[Tensor | None]], least_rms: float) -> float:
+def _of_regrouped(moments: Both[list[tuple[float, float]]], least_rms: float) -> float:
     """Their elements lie in another order, so only sums over all of them can be compared.
 
     The norm shows a wrong scale. The sum of cubes keeps the signs.
     """
-    present = gradients.map(lambda side: [measures.real(each) for each in side if each is not None])
-    norms = present.map(lambda side: measures.total(map(measures.norm, side)))
-    cubes = present.map(lambda side: sum(float(each.pow(3).sum()) for each in side))
+    norms = moments.map(lambda side: measures.total(norm for norm, _ in side))
+    cubes = moments.map(lambda side: sum(cubes for _, cubes in side))
     size = max(norms.reference, least_rms) or 1.0
     return max(abs(norms.reference - norms.candidate) / size, abs(cubes.reference - cubes.candidate) / size**3)
 
@@ -122,7 +112,8 @@ def blame_weights_themselves(shadows: Shadows, errors: dict[str, float]) -> list
     ]
 
 
-def _are_trained(each: CheckedWeights) -> bool:
+def are_trained(each: CheckedWeights) -> bool:
+    """Whether two weights are equal and both trainable, so that their gradients can be compared."""
     return each.reference.trainable and each.candidate.trainable and each.layout is not None
 
 

@@ -164,13 +164,14 @@ def _checked(pair: WeightPair) -> CheckedWeights:
 
 def _by_gradients(each: CheckedWeights, alignment: Alignment) -> CheckedWeights:
     """Another class may store a square matrix transposed, which the values of a symmetric one cannot show."""
-    ours, theirs, home = each.reference.real_gradient, each.candidate.real_gradient, each.pair.home
+    ours, theirs, home = each.reference.kept_gradient, each.candidate.kept_gradient, each.pair.home
     if each.layout is not Layout.SAME or ours is None or theirs is None or home is None or alignment.same_class(home):
         return each
     values = each.candidate.value.tensor()
     if values.ndim < 2 or not torch.equal(values, values.mT):
         return each
-    if weight_changes.is_nearer_transposed(measures.wide(ours), measures.wide(theirs).to(measures.wide(ours))):
+    right = measures.wide(ours.tensor())
+    if weight_changes.is_nearer_transposed(right, measures.wide(theirs.tensor()).to(right)):
         return CheckedWeights(each.pair, Layout.TRANSPOSED, symmetric=True)
     return each
 
@@ -191,7 +192,8 @@ def _pair_edits(each: CheckedWeights, role: Role) -> Iterator[Edit]:
     dtype, weight = each.coarser_dtype, each.pair.weights[role]
     if role is CANDIDATE and each.layout is Layout.SAME:
         ours, theirs = each.reference.value.tensor(), each.candidate.value.tensor()
-        if not torch.equal(ours.to(dtype), theirs.to(ours.device, dtype)):  # a rare element was rounded the other way
+        pieces = measures.pieces(ours, theirs.to(ours.device))
+        if not all(torch.equal(a.to(dtype), b.to(dtype)) for a, b in pieces):  # a rare one was rounded the other way
             yield Edit(_ref(weight), ours.to(dtype))
             return
     if weight.value.dtype != dtype:
