@@ -79,8 +79,9 @@ def disk_holds(size: int) -> bool:
 
 
 def _bytes_of(packed: Tensor) -> Any:
-    """`.numpy()` would make the user's storage one that cannot be resized."""
-    return (ctypes.c_char * packed.nbytes).from_address(packed.data_ptr())
+    """A recorder would notice `.data_ptr()`, and `.numpy()` would make the user's storage one of a fixed size."""
+    address = packed.untyped_storage().data_ptr() + int(packed.storage_offset()) * packed.itemsize
+    return (ctypes.c_char * packed.nbytes).from_address(address)
 
 
 class Kept:

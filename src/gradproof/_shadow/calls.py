@@ -136,7 +136,12 @@ class TapeCapture(Capture[TapedCall]):
         return self._marked(tree.tensors(args, "args") + tree.tensors(kwargs, "kwargs"))
 
     def take_outputs(self, result: Any) -> Boundary:
-        return self._marked(self._changed(result) if isinstance(result, State) else tree.tensors(result, "output"))
+        boundary = self._marked(self._changed(result) if isinstance(result, State) else tree.tensors(result, "output"))
+        ports = [port for port in boundary.ports.values() if isinstance(port, TapedPort)]
+        self._recorder.graph.measured.update(
+            edge.node for port in ports for edge in (port.edge, port.base_edge) if edge
+        )
+        return boundary
 
     def _changed(self, state: State) -> list[tuple[str, Tensor]]:
         with self._recorder.paused():

@@ -59,6 +59,13 @@ def packed_copy(grad: Tensor | None) -> Tensor | None:
     return grad.clone(memory_format=torch.contiguous_format)
 
 
+def _note_norms(node: Node, grads: Sequence[Tensor | None]) -> None:
+    with _torch.invisible():
+        for number, grad in enumerate(grads):
+            if grad is not None and _torch.is_dense(grad) and grad.itemsize > 1:  # float8 has no norm
+                node.grad_outputs[number].norm = torch.linalg.vector_norm(grad)
+
+
 class GraphLeaf(NamedTuple):
     """A tensor whose gradient is checked, and the node that stands for it on the tape."""
 
@@ -72,11 +79,13 @@ class GraphWatcher:
     Attributes:
         leaves: The tensors older than the run that require a gradient, by `id`.
         first: The number of the first node that the run makes.
+        measured: The nodes of whose incoming gradients the norm is kept.
     """
 
     def __init__(self, tape: Tape, mark: Callable[..., Mark]) -> None:
         self.leaves: dict[int, GraphLeaf] = {}
         self.first = _torch.last_node_number() + 1
+        self.measured: set[Node] = set()
         self._tape = tape
         self._mark = mark
         self._nodes: dict[TorchNode, Node] = {}
@@ -166,6 +175,8 @@ class GraphWatcher:
             if protect:
                 grads = tuple(packed_copy(grad) for grad in grads)
             node.grad_outputs = self._mark_gradients(node, grads, keep_all)
+            if node in self.measured:
+                _note_norms(node, grads)
             node.backward = range(len(entries), len(entries))
             return grads if protect else None
 

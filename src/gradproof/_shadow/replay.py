@@ -18,6 +18,7 @@ from gradproof._numerics import measures
 from gradproof._numerics.folding import Tiled
 from gradproof._run import memory, progress
 from gradproof._shadow import float64_ops, schedule
+from gradproof._shadow.excerpt import Excerpt
 from gradproof._shadow.tape import Buffer, Load, Mark, Op, Ref, StopGradient, Tape
 from gradproof._shadow.working_set import WorkingSet
 
@@ -120,17 +121,20 @@ class Replay:
 
     def run(self, end: int | None = None) -> None:
         """Run the entries before `end`, or all."""
-        self.take(schedule.steps(self.tape, len(self.tape.entries) if end is None else end))
+        self._take(schedule.steps(self.tape, len(self.tape.entries) if end is None else end), {})
 
-    def take(self, steps: Iterable[schedule.Step]) -> None:
-        """Run some entries."""
+    def run_excerpt(self, excerpt: Excerpt, *, backward: bool) -> None:
+        """Run a part of the tape, or only the forward of that."""
+        self._take(excerpt.steps(backward=backward), excerpt.sources)
+
+    def _take(self, steps: Iterable[schedule.Step], sources: Mapping[Load, Callable[[], Tensor]]) -> None:
         with plain_arithmetic():
             for entry, finished, idle in steps:
                 if isinstance(entry, Mark):
                     for listener in self._watch.get(entry, ()):
                         listener(self.view(entry.ref))
                 elif isinstance(entry, Load):
-                    self.load(entry)
+                    self._load(entry.ref, sources[entry]() if entry in sources else entry.data)
                 else:
                     progress.reach(entry.place.stack, backward=entry.position >= self.tape.forward_end)
                     self.step(entry)
@@ -144,9 +148,8 @@ class Replay:
         """A tensor as it is at this point of the pass."""
         return ref.view(self.data[ref.buffer])
 
-    def load(self, load: Load) -> None:
-        """Take in values from the real run."""
-        self.store(load.ref, load.data.to(measures.wide_dtype(load.data.dtype), copy=True))
+    def _load(self, ref: Ref, real: Tensor) -> None:
+        self.store(ref, real.to(measures.wide_dtype(real.dtype), copy=True))
 
     def step(self, op: Op) -> None:
         """Run one operator."""

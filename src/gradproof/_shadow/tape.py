@@ -247,11 +247,15 @@ class Load:
 
 @dataclass(slots=True, eq=False)
 class Mark:
-    """A tensor at one moment, which a replay may want to look at; `kept` is what the real run had there."""
+    """A tensor at one moment, which a replay may want to look at; `kept` is what the real run had there.
+
+    For the gradient of a call's output, `norm` is its real norm, still on its device.
+    """
 
     ref: Ref
     kept: Kept | None = None
     position: int = -1
+    norm: Tensor | None = None
 
     @property
     def native(self) -> Tensor | None:

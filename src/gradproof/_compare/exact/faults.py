@@ -159,8 +159,9 @@ def of_local_error(shadows: Shadows, each: LocalError, opaque: bool) -> Discrepa
 
 def _forward_effect(fault: ForwardFault, expected: Tensor) -> Describable:
     if fault.got is not None and fault.got.is_floating_point():
-        factor, error = patterns.best_factor(fault.got, expected), measures.distance(fault.got, expected)
-        if factor and measures.distance(fault.got, factor * expected) < _PURE_FACTOR * error:
+        got = fault.got.to(expected.device)
+        factor, error = patterns.best_factor(got, expected), measures.distance(got, expected)
+        if factor and measures.distance(got, factor * expected) < _PURE_FACTOR * error:
             return patterns.scaled(factor, [("it", tuple(expected.shape))])
     if not measures.is_float(expected.dtype):
         return Distance(changed=fault.error)

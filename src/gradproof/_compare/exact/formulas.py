@@ -17,6 +17,7 @@ from gradproof._compare.exact import (
     one_cause,
     plain_outputs,
     real_run,
+    shortcut,
     sparse_state,
     stale_copies,
     totals,
@@ -71,6 +72,7 @@ class FormulaResult:
         flow: The gradients that could be judged.
         far_off: The real outputs that are far off for all that, by how much.
         zeros: The outputs of sites that are zero in both models.
+        proof: Set if the shortcut has settled it, so that only some sites ran in the shadow.
     """
 
     found: list[Discrepancy]
@@ -82,6 +84,7 @@ class FormulaResult:
     plain: list[PlainOutput]
     far_off: dict[str, float]
     zeros: set[TensorPair]
+    proof: shortcut.Proof | None = None
 
 
 def compare(shadows: Shadows, has_backward: bool, builder: ReportBuilder) -> FormulaResult:
@@ -97,7 +100,52 @@ def compare(shadows: Shadows, has_backward: bool, builder: ReportBuilder) -> For
 def _by_shortcut(
     shadows: Shadows, has_backward: bool, plain: list[PlainOutput], written: list[Write]
 ) -> FormulaResult | None:
-    return None
+    """For large models that differ in little. None unless that is enough to show that they agree."""
+    if not shadows.is_large or any(each.tensor is None for each in written):
+        return None
+    announce("running the sites that differ in the float64 shadow")
+    tensors = _all_tensors(shadows)
+    flow = _flow(shadows, tensors) if has_backward else {}
+    results = [*tensors, *(each.tensor for each in written if each.tensor is not None)]
+    proof = shortcut.prove(shadows, results, flow)
+    real = {mark_of(each.candidate): each.reference.value.tensor() for each in shadows.root.outputs}
+    if proof is None or far_off.outputs(shadows, real, plain, formulas_agree=True):
+        return None
+    forward = ForwardResult.of_agreement(results, usable={tensor for pair in proof.pairs for tensor in pair.tensors})
+    sparse = shadows.models.map(lambda model: compared(model.subject).sparse)
+    judged = [writes.judge(shadows, each, forward, {}) for each in written]
+    judged += sparse_state.judge_writes(shadows, sparse, forward)
+    if any(each.error > each.limit for each in judged):
+        return None
+    return FormulaResult(
+        found=[],
+        in_real_run=[],
+        forward=forward,
+        flow={pair: flow[pair] for pair in proof.pairs if pair in flow},
+        gradients=_agreeing_gradients(shadows, flow) if has_backward else Gradients({}, {}),
+        writes=judged,
+        plain=plain,
+        far_off={},
+        zeros={tensor for tensor in tensors if tensor.reference.value.is_float and _is_really_zero(tensor)},
+        proof=proof,
+    )
+
+
+def _agreeing_gradients(shadows: Shadows, flow: Flow) -> Gradients:
+    """With no shadow to ask, the real run tells which of them are zero."""
+    weights = [each.candidate for each in shadows.weights.pairs if totals.are_trained(each)]
+    reached = [
+        pair
+        for pair, site in flow.items()
+        if any(each.weights is None and each.reference for each in site.inputs)
+        and any(each.reference.norm for each in site.outputs)
+    ]
+    return Gradients({each.name: 0.0 for each in weights if each.gets_gradient}, dict.fromkeys(reached, 0.0))
+
+
+def _is_really_zero(tensor: TensorPair) -> bool:
+    kept = mark_of(tensor.reference).kept
+    return kept is not None and kept.is_zero()
 
 
 def _by_search(

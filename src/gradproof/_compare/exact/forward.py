@@ -92,6 +92,11 @@ class ForwardResult:
     wrong_values: Mapping[TensorPair, Tensor]
     partly_right: set[TensorPair]
 
+    @classmethod
+    def of_agreement(cls, tensors: Iterable[TensorPair], usable: set[TensorPair]) -> "ForwardResult":
+        """For tensors that are known to agree without a search."""
+        return cls([], dict.fromkeys(tensors, 0.0), {}, {}, set(), usable, set(), set(), set(), {}, set())
+
 
 class ForwardSearch:
     """Make a first pass of the candidate with `listeners`, and then call `finish`.

@@ -97,7 +97,7 @@ def _would_only_repeat(shadows: Shadows) -> bool:
     if model.tape.widened:
         return True
     return (
-        shadows.folds
+        shadows.is_large
         and not model.recording.user_backward
         and first_call.was_like_recording(model, compared(model.subject).first)
     )

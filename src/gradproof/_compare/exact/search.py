@@ -198,7 +198,7 @@ def _judge_precision(shadows: Shadows, result: FormulaResult, draws: Draws, buil
     forward = result.forward
     rerouted = {pair for pair in forward.excused if allowance.is_rerouted(shadows, pair, forward.rerouted)}
     opaque = [pair for pair, allowed in forward.excused.items() if allowed == math.inf and pair not in rerouted]
-    measured = precision.of_candidate(shadows, forward.usable, result.flow, set(opaque), draws, builder)
+    measured = _local_errors(shadows, result, set(opaque), draws, builder)
     measured = [each for each in measured if each.tensor.gradient or each.pair not in forward.idle]
     errors = [each for each in measured if each.pair not in rerouted]
     too_large = precision.at_fault(errors, forward, _sites_of(result.found))
@@ -209,6 +209,19 @@ def _judge_precision(shadows: Shadows, result: FormulaResult, draws: Draws, buil
     named = _sites_of(result.found + found)
     found += far_off.blame(shadows, [each for each in measured if each.pair not in named], far, builder)
     return _RealRun(found, errors, rerouted, opaque)
+
+
+def _local_errors(
+    shadows: Shadows, result: FormulaResult, opaque: set[CallPair], draws: Draws, builder: ReportBuilder
+) -> list[LocalError]:
+    """Sites that run the same operators in the same dtypes are as accurate as one another."""
+    if result.proof is None:
+        return precision.of_candidate(shadows, result.forward.usable, result.flow, opaque, draws, builder)
+    pairs, only_these = result.proof
+    builder.note(notes.of_shortcut(pairs))
+    measured = precision.of_candidate(only_these, result.forward.usable, result.flow, opaque, draws, builder)
+    within = set(pairs)
+    return [each for each in measured if each.pair in within]
 
 
 def _not_allowed(shadows: Shadows, found: Sequence[Discrepancy], allow: tuple[str, ...]) -> list[Finding]:

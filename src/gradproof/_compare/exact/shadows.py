@@ -16,6 +16,7 @@ from gradproof._compare.exact.weights import Edit, SharedWeights
 from gradproof._compare.roles import Both, Role
 from gradproof._numerics import measures
 from gradproof._run import scratch
+from gradproof._shadow.excerpt import Excerpt
 from gradproof._shadow.replay import Replay, Watch, overwrite
 from gradproof._shadow.tape import Buffer, Mark, Node, Op, Ref, Tape
 
@@ -29,12 +30,14 @@ class Shadows:
 
     Attributes:
         declared: The precision of a candidate that is only stored, for which the reference's tape stands in.
+        excerpts: If set, a replay runs only these parts of the tapes.
     """
 
     models: Both[RecordedModel]
     alignment: Alignment
     weights: SharedWeights
     declared: torch.dtype = torch.float64
+    excerpts: Both[Excerpt] | None = None
 
     @property
     def root(self) -> CallPair:
@@ -56,6 +59,14 @@ class Shadows:
         """Whether the weights' gradients are too many to keep, so that large ones are compared by their folds."""
         return scratch.is_large(leaf.tensor for leaf in self.models.reference.recording.leaves)
 
+    @functools.cached_property
+    def is_large(self) -> bool:
+        """Whether a pass is slow enough to be worth avoiding."""
+        model = self.models.reference
+        ports = (port.value for call in model.root.walk() for port in call.outputs.values())
+        values = [*(each.value for each in model.tensors if each.ref is not None), *ports]
+        return sum(value.count * value.dtype.itemsize for value in values) > scratch.ROOM
+
     def own_ops(self, pair: CallPair, role: Role) -> list[Op]:
         """The operators of a pair's own forward."""
         return self.models[role].tape.ops(own_code.positions(pair, role))
@@ -68,7 +79,10 @@ class Shadows:
         """One pass of one model's shadow, by default from the weights that both models share."""
         tape = self.models[role].tape
         replay = _EditedReplay(tape, watch, self.weights.edits[role] if edits is None else edits, self.precision)
-        replay.run(None if backward else tape.forward_end)
+        if self.excerpts is None:
+            replay.run(None if backward else tape.forward_end)
+        else:
+            replay.run_excerpt(self.excerpts[role], backward=backward)
 
 
 class _EditedReplay(Replay):
