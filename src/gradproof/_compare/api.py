@@ -22,10 +22,11 @@ from gradproof._run.guard import Guard
 from gradproof._run.interrupts import interruptible
 from gradproof._run.subject import Subject, UnsteadyError
 from gradproof._shadow import room
-from gradproof._sources import formats
+from gradproof._sources import formats, offloading
 
 
 @interruptible
+@offloading.with_weights_in_place
 def compare(
     reference: Any,
     candidate: Any,

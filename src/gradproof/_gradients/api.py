@@ -33,6 +33,7 @@ from gradproof._run.interrupts import interruptible
 from gradproof._run.subject import Subject
 from gradproof._shadow import room
 from gradproof._shadow.recording import Recording
+from gradproof._sources import offloading
 
 
 @dataclass(frozen=True)
@@ -47,6 +48,7 @@ class _GradientOptions:
 
 
 @interruptible
+@offloading.with_weights_in_place
 def check_gradients(
     fn: Callable[..., Any],
     args: Any,

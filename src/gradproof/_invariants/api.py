@@ -15,12 +15,13 @@ from gradproof._run import arguments, reachable, tree
 from gradproof._run.arguments import Globs
 from gradproof._run.guard import Guard
 from gradproof._run.interrupts import interruptible
-from gradproof._sources import hf, hf_promises
+from gradproof._sources import hf, hf_promises, offloading
 
 NAMES = tuple(prop.name for prop in PROPERTIES)
 
 
 @interruptible
+@offloading.with_weights_in_place
 def check_invariants(
     model: nn.Module,
     args: Tensor | tuple[Any, ...] | list[Any] = (),

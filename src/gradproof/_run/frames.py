@@ -1,8 +1,8 @@
 """Lines of the user's code, as opposed to torch's and ours.
 
-A finding points at the innermost line on the stack that the user can edit. Any library other than torch counts as
-theirs, since a bug may well be in it. A mistake in a training loop is different: it is in their *own* code, which lies
-outside all installed packages.
+A finding points at the innermost line on the stack that the user can edit. Any library other than torch and
+accelerate's hooks counts as theirs, since a bug may well be in it. A mistake in a training loop is different: it is in
+their *own* code, which lies outside all installed packages.
 """
 
 import contextlib
@@ -24,6 +24,11 @@ _TORCH = os.path.dirname(torch.__file__) + os.sep
 _OURS = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _DEMO = _OURS + "_demo" + os.sep
 _ENTRY = os.path.join(os.path.dirname(__file__), "user_code.py")
+
+_ACCELERATE_HOOKS = tuple(
+    os.sep + os.path.join("accelerate", *path) for path in (["hooks.py"], ["utils", "operations.py"])
+)
+"""These wrap the forward of an offloaded or dispatched module, and move its inputs and outputs."""
 
 _STANDARD_LIBRARY = sysconfig.get_path("stdlib") + os.sep
 _SCRIPTS = sysconfig.get_path("scripts") + os.sep
@@ -47,7 +52,7 @@ def is_users(file: str) -> bool:
     if file.startswith(_DEMO):  # the demo's models stand for the user's
         return True
     is_machinery = file.startswith((_TORCH, _OURS, "<frozen")) or file == contextlib.__file__
-    return not is_machinery
+    return not is_machinery and not file.endswith(_ACCELERATE_HOOKS)
 
 
 @functools.cache

@@ -141,9 +141,19 @@ def module_tensors(prefix: str, module: nn.Module) -> Iterator[tuple[str, Tensor
         if nn.parameter.is_lazy(tensor):
             raise GradproofError(f"{name} is not initialised yet. Run the lazy module once first.")
         if tensor.is_meta:
-            raise GradproofError(f"{name} is on the meta device. Load the model's weights first.")
+            raise GradproofError(f"{name} is on the meta device. {_advice_on_meta(module, path)}")
         yield name, tensor
     for path, submodule in module.named_modules():
         for attribute, value in vars(submodule).items():
             if isinstance(value, Tensor):
                 yield join(prefix, module, f"{path}.{attribute}"), value
+
+
+def _advice_on_meta(module: nn.Module, path: str) -> str:
+    """A check that takes offloaded models has by now given their weights to those that it could find."""
+    if "_hf_hook" not in vars(module.get_submodule(path.rpartition(".")[0])):
+        return "Load the model's weights first."
+    return (
+        "If accelerate has offloaded it, pass the model itself to gp.check, gp.check_gradients, gp.compare or "
+        "gp.check_invariants. For anything else, load the model's weights first."
+    )
