@@ -1,6 +1,5 @@
 """The ways to name a model: `file.py:name`, `package.module:name`, `hf:ID` and `model.onnx`."""
 
-import copy
 import sys
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
@@ -10,7 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from gradproof._cli import seeding
+from gradproof._cli import casting, seeding
 from gradproof._overrides import announce
 from gradproof._report import GradproofError
 from gradproof._run import arguments, tree, user_code
@@ -73,7 +72,7 @@ def load(
     if formats.is_graph(loaded.model):
         _require_graph_fits(name, settings, takes_graphs)
     elif isinstance(loaded.model, nn.Module):
-        loaded.model.to(device=device, dtype=dtype)
+        casting.convert(loaded.model, device, dtype)
         if settings.train:
             loaded.model.train()
     elif settings.train:
@@ -112,6 +111,9 @@ def load_pair(
     """The reference with the inputs, and the candidate. Only the candidate gets the `dtype` of the settings.
 
     An ONNX file has no inputs, so they come from the other model. For two files they are made up.
+
+    The reference is built first, though it would take less memory to build and cast the candidate before it. The
+    candidate's function may patch the classes that both use, and the reference would then have the same fault.
     """
     announce(f"loading {reference}")
     loaded = load(reference, replace(settings, dtype=None), notes=notes, takes_graphs=True)
@@ -134,7 +136,7 @@ def load_candidate(
     if name is not None or reference_name.startswith("hf:"):  # only transformers knows what a cast must leave alone
         candidate = load(name or reference_name, settings, needs_inputs=False, notes=notes, takes_graphs=True).model
     elif isinstance(reference, nn.Module):
-        candidate = copy.deepcopy(reference).to(dtype=settings.torch_dtype)
+        candidate = casting.cast_copy(reference, settings.torch_dtype)
     else:
         candidate = reference
     if settings.dtype is not None and not _has_parameters(candidate):
