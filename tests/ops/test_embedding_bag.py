@@ -4,6 +4,7 @@ import torch.nn.functional as F
 
 import gradproof as gp
 from gradproof._conformance.catalogue.references import weighted_embedding_bag
+from gradproof.ops import _half_sums
 from tests.cases.tools import passes, randn
 
 COMBINERS = ["sum", "mean", "sqrtn", "max"]
@@ -45,6 +46,38 @@ def test_half_precision_is_summed_in_float32(dtype, sparse):
     assert table.grad.is_sparse == sparse
     assert table.grad.to_dense()[1, 0] == torch.tensor(5000.0).to(dtype)
     assert gp.ops.embedding_bag(ones.T, table, combiner="mean")[0, 0] == 100  # the sum is past float16's range
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+@pytest.mark.parametrize("combiner", ["sum", "mean"])
+@pytest.mark.parametrize("padding_idx", [None, 0])
+@pytest.mark.parametrize("rows", [5, 40, 1000], ids=["all rows widened", "in blocks", "rows in use copied"])
+def test_half_precision_is_rounded_once(dtype, combiner, padding_idx, rows, monkeypatch):
+    monkeypatch.setattr(_half_sums, "BLOCK_ELEMENTS", 7 * 16)
+    # Whole numbers add up exactly in any order, and their sums often lie halfway between two values of the dtype.
+    table, seed = (torch.randint(-1000, 1000, (count, 16)).to(dtype) for count in (rows, 8))
+    indices = torch.randint(1, min(rows, 20), (60,), dtype=torch.int32)
+    indices[4:20] = 0
+    offsets = torch.tensor([0, 0, 2, 4, 4, 36, 52, 60])  # each length is 0 or a power of two, so a mean is exact too
+    results = []
+    for each in (table.requires_grad_(), table.detach().float().requires_grad_()):
+        result = gp.ops.embedding_bag(indices, each, offsets, combiner=combiner, padding_idx=padding_idx)
+        results.append([result.to(dtype), torch.autograd.grad(result, each, seed.to(each))[0].to(dtype)])
+    torch.testing.assert_close(*results, rtol=0, atol=0)
+
+
+@pytest.mark.filterwarnings("ignore:There is a performance drop")
+def test_half_precision_sums_keep_autograds_features():
+    table = randn(5, 4, dtype=torch.bfloat16)
+    passes(gp.check_gradients(lambda table: gp.ops.embedding_bag(INDICES, table, OFFSETS).square(), table, order=2))
+    only_padding = gp.ops.embedding_bag(INDICES * 0, table, OFFSETS, padding_idx=0)
+    with torch.no_grad():
+        table.add_(1)  # as an optimizer's step does, which the backward does not mind
+    assert not only_padding.any() and not torch.autograd.grad(only_padding.sum(), table)[0].any()
+
+    tables = randn(2, 5, 4, dtype=torch.bfloat16)
+    torch.vmap(lambda table: gp.ops.embedding_bag(INDICES, table, OFFSETS))(tables).sum().backward()
+    assert tables.grad[..., 0].tolist() == [INDICES.bincount().tolist()] * 2
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])

@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from gradproof._report import GradproofError
-from gradproof.ops import _checks
+from gradproof.ops import _checks, _half_sums
 
 
 def embedding_bag(
@@ -88,6 +88,8 @@ def _fused_bags(
     sum_dtype: torch.dtype,
 ) -> Tensor:
     """The weighted sum or the maximum of each bag, in `sum_dtype`."""
+    if mode == "sum" and weights is None and not sparse and _half_sums.applies(indices, table):
+        return _half_sums.bag_sums(indices, table, offsets, padding_idx)
     # Torch sums the table's gradient in the table's dtype, and has no sparse gradient for "max". A small table of the
     # rows in use gets around both.
     if table.dtype != sum_dtype or (sparse and mode == "max"):
