@@ -178,6 +178,21 @@ def test_the_users_own_hook_still_runs(tmp_path):
     assert only_finding(gp.compare(resident(), on_cpu(model, tmp_path), IDS), "different-code").site == "1"
 
 
+@pytest.mark.parametrize("check", [gp.check, gp.check_invariants, lambda model, x: gp.compare(model, torch.tanh, x)])
+def test_a_weight_that_accelerate_would_not_load_is_refused(check):
+    """Without biases torch raises nothing, and the offloaded layer returns garbage."""
+    layer = nn.TransformerEncoderLayer(8, 2, 8, dropout=0.0, bias=False)
+    with pytest.raises(gp.GradproofError, match=r"self_attn\.out_proj\.weight is used outside the forward of its own"):
+        check(accelerate.cpu_offload(layer), randn(3, 2, 8))
+
+
+def test_a_preloaded_weight_may_be_used_and_any_may_be_asked_for_its_dtype():
+    layer = nn.TransformerEncoderLayer(8, 2, 8, dropout=0.0)
+    model = Net(lambda self, x: self.layer(x.to(self.layer.linear1.weight.dtype)), layer=layer)
+    offloaded = accelerate.cpu_offload(copy.deepcopy(model), preload_module_classes=["MultiheadAttention"])
+    passes(gp.compare(model, offloaded, randn(3, 2, 8)))
+
+
 def test_half_precision_and_running_statistics(tmp_path):
     model, x = mlp(nn.BatchNorm1d(16)), randn(8, 16)
     passes(gp.compare(model, on_disk(copy.deepcopy(model).bfloat16(), tmp_path), x))
