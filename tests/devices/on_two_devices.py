@@ -9,7 +9,6 @@ import torch
 from torch import nn
 
 import gradproof as gp
-from gradproof import _torch
 from tests.cases import decoder
 from tests.cases.tools import mlp, only_finding, passes, randn, scaled
 from tests.devices import stand_in
@@ -81,9 +80,7 @@ def test_compare(spread, order, either_device, tmp_path):
 
 
 @pytest.mark.parametrize("spread", [partly_offloaded, offloaded])
-def test_a_wrong_eps_on_the_other_device(spread, either_device, tmp_path, request):
-    if _torch.has_float64(DEVICE):
-        request.applymarker(pytest.mark.xfail(raises=RuntimeError, reason="_forward_effect takes one device"))
+def test_a_wrong_eps_on_the_other_device(spread, either_device, tmp_path):
     model = spread(healthy(), tmp_path)
     model[1].eps = 1e-4
     assert only_finding(gp.compare(healthy(), model, randn(4, 16)), "different-code").site == "1"

@@ -24,6 +24,8 @@ from gradproof._shadow.replay import Replay, Shift
 from gradproof._shadow.tape import Mark
 
 _MOST_LEAVES_ONE_BY_ONE = 8
+_SLOPES_COMPARED = 3
+"""Against the backward a direction gives one number, in which an error may be small by chance."""
 
 _JudgeTangents = Callable[[Tangents], Finding | float]
 """Returns a finding that names no tensor yet, or else the resolution of the comparison."""
@@ -56,10 +58,12 @@ def check(subject: Subject, recording: Recording, builder: ReportBuilder, *, in_
     if not leaves:
         builder.doubt("Forward mode needs a tensor argument or a parameter that requires a gradient.")
         return
-    tangents = {id(leaf.tensor): _random_tangent(leaf.tensor, subject.generator) for leaf in leaves}
     judge = partial(_against_shadow if in_shadow else _against_backward, subject, recording)
     try:
-        result = judge(tangents)
+        for _ in range(1 if in_shadow else _SLOPES_COMPARED):
+            tangents = {id(leaf.tensor): _random_tangent(leaf.tensor, subject.generator) for leaf in leaves}
+            if isinstance(result := judge(tangents), Finding):
+                break
         if isinstance(result, Finding):
             at_fault = _leaves_at_fault(judge, leaves, tangents)
             builder.findings.append(replace(result, names=tuple(leaf.name for leaf in at_fault)))

@@ -15,6 +15,7 @@ from gradproof._run import arguments, reachable, tree
 from gradproof._run.arguments import Globs
 from gradproof._run.guard import Guard
 from gradproof._run.interrupts import interruptible
+from gradproof._shadow import room
 from gradproof._sources import hf, hf_promises, offloading
 
 NAMES = tuple(prop.name for prop in PROPERTIES)
@@ -94,7 +95,12 @@ def check_invariants(
     )
     builder = ReportBuilder()
     weights = [each for _, each in reachable.module_tensors("", model)]  # which refuses a model that lacks its values
-    with _torch.inconclusive_if_blind(builder), _torch.unnoticed(weights), Guard(seed) as guard:
+    with (
+        room.for_check([model], backward=False),
+        _torch.inconclusive_if_blind(builder),
+        _torch.unnoticed(weights),
+        Guard(seed) as guard,
+    ):
         verdicts.check_all(Target(Runner(model, guard, seed), positional, keywords, options), builder)
     builder.note_idle(options.allow, "finding or warning")
     held = [item.name for item in builder.coverage.verified(Part.PROPERTY)]

@@ -71,6 +71,10 @@ class Comparer:
     def run(self, trial: Trial) -> Outcome:
         """Raises `SubjectError` or `UntestableError`."""
         outcome = self._outcome(trial, self._result(trial.plain), self._result(trial.varied))
+        if not outcome.holds and outcome.plain.is_folded:
+            self.runner.unfold_gradients(f"The gradients change {trial.what}. To say where, the check")
+            self._results.clear()
+            return self.run(trial)
         if not outcome.holds and self.runner.is_exact and math.isfinite(outcome.error):
             outcome.tolerance = max(outcome.tolerance, self._stored_rounding(outcome))
         return outcome

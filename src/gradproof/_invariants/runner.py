@@ -1,10 +1,11 @@
 """Runs a job in the live shadow. Each starts from the state in which the user handed over the model."""
 
+import functools
 import itertools
 import random
 import warnings
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -15,12 +16,15 @@ from torch import Tensor, nn
 from gradproof import _torch
 from gradproof._invariants.inputs import Inputs, named_tensors
 from gradproof._invariants.trials import Job
-from gradproof._numerics import measures
-from gradproof._run import tree, user_code, zero_weights
+from gradproof._numerics import folding, measures
+from gradproof._run import memory, progress, scratch, tree, user_code, zero_weights
 from gradproof._run.guard import Guard
 from gradproof._shadow.live import LiveShadow, WideCopies, address
+from gradproof._shadow.wide_on_access import WideOnAccess
 
 _ATTRIBUTE_DEPTH = 3
+_WIDE_SETS = 3
+"""The weights, and the gradients of the two jobs of a trial."""
 _USERS_FUNCTIONS = ("decode", "accumulate", "loss")
 
 Listen = Callable[[nn.Module], AbstractContextManager[Any]]
@@ -50,6 +54,7 @@ class Result:
 
     Attributes:
         unread: The names of the inputs that no operator read.
+        is_folded: Its large gradients are only there as folds.
     """
 
     outputs: dict[str, Tensor]
@@ -58,6 +63,7 @@ class Result:
     has_recomputed: bool
     unread: set[str]
     calls: list[ModuleCall]
+    is_folded: bool
 
 
 class Runner:
@@ -75,6 +81,8 @@ class Runner:
         self.wakes_zeros = False
         self._guard = guard
         self._copies = WideCopies()
+        self._large = _large_weights(model)
+        self._spares: dict[bool, bool] = {}  # for jobs with gradients and without: whether large weights stay narrow
         guard.keep(model)
         generator = torch.Generator().manual_seed(seed)
         zeros = {name: each for name, each in model.named_parameters() if each.requires_grad}
@@ -89,9 +97,36 @@ class Runner:
         listen: Listen | None = None,
         then: Callable[[Any], None] | None = None,
     ) -> Result:
-        """Raises `SubjectError`. `then` gets the driver's result while the shadow is up, and turns gradients on."""
+        """Raises `SubjectError`. `then` gets the driver's result while the shadow is up, and turns gradients on.
+
+        The large weights of a large model are widened only while they are in use. The first job of its kind shows
+        whether the model puts up with that.
+        """
+        attempt = functools.partial(self._run, job, jitter, listen, then)
+        if not (self.is_exact and self._large) or callable(job.options.get("accumulate")):  # that may use `.grad`
+            return attempt(spares=False)
+        if job.has_gradients in self._spares:
+            return attempt(spares=self._spares[job.has_gradients])
+        with suppress(user_code.SubjectError):
+            result = attempt(spares=True)
+            self._spares[job.has_gradients] = True
+            return result
+        result = attempt(spares=False)
+        self._spares[job.has_gradients] = False
+        return result
+
+    def unfold_gradients(self, what: str) -> None:
+        """From now on jobs give every element of their gradients. `what` says why that is needed."""
+        size = _WIDE_SETS * torch.float64.itemsize * sum(weight.numel() for weight in self._large)
+        memory.require(size, self._large[0].device, what, "Check a copy of the model that has fewer layers.")
+        self._spares[True] = False
+
+    def _run(
+        self, job: Job, jitter: Jitter, listen: Listen | None, then: Callable[[Any], None] | None, *, spares: bool
+    ) -> Result:
         self._guard.reset()
         model = self._prepared(job)
+        narrow = _large_weights(model) if spares else []
         # What `prepare` has written to the model is not in the copies that are kept.
         copies = (self._copies if job.prepare is None else WideCopies()) if self.is_exact else None
         shadow = LiveShadow(copies, fix_draws=not job.real_draws, jitter=jitter.share)
@@ -100,15 +135,26 @@ class Runner:
         given = {name: address(tensor) for name, tensor in named_tensors(args, kwargs).items()}
         states = _other_generators()
         steady = set(map(address, _saved_tensors(model))) if jitter.spares_saved else set()
-        with _plainly(job.has_gradients or then is not None), shadow.running(_stored_tensors(model), steady):
+        on_access = WideOnAccess(shadow, [each for each in narrow if each.requires_grad and job.has_gradients])
+        for weight in narrow if not job.has_gradients else ():
+            weight.requires_grad_(False)  # a backward would give it a float64 gradient, which autograd refuses
+        with _plainly(job.has_gradients or then is not None), shadow.running(_stored_tensors(model, narrow), steady):
             self._wake_zeros()
-            with _noting_calls() as calls, nullcontext() if listen is None else listen(model):
+            with (
+                on_access.installed(model),
+                _noting_calls(model) as calls,
+                nullcontext() if listen is None else listen(model),
+            ):
                 result = user_code.forward(job.driver, (model, args, kwargs), options, _culprit_of_error(job))
                 if then is not None:
                     then(result)
+        if on_access.folds:
+            folded = {name: on_access.folds[each] for name, each in model.named_parameters() if each in on_access.folds}
+            result["gradient"].update(folded)
         has_drawn = shadow.has_drawn or _other_generators() != states
         unread = {name for name, place in given.items() if place not in shadow.read}
-        return Result(self._outputs(result), shadow.eps, has_drawn, shadow.has_recomputed, unread, calls)
+        outputs = self._outputs(result)
+        return Result(outputs, shadow.eps, has_drawn, shadow.has_recomputed, unread, calls, bool(on_access.folds))
 
     def reset(self) -> None:
         """Undo the last run, so that the model can be looked at."""
@@ -145,12 +191,14 @@ def _plainly(with_gradients: bool) -> Iterator[None]:
 
 
 @contextmanager
-def _noting_calls() -> Iterator[list[ModuleCall]]:
+def _noting_calls(model: nn.Module) -> Iterator[list[ModuleCall]]:
+    paths = {module: path for path, module in model.named_modules()}
     calls: list[ModuleCall] = []
 
     def around(module: nn.Module, call: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         shapes = (tuple(each.shape) for each in (*args, *kwargs.values()) if isinstance(each, Tensor))
         calls.append(ModuleCall(module, next(shapes, ())))
+        progress.reach([paths.get(module, "")])
         return call(*args, **kwargs)
 
     with _torch.MODULE_CALLS.installed(around):
@@ -171,11 +219,22 @@ def _handed_over(value: Any, shadow: LiveShadow) -> Any:
     return [_handed_over(each, shadow) for each in value] if isinstance(value, list) else value
 
 
-def _stored_tensors(model: nn.Module) -> list[Tensor]:
+def _large_weights(model: nn.Module) -> list[Tensor]:
+    """Those that are not worth holding in float64. One that is all zero may get other values for a run."""
+    weights: list[Tensor] = [
+        each for each in model.parameters() if _torch.is_dense(each) and each.dtype != torch.float64
+    ]
+    large = [each for each in weights if folding.can_fold(each.shape, each.dtype) and not zero_weights.is_zero(each)]
+    return large if scratch.is_large(large) else []
+
+
+def _stored_tensors(model: nn.Module, left_out: list[Tensor]) -> list[Tensor]:
     """Its weights and buffers, and the tensors in its attributes, such as a cache."""
     attributes = (value for module in model.modules() for value in _torch.plain_attributes(module).values())
     parts = (part for value in attributes for _, part in tree.walk(value, depth=_ATTRIBUTE_DEPTH))
-    return [each for each in itertools.chain(model.parameters(), model.buffers(), parts) if isinstance(each, Tensor)]
+    tensors = (each for each in itertools.chain(model.parameters(), model.buffers(), parts) if isinstance(each, Tensor))
+    skipped = set(left_out)
+    return [each for each in tensors if each not in skipped]
 
 
 def _saved_tensors(model: nn.Module) -> list[Tensor]:

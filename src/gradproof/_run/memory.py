@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from gradproof._numerics import placement
+from gradproof._numerics import measures, placement
 from gradproof._report import GradproofError
 from gradproof._run import free_memory
 
@@ -70,6 +70,15 @@ def converted(vector: Tensor, dtype: torch.dtype) -> Tensor:
     if len(vector) * dtype.itemsize < HUGE_BYTES:
         return vector.to(device, dtype, copy=True)
     return empty(vector.shape, dtype, device).copy_(vector)
+
+
+def widened(tensor: Tensor) -> Tensor:
+    """A copy in float64 or complex128, on the same device. That of a transposed matrix is transposed too."""
+    dtype = measures.wide_dtype(tensor.dtype)
+    if tensor.numel() * dtype.itemsize < HUGE_BYTES:
+        return tensor.to(dtype)
+    strides = torch.empty_like(tensor, device="meta").stride()
+    return empty([tensor.numel()], dtype, tensor.device).as_strided(tensor.shape, strides).copy_(tensor)
 
 
 def fingerprint(storage: torch.UntypedStorage) -> Fingerprint:

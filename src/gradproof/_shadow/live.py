@@ -90,33 +90,35 @@ class LiveShadow(_torch.Mode):
         self._jitter = jitter
         self._claims: dict[int, torch.dtype] = {}  # by address
         self._written: set[int] = set()
+        self._steady: Collection[int] = ()
         self._models_dtype = torch.get_default_dtype()
 
     @contextmanager
     def running(self, stored: Sequence[Tensor], steady: Collection[int] = ()) -> Iterator[None]:
-        """Point the model's tensors at their copies, and listen. A `Guard` must point them back.
+        """Point the `stored` tensors at their copies, and listen. A `Guard` must point them back.
 
-        Those at the `steady` addresses get no jitter.
+        Any other tensor is widened each time that it is read. Those at the `steady` addresses get no jitter.
         """
         if self._copies is None:
             with _torch.OPERATORS.installed(self):
                 yield
             return
         self._models_dtype = next((each.dtype for each in stored if each.is_floating_point()), self._models_dtype)
+        self._steady = steady
         try:
             for tensor in stored:
-                self._rebind(tensor, self._copies, address(tensor) in steady)
+                self._rebind(tensor, self._copies)
             with _torch.DTYPES.installed(self), _torch.OPERATORS.installed(self):
                 yield
         finally:
             self._copies.forget(self._written)
 
-    def _rebind(self, tensor: Tensor, copies: WideCopies, is_steady: bool) -> None:
+    def _rebind(self, tensor: Tensor, copies: WideCopies) -> None:
         """What cannot be rebound is widened each time that it is read."""
         if not _is_narrow(tensor) or not tensor.is_leaf or tensor.is_inference() or tensor.is_conj():
             return
         dtype = tensor.dtype
-        wide = copies.of(tensor) if is_steady else self._as_stored(copies.of(tensor), dtype)
+        wide = copies.of(tensor) if address(tensor) in self._steady else self._as_stored(copies.of(tensor), dtype)
         tensor.grad = None
         tensor.data = wide
         self._claims[address(wide)] = dtype
@@ -216,10 +218,12 @@ class LiveShadow(_torch.Mode):
         changed: list[Tensor],
         names_dtype: bool,
     ) -> Any:
+        if schema.name == "embedding":  # it only selects rows, so those alone are widened, as any result is
+            return func(*args, **kwargs)
         if any(operand.dtype not in _WIDE for operand in floats):
             kept = {id(tensor) for tensor in changed}
             args, kwargs = substitute(
-                (args, kwargs), Tensor, lambda each: each if id(each) in kept else self._widened(each)
+                (args, kwargs), Tensor, lambda each: each if id(each) in kept else self.widened(each)
             )
         if names_dtype or not floats:
             args, kwargs = float64_ops.without_narrow_dtypes(schema, args, kwargs)
@@ -229,10 +233,14 @@ class LiveShadow(_torch.Mode):
             return func(*args, **kwargs)
         return result
 
-    def _widened(self, tensor: Tensor) -> Tensor:
+    def widened(self, tensor: Tensor) -> Tensor:
+        """A float64 copy of a narrow tensor, which claims its dtype. Any other tensor as it is."""
         if not _is_narrow(tensor):
             return tensor
-        return self._as_stored(tensor.to(measures.wide_dtype(tensor.dtype)), tensor.dtype)
+        wide = memory.widened(tensor)
+        wide = wide if address(tensor) in self._steady else self._as_stored(wide, tensor.dtype)
+        self._claims[address(wide)] = tensor.dtype
+        return wide
 
     def _promoted(self, floats: list[_Operand]) -> torch.dtype:
         """The real dtype of an operator's result. By torch's rules, a tensor without dims has no say beside others."""
@@ -247,7 +255,7 @@ class LiveShadow(_torch.Mode):
         if not isinstance(result, Tensor):
             return substitute(result, Tensor, lambda each: self._claimed(each, claim))
         if _torch.real_dtype(result) in _FLOATS:
-            result = self._widened(result)
+            result = self.widened(result)
             self._claims[address(result)] = claim
         return result
 

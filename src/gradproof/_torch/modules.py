@@ -126,3 +126,19 @@ def _probe(install: Callable[[Around], AbstractContextManager[Any]]) -> bool:
 
 
 MODULE_CALLS: Interception[Around] = Interception("calls of modules", _install, _probe)
+
+
+@contextmanager
+def parameters_read_through(module: nn.Module, read: Callable[[Any], Any]) -> Iterator[None]:
+    """A context in which `module.weight` gives `read(weight)`. Listing the parameters still gives the real ones."""
+
+    class Table(dict[str, Any]):
+        def __getitem__(self, name: str) -> Any:
+            return read(super().__getitem__(name))
+
+    original = module._parameters
+    try:
+        vars(module)["_parameters"] = Table(original)
+        yield
+    finally:
+        vars(module)["_parameters"] = original

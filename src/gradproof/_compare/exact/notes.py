@@ -20,12 +20,11 @@ def site_names(pairs: Iterable[CallPair]) -> list[str]:
     return [pair.site or "(root)" for pair in pairs]
 
 
-def of_shortcut(differing: list[CallPair]) -> str:
-    """Which sites ran in the shadow, if not all did."""
-    outermost = site_names(pair for pair in differing if pair.parent not in differing)
-    if not outermost:
-        return "Both models run the same operators on equal weights, so no site needed the float64 shadow."
-    return f"Both models run the same operators on equal weights, except in {listing(outermost)}."
+def of_shortcut(differing: list[CallPair]) -> Iterator[str]:
+    """Which sites ran in the shadow, if only some did."""
+    within = set(differing)
+    if outermost := site_names(pair for pair in differing if pair.parent not in within):
+        yield f"Only these sites run other operators, so only they were compared in float64: {listing(outermost)}."
 
 
 def of_cast_output(shadows: Shadows, expected: ShadowValues) -> Iterator[str]:

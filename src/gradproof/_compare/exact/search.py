@@ -190,6 +190,7 @@ def _search(
     rows = _rows(shadows, result.forward, real.errors, statuses)
     _add_remarks(shadows, rows, statuses, real.rerouted, real.opaque, builder)
     builder.notes += notes.of_idle_differences(account.idle)
+    builder.notes += notes.of_shortcut(result.proof.pairs if result.proof else [])
     return result.forward, real.rerouted
 
 
@@ -218,7 +219,6 @@ def _local_errors(
     if result.proof is None:
         return precision.of_candidate(shadows, result.forward.usable, result.flow, opaque, draws, builder)
     pairs, only_these = result.proof
-    builder.note(notes.of_shortcut(pairs))
     measured = precision.of_candidate(only_these, result.forward.usable, result.flow, opaque, draws, builder)
     within = set(pairs)
     return [each for each in measured if each.pair in within]

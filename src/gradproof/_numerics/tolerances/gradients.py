@@ -115,10 +115,10 @@ def outlier_excess(errors: Tensor, rms: float, tolerance: float, largest: float)
     """For the errors in the bins of a fold, above 1 if one of them may hold a wrong element of a tensor of size `rms`.
 
     Such a bin is beyond the least limit of an element, and stands out from the others, whose errors are those of
-    rounded constants. Eight standard deviations are never reached by chance.
+    rounded constants. Twelve medians are eight standard deviations, which are never reached by chance.
     """
     limit = tolerance * rms + NEGLIGIBLE_SHARE * largest + _TINY
-    return measures.peak(errors) / max(limit, 8 * measures.rms(errors))
+    return measures.peak(errors) / max(limit, 12 * float(errors.abs().median()))
 
 
 def jacobian_limit(slope: Tensor, noise: Tensor, typical: Tensor, eps: float) -> Tensor:
