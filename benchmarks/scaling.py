@@ -10,6 +10,7 @@ import subprocess
 import sys
 import time
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -70,33 +71,42 @@ def with_wrong_eps(model: nn.Module) -> nn.Module:
     return other
 
 
-def names_the_eps(report: gp.Report) -> bool:
+def in_bfloat16(model: nn.Module) -> nn.Module:
+    return copy.deepcopy(model).bfloat16()
+
+
+def compared(model: nn.Module, other: nn.Module, ids: Tensor) -> gp.Report:
+    return gp.compare(model, other, ids, KWARGS)
+
+
+def names_the_eps(model: nn.Module, other: nn.Module, ids: Tensor, backward: bool = True) -> bool:
+    report = gp.compare(model, other, ids, KWARGS, backward=backward)
     return [finding.site for finding in report.findings] == ["model.layers.3.input_layernorm"]
 
 
+class Work(NamedTuple):
+    """`run(model, other, ids)` must be true. `make_other` gives the second model, if there is one."""
+
+    run: Callable[[nn.Module, Any, Tensor], object]
+    make_other: Callable[[nn.Module], nn.Module | None] = lambda model: None
+
+
 FORWARD_PROPERTIES = ["batch", "causal", "padding", "cache", "repeat"]
-Work = Callable[[nn.Module, Any, Tensor], object]
-WORK: dict[str, tuple[Callable[[nn.Module], Any], Work]] = {
-    "step": (type, lambda model, _, ids: training_step(model, ids, KWARGS) is None),
-    "check": (type, lambda model, _, ids: gp.check(model, ids, KWARGS)),
-    "compare, other code": (with_other_code, lambda model, other, ids: gp.compare(model, other, ids, KWARGS)),
-    "compare, wrong eps": (with_wrong_eps, lambda model, other, ids: names_the_eps(gp.compare(model, other, ids, KWARGS))),
-    "compare, bfloat16 copy": (
-        lambda model: copy.deepcopy(model).bfloat16(),
-        lambda model, other, ids: gp.compare(model, other, ids, KWARGS),
-    ),
-    "compare, wrong eps, backward=False": (
-        with_wrong_eps,
-        lambda model, other, ids: names_the_eps(gp.compare(model, other, ids, KWARGS, backward=False)),
-    ),
-    "invariants of the forward": (type, lambda model, _, ids: gp.check_invariants(model, ids, expect=FORWARD_PROPERTIES)),
-    "all invariants": (type, lambda model, _, ids: gp.check_invariants(model, ids)),
-}  # fmt: skip
+WORK = {
+    "step": Work(lambda model, _, ids: training_step(model, ids, KWARGS) is None),
+    "check": Work(lambda model, _, ids: gp.check(model, ids, KWARGS)),
+    "compare, other code": Work(compared, with_other_code),
+    "compare, wrong eps": Work(names_the_eps, with_wrong_eps),
+    "compare, bfloat16 copy": Work(compared, in_bfloat16),
+    "compare, wrong eps, backward=False": Work(partial(names_the_eps, backward=False), with_wrong_eps),
+    "invariants of the forward": Work(lambda model, _, ids: gp.check_invariants(model, ids, expect=FORWARD_PROPERTIES)),
+    "all invariants": Work(lambda model, _, ids: gp.check_invariants(model, ids)),
+}
 
 
 def measure(work: str, size: Size) -> dict[str, float]:
     """One figure, in this process."""
-    make_other, run = WORK[work]
+    run, make_other = WORK[work]
     tiny = llama(Size(layers=4, width=64, vocabulary=50))  # torch and transformers load much on first use
     run(tiny, make_other(tiny), torch.arange(16).view(2, 8))
     bare = resident("VmRSS")

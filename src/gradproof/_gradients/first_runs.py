@@ -11,7 +11,7 @@ from gradproof._numerics.tolerances import gradients as tolerances
 from gradproof._overrides import announce
 from gradproof._report import Finding, GradproofError, ReportBuilder
 from gradproof._report.words import listing
-from gradproof._run import scratch, user_code
+from gradproof._run import heap, scratch, user_code
 from gradproof._run.subject import Results, Subject, UnsteadyError
 from gradproof._shadow import finite, products
 from gradproof._shadow.options import Options
@@ -106,6 +106,7 @@ def _with_real_run(subject: Subject, recording: Recording, builder: ReportBuilde
 
 def _repeats_forward(subject: Subject, recording: Recording) -> bool:
     subject.reset()
+    heap.trim()
     with recording.as_recorded():
         outputs = subject.forward()
     recorded = recording.native.outputs

@@ -18,7 +18,7 @@ from torch import Tensor
 
 from gradproof import _torch
 from gradproof._numerics import measures
-from gradproof._run import memory
+from gradproof._run import heap, memory
 
 ROOM = 2**24
 """The bytes that may always stay in place. A model whose weights fit is *small*, and nothing is spared on it."""
@@ -231,3 +231,4 @@ def park_gradients() -> None:
         for kept in _gradients_in_place.pop().kept:
             if kept is not None:
                 kept.park()
+        heap.trim()

@@ -12,6 +12,7 @@ from torch import Tensor
 from gradproof import _torch
 from gradproof._numerics import measures
 from gradproof._report import GradproofError
+from gradproof._run import scratch
 from gradproof._run.model import Run
 from gradproof._run.subject import Results, Subject
 from gradproof._shadow import graph, products, threads
@@ -110,6 +111,7 @@ def upstream(edges: Iterable[Edge | None]) -> set[Node]:
 
 def record(subject: Subject, options: Options) -> Recording:
     """Run the subject once under the recorder, and complete its list of leaves."""
+    scratch.park_gradients()
     subject.reset()
     if options.draws is not None:
         options.draws.restart()

@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from gradproof import _torch
 from gradproof._numerics import placement
 from gradproof._report import GradproofError
-from gradproof._run import memory, progress, reachable, scratch
+from gradproof._run import heap, memory, progress, reachable, scratch
 from gradproof._shadow import schedule
 from gradproof._shadow.tape import Tape, refs
 
@@ -102,6 +102,7 @@ class Meter:
     def add(self, results: Iterable[Tensor], stack: Sequence[str]) -> None:
         """The innermost of some call sites has made these tensors. The next ones may be a few times as large."""
         size = sum(each.nbytes for each in results if each.is_cpu and _torch.is_dense(each))
+        heap.note_made(size)
         self._unchecked += size
         if self._unchecked < _METER_BYTES or (free := memory.available(_CPU)) is None:
             return

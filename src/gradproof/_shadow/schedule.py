@@ -9,6 +9,8 @@ from gradproof._shadow.tape import Buffer, Entry, Mark, Tape, refs
 
 _LONG_WAIT = 100
 """A buffer is idle if more entries than this come before its next use. That is about a block of a transformer."""
+_ROOM_PER_SAVED_BYTE = 1.5
+"""Parking takes time, and this much still keeps a check within twice the memory of a training step."""
 
 
 class Step(NamedTuple):
@@ -87,11 +89,11 @@ def busy_elements(tape: Tape) -> int:
 
 
 def room_for_idle(tape: Tape) -> int:
-    """The bytes of idle buffers that a replay may hold: as many as the real run kept for its backward, if free."""
+    """The bytes of idle buffers that a replay may hold, by what the real run kept for its backward, if they are free."""
     made = {ref.buffer for op in tape.ops(range(tape.forward_end)) for ref in op.results}
     read = {ref.buffer for op in tape.ops(range(tape.forward_end, len(tape.entries))) for ref in op.reads}
     saved = made & read
-    size = sum(buffer.size * buffer.dtype.itemsize for buffer in saved)
+    size = int(_ROOM_PER_SAVED_BYTE * sum(buffer.size * buffer.dtype.itemsize for buffer in saved))
     if size <= scratch.ROOM:
         return size
     return min(size, (memory.available(next(iter(saved)).device) or 2 * size) // 2)
