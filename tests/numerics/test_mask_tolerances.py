@@ -4,13 +4,14 @@ import pytest
 import torch
 
 from gradproof import _torch
-from gradproof._shadow.operators import softened_mask
+from gradproof._shadow.operators import MaskSoftener
+from gradproof._shadow.buffers import constant
 
 ADD = _torch.schema(torch.ops.aten.add.Tensor)
 
 
 def soften(scores, mask):
-    return softened_mask(ADD, [scores, mask], live=[True, False])
+    return MaskSoftener().soften(ADD, [scores, mask], [constant(scores), constant(mask)], live=[True, False])
 
 
 @pytest.mark.parametrize(("level", "softened"), [(-0.99e8, False), (-1e8, True), (-torch.inf, False)])

@@ -91,6 +91,7 @@ class OperatorWatcher(_torch.Mode):
         self._tape = writer.tape
         self._options = writer.options
         self._meter = room.Meter()
+        self._masks = operators.MaskSoftener()
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         writer = self._writer
@@ -230,7 +231,7 @@ class OperatorWatcher(_torch.Mode):
                 python_values.note_steering(self._writer, tensor)
                 refs[index] = buffers.constant(tensor)
         if self._options.soften:
-            mask = operators.softened_mask(call.schema, call.tensors, live)
+            mask = self._masks.soften(call.schema, call.tensors, refs, live)
             if mask is not None:
                 refs[mask.argument] = buffers.constant(mask.values)
                 self._tape.softened |= mask.hides_a_row

@@ -9,7 +9,7 @@ from torch import Tensor
 from gradproof import _torch
 from gradproof._numerics import measures, placement
 from gradproof._numerics.tolerances.masks import MASK_LEVEL, soft_mask_depth
-from gradproof._shadow.tape import flatten
+from gradproof._shadow.tape import Ref, flatten
 from gradproof._torch import Schema
 
 _MASK_POSITIONS = {"add": None, "add_": 1, "baddbmm": 0}
@@ -85,23 +85,43 @@ class SoftenedMask(NamedTuple):
     hides_a_row: bool
 
 
-def softened_mask(schema: Schema, tensors: list[Tensor], live: list[bool]) -> SoftenedMask | None:
-    """For an addition of a mask, a gentler one with the same effect on a softmax.
+class MaskSoftener:
+    """Gives the additions of a mask a gentler one, with the same effect on a softmax.
 
-    Beside a mask of -1e9 even float64 has no room for a small step, so a fully masked row would look like noise.
+    Beside a mask of -1e9 even float64 has no room for a small step, so a fully masked row would look like noise. To
+    tell a mask waits for the device, so that is done once for each, and not in each layer.
     """
-    index = _added_constant(schema, live)
-    if index is None or not _has_masked_and_open_elements(tensors[index]):
+
+    def __init__(self) -> None:
+        self._hides_a_row: dict[Ref, bool | None] = {}  # None for a constant that is no mask
+
+    def soften(self, schema: Schema, tensors: list[Tensor], refs: list[Ref], live: list[bool]) -> SoftenedMask | None:
+        """None unless this call adds a mask."""
+        index = _added_constant(schema, live)
+        if index is None:
+            return None
+        if refs[index] not in self._hides_a_row or refs[index].buffer.written:
+            self._hides_a_row[refs[index]] = _hides_a_row(tensors[index])
+        if (hides_a_row := self._hides_a_row[refs[index]]) is None:
+            return None
+        return SoftenedMask(index, _softened(tensors[index], tensors[:index] + tensors[index + 1 :]), hides_a_row)
+
+
+def _hides_a_row(tensor: Tensor) -> bool | None:
+    """None if it is no mask that could be softened. -inf means the same in every dtype."""
+    if not _has_masked_and_open_elements(tensor):
         return None
-    mask = measures.wide(tensors[index])
-    masked = (mask <= MASK_LEVEL) & mask.isfinite()  # -inf means the same in every dtype
-    if not masked.any():
-        return None
-    scores = tensors[:index] + tensors[index + 1 :]
-    largest_score = max(measures.peak(measures.finite(tensor)) for tensor in scores)
+    hidden = tensor <= MASK_LEVEL
+    return bool(hidden.all(-1).any()) if (hidden & tensor.isfinite()).any() else None
+
+
+def _softened(tensor: Tensor, scores: list[Tensor]) -> Tensor:
+    mask = measures.wide(tensor)
+    peaks = [measures.wide(each.nan_to_num(0, 0, 0).abs().max()) for each in map(measures.dense, scores) if each.numel()]
+    largest_score = torch.stack([mask.new_zeros(()), *(peak.to(mask) for peak in peaks)]).max()
     # The logarithm keeps the order of masks of different depths, such as the sum of two.
     softened = -soft_mask_depth(largest_score) * (1 + (mask / MASK_LEVEL).log())
-    return SoftenedMask(index, torch.where(masked, softened, mask), bool((mask <= MASK_LEVEL).all(-1).any()))
+    return torch.where((mask <= MASK_LEVEL) & mask.isfinite(), softened, mask)
 
 
 def _added_constant(schema: Schema, live: list[bool]) -> int | None:

@@ -89,7 +89,7 @@ def busy_elements(tape: Tape) -> int:
 
 
 def room_for_idle(tape: Tape) -> int:
-    """The bytes of idle buffers that a replay may hold, by what the real run kept for its backward, if they are free."""
+    """The bytes of idle buffers that a replay may hold. It goes by what the real run kept for its backward."""
     made = {ref.buffer for op in tape.ops(range(tape.forward_end)) for ref in op.results}
     read = {ref.buffer for op in tape.ops(range(tape.forward_end, len(tape.entries))) for ref in op.reads}
     saved = made & read
