@@ -8,8 +8,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from gradproof._run import sketch
+from gradproof._run import projection, sketch
 from gradproof._run.model import Rank
+from gradproof._run.projection import Projection
+from gradproof._run.staging import Queue, Staged, Staging
 from gradproof._run.values import ShardPlace, Value
 
 _SLAB = 2**20
@@ -52,19 +54,34 @@ def frames_of(value: Value, rank: Rank | None) -> list[Frame]:
     return Split(value.place, value.cuts, rank).frames(value.shape)
 
 
-def sketch_of(values: Tensor, frames: Sequence[Frame]) -> Tensor:
+class ShardSketch:
     """For each frame in turn, a packed shard's part of the projection, and then the samples that lie in it."""
-    parts = []
-    for frame in (_real(frame, values.ndim) for frame in frames):
-        total = math.prod(frame.shape)
-        parts.append(
-            sum((sketch.projected(flat, at, total) for flat, at in _slabs(values, frame)), np.zeros(sketch.PROJECTED))
-        )
-        inside, index = _sampled(frame, values.shape)
-        picked = values.view(-1)[torch.from_numpy(index[inside]).to(values.device)]
-        parts.append(sketch.cleaned(picked).numpy(force=True))
-    with np.errstate(all="ignore"):
-        return torch.from_numpy(np.nan_to_num(np.concatenate(parts, dtype=parts[-1].dtype)))
+
+    def __init__(self, values: Tensor, frames: Sequence[Frame], results: Staging) -> None:
+        self._parts: list[tuple[Staged, Staged]] = []
+        for frame in (_real(frame, values.ndim) for frame in frames):
+            projected = Projection(math.prod(frame.shape), values)
+            for flat, start in _slabs(values, frame):
+                projected.add(flat, start)
+            inside, index = _sampled(frame, values.shape)
+            picked = values.view(-1)[Queue.of(values).upload(index[inside])]
+            self._parts.append((results.keep(projected.sums), results.keep(sketch.cleaned_copy(picked))))
+
+    def tensor(self) -> Tensor:
+        """Call it only after the staging's wait."""
+        arrays = []
+        for sums, picked in self._parts:
+            arrays += [projection.scaled(sums.array), picked.array]
+        with np.errstate(all="ignore"):
+            return torch.from_numpy(np.nan_to_num(np.concatenate(arrays, dtype=arrays[-1].dtype)))
+
+
+def sketch_of(values: Tensor, frames: Sequence[Frame]) -> Tensor:
+    """Sketch a packed shard, and wait for the result."""
+    results = Staging()
+    found = ShardSketch(values, frames, results)
+    results.wait()
+    return found.tensor()
 
 
 def sketch_length(value: Value, rank: Rank | None) -> int:

@@ -1,33 +1,43 @@
 """What stands for a tensor in a trace: a digest of its bits, its norm, a random projection and a sample.
 
-Stored traces depend on every constant and formula here.
+Stored traces depend on every constant and formula here. A `Measurement` does the arithmetic where the tensor is and
+waits for nothing. Its few results become a `Summary` once they are on the host.
 """
 
 import functools
 import hashlib
 import math
+from collections.abc import Iterable
 from typing import NamedTuple
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
-from gradproof import _torch
 from gradproof._numerics import measures
+from gradproof._run import projection, staging
+from gradproof._run.projection import Projection
+from gradproof._run.staging import Staged, Staging
 
 SMALL = 1024
 """A tensor with up to this many elements is no larger than its sketch, and is kept whole."""
 
-ROWS, COLUMNS, SAMPLES = 8, 127, 256
-PROJECTED = ROWS * COLUMNS
+SAMPLES = projection.SAMPLES
+PROJECTED = projection.ROWS * projection.COLUMNS
 LENGTH = PROJECTED + SAMPLES
 
-_FOLD, _WIDTH, _FOLD_ABOVE = 64, 2 * COLUMNS, 2**17
-_BLOCK = _FOLD * _WIDTH
-_RUN, _SUM_ABOVE = 4 * COLUMNS, 2**14
-_KEPT_ROWS = 2**18
+_RUN_BYTES, _SUM_ABOVE_BYTES = 8 * 508, 2**14
 
-_signs: dict[int, np.ndarray] = {}
+_CPU_PART = 64 * projection.BLOCK
+"""A tensor is read in parts. On a CPU one stays in the cache for all three passes."""
+
+_ACCELERATOR_PART = 1024 * projection.BLOCK
+"""Larger parts need fewer kernels. Each temporary of this size takes 67 MB in float32."""
+
+_SQUARES_UNDERFLOW_BELOW = 1e-15
+_SUMS_OVERFLOW_FROM = 1e30
+_LARGEST_NORM = 1e300
 
 
 class Summary(NamedTuple):
@@ -39,90 +49,158 @@ class Summary(NamedTuple):
     sketch: Tensor | None
 
 
+class _PartSize(NamedTuple):
+    """What the device finds in one part of so many `elements`.
+
+    Attributes:
+        good: How many are neither NaN nor +inf.
+        peak: The largest magnitude after cleaning.
+        squares: The sum of the squares after dividing by that, which can neither overflow nor underflow.
+    """
+
+    elements: int
+    good: Staged
+    peak: Staged
+    squares: Staged
+
+    def norm(self) -> float:
+        peak = float(self.peak.array)
+        return peak * math.sqrt(self.squares.array) if peak else 0.0
+
+    def bad(self) -> int:
+        return self.elements - int(self.good.array)
+
+
+class Measurement:
+    """One pass over a packed tensor, which may change as soon as this has been made."""
+
+    def __init__(self, values: Tensor, sketched: bool, results: Staging) -> None:
+        flat = _flat(values)
+        digest_parts = []
+        self._norms: list[float] = []
+        self._sizes: list[_PartSize] = []
+        self._sketch: tuple[Staged, Staged] | None = None
+        projected = Projection(flat.numel(), flat) if sketched else None
+        for start, raw in _parts(flat):
+            if flat.nbytes > _SUM_ABOVE_BYTES:
+                digest_parts.append(results.keep(_sums(raw)))
+            part = self._measure_size(raw, results)
+            if projected is not None:
+                projected.add(part, start)
+        self._digest: str | list[Staged] = [*digest_parts, results.keep(_unsummed(flat).clone())]
+        if projected is not None:
+            picked = projection.picked(flat)
+            picked = cleaned_copy(picked) if self._sizes else _floats(picked)
+            self._sketch = results.keep(projected.sums), results.keep(picked)
+
+    @functools.cached_property
+    def summary(self) -> Summary:
+        """Read it only after the staging's wait."""
+        norm = min(measures.total([*self._norms, *(size.norm() for size in self._sizes)]), _LARGEST_NORM)
+        found = Summary(self._ended_digest(), norm, sum(size.bad() for size in self._sizes), None)
+        if self._sketch is None:
+            return found
+        sums, picked = (each.array for each in self._sketch)
+        with np.errstate(all="ignore"):
+            sketch = np.concatenate([projection.scaled(sums), picked], dtype=picked.dtype)
+        return found._replace(sketch=torch.from_numpy(sketch if norm < _SUMS_OVERFLOW_FROM else np.nan_to_num(sketch)))
+
+    def still_fits(self, values: Tensor) -> bool:
+        """Whether a tensor is unchanged: by the sample if there is one, else by all its bits. Only if `can_peek`."""
+        if self._sketch is not None:
+            _, picked = self._sketch
+            if (picked.array == _floats(projection.picked(_flat(values))).numpy()).all():
+                return True
+        return self._ended_digest() == digest(values)
+
+    def _ended_digest(self) -> str:
+        """It takes the place of its parts, which grow with the tensor."""
+        if not isinstance(self._digest, str):
+            self._digest = staged_digest(self._digest)
+        return self._digest
+
+    def _measure_size(self, raw: Tensor, results: Staging) -> Tensor:
+        """Note the norm of one part and its count of NaN. Returns it cleaned."""
+        part, hidden = _floats(raw), _hidden(raw)
+        # Few tensors need cleaning, and on a CPU it costs more than all the rest. A device cannot be asked.
+        if staging.can_peek(raw) and (norm := _norm_if_clean(part, hidden)) is not None:
+            self._norms.append(norm)
+            return part
+        good = results.keep((part < math.inf).sum())
+        part = _cleaned(part, hidden)
+        peak = torch.linalg.vector_norm(part, math.inf)
+        relative = part / peak
+        self._sizes.append(_PartSize(part.numel(), good, results.keep(peak), results.keep(relative.dot(relative))))
+        return part
+
+
 def packed(tensor: Tensor) -> Tensor:
     """The values as real numbers in row-major order, outside any graph."""
     return measures.real(measures.dense(tensor.detach())).resolve_neg().contiguous()
 
 
+def as_bytes(values: Tensor) -> Tensor:
+    """The memory of a packed tensor, as a vector of bytes."""
+    return _flat(values).view(torch.uint8)
+
+
+def summarise(values: Tensor, sketched: bool) -> Summary:
+    """Measure a packed tensor, and wait for the result."""
+    results = Staging()
+    measurement = Measurement(values, sketched, results)
+    results.wait()
+    return measurement.summary
+
+
 def digest(values: Tensor) -> str:
     """Changes with the bits of a packed tensor. Sums over short runs keep it as fast as the memory."""
-    flat = _flat(values)
-    return _hashed(flat, [_sums(flat)] if flat.nbytes > _SUM_ABOVE else [])
+    return _hashed(part.numpy(force=True) for part in _digest_parts(values))
+
+
+def stage_digest(values: Tensor, results: Staging) -> list[Staged]:
+    """Begin the digest of a packed tensor, without a wait. `staged_digest` ends it."""
+    *sums, rest = _digest_parts(values)
+    return [results.keep(part) for part in (*sums, rest.clone())]
+
+
+def staged_digest(parts: list[Staged]) -> str:
+    """The digest, once its parts are on the host."""
+    return _hashed(part.array for part in parts)
 
 
 def cleaned(values: Tensor) -> Tensor:
     """Floats to compute with: -1 for whichever huge number a mask hides with, and 0 for NaN and +inf."""
     hidden, values = _hidden(values), _floats(values)
-    if measures.norm(values) < -hidden:
-        return values
-    return torch.where(values <= hidden, -1, values).nan_to_num(nan=0.0, posinf=0.0)
+    return values if staging.can_peek(values) and measures.norm(values) < -hidden else _cleaned(values, hidden)
 
 
-def summarise(values: Tensor, sketched: bool) -> Summary:
-    """One pass over a packed tensor. Torch reads it, and NumPy does the small steps, whose calls cost it less."""
-    flat = _flat(values)
-    count, length, hidden = flat.numel(), _BLOCK * (128 if flat.is_cpu else 8192), _hidden(flat)
-    sums, norms, folded, bad, spoiled = [], [], [], 0, False
-    for start in range(0, count, length):
-        raw = flat if count <= length else flat[start : start + length]
-        sums += [_sums(raw)] if flat.nbytes > _SUM_ABOVE else []
-        part = _floats(raw)
-        size = math.sqrt(torch.dot(part, part).item())
-        if size < 1e-15:  # the squares may have underflowed
-            size = measures.peak(part) and measures.norm(part)
-        elif not size < -hidden and not (size < math.inf and float(part.min()) > hidden):
-            bad += int((part.isnan() | part.isposinf()).sum())
-            part, spoiled = cleaned(raw), True
-            size = measures.norm(part)
-        norms.append(size)
-        if sketched:
-            folded += _folded(part, start) if count > _FOLD_ABOVE else [part.numpy(force=True)]
-    summary = Summary(_hashed(flat, sums), min(measures.total(norms), 1e300), bad, None)
-    if not sketched:
-        return summary
-    picked = (sample(values) if spoiled else _picked(flat)).numpy(force=True)
-    with np.errstate(all="ignore"):
-        sketch = np.concatenate([_project(folded), picked], dtype=picked.dtype)
-    return summary._replace(sketch=torch.from_numpy(sketch if summary.norm < 1e30 else np.nan_to_num(sketch)))
-
-
-def projected(flat: Tensor, offset: int, total: int) -> np.ndarray:
-    """What the cleaned elements from `offset` on add to the projection of a tensor of `total` elements."""
-    unit = _BLOCK if total > _FOLD_ABOVE else COLUMNS
-    lead = offset % unit
-    head = min(len(flat), -lead % unit)
-    parts = [(torch.nn.functional.pad(flat[:head], (lead, 0)), offset - lead), (flat[head:], offset + head)]
-    found = np.zeros(PROJECTED)
-    with np.errstate(all="ignore"):
-        for part, start in parts[not head :]:
-            if len(part) and unit == _BLOCK:
-                found += _project(_folded(part, start), start // _BLOCK * 2)
-            elif len(part):
-                found += _project([part.numpy(force=True)], start // COLUMNS)
-    return found
+def cleaned_copy(values: Tensor) -> Tensor:
+    """As `cleaned`, without first looking whether there is anything to clean."""
+    return _cleaned(_floats(values), _hidden(values))
 
 
 def places(count: int) -> np.ndarray:
     """Where the sample of a tensor lies, in row-major order."""
-    return _places(count, torch.device("cpu")).numpy()
+    return projection.places(count)
 
 
 def sample(values: Tensor) -> Tensor:
     """The cleaned elements at fixed random places, or all of a small tensor."""
     flat = _flat(values)
-    return cleaned(flat[_places(flat.numel(), flat.device)] if flat.numel() > SMALL else flat)
+    return cleaned(projection.picked(flat) if flat.numel() > SMALL else flat)
 
 
-def still_fits(summary: Summary, values: Tensor) -> bool:
-    """Whether a tensor is unchanged: by all its bits if it was kept whole, else by the sketch's sample alone."""
-    if summary.sketch is None:
-        return summary.digest == digest(values)
-    picked = _picked(_flat(values)).numpy(force=True)
-    return bool((summary.sketch.numpy()[PROJECTED:] == picked).all()) or summary.digest == digest(values)
+def _cleaned(floats: Tensor, hidden: float) -> Tensor:
+    return F.threshold(floats.nan_to_num(nan=0.0, posinf=0.0), hidden, -1.0, inplace=True)
 
 
-def _picked(flat: Tensor) -> Tensor:
-    return _floats(flat[_places(flat.numel(), flat.device)])
+def _norm_if_clean(part: Tensor, hidden: float) -> float | None:
+    """The norm in a single pass. None if the part has a mask, NaN or infinity, or its squares overflow."""
+    norm = math.sqrt(part.dot(part).item())
+    if norm < _SQUARES_UNDERFLOW_BELOW:
+        return measures.peak(part) and measures.norm(part)
+    is_clean = norm < -hidden or (norm < math.inf and float(part.min()) > hidden)
+    return norm if is_clean else None
 
 
 def _hidden(values: Tensor) -> float:
@@ -138,74 +216,33 @@ def _flat(values: Tensor) -> Tensor:
     return values.as_strided((values.numel(),), (1,))
 
 
+def _parts(flat: Tensor) -> list[tuple[int, Tensor]]:
+    """Each with its start. All but the last hold whole blocks of the projection, and whole runs of the digest."""
+    count, length = flat.numel(), _CPU_PART if flat.is_cpu else _ACCELERATOR_PART
+    return [(start, flat if count <= length else flat[start : start + length]) for start in range(0, count, length)]
+
+
+def _digest_parts(values: Tensor) -> list[Tensor]:
+    flat = _flat(values)
+    return [_sums(flat), _unsummed(flat)] if flat.nbytes > _SUM_ABOVE_BYTES else [_unsummed(flat)]
+
+
 def _sums(flat: Tensor) -> Tensor:
     """The wrapping sum of each whole run of 508 words."""
     size = flat.element_size()
-    runs = flat.as_strided((flat.nbytes // (8 * _RUN), 8 * _RUN // size), (8 * _RUN // size, 1))
+    runs = flat.as_strided((flat.nbytes // _RUN_BYTES, _RUN_BYTES // size), (_RUN_BYTES // size, 1))
     aligned = not flat.storage_offset() * size % 8 and (flat.is_cpu or not flat.data_ptr() % 8)
     return (runs if aligned else runs.clone()).view(torch.int64).sum(1)
 
 
-def _hashed(flat: Tensor, sums: list[Tensor]) -> str:
-    found, data = hashlib.sha256(), flat.view(torch.uint8)
-    for part in sums:
-        found.update(part.numpy(force=True).data)
-    summed = 8 * _RUN * sum(part.numel() for part in sums)
-    found.update((data[summed:] if summed else data).numpy(force=True).data)
+def _unsummed(flat: Tensor) -> Tensor:
+    """The bytes that are hashed as they are: all of a small tensor's, or else those after the last whole run."""
+    data, size = flat.view(torch.uint8), flat.nbytes
+    return data[size - size % _RUN_BYTES :] if size > _SUM_ABOVE_BYTES else data
+
+
+def _hashed(parts: Iterable[np.ndarray]) -> str:
+    found = hashlib.sha256()
+    for part in parts:
+        found.update(part.data)
     return found.hexdigest()[:16]
-
-
-@functools.lru_cache(256)
-def _places(count: int, device: torch.device) -> Tensor:
-    return torch.from_numpy((_hashes(0, SAMPLES) % np.uint64(count)).astype(np.int64)).to(device)
-
-
-def _folded(part: Tensor, start: int) -> list[np.ndarray]:
-    """Signed sums of 64 rows at a time, which cost no more than reading them."""
-    first, (count, rest) = start // _BLOCK, divmod(part.numel(), _BLOCK)
-    signs = _sign_rows(1, 8 * first, 8 * (count + 1)).reshape(-1, 1, _FOLD)
-    found = []
-    if count:
-        blocks = part.as_strided((count, _FOLD, _WIDTH), (_BLOCK, _WIDTH, 1))
-        weights = torch.from_numpy(signs[:count]).to(part)
-        exact = part.is_cpu and _torch.cpu_matmul_is_exact()  # and not TF32 or bfloat16
-        found.append((torch.bmm(weights, blocks) if exact else (weights.mT * blocks).sum(1)).numpy(force=True).ravel())
-    if rest:
-        last = _padded([part[-rest:].numpy(force=True)], _WIDTH).reshape(-1, _WIDTH)
-        found.append(np.einsum("r,rc->c", signs[count, 0, : len(last)], last))
-    return found
-
-
-def _project(parts: list[np.ndarray], first: int = 0) -> np.ndarray:
-    """In pieces too small for NumPy to start threads, which would compete with torch's."""
-    rows = _padded(parts, COLUMNS).reshape(-1, COLUMNS)
-    signs, total = _sign_rows(2, first, len(rows)), np.zeros((ROWS, COLUMNS))
-    for start in range(0, len(rows), 256):
-        total += signs[start : start + 256].T.astype(np.float64) @ rows[start : start + 256].astype(np.float64)
-    return total.ravel() / math.sqrt(ROWS)
-
-
-def _padded(parts: list[np.ndarray], multiple: int) -> np.ndarray:
-    return np.concatenate([*parts, np.zeros(-sum(map(len, parts)) % multiple, parts[0].dtype)])
-
-
-def _sign_rows(stream: int, start: int, count: int) -> np.ndarray:
-    """Rows of eight signs, from the low byte of each hash."""
-    if start + count > _KEPT_ROWS:  # a shard may lie far into its tensor
-        return _as_signs(_hashes(stream, count, start))
-    if len(_signs.get(stream, ())) < start + count:
-        _signs[stream] = _as_signs(_hashes(stream, 2 * (start + count)))
-    return _signs[stream][start : start + count]
-
-
-def _as_signs(hashes: np.ndarray) -> np.ndarray:
-    return np.unpackbits(hashes.astype(np.uint8)[:, None], axis=1, bitorder="little").astype(np.float32) * 2 - 1
-
-
-def _hashes(stream: int, count: int, start: int = 0) -> np.ndarray:
-    """SplitMix64 from the seed `stream`. Unlike a library's generator, it cannot change between releases."""
-    x = np.arange(start + 1, start + count + 1, dtype=np.uint64) * np.uint64(0x9E3779B97F4A7C15) + np.uint64(stream)
-    x = (x ^ (x >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
-    x = (x ^ (x >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
-    result: np.ndarray = x ^ (x >> np.uint64(31))
-    return result

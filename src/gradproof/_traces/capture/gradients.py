@@ -4,6 +4,7 @@ An identity node at each boundary would be simpler, but it changes the order of 
 """
 
 import bisect
+import functools
 import re
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
@@ -16,6 +17,7 @@ from gradproof import _torch
 from gradproof._numerics import measures
 from gradproof._run import sketch
 from gradproof._run.model import Call, Port
+from gradproof._run.staging import Staged, Staging
 from gradproof._run.values import Value
 
 # By the names of torch's autograd nodes: operators whose derivative has steps, and those whose value has.
@@ -126,8 +128,10 @@ class _Boundaries:
 class GradientWatcher:
     """Hooks the graph of each forward. `safely` runs a function unless the step is over, and catches its errors."""
 
-    def __init__(self, store: Callable[[LocalGradient, Value], Value | None], safely: Callable[..., Any]) -> None:
-        self._store, self._safely = store, safely
+    def __init__(
+        self, store: Callable[[LocalGradient, Value], Value | None], safely: Callable[..., Any], results: Staging
+    ) -> None:
+        self._store, self._safely, self._results = store, safely, results
         self.listening = True
         self._handles: list[Any] = []
         self._unfinished: set[_Share] = set()
@@ -253,16 +257,21 @@ class GradientWatcher:
 
     def _watch_for_overwrite(self, node: Any, call: Call) -> None:
         """A backward that writes into its incoming gradient changes that gradient's digest."""
-        before: list[str] = []
+        before: list[Staged] = []
 
-        def digests(gradients: Sequence[Tensor | None]) -> list[str]:
-            return [sketch.digest(sketch.packed(g)) for g in gradients if g is not None and _torch.is_dense(g)]
+        def stage(gradients: Sequence[Tensor | None]) -> list[Staged]:
+            dense = [sketch.packed(each) for each in gradients if each is not None and _torch.is_dense(each)]
+            return [part for values in dense for part in sketch.stage_digest(values, self._results)]
+
+        def compare(first: list[Staged], second: list[Staged]) -> None:
+            call.overwrites_gradient |= sketch.staged_digest(first) != sketch.staged_digest(second)
 
         def begins(gradients: Sequence[Tensor | None]) -> None:
-            before[:] = digests(gradients)
+            before[:] = stage(gradients)
 
         def ends(_: Any, gradients: Sequence[Tensor | None]) -> None:
-            call.overwrites_gradient |= digests(gradients) != before
+            self._results.then(functools.partial(compare, before.copy(), stage(gradients)))
+            before.clear()
 
         self._handles += [node.register_prehook(self._hook(begins)), node.register_hook(self._hook(ends))]
 

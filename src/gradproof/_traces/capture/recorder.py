@@ -1,5 +1,6 @@
 """`record`: counts the steps of a training run, and watches the chosen ones."""
 
+import functools
 import os
 import re
 from collections.abc import Callable, Iterable
@@ -8,14 +9,13 @@ from types import FrameType, TracebackType
 from typing import Any, Literal, NamedTuple, Self
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from gradproof import _torch
 from gradproof._report import GradproofError, closest
 from gradproof._run import arguments, taps
 from gradproof._run.arguments import Globs
-from gradproof._run.model import MOST_SKIPS
 from gradproof._traces.capture import disk
 from gradproof._traces.capture.scope import Scope
 from gradproof._traces.capture.watcher import StepWatcher, warn
@@ -197,7 +197,7 @@ class Recorder:
     def _end(self, even_if_idle: bool) -> None:
         self._this_step.close()
         if self._watcher is not None:
-            self._watcher.step.skips = self._skips[-MOST_SKIPS:]
+            self._watcher.step.skips = self._skips
             self._watcher.step.first_step = self._first_step
             self._watcher.step.blind_spots += self._blind_spots
             if self._watcher.finish(even_if_idle):
@@ -259,7 +259,8 @@ class Recorder:
             if not self._running and self._concerns(optimizer):
                 if _has_closure(args, kwargs):
                     self._observe(optimizer)
-                self._count(optimizer, skipped=bool(getattr(optimizer, "found_inf", False)))
+                self._note_fused_skip(getattr(optimizer, "found_inf", False))
+                self._count(optimizer)
 
     def _around_scaler(self, scaler: torch.amp.GradScaler, run: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         optimizer = next(iter(arguments.optimizers(args[0] if args else kwargs.get("optimizer"))), None)
@@ -270,7 +271,8 @@ class Recorder:
         self._reached = False
         result = run(*args, **kwargs)
         if not self._reached:
-            self._count(optimizer, skipped=True)
+            self._note_skip(self._number, skipped=True)
+            self._count(optimizer)
         return result
 
     def _observe(self, optimizer: Optimizer) -> None:
@@ -278,9 +280,17 @@ class Recorder:
             self._watcher.safely(self._watcher.weights.find)
             self._watcher.safely(self._watcher.weights.before_optimizer_step, optimizer)
 
-    def _count(self, optimizer: Optimizer, skipped: bool) -> None:
-        if skipped and self._number not in self._skips[-1:]:
-            self._skips.append(self._number)
+    def _note_fused_skip(self, found_inf: Tensor | bool) -> None:
+        """A fused optimizer skips its update on the device, where the scaler has left it a flag."""
+        note, watcher = functools.partial(self._note_skip, self._number), self._watcher
+        if not (isinstance(found_inf, Tensor) and watcher is not None and watcher.read_later(found_inf, note)):
+            note(bool(found_inf))
+
+    def _note_skip(self, number: int, skipped: bool) -> None:
+        if skipped and number not in self._skips[-1:]:
+            self._skips.append(number)
+
+    def _count(self, optimizer: Optimizer) -> None:
         self._updates += 1
         if optimizer in self._optimizers:
             again = optimizer in self._stepped  # then another one is idle, and the step must not wait for it

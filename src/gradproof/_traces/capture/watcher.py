@@ -17,8 +17,9 @@ from gradproof import _torch
 from gradproof._numerics import measures
 from gradproof._run import frames, layout, sites, sketch, taps, tree
 from gradproof._run.capture import Boundary, Capture, Modes
-from gradproof._run.model import Backward, Call, Description, MicroBatch, Port, Run
+from gradproof._run.model import MOST_SKIPS, Backward, Call, Description, MicroBatch, Port, Run
 from gradproof._run.shards import Split
+from gradproof._run.staging import Staging
 from gradproof._run.values import Value
 from gradproof._traces.capture import environment
 from gradproof._traces.capture.gradients import GradientWatcher, LocalGradient, Span, unnested
@@ -36,9 +37,10 @@ class StepWatcher(Capture[Call]):
         super().__init__(Run(number))
         self.step = self.run
         self._placer = Placer(scope.seat, self.step)
-        self.weights = WeightWatcher(scope, self.step, self._store_weight)
+        self._results = Staging()
+        self.weights = WeightWatcher(scope, self.step, self._store_weight, self._results)
         self._scope, self._expects_optimizer = scope, expects_optimizer
-        self._gradients = GradientWatcher(self._store_gradient, self.safely)
+        self._gradients = GradientWatcher(self._store_gradient, self.safely, self._results)
         self._writer: StepWriter | None = None
         self._lock = threading.RLock()  # each device's backward has a thread of its own
         self._process = os.getpid()
@@ -113,8 +115,19 @@ class StepWatcher(Capture[Call]):
             self.safely(self.weights.after_backward, not self._expects_optimizer())
         return result
 
+    def read_later(self, flag: Tensor, use: Callable[[bool], None]) -> bool:
+        """Hand a flag to `use` before the step is written, without a wait of its own. Tells whether that will be."""
+
+        def stage() -> bool:
+            staged = self._results.keep_number(flag)
+            self._results.then(lambda: use(bool(staged.array)))
+            return True
+
+        return bool(self.safely(stage))
+
     def undo_update(self, groups: int) -> None:
         """An optimizer's step raised. Only so many groups had been updated before it."""
+        self.safely(self._results.wait)  # or else what is still to be done for that update would follow its undoing
         self.weights.undo_update(groups)
         self._updated = self.updating = min(self._updated, groups)
         for batch in self.step.micro_batches:
@@ -131,6 +144,7 @@ class StepWatcher(Capture[Call]):
         """Stop listening, and remove what is unfinished."""
         self._over = True
         self._gradients.close()
+        self._results.discard()
         if self._writer is not None:
             self._writer.discard()
 
@@ -178,6 +192,8 @@ class StepWatcher(Capture[Call]):
         self.step.environment = self.step.environment or environment.describe(self._device)
         self.step.excluded_sites = list(self._excluded)
         self.step.aliases = self._scope.sites.aliases()
+        self._results.wait()
+        self.step.skips = self.step.skips[-MOST_SKIPS:]  # the wait may have added this step
         self._opened().finish(self.step)
         self._scope.written = self._opened().written
         return True
@@ -310,6 +326,7 @@ class StepWatcher(Capture[Call]):
                 self.step.step,
                 self._scope.detail == "full",
                 self._scope.written,
+                self._results,
             )
         return self._writer
 

@@ -1,5 +1,6 @@
 """The parameters and buffers of a recorded step, with their gradients and the optimizer's settings."""
 
+import functools
 import math
 import os
 from collections.abc import Callable
@@ -13,6 +14,7 @@ from gradproof import _torch
 from gradproof._run import sites, sketch
 from gradproof._run.model import Description, Run, Weight
 from gradproof._run.sites import names_by_tensor
+from gradproof._run.staging import Staged, Staging
 from gradproof._run.values import Value
 from gradproof._traces.capture.scope import Scope
 
@@ -25,12 +27,14 @@ _MOST_SPARSE_ELEMENTS = 2**26
 _MEASURED_WEIGHTS, _MEASURED_ELEMENTS = 4, 2**16
 """So much of each group's state is measured. A state that was not loaded is missing throughout."""
 
+_LARGEST_SIZE = torch.finfo(torch.float32).max
+
 
 class WeightWatcher:
-    """Fills in `step.weights` and `step.groups`."""
+    """Fills in `step.weights` and `step.groups`. What needs a tensor's values follows when the `results` come."""
 
-    def __init__(self, scope: Scope, step: Run, store: Callable[..., Value | None]) -> None:
-        self._scope, self._step, self._store = scope, step, store
+    def __init__(self, scope: Scope, step: Run, store: Callable[..., Value | None], results: Staging) -> None:
+        self._scope, self._step, self._store, self._results = scope, step, store, results
         self._weights: dict[Tensor, Weight] = {}
         self._roots: set[str] = set()
         self._lazy = False
@@ -53,7 +57,8 @@ class WeightWatcher:
     def before_backward(self) -> None:
         """The step's first backward begins."""
         for tensor, weight in self._with_gradients():
-            weight.stale = tensor.grad is not None and bool(_torch.local(tensor.grad).any())
+            assert tensor.grad is not None
+            self._when_read(_torch.local(tensor.grad).any(), functools.partial(_set_stale, weight))
 
     def after_backward(self, final: bool) -> None:
         """Another backward may follow, so a sketch will do, unless no optimizer is to come."""
@@ -71,8 +76,10 @@ class WeightWatcher:
         for group in optimizer.param_groups:
             trained = [tensor for tensor in group["params"] if tensor.requires_grad]
             for tensor in trained[:: max(1, math.ceil(len(trained) / _MEASURED_WEIGHTS))]:
-                sizes = {str(key): _size(part) for key, part in optimizer.state.get(tensor, {}).items()}
-                self._states[tensor] = {key: size for key, size in sizes.items() if size is not None}
+                sizes = self._states[tensor] = {}
+                for key, part in optimizer.state.get(tensor, {}).items():
+                    if (size := _size(part)) is not None:
+                        self._when_read(size, functools.partial(_set_size, sizes, str(key)))
 
     def undo_update(self, groups: int) -> None:
         """Forget the optimizer's groups from this number on, since their step raised."""
@@ -85,15 +92,14 @@ class WeightWatcher:
         """Store an optimizer's settings, and the gradients that it is about to get."""
         scale = getattr(optimizer, "grad_scale", None)  # a fused optimizer unscales by itself
         for group in optimizer.param_groups:
-            keys = [key for key in optimizer.defaults if key in group and key not in _NOT_SETTINGS]
-            self._step.groups.append(Description(type(optimizer).__name__, plain({key: group[key] for key in keys})))
+            self._step.groups.append(self._describe_group(optimizer, group))
             for tensor in group["params"]:
                 if (weight := self._weights.get(tensor)) is None:
                     self._note_parameter_outside_model(tensor)
                 else:
                     weight.group, weight.optimizer_state = len(self._step.groups) - 1, self._states.get(tensor)
                     if tensor.grad is not None:
-                        self._store_applied_gradient(tensor, weight, 1.0 if scale is None else float(scale))
+                        self._store_applied_gradient(tensor, weight, 1.0 if scale is None else scale)
 
     def finish(self) -> None:
         """Store the weights as the step leaves them."""
@@ -123,14 +129,32 @@ class WeightWatcher:
         if records_all and text not in self._step.notes and _torch.is_dense(tensor):
             self._step.notes.append(text)
 
-    def _store_applied_gradient(self, tensor: Tensor, weight: Weight, scale: float) -> None:
-        weight.applied, weight.applied_scale = self._store(tensor.grad), scale
-        if weight.applied is None:
-            return
-        if weight.gradient is None:  # no backward was seen, so this stands in for it unless it has been unscaled
-            weight.gradient = weight.applied if scale == self._step.scale else None
-        elif weight.gradient.digest == weight.applied.digest:  # nothing was clipped, and this one is kept whole
-            weight.gradient = weight.applied
+    def _describe_group(self, optimizer: torch.optim.Optimizer, group: dict[str, Any]) -> Description:
+        """A setting may be a tensor on the device, as `lr` is for a step that is compiled or captured."""
+        keys = [key for key in optimizer.defaults if key in group and key not in _NOT_SETTINGS]
+        settings = {key: self._staged_setting(group[key]) for key in keys}
+        description = Description(type(optimizer).__name__)
+        self._results.then(lambda: description.settings.update(plain(settings)))
+        return description
+
+    def _staged_setting(self, value: Any) -> Any:
+        if isinstance(value, tuple | list):
+            return [self._staged_setting(part) for part in value]
+        if isinstance(value, Tensor) and value.numel() == 1:
+            return self._results.keep_number(value) if _torch.is_dense(value) else float(value)
+        return value
+
+    def _store_applied_gradient(self, tensor: Tensor, weight: Weight, scale: Tensor | float) -> None:
+        weight.applied = self._store(tensor.grad)
+        self._when_read(scale, functools.partial(_settle_applied, weight, weight.applied, self._step.scale))
+
+    def _when_read(self, number: Tensor | float, use: Callable[[float], None]) -> None:
+        """Hand a number to `use` when the results have come, among which it is if it lies in a tensor."""
+        if isinstance(number, Tensor) and _torch.is_dense(number):
+            staged = self._results.keep_number(number)
+            self._results.then(lambda: use(float(staged.array)))
+        else:
+            self._results.then(functools.partial(use, float(number)))
 
     def _with_gradients(self) -> list[tuple[Tensor, Weight]]:
         return [
@@ -155,11 +179,31 @@ def is_huge_when_dense(tensor: Tensor) -> bool:
     return tensor.layout in SPARSE_LAYOUTS and tensor.numel() > _MOST_SPARSE_ELEMENTS
 
 
-def _size(part: Any) -> float | None:
+def _size(part: Any) -> Tensor | float | None:
     """Of one entry of an optimizer's state: a count as it is, and a tensor's mean magnitude at its start."""
     if isinstance(part, Tensor) and _torch.is_dense(local := _torch.local(part)) and local.numel():
-        part = float(sketch.packed(local).view(-1)[:_MEASURED_ELEMENTS].float().abs().mean())
-    return abs(float(part)) if isinstance(part, int | float) and abs(part) < torch.finfo(torch.float32).max else None
+        return sketch.packed(local).view(-1)[:_MEASURED_ELEMENTS].float().abs().mean()
+    return abs(part) if isinstance(part, int | float) and abs(part) < _LARGEST_SIZE else None
+
+
+def _set_size(sizes: dict[str, float], key: str, size: float) -> None:
+    if size < _LARGEST_SIZE:
+        sizes[key] = size
+
+
+def _set_stale(weight: Weight, any_nonzero: float) -> None:
+    weight.stale = bool(any_nonzero)
+
+
+def _settle_applied(weight: Weight, applied: Value | None, backward_scale: float, scale: float) -> None:
+    """The gradient that the optimizer got, times `scale`, may also serve as the one that the backward left."""
+    weight.applied_scale = scale
+    if applied is None:
+        return
+    if weight.gradient is None:  # no backward was seen, so this stands in for it unless it has been unscaled
+        weight.gradient = applied if scale == backward_scale else None
+    elif weight.gradient.digest == applied.digest:  # nothing was clipped, and this one is kept whole
+        weight.gradient = applied
 
 
 def plain(settings: dict[str, Any]) -> dict[str, Any]:
@@ -169,6 +213,8 @@ def plain(settings: dict[str, Any]) -> dict[str, Any]:
         if isinstance(value, tuple | list):
             parts = [simple(part) for part in value]
             return parts if len(parts) <= 16 and ... not in parts else ...
+        if isinstance(value, Staged):
+            return float(value.array)
         if isinstance(value, Tensor):
             return float(value) if value.numel() == 1 else ...
         if isinstance(value, str):

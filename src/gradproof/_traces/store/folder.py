@@ -137,7 +137,8 @@ def read_manifest(root: Path) -> tuple[str, int]:
 
 def write_index(path: Path, data: dict[str, Any]) -> None:
     """Write JSON with a checksum of its contents."""
-    path.write_text(f'{{"crc32":{_crc(data)},"data":{_compact(data)}}}\n', encoding="ascii")
+    text = _compact(data)
+    path.write_text(f'{{"crc32":{_crc(text)},"data":{text}}}\n', encoding="ascii")
 
 
 def read_index(root: Path, path: Path) -> dict[str, Any]:
@@ -147,7 +148,7 @@ def read_index(root: Path, path: Path) -> dict[str, Any]:
         intact = (
             isinstance(found, dict)
             and isinstance(found.get("data"), dict)
-            and found.get("crc32") == _crc(found["data"])
+            and found.get("crc32") == _crc(_compact(found["data"]))
         )
     except (ValueError, RecursionError):
         intact = False
@@ -190,8 +191,8 @@ def _compact(data: Any) -> str:
     return json.dumps(data, separators=(",", ":"), allow_nan=False)
 
 
-def _crc(data: Any) -> int:
-    return zlib.crc32(_compact(data).encode())
+def _crc(text: str) -> int:
+    return zlib.crc32(text.encode())
 
 
 def _names_format(manifest: Path) -> bool:

@@ -11,8 +11,10 @@ from torch import Tensor
 from gradproof._traces.store import folder
 from gradproof._traces.store.schema import Origin
 
+LARGE_BYTES = 2**19
+"""Data of this size are written at once. Smaller ones wait for a shared file, and must be copies on the CPU."""
+
 _SHARD_BYTES = 2**24
-_ALONE_BYTES = 2**19
 _SHARED_FROM_BYTES = 2**10
 """A smaller tensor costs little more than a reference to it."""
 
@@ -77,10 +79,10 @@ class TensorFiles:
 
     def _write_soon(self, row: int, data: Tensor) -> Stored:
         stored = Stored(Origin(self._number, row))
-        if data.nbytes >= _ALONE_BYTES:  # written at once, so that it needs no copy
+        if data.nbytes >= LARGE_BYTES:
             self._write([(stored, data.cpu())])
             return stored
-        self._waiting[row] = stored, data.to("cpu", copy=True)
+        self._waiting[row] = stored, data
         self._waiting_bytes += data.nbytes
         if self._waiting_bytes >= _SHARD_BYTES:
             self.flush()
