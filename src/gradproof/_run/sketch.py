@@ -7,7 +7,7 @@ waits for nothing. Its few results become a `Summary` once they are on the host.
 import functools
 import hashlib
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 import numpy as np
@@ -216,10 +216,14 @@ def _flat(values: Tensor) -> Tensor:
     return values.as_strided((values.numel(),), (1,))
 
 
-def _parts(flat: Tensor) -> list[tuple[int, Tensor]]:
+def _parts(flat: Tensor) -> Iterator[tuple[int, Tensor]]:
     """Each with its start. All but the last hold whole blocks of the projection, and whole runs of the digest."""
     count, length = flat.numel(), _CPU_PART if flat.is_cpu else _ACCELERATOR_PART
-    return [(start, flat if count <= length else flat[start : start + length]) for start in range(0, count, length)]
+    # Weights that are mapped from a checkpoint may lie at an odd address, where a dot product is eight times slower.
+    misaligned = flat.data_ptr() % flat.element_size()
+    for start in range(0, count, length):
+        part = flat if count <= length else flat[start : start + length]
+        yield start, part.clone() if misaligned else part
 
 
 def _digest_parts(values: Tensor) -> list[Tensor]:
