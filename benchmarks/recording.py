@@ -1,7 +1,7 @@
 """What recording and diffing cost.
 
-Run `python -m benchmarks.recording [cost|memory|cuda]`. The modes take turns within one process, so that a busy
-machine slows them alike. Peak memory is read from Linux's /proc.
+Run `python -m benchmarks.recording [cost|waits|memory|cuda]`. The modes take turns within one process, so that a
+busy machine slows them alike. Peak memory is read from Linux's /proc.
 """
 
 import shutil
@@ -20,7 +20,9 @@ from torch import Tensor, nn
 
 import gradproof as gp
 from benchmarks import aims
+from tests.cases import decoder
 from tests.cases.training import Language, reordered, train
+from tests.cases.waits import waits_in_each
 
 
 @contextmanager
@@ -94,10 +96,31 @@ def cost(device: str = "cpu") -> None:
             print(f"| {name} | {figures} | {sizes[name] / 1e6:,.1f} MB |")
             ratios[name], written[name] = middle, sizes[name] / 1e6
     aims.hold("A step that is not recorded, against no recorder,", ratios[names[1]], most=1.05)
-    aims.hold("A sketched step, against no recorder,", ratios["sketch"], most=1.15)
+    aims.hold("A sketched step, against no recorder,", ratios["sketch"], most=1.1)
     aims.hold("A sketched step in MB", written["sketch"], most=10)
     aims.hold("A full step's time, against hooks,", ratios["full"] / ratios[names[-1]], most=1)
     aims.hold("A full step's size, against hooks,", written["full"] / written[names[-1]], most=1)
+
+
+def waits(steps: int = 3) -> None:
+    """Counts the calls that would wait for an accelerator, beyond those of the same step without a recorder."""
+    model, ids = decoder.build().train(), decoder.tokens(length=65)
+    optimizer = torch.optim.AdamW(model.parameters())
+
+    def step() -> None:
+        Language.loss(model(ids[:, :-1]), ids[:, 1:]).backward()
+        nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+        optimizer.step()
+        optimizer.zero_grad()
+
+    plain, most = waits_in_each(step, steps), {}
+    print("| Detail | Waits for the device in a step |\n| --- | --- |")
+    for detail in ("sketch", "full"):
+        with tempfile.TemporaryDirectory() as folder, gp.record(model, folder, optimizer=optimizer, detail=detail):
+            recorded = waits_in_each(step, steps)
+        most[detail] = max(ours - theirs for ours, theirs in zip(recorded, plain, strict=True))
+        print(f"| {detail} | {most[detail]} |")
+    aims.hold("The number of waits in a sketched step", most["sketch"], most=2)
 
 
 def memory() -> None:
@@ -128,6 +151,11 @@ if __name__ == "__main__":
     import warnings
 
     warnings.filterwarnings("ignore", "gradproof recorded nothing")
-    parts: dict[str, Callable[[], None]] = {"cost": cost, "memory": memory, "cuda": lambda: cost("cuda")}
-    for part in sys.argv[1:] or ["cost", "memory"]:
+    parts: dict[str, Callable[[], None]] = {
+        "cost": cost,
+        "waits": waits,
+        "memory": memory,
+        "cuda": lambda: cost("cuda"),
+    }
+    for part in sys.argv[1:] or ["cost", "waits", "memory"]:
         parts[part]()

@@ -49,10 +49,11 @@ class _Host:
 
         return read
 
-    def download(self, tensor: Tensor) -> Tensor:
+    def download(self, tensor: Tensor, waits: bool = True) -> Tensor:
         if self.holds(tensor):
             return tensor
-        self.waits["cpu"] += 1
+        if waits:
+            self.waits["cpu"] += 1
         return self.adopt(tensor.clone())
 
     def moving(self, original: Callable) -> Callable:
@@ -61,7 +62,7 @@ class _Host:
         def to(tensor, *args, **kwargs):
             target, result = args[0] if args else kwargs.get("device"), original(tensor, *args, **kwargs)
             if isinstance(target, str):
-                return self.download(result)
+                return self.download(result, waits=not kwargs.get("non_blocking"))
             if not (self.holds(tensor) and isinstance(target, torch.device | Tensor)):
                 return result
             if not kwargs.get("non_blocking"):

@@ -1,6 +1,7 @@
 """Recording on a GPU. Run with `make test-cuda`."""
 
 import copy
+import warnings
 
 import pytest
 import torch
@@ -25,6 +26,27 @@ def test_gpu_against_cpu(task, detail, tmp_path):
     finally:
         torch.set_float32_matmul_precision("highest")
     assert "tf32 in the candidate" in " ".join(passes(gp.diff(cpu, lowered)).notes)
+
+
+def test_a_sketched_step_waits_once_for_the_gpu(tmp_path):
+    """Torch itself tells of each wait, also of those inside an operator, which `tests/cases/waits.py` cannot see."""
+
+    def waits_in_a_step():
+        with warnings.catch_warnings(record=True, action="always") as caught:
+            torch.cuda.set_sync_debug_mode("warn")
+            try:
+                model(x).square().mean().backward()
+                optimizer.step()
+            finally:
+                torch.cuda.set_sync_debug_mode("default")
+        return sum("called a synchronizing" in str(each.message) for each in caught)
+
+    model, x = Classifier.model().cuda(), torch.randn(2048, 32, device="cuda")
+    optimizer = torch.optim.AdamW(model.parameters())
+    plain = [waits_in_a_step() for _ in range(2)]
+    with gp.record(model, tmp_path, optimizer=optimizer, detail="sketch"):
+        recorded = [waits_in_a_step() for _ in range(2)]
+    assert recorded[1] - plain[1] == 1 and gp.open_trace(tmp_path).steps == [0, 1]
 
 
 def test_a_backward_bug_on_the_gpu(tmp_path):

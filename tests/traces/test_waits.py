@@ -14,7 +14,7 @@ from gradproof._run import shards, sketch, staging
 from tests.cases.tools import Apply, passes, scaled
 from tests.cases.waits import as_on_an_accelerator, counting_waits, waits_in_each
 
-STEPS = 3
+STEPS = 2
 
 
 class Overwriting(torch.autograd.Function):
@@ -128,11 +128,19 @@ def test_an_accelerator_stores_what_a_cpu_does(detail, tmp_path):
     assert all(f'"{key}"' in json.dumps(index) for key in ("bad", "overwrites", "stale", "exp_avg", "lr", "same_as"))
 
 
-def test_results_that_outgrow_their_room_are_fetched_early(tmp_path, monkeypatch):
+@pytest.mark.parametrize(("limit", "waits"), [("_MOST_ON_DEVICE", range(1, 2)), ("_MOST_IN_ALL", range(2, 20))])
+def test_results_that_outgrow_their_room_leave_the_device_early(limit, waits, tmp_path, monkeypatch):
+    def download(queue, groups, wait, original=staging.Queue.download):
+        sizes.append(sum(tensor.nbytes for group in groups for tensor in group))
+        return original(queue, groups, wait)
+
+    sizes = []
     added_waits(tmp_path / "a", lambda: training(1))
-    monkeypatch.setattr(staging, "_MOST_BYTES", 2**18)
-    assert all(1 < count < 20 for count in added_waits(tmp_path / "b", lambda: training(1)))
-    assert index_of(tmp_path / "a", 2) == index_of(tmp_path / "b", 2)
+    monkeypatch.setattr(staging, limit, 2**17)
+    monkeypatch.setattr(staging.Queue, "download", download)
+    assert all(count in waits for count in added_waits(tmp_path / "b", lambda: training(1)))
+    assert len(sizes) > 2 * STEPS and max(sizes) < 2**17 + 2**15
+    assert index_of(tmp_path / "a", 1) == index_of(tmp_path / "b", 1)
 
 
 @pytest.mark.parametrize("count", [1025, 150_000])

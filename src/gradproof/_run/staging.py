@@ -13,13 +13,15 @@ import numpy as np
 import torch
 from torch import Tensor
 
-_MOST_BYTES = 2**26
-"""Results are fetched early once they take this much memory. Joining them for the copy briefly takes as much again."""
+_MOST_ON_DEVICE = 48 * 2**20
+"""Results of so many bytes are sent ahead to the host. Joining them briefly takes twice as much again."""
+
+_MOST_IN_ALL = 2**29
+"""Results of so many bytes are waited for, so that the host's memory is bounded too."""
 
 _SMALLEST_ALLOCATION = 512
 
 _NUMPY_DTYPES: dict[torch.dtype, type] = {
-    torch.bool: np.bool_,
     torch.uint8: np.uint8,
     torch.int64: np.int64,
     torch.float32: np.float32,
@@ -55,29 +57,67 @@ class Queue(NamedTuple):
         # MPS may read the array only after it has been freed.
         return tensor.to(self.device, non_blocking=self.device.type != "mps")
 
-    def download(self, tensors: list[Tensor]) -> list[np.ndarray]:
-        """Tensors of this queue as arrays, for one wait."""
-        groups: dict[torch.dtype, list[int]] = defaultdict(list)
-        for index, tensor in enumerate(tensors):
-            groups[tensor.dtype].append(index)
+    def download(self, groups: list[list[Tensor]], wait: bool) -> Tensor:
+        """The bytes of some tensors, end to end. Each group has one dtype.
+
+        Without `wait` they may be read only after a later download that has waited.
+        """
         with nullcontext() if self.stream is None else torch.cuda.stream(self.stream):
-            joined = [torch.cat([tensors[index].reshape(-1) for index in group]) for group in groups.values()]
-            data = torch.cat([each.view(torch.uint8) for each in joined]).cpu().numpy()
-        arrays: dict[int, np.ndarray] = {}
-        start = 0
-        for dtype, group in groups.items():
-            for index in group:
-                stop = start + tensors[index].nbytes
-                # The copy is aligned for its dtype, and does not keep the whole download alive.
-                arrays[index] = data[start:stop].copy().view(_NUMPY_DTYPES[dtype]).reshape(tensors[index].shape)
-                start = stop
-        return [arrays[index] for index in range(len(tensors))]
+            joined = [torch.cat([tensor.reshape(-1) for tensor in group]) for group in groups]
+            data = torch.cat([each.view(torch.uint8) for each in joined])
+            # Other backends do not promise to keep such a copy in order.
+            return data.to("cpu", non_blocking=not wait and self.device.type in ("cuda", "cpu"))
 
 
 class Staged:
     """A result on its way to the host. It has its `array` after the next wait, or at once if `can_peek`."""
 
     array: np.ndarray
+
+
+class _Slot(NamedTuple):
+    """One result within a download."""
+
+    staged: Staged
+    dtype: torch.dtype
+    shape: torch.Size
+
+
+class _Outbox:
+    """The results of one queue: those that are still on the device, and those that were sent ahead."""
+
+    def __init__(self, queue: Queue) -> None:
+        self._queue = queue
+        self._unsent: dict[torch.dtype, list[tuple[Staged, Tensor]]] = defaultdict(list)
+        self._unsent_bytes = 0
+        self._sent: list[tuple[Tensor, list[_Slot]]] = []
+
+    def add(self, staged: Staged, result: Tensor) -> None:
+        # Sending comes first, so that something is always left for the download that waits.
+        if self._unsent_bytes >= _MOST_ON_DEVICE:
+            self._send(wait=False)
+        self._unsent[result.dtype].append((staged, result))
+        self._unsent_bytes += _allocated(result)
+
+    def deliver(self) -> None:
+        """Wait once, and give each result its array."""
+        if self._unsent:
+            self._send(wait=True)
+        for download, slots in self._sent:
+            data, start = download.numpy(), 0
+            for staged, dtype, shape in slots:
+                stop = start + shape.numel() * dtype.itemsize
+                # The copy is aligned for its dtype, and does not keep the whole download alive.
+                staged.array = data[start:stop].copy().view(_NUMPY_DTYPES[dtype]).reshape(shape)
+                start = stop
+
+    def _send(self, wait: bool) -> None:
+        groups = list(self._unsent.values())
+        download = self._queue.download([[result for _, result in group] for group in groups], wait)
+        slots = [_Slot(staged, result.dtype, result.shape) for group in groups for staged, result in group]
+        self._sent.append((download, slots))
+        self._unsent.clear()
+        self._unsent_bytes = 0
 
 
 class Staging:
@@ -92,7 +132,7 @@ class Staging:
     """
 
     def __init__(self) -> None:
-        self._results: dict[Queue, list[tuple[Staged, Tensor]]] = defaultdict(list)
+        self._outboxes: dict[Queue, _Outbox] = {}
         self._work: deque[Callable[[], None]] = deque()
         self._bytes = 0
 
@@ -104,8 +144,11 @@ class Staging:
         elif not result.numel():
             staged.array = np.empty(result.shape, _NUMPY_DTYPES[result.dtype])
         else:
-            self._results[Queue.of(result)].append((staged, result))
-        self._bytes += max(result.nbytes, _SMALLEST_ALLOCATION)
+            queue = Queue.of(result)
+            if queue not in self._outboxes:
+                self._outboxes[queue] = _Outbox(queue)
+            self._outboxes[queue].add(staged, result)
+        self._bytes += _allocated(result)
         return staged
 
     def keep_number(self, tensor: Tensor) -> Staged:
@@ -116,16 +159,15 @@ class Staging:
     def then(self, work: Callable[[], None]) -> None:
         """Do `work` once all that has been kept is on the host, and after the work that was given earlier."""
         self._work.append(work)
-        if self._bytes >= _MOST_BYTES:
+        # With nothing on a device a wait is free, so less may pile up.
+        if self._bytes >= (_MOST_IN_ALL if self._outboxes else _MOST_ON_DEVICE):
             self.wait()
 
     def wait(self) -> None:
-        """Fetch the results, with one copy from each queue, and do the work."""
-        for queue, results in self._results.items():
-            arrays = queue.download([tensor for _, tensor in results])
-            for (staged, _), array in zip(results, arrays, strict=True):
-                staged.array = array
-        self._results.clear()
+        """Fetch the results, with one wait for each queue, and do the work."""
+        for outbox in self._outboxes.values():
+            outbox.deliver()
+        self._outboxes.clear()
         self._bytes = 0
         while self._work:
             self._work[0]()
@@ -133,6 +175,10 @@ class Staging:
 
     def discard(self) -> None:
         """Let go of everything."""
-        self._results.clear()
+        self._outboxes.clear()
         self._work.clear()
         self._bytes = 0
+
+
+def _allocated(tensor: Tensor) -> int:
+    return max(tensor.nbytes, _SMALLEST_ALLOCATION)
