@@ -165,13 +165,13 @@ def test_the_norm_needs_no_look_at_the_values(dtype, size, count):
 
 
 @pytest.mark.parametrize("device", [nullcontext, as_on_an_accelerator])
-@pytest.mark.parametrize("dtype", [torch.float32, torch.float16], ids=str)
-def test_masks_and_nan_are_cleaned(dtype, device):
-    values = torch.tensor([-math.inf, torch.finfo(dtype).min, math.nan, math.inf, 3.0], dtype=dtype).repeat(300)
-    expected = sketch.summarise(torch.tensor([-1.0, -1.0, 0.0, 0.0, 3.0]).repeat(300), sketched=True)
+@pytest.mark.parametrize(("dtype", "times"), [(torch.float32, 300), (torch.float16, 300), (torch.float32, 220_000)])
+def test_masks_and_nan_are_cleaned(dtype, times, device):
+    values = torch.tensor([-math.inf, torch.finfo(dtype).min, math.nan, math.inf, 3.0], dtype=dtype).repeat(times)
+    expected = sketch.summarise(torch.tensor([-1.0, -1.0, 0.0, 0.0, 3.0]).repeat(times), sketched=True)
     with device():
         found = sketch.summarise(values, sketched=True)
-    assert found.bad == 600 and found.norm == pytest.approx(expected.norm, rel=1e-5)
+    assert found.bad == 2 * times and found.norm == pytest.approx(expected.norm, rel=1e-5)
     assert torch.equal(found.sketch, expected.sketch)
 
 

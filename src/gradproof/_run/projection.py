@@ -29,22 +29,29 @@ _KEPT_HASHES = 2**18
 class Projection:
     """The projection of a tensor of `count` elements, summed on the device of `like` from the parts that it is given.
 
-    Attributes:
-        sums: 8 x 127 signed sums, which `scaled` turns into the numbers of a sketch.
+    A CPU is spared passes over the memory, and an accelerator kernels.
     """
 
     def __init__(self, count: int, like: Tensor) -> None:
         self._folds, self._queue = count > _FOLD_ABOVE, Queue.of(like)
         self._on_cpu = staging.can_peek(like)
-        dtype = torch.float64 if _torch.has_float64(like.device) else torch.float32
-        self.sums = torch.zeros(ROWS, COLUMNS, dtype=dtype, device=like.device)
+        self._dtype = torch.float64 if _torch.has_float64(like.device) else torch.float32
+        self._sums: Tensor | None = None
 
     def add(self, part: Tensor, start: int) -> None:
         """Add the cleaned elements from `start` on."""
         if self._folds:
-            pieces = [self._folded(blocks, first) for blocks, first in _in_units(part, start, BLOCK)]
+            runs = _split_at_blocks(part, start) if self._on_cpu else [(part, start)]
+            pieces = [self._folded(_padded(run, at, BLOCK), at // BLOCK) for run, at in runs]
             part, start = pieces[0] if len(pieces) == 1 else torch.cat(pieces), start // BLOCK * _WIDTH
-        self._project(_padded(part, start, COLUMNS).view(-1, COLUMNS), start // COLUMNS)
+        sums = self._projected(_padded(part, start, COLUMNS).view(-1, COLUMNS), start // COLUMNS)
+        self._sums = sums if self._sums is None else self._sums.add_(sums)
+
+    def sums(self) -> Tensor:
+        """8 x 127 signed sums, which `scaled` turns into the numbers of a sketch."""
+        if self._sums is None:  # an empty shard
+            return torch.zeros(ROWS, COLUMNS, dtype=self._dtype, device=self._queue.device)
+        return self._sums
 
     def _folded(self, blocks: Tensor, first: int) -> Tensor:
         """The signed sum of the rows of each block, which costs no more than reading them."""
@@ -54,12 +61,12 @@ class Projection:
             return torch.bmm(signs.view(-1, 1, _FOLD), rows).view(-1)
         return (signs.view(-1, _FOLD, 1) * rows).sum(1).view(-1)
 
-    def _project(self, rows: Tensor, first: int) -> None:
-        signs = _signs(_PROJECTION_SEED, first, rows.shape[0], self.sums.dtype, self._queue)
+    def _projected(self, rows: Tensor, first: int) -> Tensor:
+        signs = _signs(_PROJECTION_SEED, first, rows.shape[0], self._dtype, self._queue)
         if self._on_cpu:
-            self.sums.addmm_(signs.T, rows.double())
-        else:  # an accelerator's product of matrices may drop digits, or be refused as not deterministic
-            self.sums += (signs[:, :, None] * rows[:, None, :]).sum(0)
+            return signs.T.mm(rows.double())
+        # An accelerator's product of matrices may drop digits, or be refused as not deterministic.
+        return (signs.view(-1, ROWS, 1) * rows.view(-1, 1, COLUMNS)).sum(0)
 
     @functools.cached_property
     def _matmul_is_exact(self) -> bool:
@@ -88,13 +95,12 @@ def _places_on(queue: Queue, count: int) -> Tensor:
     return queue.upload(places(count))
 
 
-def _in_units(part: Tensor, start: int, unit: int) -> list[tuple[Tensor, int]]:
-    """A part as runs of whole units, each with the number of its first unit. Only the ragged ends are copied."""
+def _split_at_blocks(part: Tensor, start: int) -> list[tuple[Tensor, int]]:
+    """The whole blocks of a part and its ragged ends, each with its start, so that only those ends need padding."""
     count = part.numel()
-    head = min(count, -start % unit)
-    tail = count - (count - head) % unit
-    spans = [(begin, end) for begin, end in ((0, head), (head, tail), (tail, count)) if begin < end]
-    return [(_padded(part[begin:end], start + begin, unit), (start + begin) // unit) for begin, end in spans]
+    head = min(count, -start % BLOCK)
+    tail = count - (count - head) % BLOCK
+    return [(part[begin:end], start + begin) for begin, end in ((0, head), (head, tail), (tail, count)) if begin < end]
 
 
 def _padded(part: Tensor, start: int, unit: int) -> Tensor:

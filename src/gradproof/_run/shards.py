@@ -65,7 +65,7 @@ class ShardSketch:
                 projected.add(flat, start)
             inside, index = _sampled(frame, values.shape)
             picked = values.view(-1)[Queue.of(values).upload(index[inside])]
-            self._parts.append((results.keep(projected.sums), results.keep(sketch.cleaned_copy(picked))))
+            self._parts.append((results.keep(projected.sums()), results.keep(sketch.cleaned_copy(picked))))
 
     def tensor(self) -> Tensor:
         """Call it only after the staging's wait."""

@@ -75,7 +75,7 @@ class Measurement:
     """One pass over a packed tensor, which may change as soon as this has been made."""
 
     def __init__(self, values: Tensor, sketched: bool, results: Staging) -> None:
-        flat = _flat(values)
+        flat = part = _flat(values)
         digest_parts = []
         self._norms: list[float] = []
         self._sizes: list[_PartSize] = []
@@ -89,9 +89,9 @@ class Measurement:
                 projected.add(part, start)
         self._digest: str | list[Staged] = [*digest_parts, results.keep(_unsummed(flat).clone())]
         if projected is not None:
-            picked = projection.picked(flat)
-            picked = cleaned_copy(picked) if self._sizes else _floats(picked)
-            self._sketch = results.keep(projected.sums), results.keep(picked)
+            is_one_part = part.numel() == flat.numel()  # which is cleaned already
+            picked = projection.picked(part) if is_one_part else cleaned_copy(projection.picked(flat))
+            self._sketch = results.keep(projected.sums()), results.keep(picked)
 
     @functools.cached_property
     def summary(self) -> Summary:
@@ -129,8 +129,8 @@ class Measurement:
         good = results.keep((part < math.inf).sum())
         part = _cleaned(part, hidden)
         peak = torch.linalg.vector_norm(part, math.inf)
-        relative = part / peak
-        self._sizes.append(_PartSize(part.numel(), good, results.keep(peak), results.keep(relative.dot(relative))))
+        squares = (part / peak).square_().sum()
+        self._sizes.append(_PartSize(part.numel(), good, results.keep(peak), results.keep(squares)))
         return part
 
 
