@@ -4,8 +4,8 @@ import pytest
 import torch
 
 from gradproof import _torch
-from gradproof._shadow.operators import MaskSoftener
 from gradproof._shadow.buffers import constant
+from gradproof._shadow.operators import MaskSoftener
 
 ADD = _torch.schema(torch.ops.aten.add.Tensor)
 

@@ -1,7 +1,7 @@
 """A large gradient, folded into a few thousand numbers, so that a check need not hold it.
 
-The elements are laid out in rows of `BINS`, each row gets a fixed random sign, and the rows are added up. This is
-linear, and exact to float64's rounding. Every element lands in one bin at its full size, so the fold of a difference
+The elements are laid out in rows of `BINS`, each row gets a fixed random factor, and the rows are added up. This is
+linear, and exact to float64's rounding. Every element lands in one bin at about its full size, so the fold of a difference
 has about the norm of that difference, be it in all elements or in one.
 
 The transpose of folding is *tiling*: `fold(g) · t == g · tiled(t)`. So a fold also gives the exact slope along any
@@ -34,45 +34,46 @@ def fold(tensor: Tensor) -> Tensor:
     """The fold, in float64 on the shadow's device."""
     flat = placement.moved(measures.dense(tensor.detach())).reshape(-1)
     total = flat.new_zeros(BINS, dtype=torch.float64)
-    for rows, signs in _rows(flat):
-        total[: rows.shape[1]].addmv_(rows.double().T, signs)
+    for rows, factors in _rows(flat):
+        total[: rows.shape[1]].addmv_(rows.double().T, factors)
     return total
 
 
 def _rows(flat: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
-    """Views of a vector as blocks of rows, each with its signs. The last row may be short."""
+    """Views of a vector as blocks of rows, each with its factors. The last row may be short."""
     count, rest = divmod(len(flat), BINS)
-    signs = _signs(count + 1, flat.device)
+    factors = _factors(count + 1, flat.device)
     rows = flat[: count * BINS].view(count, BINS)
     at_once = _ROWS_AT_ONCE if flat.is_cpu and flat.dtype != torch.float64 else max(count, 1)
-    yield from zip(rows.split(at_once), signs[:count].split(at_once), strict=True)
+    yield from zip(rows.split(at_once), factors[:count].split(at_once), strict=True)
     if rest:
-        yield flat[None, count * BINS :], signs[count:]
+        yield flat[None, count * BINS :], factors[count:]
 
 
 @functools.lru_cache(64)
-def _signs(count: int, device: torch.device) -> Tensor:
-    bits = torch.randint(2, (count,), generator=torch.Generator().manual_seed(0), device="cpu")
-    return (2 * bits - 1).to(device, torch.float64)
+def _factors(count: int, device: torch.device) -> Tensor:
+    """Of either sign, with a mean square of 1. Mere signs would let an error that repeats from row to row cancel."""
+    factors = measures.random_signed_sizes(torch.empty(count, device="cpu"), torch.Generator().manual_seed(0))
+    return (factors.double() / factors.double().square().mean().sqrt()).to(device)
 
 
 class Tiled(NamedTuple):
-    """A tensor of some shape that repeats `tile`, with the signs of a fold."""
+    """A tensor of some shape that repeats `tile`, with the factors of a fold."""
 
     tile: Tensor
     shape: tuple[int, ...]
 
     def __call__(self) -> Tensor:
-        """The whole tensor, in the tile's dtype."""
+        """The whole tensor, in float64."""
         count = math.prod(self.shape)
-        signs = _signs(count // BINS + 1, self.tile.device).to(self.tile.dtype)
-        return torch.outer(signs, self.tile).view(-1)[:count].view(self.shape)
+        factors = _factors(count // BINS + 1, self.tile.device)
+        return torch.outer(factors, self.tile.double()).view(-1)[:count].view(self.shape)
 
     def add_to(self, packed: Tensor, amount: float) -> None:
         """Add `amount` times the tensor to a contiguous one in float64, without ever making it."""
         tile = self.tile.to(packed.device, torch.float64)
-        for rows, signs in _rows(packed.view(-1)):
-            rows.addcmul_(signs[:, None], tile[: rows.shape[1]], value=amount)
+        for rows, factors in _rows(packed.view(-1)):
+            rows.addcmul_(factors[:, None], tile[: rows.shape[1]], value=amount)
 
 
 class Summary(NamedTuple):

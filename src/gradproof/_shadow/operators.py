@@ -117,7 +117,9 @@ def _hides_a_row(tensor: Tensor) -> bool | None:
 
 def _softened(tensor: Tensor, scores: list[Tensor]) -> Tensor:
     mask = measures.wide(tensor)
-    peaks = [measures.wide(each.nan_to_num(0, 0, 0).abs().max()) for each in map(measures.dense, scores) if each.numel()]
+    peaks = [
+        measures.wide(each.nan_to_num(0, 0, 0).abs().max()) for each in map(measures.dense, scores) if each.numel()
+    ]
     largest_score = torch.stack([mask.new_zeros(()), *(peak.to(mask) for peak in peaks)]).max()
     # The logarithm keeps the order of masks of different depths, such as the sum of two.
     softened = -soft_mask_depth(largest_score) * (1 + (mask / MASK_LEVEL).log())
