@@ -9,6 +9,7 @@ from benchmarks import aims
 
 TIMED = {
     "Cost of a gradient check": ["cost"],
+    "Memory": ["scaling"],
     "Sweeping an operator": ["sweeps"],
     "Embedding bag": ["embedding_bag"],
     "Comparing two models": ["comparison"],

@@ -90,7 +90,8 @@ def score() -> None:
 def cost() -> None:
     reference, ids, kwargs, site = distilgpt2(4)
     step = seconds(partial(training_step, reference, ids, kwargs), 5)
-    candidates = {"float32 copy": copy.deepcopy(reference), "bfloat16 copy": copy.deepcopy(reference).bfloat16()}
+    candidates = {"one fused GELU": copy.deepcopy(reference), "bfloat16 copy": copy.deepcopy(reference).bfloat16()}
+    candidates["one fused GELU"].set_submodule(site, nn.GELU(approximate="tanh"))  # the same formula in other code
     candidates["with one exact GELU"] = broken = copy.deepcopy(reference).bfloat16()
     broken.set_submodule(site, nn.GELU())
     print(f"| distilgpt2, 4 x 128; a step is {step:.2f} s | {' | '.join(candidates)} |\n|" + " --- |" * 4)
@@ -104,7 +105,7 @@ def cost() -> None:
                 f"{steps:.1f} steps, {'right' if answers == [site if candidate is broken else None] else 'wrong'}"
             )
             if name == "gradproof":
-                aims.hold(f"A comparison in steps, {label},", steps, most=30)
+                aims.hold(f"A comparison in steps, {label},", steps, most=5 if label == "one fused GELU" else 30)
         print(f"| {name} | {' | '.join(cells)} |", flush=True)
 
 

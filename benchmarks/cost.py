@@ -123,9 +123,9 @@ def main(word: str = "") -> None:
             f"{r['pass bytes'] / r['step bytes']:.1f} times | {r['fail'] / r['step']:.0f} steps |",
             flush=True,
         )
-        aims.hold(f"A passing check of {row}, in steps,", r["pass"] / r["step"], most=25)
-        aims.hold(f"Its memory for {row}, in a step's,", r["pass bytes"] / r["step bytes"], most=8)
-        aims.hold(f"A failing check of {row}, in steps,", r["fail"] / r["step"], most=100)
+        aims.hold(f"A passing check of {row}, in steps,", r["pass"] / r["step"], most=6 if "gpt2" in row else 25)
+        aims.hold(f"Its memory for {row}, in a step's,", r["pass bytes"] / r["step bytes"], most=2)
+        aims.hold(f"A failing check of {row}, in steps,", r["fail"] / r["step"], most=25)
     if word in "gradcheck":
         against_gradcheck()
 

@@ -1,8 +1,8 @@
 """A large gradient, folded into a few thousand numbers, so that a check need not hold it.
 
 The elements are laid out in rows of `BINS`, each row gets a fixed random factor, and the rows are added up. This is
-linear, and exact to float64's rounding. Every element lands in one bin at about its full size, so the fold of a difference
-has about the norm of that difference, be it in all elements or in one.
+linear, and exact to float64's rounding. Every element lands in one bin at about its full size, so the fold of a
+difference has about the norm of that difference, be it in all elements or in one.
 
 The transpose of folding is *tiling*: `fold(g) · t == g · tiled(t)`. So a fold also gives the exact slope along any
 direction that is a tiled random vector.
