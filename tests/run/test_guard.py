@@ -86,7 +86,9 @@ def test_after_an_exception_in_any_run(error, call):
         outcome = gp.check_gradients(model, x).notes
     except (KeyboardInterrupt, gp.GradproofError) as caught:
         outcome = caught
-    assert isinstance(outcome, BaseException) or "refuses" in outcome[0]
+    # From the seventh on, the calls are those of a combined trial, whose parts are tried singly if it raises.
+    is_retried = error is ValueError and 7 <= call < next(count)
+    assert isinstance(outcome, BaseException) or "refuses" in outcome[0] or is_retried
     assert world(model, x) == before
 
 

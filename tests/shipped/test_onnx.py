@@ -384,3 +384,34 @@ def test_nodes_may_be_in_any_order(export):
     model = port_cases._decoder(0)
     twin = changed(model, lambda each: setattr(each.blocks[1].norm1, "eps", 1e-3))
     assert sites(gp.compare(model, edit(shipping.without_names(export(twin, IDS)), reverse), IDS)) == ["blocks.1.norm1"]
+
+
+class TwoOrThreeOutputs(nn.Module):
+    def __init__(self, width, extra):
+        super().__init__()
+        self.width, self.extra = width, extra
+
+    def forward(self, x):
+        return (x[:, : self.width].sin(), x.cos(), *([x.sum(1)] if self.extra else []))
+
+
+@pytest.mark.parametrize(("width", "verdict"), [(3, "pass"), (2, "fail")])
+def test_a_main_output_of_another_shape_beside_a_dropped_one(tmp_path, width, verdict):
+    x = torch.randn(4, 5)
+    shipping.to_onnx(TwoOrThreeOutputs(width, extra=False), (x,), tmp_path / "model.onnx", dynamo=False)
+    assert gp.compare(TwoOrThreeOutputs(3, extra=True), tmp_path / "model.onnx", x).verdict == verdict
+
+
+@pytest.mark.parametrize(("rows", "verdict"), [(lambda x: x.shape[0], "pass"), (lambda x: 2, "fail")])
+def test_equal_numbers_in_another_shape_at_another_size(tmp_path, rows, verdict):
+    class Regroup(nn.Module):
+        def __init__(self, rows):
+            super().__init__()
+            self.rows = rows
+
+        def forward(self, x):
+            return x.sin().reshape(self.rows(x), -1)
+
+    x, axes = torch.randn(2, 6), {"input_names": ["x"], "dynamic_axes": {"x": {0: "batch"}}}
+    shipping.to_onnx(Regroup(rows), (x,), tmp_path / "model.onnx", dynamo=False, **axes)
+    assert gp.compare(Regroup(lambda x: x.shape[0]), tmp_path / "model.onnx", x).verdict == verdict

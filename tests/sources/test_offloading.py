@@ -225,3 +225,10 @@ def test_what_cannot_be_checked_says_why(tmp_path):
     with pytest.raises(gp.GradproofError, match=r"offloaded 1\.weight, and it cannot be read back"):
         gp.check(model, IDS)
     assert (tmp_path / "1.weight.dat").read_bytes() == b"cut"
+
+
+def test_a_plain_layer_is_not_blamed_for_the_rows_that_it_is_given():
+    model = Net(lambda self, x: self.second(self.first(x).flip(0)), first=nn.Linear(8, 8), second=nn.Linear(8, 8))
+    sites = [gp.check_invariants(model, randn(4, 8), expect="batch").findings[0].site]
+    sites += [gp.check_invariants(accelerate.cpu_offload(model), randn(4, 8), expect="batch").findings[0].site]
+    assert sites == ["", ""]

@@ -150,6 +150,8 @@ def check(subject: Subject, recording: Recording, builder: ReportBuilder) -> Con
     results = [{number: _Breach(_no_write_demand(what)) for number, what in plain.overwrote.items()}]
     if not plain.spoiled_saved_values:  # or else every node that saved them would seem unrepeatable
         results.append(trials.second_run(forward))
+    if not any(results) and trials.has_run_twice:
+        trials.reuse(forward)
     del forward  # hold only one graph at a time
     results += [trials.strided(), trials.expanded()]
 
@@ -231,11 +233,23 @@ class _ContractTrials:
         self._recording = recording
         self._plain = plain
         self._builder = builder
+        self._reusable: FreshForward | None = None
+        self.has_run_twice = False
         self._limit = tolerances.rounding_limit(measures.eps(recording.lowest_dtype))
 
     def second_run(self, forward: FreshForward) -> dict[int, _Breach]:
         """Run again the backward of the forward that gave the plain one."""
-        return self._compare(_SECOND_RUN, lambda: (self._plain, forward.backward(self._plain)))
+
+        def run() -> tuple[ObservedBackward, ObservedBackward]:
+            again = forward.backward(self._plain)
+            self.has_run_twice = True
+            return self._plain, again
+
+        return self._compare(_SECOND_RUN, run)
+
+    def reuse(self, forward: FreshForward) -> None:
+        """Later trials need no forward of their own, since this one's backward repeats itself."""
+        self._reusable = forward
 
     def after(self, second_forward: Callable[[], None]) -> dict[int, _Breach]:
         """Run another forward between a forward and its backward."""
@@ -293,7 +307,10 @@ class _ContractTrials:
         )
 
     def _backward(self, layout: ChangeLayout = torch.clone, values: ChangeValues = list) -> ObservedBackward:
-        return FreshForward(self._subject).backward(self._plain, layout, values)
+        reusable, self._reusable = self._reusable, None  # a backward that raises or writes may have spoiled it
+        observed = (reusable or FreshForward(self._subject)).backward(self._plain, layout, values)
+        self._reusable = None if observed.overwrote else reusable
+        return observed
 
     def _compare(
         self, demand: _Demand, run: Callable[[], tuple[ObservedBackward, ObservedBackward]]

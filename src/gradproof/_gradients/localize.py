@@ -219,7 +219,8 @@ def _term_slopes(balance: Balance, probe: DirectionalProbe, terms: set[_TermMark
         balance.replay(probe.point, probe.direction, step, storing(ahead, values)).run(balance.tape.forward_end)
         watch: Watch = defaultdict(list, {mark: [partial(meter.difference, mark, step, ahead)] for mark in values})
         balance.replay(probe.point, probe.direction, -step, watch).run(balance.tape.forward_end)
-    watch = defaultdict(list)
+    custom = [node for node in balance.tape.nodes if node.custom]
+    watch = storing(probe.point.of_custom_nodes, [mark for node in custom for mark in node.gradients])
     for value, gradient in terms:
         watch[gradient].append(partial(meter.weigh, value, gradient))
     balance.replay(probe.point, {}, 0.0, watch).run()

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from gradproof._numerics import measures
 from gradproof._numerics.folding import Summary
+from gradproof._run.scratch import ShelvedDict
 from gradproof._shadow.replay import Holds, Pattern, Watch, values_of
 from gradproof._shadow.tape import Mark, Node, StopGradient
 
@@ -57,6 +58,7 @@ class BasePoint:
         magnitude: The same for all the terms together.
         busy: Nodes that got a gradient other than zero.
         strayed: Nodes in which the shadow would take another branch than the real run took.
+        of_custom_nodes: The gradients into and out of those, once a fault has been located.
         opinions: The second opinions that were formed here, by the cuts that each holds.
     """
 
@@ -72,6 +74,7 @@ class BasePoint:
     magnitude: float = 0.0
     busy: set[Node] = field(default_factory=set)
     strayed: set[Node] = field(default_factory=set)
+    of_custom_nodes: ShelvedDict[Mark] = field(default_factory=ShelvedDict)
     opinions: dict[frozenset[StopGradient], Any] = field(default_factory=dict)
     _last_fetched: dict[Variable, Tensor] = field(default_factory=dict)
 

@@ -157,7 +157,8 @@ class FreshForward:
                 stack.enter_context(_torch.NODE_HOOKS.installed(hooks))
             self._subject.guard.reseed()
             cotangents = self._subject.cotangents_for(self._outputs)
-            gradients = self._subject.backward(self._outputs, cotangents, retain=True)
-        if like is None:
-            observer.observed.leaf_gradients = gradients
+            if like is None:
+                observer.observed.leaf_gradients = self._subject.backward(self._outputs, cotangents, retain=True)
+            else:
+                self._subject.backward_through(self._nodes, self._outputs, cotangents)
         return observer.observed

@@ -14,7 +14,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from gradproof._gradients.balance import Balance, dot_with, storing
+from gradproof._gradients.balance import Balance, dot_with
 from gradproof._gradients.point import BasePoint, Direction, Variable
 from gradproof._numerics import folding, measures
 from gradproof._numerics.folding import Summary
@@ -149,15 +149,13 @@ def element_tolerance(tape: Tape) -> float:
 def wrong_input_gradients(
     balance: Balance, point: BasePoint, nodes: list[Node]
 ) -> dict[Node, list[WrongInputGradient]]:
-    """For the custom nodes that have any, the inputs whose gradient is wrong given the one that the node got."""
+    """For the suspects that have any, the inputs whose gradient is wrong given the one that the node got."""
     if not nodes:
         return {}
-    gradients: ShelvedDict[Mark] = ShelvedDict()
-    marks = [mark for node in nodes for mark in (*node.grad_outputs.values(), *node.grad_inputs.values())]
-    adjoint = balance.adjoint(point, [node.forward for node in nodes], storing(gradients, marks))
+    adjoint = balance.adjoint(point, [node.forward for node in nodes], defaultdict(list))
     try:
-        adjoint.run(max((mark.position for mark in marks), default=-1) + 1)
-        by_node = {node: _wrong_inputs_of(node, adjoint, gradients) for node in nodes}
+        adjoint.run(max(node.forward.stop for node in nodes))
+        by_node = {node: _wrong_inputs_of(node, adjoint, point.of_custom_nodes) for node in nodes}
     except NoFloat64Error:
         return {}
     return {node: wrong for node, wrong in by_node.items() if wrong}

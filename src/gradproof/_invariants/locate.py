@@ -1,5 +1,6 @@
 """Names the call site of a failed trial: runs its jobs again under a capture, for `value_search.py`."""
 
+import inspect
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
@@ -91,13 +92,19 @@ def in_forward(comparer: Comparer, outcome: Outcome) -> Culprit:
 def _cannot_mix(call: LiveCall, unchanged: tuple[int, Sequence[int]] | None) -> bool:
     """Whether it is a plain layer of torch's that works on the last dim alone, and that is not the one that varies."""
     module = call.module
-    is_plain = type(module) in _PER_VECTOR and not _torch.forward_hooks(module) and "forward" not in vars(module)
+    is_plain = type(module) in _PER_VECTOR and not _torch.forward_hooks(module) and not _has_own_forward(module)
     widths = [port.value.shape[-1] for port in call.inputs.values()]
     return (
         is_plain
         and len(getattr(module, "normalized_shape", ())) <= 1
         and (unchanged is None or unchanged[0] not in widths)
     )
+
+
+def _has_own_forward(module: nn.Module) -> bool:
+    """Accelerate's wrapper only moves tensors, and says which method it stands for."""
+    forward = vars(module).get("forward")
+    return forward is not None and getattr(inspect.unwrap(forward), "__func__", None) is not type(module).forward
 
 
 def _unchanged_places(trial: Trial) -> tuple[int, Sequence[int]] | None:

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
+from torch.autograd.graph import GradientEdge
 
 from gradproof import _torch
 from gradproof._numerics import measures
@@ -307,6 +308,16 @@ class Subject:
             outputs, cotangents, self.leaves, retain=retain, accumulate=self.accumulate, onto=onto
         )
         return scratch.GradientList(gradients)
+
+    def backward_through(
+        self, nodes: Sequence[torch.autograd.graph.Node], outputs: Sequence[Tensor], cotangents: Sequence[Tensor]
+    ) -> None:
+        """A backward that is run for the sake of some nodes, and keeps its graph. It spares the other gradients."""
+        edges = [GradientEdge(to, number) for node in nodes for to, number in node.next_functions if to is not None]
+        if self.accumulate or not edges:
+            self.backward(outputs, cotangents, retain=True)
+        else:
+            user_code.backward_to(outputs, cotangents, edges, self.leaves)
 
     # Subjects made from it. They share its names, sites and guard.
 

@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd.graph import GradientEdge
 
 from gradproof import _torch
 from gradproof._report import GradproofError
@@ -65,18 +66,33 @@ def backward(
         return [None] * len(leaves)
     roots, grads = zip(*pairs, strict=True)
     retain = retain or create_graph
+    with _in_backward(), _grads_replaced(leaves, onto or [None] * len(leaves)):
+        if accumulate:
+            torch.autograd.backward(roots, grads, retain_graph=retain, create_graph=create_graph)
+            return [_accumulated(leaf) for leaf in leaves]
+        returned: list[Tensor | None] = list(
+            torch.autograd.grad(roots, leaves, grads, retain, create_graph, allow_unused=True)
+        )
+        # A backward that runs a backward of its own leaves that part in `.grad`.
+        for index, leaf in enumerate(leaves):  # one at a time, so that memory never holds all parts and all sums
+            returned[index] = _sum(returned[index], _accumulated(leaf))
+        return returned
+
+
+def backward_to(
+    outputs: Sequence[Tensor], cotangents: Sequence[Tensor], edges: Sequence[GradientEdge], leaves: Sequence[Tensor]
+) -> None:
+    """Run only the nodes that lead to some edges, and keep the graph. The `.grad` of each leaf stays as it was."""
+    pairs = [(output, cotangent) for output, cotangent in zip(outputs, cotangents, strict=True) if output.requires_grad]
+    roots, grads = zip(*pairs, strict=True)
+    with _in_backward(), _grads_replaced(leaves, [None] * len(leaves)):
+        torch.autograd.grad(roots, edges, grads, retain_graph=True, allow_unused=True)
+
+
+@contextmanager
+def _in_backward() -> Iterator[None]:
     try:
-        with _grads_replaced(leaves, onto or [None] * len(leaves)):
-            if accumulate:
-                torch.autograd.backward(roots, grads, retain_graph=retain, create_graph=create_graph)
-                return [_accumulated(leaf) for leaf in leaves]
-            returned: list[Tensor | None] = list(
-                torch.autograd.grad(roots, leaves, grads, retain, create_graph, allow_unused=True)
-            )
-            # A backward that runs a backward of its own leaves that part in `.grad`.
-            for index, leaf in enumerate(leaves):  # one at a time, so that memory never holds all parts and all sums
-                returned[index] = _sum(returned[index], _accumulated(leaf))
-            return returned
+        yield
     except GradproofError:
         raise
     except Exception as error:

@@ -185,6 +185,11 @@ class Node:
     literal_eps: float = 0.0
     random: bool = False
 
+    @property
+    def gradients(self) -> "list[Mark]":
+        """Those that it got, and those that it returned."""
+        return [*self.grad_outputs.values(), *self.grad_inputs.values()]
+
     def make_opaque(self, reason: str, *, random: bool = False) -> None:
         """Say that the shadow cannot see through it. The first reason is the one that is kept."""
         if not self.opaque:

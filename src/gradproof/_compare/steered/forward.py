@@ -1,5 +1,6 @@
 """One steered search of the forward, from two graphs to findings and coverage."""
 
+import itertools
 from collections.abc import Iterable
 from dataclasses import replace
 from typing import NamedTuple
@@ -84,9 +85,9 @@ def _listed(sites: Iterable[str]) -> str:
 
 
 def _other_shapes(sides: Sides, pairs: list[OutputPair]) -> Finding | None:
-    """An output that only one model has is a note, unless both have one left over or they share none."""
+    """An output that only one model has is a note, unless they share none or two that are left over go together."""
     spare = _spare_outputs(sides, pairs)
-    if pairs and not (all(spare) and len(sides.reference.outputs) == len(sides.candidate.outputs)):
+    if pairs and not any(outputs.go_together(sides, port, other) for port, other in itertools.product(*spare)):
         return None
     ours, theirs = (
         listing([f"{port} {list(graph.tensor(graph.outputs[port]).shape)}" for port in ports]) or "no tensor"

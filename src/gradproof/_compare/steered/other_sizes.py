@@ -13,6 +13,7 @@ from gradproof._numerics import measures
 from gradproof._numerics.tolerances import shipped as rules
 from gradproof._overrides import announce
 from gradproof._report import Finding, Kind, ReportBuilder
+from gradproof._report.coverage import Status
 from gradproof._report.words import listing
 from gradproof._run import user_code
 from gradproof._sources.source import CannotRunError
@@ -29,8 +30,9 @@ def compare(request: Request, real: Searched, builder: ReportBuilder) -> None:
             continue
         announce(f"trying {trial.axis.name} = {trial.size}")
         tried[trial.axis.name].append(str(trial.size))
-        if found := _at_other_size(request, real, trial, expected):
-            builder.findings += found
+        found = _at_other_size(request, real, trial, expected)
+        if found.findings or found.doubts:
+            builder.absorb(found)
             return
     if done := [f"{name} = {' and '.join(each)}" for name, each in tried.items() if each]:
         builder.note(f"They also agree at {'; '.join(done)}.")
@@ -54,7 +56,7 @@ def _that_the_reference_takes(
 
 def _at_other_size(
     request: Request, real: Searched, trial: Resized, expected: dict[str, torch.Tensor]
-) -> list[Finding]:
+) -> ReportBuilder:
     """Only outputs that are further off than at the given size are worth a search."""
     where = f"with {trial.axis.name} = {trial.size}"
     advice = "A size or a branch was fixed when the model was traced: look for int(), len() or an `if` on a size."
@@ -63,17 +65,21 @@ def _at_other_size(
         errors = outputs.errors(replace(real.sides, real_positions=None), real.pairs, expected, got)
         eps = max(measures.eps(real.sides.precision), request.sources.candidate.runtime_eps())
         if all(error <= rules.output_limit(eps, [real.errors[port]]) for port, error in errors.items()):
-            return []
+            return ReportBuilder()
         searched = request.search(request.traced(trial.inputs))
     except CannotRunError as error:
-        return [_refused(real.sides, trial, error)]
+        return ReportBuilder(findings=[_refused(real.sides, trial, error)])
     if searched.errors:
         runtime.judge(searched, got, request.selection)
     evidence = {"axis": trial.axis.name, "size": trial.size}
-    return [
+    found = ReportBuilder()
+    found.findings = [
         replace(each, message=f"{each.message} This shows only {where}. {advice}", evidence=each.evidence | evidence)
         for each in searched.builder.findings
     ]
+    if not found.findings and (searched.builder.doubts or searched.builder.coverage.having(Status.NOT_CHECKED)):
+        found.doubt(f"The outputs differ more {where}, and no site was found to be at fault. Compare at that size.")
+    return found
 
 
 def _refused(sides: Sides, trial: Resized, error: CannotRunError) -> Finding:

@@ -1,5 +1,6 @@
 """Pairs the outputs of the two models, and measures how far apart they end up."""
 
+import math
 import re
 from collections.abc import Mapping
 from typing import NamedTuple
@@ -60,6 +61,12 @@ def _rank(sides: Sides, port: str, other: str, layout: Layout) -> tuple[bool, fl
     return not (_key(port) == _key(other) or is_same_place), min(distance, ALIKE)
 
 
+def go_together(sides: Sides, port: str, other: str) -> bool:
+    """Whether two outputs that found no pair were meant as one: by name, as the main ones, or as none was dropped."""
+    ours, theirs = list(sides.reference.outputs), list(sides.candidate.outputs)
+    return _key(port) == _key(other) or (port, other) == (ours[0], theirs[0]) or len(ours) == len(theirs)
+
+
 def _key(port: str) -> str:
     """Such as "logits" for `output['logits']` or `output.logits`."""
     named = re.fullmatch(r"output(?:\['(\w+)'\]|\.(\w+))", port)
@@ -84,12 +91,12 @@ def errors(
     for pair in pairs:
         ours, theirs = expected.get(pair.reference), got.get(pair.candidate)
         fits = ours is not None and theirs is not None and ours.numel() == theirs.numel()
-        found[pair.reference] = float("inf")
+        found[pair.reference] = math.inf
         if ours is not None and theirs is not None and fits:
-            options = [Layout(tuple(ours.shape))]
+            options = [Layout(tuple(ours.shape))] if ours.squeeze().shape == theirs.squeeze().shape else []
             if pair.match.layout.permutation is not None:
                 options = layouts.of_values(tuple(theirs.shape), tuple(ours.shape), permute_equal=True)
-            found[pair.reference] = min(sides.error(each.apply(theirs), ours) for each in options)
+            found[pair.reference] = min((sides.error(each.apply(theirs), ours) for each in options), default=math.inf)
     return found
 
 

@@ -39,7 +39,7 @@ def compare(request: Request) -> ReportBuilder:
         other_sizes.compare(request, real, builder)
     if exact is not None and not builder.findings:
         _sharpen(builder, exact)
-    if not (builder.findings or builder.accepted):
+    if not builder.findings:
         _compare_backward(request, exact or real, builder)
     return builder if sides.candidate.run is None else names.renamed(builder, names.shown(sides, real.state.matches))
 
@@ -120,6 +120,9 @@ def _compare_backward(request: Request, searched: Searched, builder: ReportBuild
     if sides.is_quantised:
         builder.note("A quantised model is compared on its forward alone.")
         return
+    if builder.accepted:
+        builder.note("The backward was not compared, since allow= accepts a difference in the forward.")
+        return
     if not any(sides.reference.values[pair.point].is_floating_point() for pair in searched.pairs):
         return
     announce("comparing the gradients")
@@ -134,6 +137,8 @@ def _compare_backward(request: Request, searched: Searched, builder: ReportBuild
         return
     if finding is not None:
         _report_gradient(finding, request.selection, builder)
+    elif not builder.coverage.verified(phase="backward"):
+        builder.note("No gradient reaches a weight or an input of the reference, so only the forward says anything.")
 
 
 def _report_gradient(finding: Finding, selection: Selection, builder: ReportBuilder) -> None:
