@@ -231,3 +231,20 @@ def test_a_fault_behind_a_clamped_gate(seed):
 def test_a_round_factor_is_not_explained_by_a_square_root():
     assert patterns.scaled(2, [("x", (4, 8))]).describe() == "is 2.00 times too large"
     assert "square root of 8" in patterns.scaled(8**0.5, [("x", (4, 8))]).describe()
+
+
+@pytest.mark.parametrize("changed", range(3))
+def test_another_rate_of_dropout_leaves_the_later_ones_their_draws(changed):
+    reference = nn.Sequential(*(nn.Sequential(nn.Linear(16, 16), nn.Dropout(0.1)) for _ in range(3)))
+    candidate = copy.deepcopy(reference)
+    candidate[changed][1].p = 0.2
+    assert [each.site for each in gp.compare(reference, candidate, randn(4, 16)).findings] == [f"{changed}.1"]
+
+
+def test_a_hook_that_is_not_run_is_a_note():
+    reference, x = nn.Linear(16, 16), randn(4, 16)
+    candidate = copy.deepcopy(reference)
+    assert not gp.check(candidate, x).notes
+    candidate.weight.register_post_accumulate_grad_hook(lambda weight: pytest.fail("it may step an optimizer"))
+    for report in (gp.check(candidate, x), gp.compare(reference, candidate, x)):
+        assert "post-accumulate hooks on weight were not run" in passes(report).notes[0]

@@ -1,6 +1,7 @@
 """What a check holds in memory, where the rest waits, and the refusal of what cannot fit."""
 
 import copy
+import gc
 import subprocess
 import sys
 
@@ -9,6 +10,7 @@ import torch
 from torch import nn
 
 import gradproof as gp
+from gradproof._invariants.runner import Runner
 from gradproof._overrides import OVERRIDES
 from gradproof._run import free_memory, guard, memory, progress, scratch
 from gradproof._run.subject import Subject
@@ -277,3 +279,25 @@ def test_a_front_end_gets_the_progress_in_place_of_stderr(monkeypatch, capsys):
     monkeypatch.setattr(progress, "_SECONDS_PER_STATUS", 0)
     gp.compare(of_depth(1), with_other_eps(of_depth(1)), decoder.tokens(1, 4))
     assert "running both in the float64 shadow: forward of layers.0" in shown and not capsys.readouterr().err
+
+
+def test_nothing_lingers_after_a_check(large):
+    gc.collect()
+    gc.disable()
+    try:
+        passes(gp.check(mlp(torch.tanh), randn(4, 16)))
+        assert not scratch._files
+    finally:
+        gc.enable()
+
+
+def test_the_invariants_name_their_own_way_out(monkeypatch):
+    monkeypatch.setattr(memory, "available", lambda device: 20 * MIB)
+    with pytest.raises(gp.GradproofError, match=r"Free some memory, or name fewer properties in expect=\.$"):
+        gp.check_invariants(nn.Linear(2048, 2048), randn(2, 2048))
+
+
+def test_statistics_that_differ_need_no_whole_gradients(large, monkeypatch):
+    monkeypatch.setattr(Runner, "unfold_gradients", lambda *args: pytest.fail("the gradients agree"))
+    model = nn.Sequential(nn.Linear(32, 32), nn.BatchNorm1d(32), nn.Tanh())
+    assert "statistics twice" in gp.check_invariants(model, randn(4, 32)).warnings[-1].message

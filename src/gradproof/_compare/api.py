@@ -100,7 +100,11 @@ def compare(
         elif steered.applies(functions):
             steered.compare(task, allowed, included, builder)
         else:
-            with room.for_check(functions, backward=bool(backward) and included is None), Guard(task.seed) as guard:
+            ways_out = [room.BY_PARTS, *([room.FREEZE, "pass backward=False"] if backward else [])]
+            with (
+                room.for_check(functions, ways_out, backward=bool(backward) and included is None),
+                Guard(task.seed) as guard,
+            ):
                 _compare_all(task, included, Request(name_map, allowed), guard, builder)
     if included is None:
         name_map.note_unused(builder)

@@ -150,7 +150,7 @@ def examine(
     seed = arguments.seed(seed)
 
     with (
-        room.for_check([function], backward=included is None),
+        room.for_check([function], [room.BY_PARTS, room.FREEZE], backward=included is None),
         _torch.inconclusive_if_blind(builder),
         Guard(seed) as guard,
         torch.inference_mode(False),
@@ -203,6 +203,7 @@ def _check_the_rest(subject: Subject, checked: CheckedRun, options: _GradientOpt
     idle_nodes.check(subject, checked, builder)
     learning_signal.check_registered(subject, checked, options.optimizers, builder)
     learning_signal.check_draws(checked, builder)
+    builder.notes += subject.notes_of_idle_hooks()
     unchecked.warn_of_nan(subject, builder)
     unchecked.account(subject, checked, builder)
 

@@ -96,7 +96,7 @@ def check_invariants(
     builder = ReportBuilder()
     weights = [each for _, each in reachable.module_tensors("", model)]  # which refuses a model that lacks its values
     with (
-        room.for_check([model], backward=False),
+        room.for_check([model], ["name fewer properties in expect="], backward=False),
         _torch.inconclusive_if_blind(builder),
         _torch.unnoticed(weights),
         Guard(seed) as guard,

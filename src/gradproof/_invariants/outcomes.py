@@ -71,7 +71,7 @@ class Comparer:
     def run(self, trial: Trial) -> Outcome:
         """Raises `SubjectError` or `UntestableError`."""
         outcome = self._outcome(trial, self._result(trial.plain), self._result(trial.varied))
-        if not outcome.holds and outcome.plain.is_folded:
+        if not outcome.holds and outcome.worst.name in outcome.plain.folded:
             self.runner.unfold_gradients(f"The gradients change {trial.what}. To say where, the check")
             self._results.clear()
             return self.run(trial)

@@ -54,7 +54,7 @@ class Result:
 
     Attributes:
         unread: The names of the inputs that no operator read.
-        is_folded: Its large gradients are only there as folds.
+        folded: The names of the outputs that are only the folds of large gradients.
     """
 
     outputs: dict[str, Tensor]
@@ -63,7 +63,7 @@ class Result:
     has_recomputed: bool
     unread: set[str]
     calls: list[ModuleCall]
-    is_folded: bool
+    folded: set[str]
 
 
 class Runner:
@@ -148,13 +148,21 @@ class Runner:
                 result = user_code.forward(job.driver, (model, args, kwargs), options, _culprit_of_error(job))
                 if then is not None:
                     then(result)
-        if on_access.folds:
-            folded = {name: on_access.folds[each] for name, each in model.named_parameters() if each in on_access.folds}
-            result["gradient"].update(folded)
+        folds = {name: on_access.folds[each] for name, each in model.named_parameters() if each in on_access.folds}
+        if folds:
+            result["gradient"].update(folds)
         has_drawn = shadow.has_drawn or _other_generators() != states
         unread = {name for name, place in given.items() if place not in shadow.read}
         outputs = self._outputs(result)
-        return Result(outputs, shadow.eps, has_drawn, shadow.has_recomputed, unread, calls, bool(on_access.folds))
+        return Result(
+            outputs,
+            shadow.eps,
+            has_drawn,
+            shadow.has_recomputed,
+            unread,
+            calls,
+            {name for name, _ in tree.tensors({"gradient": folds}, "output")},
+        )
 
     def reset(self) -> None:
         """Undo the last run, so that the model can be looked at."""

@@ -13,6 +13,7 @@ from collections.abc import Callable
 from typing import Any, ParamSpec, TypeVar
 
 from gradproof import _torch
+from gradproof._run import scratch
 
 _Parameters = ParamSpec("_Parameters")
 _Result = TypeVar("_Result")
@@ -31,7 +32,9 @@ def interruptible(check: Callable[_Parameters, _Result]) -> Callable[_Parameters
         __tracebackhide__ = True
         with _ONE_AT_A_TIME:
             call = functools.partial(check, *args, **kwargs)
-            return _watching_for_interrupts(call) if _gets_signals() else call()
+            result = _watching_for_interrupts(call) if _gets_signals() else call()
+            scratch.release()
+            return result
 
     return run
 

@@ -5,6 +5,7 @@ those of the host in one temporary file. That file has no name, so it is gone wh
 """
 
 import ctypes
+import gc
 import shutil
 import tempfile
 import weakref
@@ -68,6 +69,13 @@ def open_file() -> File:
     file = next(iter(_files), None) or File()
     _files.add(file)
     return file
+
+
+def release() -> None:
+    """A check has ended. Its tapes refer to themselves, so what they hold of a large model would linger."""
+    if _files:
+        gc.collect()
+        heap.trim()
 
 
 def disk_holds(size: int) -> bool:

@@ -17,6 +17,7 @@ from torch.autograd.graph import GradientEdge
 from gradproof import _torch
 from gradproof._numerics import measures
 from gradproof._report import GradproofError
+from gradproof._report.words import listing
 from gradproof._run import far_views, reachable, scratch, tree, user_code
 from gradproof._run.guard import Guard
 from gradproof._run.outputs import float_outputs, plain_floats, refuse_nested
@@ -203,6 +204,13 @@ class Subject:
     def named(self) -> list[tuple[str, Tensor]]:
         """Every tensor that has a name."""
         return self._names.items()
+
+    def notes_of_idle_hooks(self) -> list[str]:
+        """What to say of the hooks that follow an accumulation. They may step an optimizer, so no check runs them."""
+        names = [self.name(leaf) for leaf in self.leaves if _torch.has_post_accumulate_hook(leaf)]
+        if not names or self.accumulate:
+            return []
+        return [f"The post-accumulate hooks on {listing(names, 2)} were not run, so their effect is unchecked."]
 
     def in_order(self, tensors: Sequence[Tensor]) -> list[Tensor]:
         """Arguments first, then parameters as the model lists them, then the rest."""

@@ -269,7 +269,7 @@ class OperatorWatcher(_torch.Mode):
         """Offer a random draw to `Options.draws`, and list its live parameters if they get no gradient."""
         writer = self._writer
         if self._options.draws is not None:
-            self._options.draws(call.schema, call.args, results.changed, writer.in_forward)
+            self._options.draws(call.schema, call.args, results.changed, call.place.site if writer.in_forward else None)
         if writer.in_plain_forward() and operators.drops_gradient(call.schema, reads.differentiable):
             for tensor, live in zip(call.tensors, reads.live, strict=True):
                 if live and not _is_among(tensor, call.written):

@@ -18,7 +18,7 @@ from torch import Tensor
 from gradproof import _torch
 from gradproof._numerics import measures
 from gradproof._numerics.tolerances import invariants as rules
-from gradproof._run import frames, memory
+from gradproof._run import frames, heap, memory
 from gradproof._shadow import fixed_draws, float64_ops, operators
 from gradproof._shadow.tape import flatten, substitute
 
@@ -238,6 +238,7 @@ class LiveShadow(_torch.Mode):
         if not _is_narrow(tensor):
             return tensor
         wide = memory.widened(tensor)
+        heap.note_made(wide.nbytes)
         wide = wide if address(tensor) in self._steady else self._as_stored(wide, tensor.dtype)
         self._claims[address(wide)] = tensor.dtype
         return wide

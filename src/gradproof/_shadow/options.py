@@ -14,8 +14,8 @@ class DrawListener(Protocol):
     def restart(self) -> None:
         """A recording begins."""
 
-    def __call__(self, schema: Schema, args: Any, results: list[Tensor], in_forward: bool, /) -> None:
-        """A random operator has run."""
+    def __call__(self, schema: Schema, args: Any, results: list[Tensor], site: str | None, /) -> None:
+        """A random operator has run, at a site of the forward or else in the backward."""
 
 
 @dataclass(frozen=True)

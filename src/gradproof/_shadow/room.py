@@ -23,24 +23,27 @@ _CPU = torch.device("cpu")
 _WIDE_BYTES = torch.float64.itemsize
 _METER_BYTES = 2**25
 """The system is asked again once a run has made so many new bytes."""
-_BY_PARTS = "check a part at a time with include=['name.of.a.module']"
-_SMALLER_INPUT = f"Use a smaller batch or a shorter input, or {_BY_PARTS}."
+BY_PARTS = "check a part at a time with include=['name.of.a.module']"
+FREEZE = "freeze most layers with requires_grad_(False)"
+_SMALLER_INPUT = "Use a smaller batch or a shorter input"
 
 
 @contextmanager
-def for_check(models: Sequence[Any], *, backward: bool) -> Iterator[None]:
-    """The time of one check of some models. An allocation that fails within it becomes a refusal too."""
-    weights = [_weights_of(model) for model in models]
-    for device, needed in _needed_for(weights, backward).items():
-        memory.require(needed, device, "For its weights alone, this check", _way_out(device, backward))
+def for_check(models: Sequence[Any], ways_out: Sequence[str], *, backward: bool) -> Iterator[None]:
+    """The time of one check of some models. Each refusal within it, or failed allocation, gets its `ways_out`."""
     try:
+        for device, needed in _needed_for([_weights_of(model) for model in models], backward).items():
+            memory.require(needed, device, "For its weights alone, this check", "Free some memory" + _elsewhere(device))
         with progress.shown():
             yield
+    except memory.NoRoomError as error:
+        raise memory.NoRoomError(f"{str(error).removesuffix('.')}, or {', or '.join(ways_out)}.") from None
     except (GradproofError, RuntimeError, MemoryError) as error:
         if (cause := _failed_allocation(error)) is None:
             raise
+        advice = ", or ".join([_SMALLER_INPUT, *ways_out])
         first_line = str(cause).partition("\n")[0]
-        raise memory.NoRoomError(f"The check ran out of memory. {_SMALLER_INPUT} {first_line}".strip()) from cause
+        raise memory.NoRoomError(f"The check ran out of memory. {advice}. {first_line}".strip()) from cause
 
 
 def _weights_of(model: Any) -> list[Tensor]:
@@ -77,17 +80,8 @@ def _widest_by_device(weights: list[Tensor], backward: bool) -> Counter[torch.de
     return sizes
 
 
-def _way_out(device: torch.device, backward: bool) -> str:
-    ways = ["Free some memory", _BY_PARTS]
-    if backward:
-        ways.append("freeze most layers with requires_grad_(False)")
-    if device.type != "cpu":
-        ways.append("move the float64 shadow with shadow_device='cpu'")
-    return f"{', '.join(ways[:-1])}, or {ways[-1]}."
-
-
 def _failed_allocation(error: BaseException | None) -> BaseException | None:
-    if error is None or isinstance(error, memory.NoRoomError):
+    if error is None:
         return None
     return error if memory.is_failed_allocation(error) else _failed_allocation(error.__cause__)
 
@@ -111,7 +105,7 @@ class Meter:
         if free < 2 * size + 2 * _METER_BYTES:
             raise memory.NoRoomError(
                 f"One run of the model does not fit in memory: it had taken {memory.in_gib(self._free_at_first - free)}"
-                f" when it got to {progress.block_of(stack)}, and {memory.in_gib(free)} are left. {_SMALLER_INPUT}"
+                f" when it got to {progress.block_of(stack)}, and {memory.in_gib(free)} are left. {_SMALLER_INPUT}."
             )
 
 
@@ -119,6 +113,9 @@ def require_for_shadow(tape: Tape, kept_elements: int = 0) -> None:
     """Refuse a replay that will not fit beside so many elements that the caller keeps in float64."""
     devices = Counter(ref.buffer.device for op in tape.ops() for ref in refs(op))
     for device, _ in devices.most_common(1):
-        elsewhere = "" if device.type == "cpu" else " shadow_device='cpu' moves it to the CPU."
         needed = _WIDE_BYTES * (schedule.busy_elements(tape) + kept_elements)
-        memory.require(needed, device, "The float64 shadow", _SMALLER_INPUT + elsewhere)
+        memory.require(needed, device, "The float64 shadow", _SMALLER_INPUT + _elsewhere(device))
+
+
+def _elsewhere(device: torch.device) -> str:
+    return "." if device.type == "cpu" else ", or move the float64 shadow with shadow_device='cpu'."

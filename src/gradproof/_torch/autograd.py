@@ -66,6 +66,11 @@ def has_hooks(tensor: Tensor) -> bool:
     return bool(tensor._backward_hooks)
 
 
+def has_post_accumulate_hook(tensor: Tensor) -> bool:
+    """Whether something is to run once a backward has filled its `.grad`."""
+    return bool(tensor._post_accumulate_grad_hooks)
+
+
 @contextmanager
 def unnoticed(weights: Sequence[Tensor]) -> Iterator[None]:
     """Meanwhile no hook that follows an accumulation, and may step an optimizer, hears of a backward.

@@ -27,6 +27,7 @@ class Draws:
     def __init__(self, exact: bool = False) -> None:
         self._exact = exact
         self._first: dict[Hashable, Tensor] = {}
+        self._kinds: dict[Hashable, Hashable] = {}  # of the draws at each site, in the first recording that has them
         self.restart()
 
     def restart(self) -> None:
@@ -35,18 +36,24 @@ class Draws:
         self._replaced: list[tuple[Tensor, Tensor]] = []
         self.changed = False
 
-    def __call__(self, info: Schema, args: Any, results: list[Tensor], in_forward: bool) -> None:
-        """A random operator has run."""
+    def __call__(self, info: Schema, args: Any, results: list[Tensor], site: str | None) -> None:
+        """A random operator has run, at a site of the forward or else in the backward."""
         if len(results) != 1 or not _is_from_nothing(info, args):
             return
-        if in_forward:
-            self._share(info, args, results[0])
+        if site is not None:
+            self._share(info, args, results[0], site)
         else:
             self._repeat(results[0])
 
-    def _share(self, info: Schema, args: Any, draw: Tensor) -> None:
+    def _share(self, info: Schema, args: Any, draw: Tensor, site: str) -> None:
         numbers = tuple(arg for arg in args if isinstance(arg, float | int))
-        kind = info.name.removesuffix("_like"), draw.shape, numbers, measures.is_float(draw.dtype)
+        form = info.name.removesuffix("_like"), draw.shape, measures.is_float(draw.dtype)
+        kind = form, numbers
+        self._counts[site, form] += 1
+        earlier = self._kinds.setdefault((site, form, self._counts[site, form]), kind)
+        if earlier != kind:  # as for another rate of dropout. The later sites must still get their own draws.
+            self._counts[earlier] += 1
+            return
         self._counts[kind] += 1
         first = self._first.setdefault((kind, self._counts[kind]), draw.clone() if self._exact else _truncated(draw))
         if not torch.equal(first.to(draw), draw):

@@ -2,6 +2,8 @@
 
 from collections.abc import Iterable, Iterator, Mapping
 
+import torch
+
 from gradproof._compare import settings
 from gradproof._compare.alignment import CallPair
 from gradproof._compare.exact.shadows import Shadows, ShadowValues
@@ -79,7 +81,9 @@ def of_idle_settings(shadows: Shadows, faulty: set[CallPair]) -> Iterator[str]:
 
 
 def of_what_was_left_out(shadows: Shadows) -> Iterator[str]:
-    """Gradients that only one model has."""
+    """Gradients that only one model has, and hooks that were not run."""
+    if torch.is_grad_enabled():
+        yield from shadows.models.candidate.subject.notes_of_idle_hooks()
     parameters = [each for each in shadows.weights.pairs if not each.candidate.buffer]
     if frozen := [each.pair.name for each in parameters if each.candidate.trainable != each.reference.trainable]:
         yield f"Frozen in only one of the models, so their gradients were not compared: {listing(frozen)}."
