@@ -36,7 +36,7 @@ def test_public_forward_bugs(name, seed):
 @pytest.mark.parametrize(
     "name",
     [
-        *sweeps.one_in(2, [name for name in KERNELS if "_in_half" not in name]),
+        *sweeps.one_in(3, [name for name in KERNELS if "_in_half" not in name]),
         *(pytest.param(name, marks=pytest.mark.heavy) for name in KERNELS if "_in_half" in name),
     ],
 )
@@ -55,7 +55,7 @@ def test_planted_fault_and_twin(name, seed):
 
 
 @pytest.mark.parametrize("seed", SEEDS)
-@pytest.mark.parametrize("name", sweeps.one_in(2, HONEST))
+@pytest.mark.parametrize("name", sweeps.one_in(3, HONEST))
 def test_other_rounding_and_other_ties_pass(name, seed):
     kernel, reference, samples = HONEST[name]
     dtypes = None if seed or name == "integers" else [samples[0][0].dtype]

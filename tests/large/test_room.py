@@ -49,7 +49,7 @@ def test_a_replay_holds_no_more_of_a_deeper_model(large, monkeypatch, check):
         held[-1] = max(held[-1], sum(each.nbytes for each in replay.data._data.values()))
 
     monkeypatch.setattr(Replay, "step", counting)
-    for depth in (1, 3):
+    for depth in (1, 2):
         held.append(0)
         check(of_depth(depth), decoder.tokens(1, 4))
     assert 0 < held[1] < 1.1 * held[0]

@@ -161,3 +161,13 @@ def test_a_recomputation_that_differs_is_located_from_whole_gradients(monkeypatc
         monkeypatch, lambda: gp.check_invariants(model, randn(4, 32), expect="checkpointing")
     )
     assert only_finding(large, small.findings[0].kind).message == small.findings[0].message
+
+
+def test_a_weight_that_a_recomputation_changes_again(monkeypatch):
+    def shrinking(self, x):
+        self.codes.data.mul_(0.9)
+        return (x @ self.codes.clone()).square()
+
+    model = nn.Sequential(nn.Linear(32, 32), Net(shrinking, codes=nn.Parameter(randn(32, 32).detach())))
+    _, large = same_when_large(monkeypatch, lambda: gp.check_invariants(model, randn(4, 32), expect="checkpointing"))
+    assert large.verdict == "fail"

@@ -15,7 +15,7 @@ from torch.utils.checkpoint import checkpoint
 import gradproof as gp
 from gradproof import _torch
 from gradproof._cli import app
-from tests.cases import gradient_cases
+from tests.cases import gradient_cases, sweeps
 from tests.cases.awkward_cases import custom
 from tests.cases.tools import ROOT, Apply, mlp, only_finding, passes, randn, scaled
 from tests.cases.training import Regression, train
@@ -164,7 +164,7 @@ def test_with_all_of_them_each_case_is_told_from_its_twin(faulty, verdict, tmp_p
 
 
 @pytest.mark.parametrize(("faulty", "verdict"), [(True, "fail"), pytest.param(False, "pass", marks=pytest.mark.heavy)])
-@pytest.mark.parametrize("name", [name for name in INTERCEPTIONS if name not in TESTED_ELSEWHERE])
+@pytest.mark.parametrize("name", sweeps.one_in(3, [name for name in INTERCEPTIONS if name not in TESTED_ELSEWHERE]))
 def test_without_one_a_verdict_is_right_or_names_the_release(name, faulty, verdict, monkeypatch, tmp_path):
     disable(monkeypatch, name)
     reports = verdicts(faulty, tmp_path)

@@ -135,34 +135,18 @@ class Runner:
         given = {name: address(tensor) for name, tensor in named_tensors(args, kwargs).items()}
         states = _other_generators()
         steady = set(map(address, _saved_tensors(model))) if jitter.spares_saved else set()
-        on_access = WideOnAccess(shadow, [each for each in narrow if each.requires_grad and job.has_gradients])
-        for weight in narrow if not job.has_gradients else ():
-            weight.requires_grad_(False)  # a backward would give it a float64 gradient, which autograd refuses
+        on_access = _spare(narrow, shadow, job)
         with _plainly(job.has_gradients or then is not None), shadow.running(_stored_tensors(model, narrow), steady):
             self._wake_zeros()
-            with (
-                on_access.installed(model),
-                _noting_calls(model) as calls,
-                nullcontext() if listen is None else listen(model),
-            ):
+            listening = nullcontext() if listen is None else listen(model)
+            with on_access.installed(model), _noting_calls(model) as calls, listening:
                 result = user_code.forward(job.driver, (model, args, kwargs), options, _culprit_of_error(job))
                 if then is not None:
                     then(result)
-        folds = {name: on_access.folds[each] for name, each in model.named_parameters() if each in on_access.folds}
-        if folds:
-            result["gradient"].update(folds)
+        folded = _put_in_folds(result, on_access.by_name(model))
         has_drawn = shadow.has_drawn or _other_generators() != states
         unread = {name for name, place in given.items() if place not in shadow.read}
-        outputs = self._outputs(result)
-        return Result(
-            outputs,
-            shadow.eps,
-            has_drawn,
-            shadow.has_recomputed,
-            unread,
-            calls,
-            {name for name, _ in tree.tensors({"gradient": folds}, "output")},
-        )
+        return Result(self._outputs(result), shadow.eps, has_drawn, shadow.has_recomputed, unread, calls, folded)
 
     def reset(self) -> None:
         """Undo the last run, so that the model can be looked at."""
@@ -225,6 +209,22 @@ def _handed_over(value: Any, shadow: LiveShadow) -> Any:
     if isinstance(value, dict):
         return {key: _handed_over(each, shadow) for key, each in value.items()}
     return [_handed_over(each, shadow) for each in value] if isinstance(value, list) else value
+
+
+def _spare(weights: list[Tensor], shadow: LiveShadow, job: Job) -> WideOnAccess:
+    """Get some weights ready to stay narrow. The shadow widens them as they are read, unless they need a gradient."""
+    if job.has_gradients:
+        return WideOnAccess(shadow, [weight for weight in weights if weight.requires_grad])
+    for weight in weights:
+        weight.requires_grad_(False)  # a backward would give it a float64 gradient, which autograd refuses
+    return WideOnAccess(shadow, [])
+
+
+def _put_in_folds(result: Any, folds: dict[str, Tensor]) -> set[str]:
+    """Replace gradients in the result of a job that has them. Returns the names of those outputs."""
+    if folds:
+        result["gradient"].update(folds)
+    return {name for name, _ in tree.tensors({"gradient": folds}, "output")}
 
 
 def _large_weights(model: nn.Module) -> list[Tensor]:

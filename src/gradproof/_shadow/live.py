@@ -8,7 +8,7 @@ ever, but none of them rounds.
 
 import functools
 import sys
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
@@ -78,6 +78,7 @@ class LiveShadow(_torch.Mode):
         read: The addresses of all that operators have read.
         has_drawn: It drew random numbers that were not fixed.
         has_recomputed: It built a graph within a backward, as a checkpoint does.
+        before_write: Is called with each tensor that an operator is about to change.
     """
 
     def __init__(self, copies: WideCopies | None, fix_draws: bool, jitter: float = 0.0) -> None:
@@ -85,6 +86,7 @@ class LiveShadow(_torch.Mode):
         self.eps = measures.eps(torch.float64)
         self.read: set[int] = set()
         self.has_drawn = self.has_recomputed = False
+        self.before_write: Callable[[Tensor], None] = lambda tensor: None
         self._copies = copies
         self._fix_draws = fix_draws
         self._jitter = jitter
@@ -194,6 +196,8 @@ class LiveShadow(_torch.Mode):
         written = operators.written_tensors(schema, args, kwargs)
         if changed := written + operators.running_statistics(schema, args, kwargs):
             self._written.update(map(address, self._noting_eps(changed)))
+        for tensor in changed:
+            self.before_write(tensor)
         floats = [operand for operand in operands if operand.dtype in _FLOATS]
         asked = next((each for each in (*args, *kwargs.values()) if type(each) is torch.dtype), None)
         try:

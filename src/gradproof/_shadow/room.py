@@ -114,6 +114,8 @@ def require_for_shadow(tape: Tape, kept_elements: int = 0) -> None:
     devices = Counter(ref.buffer.device for op in tape.ops() for ref in refs(op))
     for device, _ in devices.most_common(1):
         needed = _WIDE_BYTES * (schedule.busy_elements(tape) + kept_elements)
+        if needed > scratch.ROOM and not memory.is_ample(needed, device):
+            scratch.park_gradients()
         memory.require(needed, device, "The float64 shadow", _SMALLER_INPUT + _elsewhere(device))
 
 

@@ -42,11 +42,21 @@ class WideOnAccess:
     def installed(self, model: nn.Module) -> Iterator[None]:
         """A context in which `module.weight` gives such a copy, while `parameters()` gives the weight itself."""
         with ExitStack() as stack:
-            for module in model.modules() if self.folds else ():
-                stack.enter_context(_torch.parameters_read_through(module, self._read))
             if self.folds:
+                for module in model.modules():
+                    stack.enter_context(_torch.parameters_read_through(module, self._read))
                 stack.enter_context(torch.autograd.graph.saved_tensors_hooks(self._pack, self._unpack))
+                stack.callback(setattr, self._shadow, "before_write", self._shadow.before_write)
+                self._shadow.before_write = self._refuse_write
             yield
+
+    def by_name(self, model: nn.Module) -> dict[str, Tensor]:
+        """The `folds`, under the names that the model has for their weights."""
+        return {name: self.folds[weight] for name, weight in model.named_parameters() if weight in self.folds}
+
+    def _refuse_write(self, tensor: Tensor) -> None:
+        if _torch.is_dense(tensor) and tensor.untyped_storage() in self._copies:
+            raise RuntimeError("the forward changes a large weight in place, and this run has only copies of those")
 
     def _read(self, weight: Any) -> Any:
         return _widen(weight, self) if isinstance(weight, Tensor) and weight in self.folds else weight
