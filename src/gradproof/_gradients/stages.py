@@ -28,7 +28,6 @@ from gradproof._numerics import measures
 from gradproof._numerics.tolerances import gradients as tolerances
 from gradproof._overrides import announce
 from gradproof._report import ReportBuilder
-from gradproof._run import heap
 from gradproof._run.subject import Results, Subject, UnsteadyError
 from gradproof._shadow import room
 from gradproof._shadow.float64_ops import NoFloat64Error
@@ -63,7 +62,6 @@ def _check_runs(subject: Subject, runs: FirstRuns, allow: tuple[str, ...], build
         recording = record(subject, replace(recording.options, protect=True))
 
     announce("probing the float64 shadow")
-    heap.trim_if_grown()
     recording, waivers, result = _check_formula(subject, recording, allow, contract.spoils_saved_values, builder)
     waivers.describe(builder)
     escapes.check(subject, recording, waivers, builder)

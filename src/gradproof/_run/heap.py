@@ -29,17 +29,12 @@ _state = _State()
 def note_made(size: int) -> None:
     """A pass has made so many bytes of tensors."""
     _state.made_since_look += size
-    if _state.made_since_look >= _BYTES_PER_LOOK:
+    if _trim is not None and _state.made_since_look >= _BYTES_PER_LOOK:
         _state.made_since_look = 0
-        trim_if_grown()
-
-
-def trim_if_grown() -> None:
-    """Give the holes back, unless the process is hardly larger than it was after that was last done."""
-    resident = _resident()
-    _state.resident_after_trim = min(_state.resident_after_trim, resident)
-    if resident > _GROWTH * _state.resident_after_trim:
-        trim()
+        resident = _resident()
+        _state.resident_after_trim = min(_state.resident_after_trim, resident)
+        if resident > _GROWTH * _state.resident_after_trim:
+            trim()
 
 
 def trim() -> None:

@@ -9,7 +9,7 @@ from collections.abc import Callable
 from torch import Tensor
 
 from gradproof import _torch
-from gradproof._run import scratch
+from gradproof._run import heap, scratch
 from gradproof._shadow.tape import Buffer
 
 
@@ -40,6 +40,7 @@ class WorkingSet:
     def __setitem__(self, buffer: Buffer, data: Tensor) -> None:
         self.discard(buffer)
         self._data[buffer] = data
+        heap.note_made(0 if buffer.whole else data.nbytes)
 
     def is_as_started(self, buffer: Buffer) -> bool:
         """Whether it can be dropped and started again. A listener may have written to it, which its version shows."""
