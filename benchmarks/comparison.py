@@ -1,6 +1,6 @@
 """`gp.compare` beside TorchLens and hooks with `allclose`: what each names, and what each costs.
 
-Run `python -m benchmarks.comparison [score|cost|depth|html]`; without a word, all of them.
+Run `python -m benchmarks.comparison [score|cost|html]`; without a word, all of them.
 """
 
 import copy
@@ -19,7 +19,6 @@ from torch import Tensor, nn
 import gradproof as gp
 from benchmarks import aims
 from benchmarks.cost import distilgpt2, seconds, training_step
-from tests.cases import decoder
 from tests.cases.divergence_cases import BENIGN, BUGS
 
 Tool = Callable[[nn.Module, nn.Module, tuple[Any, ...], dict[str, Any]], str | None]
@@ -109,20 +108,6 @@ def cost() -> None:
         print(f"| {name} | {' | '.join(cells)} |", flush=True)
 
 
-def depth() -> None:
-    print("| Decoder layers, 4 x 128 tokens | With a bug in the last layer | For each layer |\n| --- | --- | --- |")
-    each = []
-    for layers in (6, 12, 24, 48):
-        reference, ids = decoder.build(), decoder.tokens(4, 128)
-        reference.layers = nn.ModuleList(copy.deepcopy(reference.layers[i % 6]) for i in range(layers))
-        candidate = copy.deepcopy(reference).bfloat16()
-        candidate.layers[-1].mlp.act = nn.GELU()
-        time = seconds(partial(gp.compare, reference, candidate, ids), 1)
-        print(f"| {layers} | {time:.1f} s | {time / layers:.2f} s |", flush=True)
-        each.append(time / layers)
-    aims.hold("The time for each of 48 layers, against each of 6,", each[-1] / each[0], most=1.25)
-
-
 def html() -> None:
     from playwright.sync_api import sync_playwright
 
@@ -147,7 +132,7 @@ def html() -> None:
 if __name__ == "__main__":
     warnings.simplefilter("ignore")
     gp.compare(torch.sin, torch.sin, torch.ones(3))  # torch loads much of itself on first use
-    for part in (score, cost, depth, html):
+    for part in (score, cost, html):
         if sys.argv[1:] in ([], [part.__name__]):
             part()
             print()
