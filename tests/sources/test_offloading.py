@@ -131,6 +131,20 @@ def test_ties_stay_ties_and_copies_stay_apart(tmp_path):
         assert not while_checked(is_tied, offload(untied, tmp_path / f"untied{index}"))
 
 
+def shares_a_weight(first, second):
+    return not set(first.parameters()).isdisjoint(second.parameters())
+
+
+def test_no_tie_is_made_between_two_models(tmp_path):
+    model, twin = (dispatched(resident(), tmp_path / name) for name in "ab")
+    assert not while_checked(shares_a_weight, model, twin)
+    # Accelerate keeps the addresses of weights that it has freed, and another model's weight may land on one.
+    other = resident()
+    model[2]._hf_hook.tied_params_map[other[0].weight.data_ptr()] = {}
+    assert not while_checked(shares_a_weight, other, model)
+    passes(gp.compare(other, model, IDS))
+
+
 def test_a_tie_that_the_files_have_lost_is_taken_from_the_other_model(tmp_path):
     model = on_disk(resident(), tmp_path)
     assert not while_checked(is_tied, model)

@@ -5,7 +5,6 @@ not show a tie, since layers often start as copies of one another. So something 
 """
 
 from collections.abc import Iterable, Iterator
-from typing import Any
 
 import torch
 from torch import nn
@@ -30,8 +29,13 @@ def _slots_of(groups: list[list[str]], model: nn.Module) -> Iterator[list[Slot]]
         yield [Slot.at(model, paths[name]) for name in names if name in paths]
 
 
-def marked(modules: Iterable[nn.Module], hooks: list[Any], offloaded: Iterable[Offloaded]) -> list[Slot]:
-    """The weights that `dispatch_model` found tied to any other."""
+def marked(model: nn.Module, offloaded: Iterable[Offloaded]) -> list[Slot]:
+    """The weights of one model that `dispatch_model` found tied to any other.
+
+    Never look across models: a twin has equal weights, and they may lie at addresses that accelerate has since freed.
+    """
+    modules = dict.fromkeys(model.modules())
+    hooks = [hook for module in modules for hook in hf_offloaded.offloading_hooks(module)]
     addresses = {address for hook in hooks for address in hf_offloaded.tied_addresses(hook)}
     resident = [
         Slot(module, key)
@@ -39,7 +43,7 @@ def marked(modules: Iterable[nn.Module], hooks: list[Any], offloaded: Iterable[O
         for key, weight in module.named_parameters(recurse=False)
         if type(weight) is nn.Parameter and not weight.is_meta and weight.data_ptr() in addresses
     ]
-    return resident + [each.slot for each in offloaded if each.was_tied]
+    return resident + [each.slot for each in offloaded if each.was_tied and each.slot.module in modules]
 
 
 def tie_again(group: list[Slot], offloaded: dict[Slot, Offloaded]) -> None:

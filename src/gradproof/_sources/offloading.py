@@ -78,7 +78,7 @@ def _put_in_place(models: list[nn.Module], undo: _Undo) -> None:
     offloaded = {each.slot: each for loader in loaders for each in loader.tensors}
     resting = {slot: slot.get() for slot in offloaded}
     ties = list(hf_lost_ties.by_name(models))
-    ties.append(hf_lost_ties.marked(modules, [loader.hook for loader in loaders], offloaded.values()))
+    ties += [hf_lost_ties.marked(model, offloaded.values()) for model in models]
 
     undo.extend(functools.partial(slot.put, tensor) for slot, tensor in resting.items())
     undo.append(functools.partial(hf_offloaded_forward.cover, dict.fromkeys(resting)))  # if a forward was interrupted
