@@ -247,4 +247,4 @@ def test_a_hook_that_is_not_run_is_a_note():
     assert not gp.check(candidate, x).notes
     candidate.weight.register_post_accumulate_grad_hook(lambda weight: pytest.fail("it may step an optimizer"))
     for report in (gp.check(candidate, x), gp.compare(reference, candidate, x)):
-        assert "post-accumulate hooks on weight were not run" in passes(report).notes[0]
+        assert "post-accumulate hooks on weight was not checked" in passes(report).notes[0]

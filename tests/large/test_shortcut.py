@@ -8,6 +8,8 @@ from torch import nn
 from torch.nn import functional as F
 
 import gradproof as gp
+from gradproof._compare.exact.shadows import Shadows
+from gradproof._compare.roles import CANDIDATE
 from gradproof._shadow.replay import Replay
 from tests.cases import sweeps
 from tests.cases.awkward_cases import custom
@@ -135,3 +137,25 @@ def test_what_gets_no_gradient_is_not_claimed():
         "not applicable",
         "not applicable",
     ]
+
+
+def test_a_claim_that_is_never_measured_is_not_taken_as_shown(monkeypatch):
+    replay = Shadows.replay
+
+    def losing_the_candidate(self, role, watch, **options):
+        if role is CANDIDATE and self.excerpts:
+            watch.clear()
+        return replay(self, role, watch, **options)
+
+    monkeypatch.setattr(Shadows, "replay", losing_the_candidate)
+    report = gp.compare(*pair(F.silu, lambda x: F.silu(x) * 1.001), randn(8, 16))
+    assert only_finding(report, "different-code").site == "branch.1"
+
+
+def test_a_traceback_can_show_the_arguments_of_a_search(monkeypatch):
+    """Pytest prints them, and a generated repr of the graph would take hours."""
+    seen, replay = [], Shadows.replay
+    monkeypatch.setattr(Shadows, "replay", lambda self, *args, **kw: seen.append(self) or replay(self, *args, **kw))
+    gp.compare(*pair(F.silu, F.gelu), randn(8, 16))
+    model = seen[0].models.candidate
+    assert max(len(repr(each)) for each in [seen[0], seen[0].root, model, model.tape, *model.tape.entries]) < 1000

@@ -16,7 +16,7 @@ from gradproof._run.nested import Nested
 from gradproof._run.values import Value
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(frozen=True, eq=False, repr=False)
 class TensorPair:
     """One tensor at the boundary of a call, on both sides. `name` is the candidate's."""
 
@@ -40,7 +40,7 @@ class TensorPair:
         return self.reference.mixed or self.candidate.mixed
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, repr=False)
 class CallPair(Nested):
     """Two calls that do the same job. What runs in them outside their paired `children` is their *own code*.
 
@@ -192,7 +192,7 @@ def nearest_layout(reference: Value, candidate: Value) -> tuple[Layout, float] |
     return None
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(frozen=True, eq=False, repr=False)
 class WeightPair:
     """Two weights in the same role, whose values may yet differ.
 
@@ -241,7 +241,7 @@ class SiteWeights(NamedTuple):
     spare: Both[list[Weight]]
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(frozen=True, eq=False, repr=False)
 class Alignment:
     """Two runs, paired.
 

@@ -14,9 +14,8 @@ import torch
 from torch import Tensor
 
 from gradproof import _torch
-from gradproof._gradients import nodes
+from gradproof._gradients import demands, nodes, trial_gradients
 from gradproof._gradients.real_backward import (
-    Borrowed,
     ChangeLayout,
     ChangeValues,
     FreshForward,
@@ -35,18 +34,6 @@ from gradproof._shadow.tape import Node, node_evidence
 _OUTPUTS_LEFT_OUT = 4
 """How many of a node's outputs are tried as unused."""
 
-_STRIDED_OFFSET = 16
-"""A strided gradient starts this many elements into its storage: not at 0, but aligned as kernels may assume."""
-
-_EXPANDED_SHRINK = 4
-"""Equal values add up where random ones cancel, so an expanded gradient is made smaller lest it overflow."""
-
-_BORROWED_WORDS = {
-    Borrowed.INPUT: "its input",
-    Borrowed.OUTPUT: "its output",
-    Borrowed.INCOMING_GRADIENT: "its incoming gradient",
-}
-
 
 @dataclass(frozen=True)
 class ContractResult:
@@ -62,25 +49,10 @@ class ContractResult:
 
 
 @dataclass(frozen=True)
-class _Demand:
-    """One thing that a backward must cope with.
-
-    Attributes:
-        kind: The finding for a backward that does not.
-        failure: Finishes the sentence "MyBackward ..." for it.
-        refusal: Finishes the sentence "A custom backward ..." for one that raises, which is no silent bug.
-    """
-
-    kind: Kind
-    failure: str
-    refusal: str = ""
-
-
-@dataclass(frozen=True)
 class _Breach:
     """A demand that one node does not meet. `wrong_inputs` is empty for a write, which may harm any of them."""
 
-    demand: _Demand
+    demand: demands.Demand
     wrong_inputs: list[int] = field(default_factory=list)
     element: dict[str, Any] = field(default_factory=dict)
 
@@ -89,50 +61,10 @@ class _Breach:
 class _Shortcut:
     """Gradients for which a backward may have a branch. Its result must be `factor` times that for ordinary ones."""
 
-    demand: _Demand
+    demand: demands.Demand
     special: ChangeValues
     ordinary: ChangeValues
     factor: float = 1.0
-
-
-def _layout_demand(article: str, layout: str, after: str) -> _Demand:
-    return _Demand(
-        Kind.GRAD_OUTPUT_LAYOUT,
-        f"returns another gradient when grad_output is {layout}, as it is after {after}. "
-        "Call .contiguous() on it first",
-        f"refuses {article} {layout} grad_output with an error",
-    )
-
-
-def _shortcut_demand(condition: str) -> _Demand:
-    return _Demand(
-        Kind.WRONG_GRADIENT,
-        f"returns a wrong gradient when grad_output {condition}",
-        f"raises when grad_output {condition}",
-    )
-
-
-def _no_write_demand(what: Borrowed) -> _Demand:
-    return _Demand(
-        Kind.BACKWARD_OVERWRITES,
-        f"writes into {_BORROWED_WORDS[what]}, which other parts of the graph, or a second backward, may still need. "
-        "Write to a copy",
-    )
-
-
-_SECOND_RUN = _Demand(
-    Kind.BACKWARD_NOT_REPEATABLE,
-    "returns another gradient when it runs a second time on a retained graph. Leave what it saved unchanged",
-    "refuses a second run with an error",
-)
-_SECOND_FORWARD = _Demand(
-    Kind.WRONG_GRADIENT,
-    "returns a wrong gradient when another forward has run before it. It reads state that each forward replaces, such "
-    "as an activation on the module. Keep that on ctx",
-    "raises when another forward has run before it",
-)
-_STRIDED = _layout_demand("a", "strided", "a transpose or a slice")
-_EXPANDED = _layout_demand("an", "expanded", "sum() or mean()")
 
 
 def check(subject: Subject, recording: Recording, builder: ReportBuilder) -> ContractResult:
@@ -147,7 +79,7 @@ def check(subject: Subject, recording: Recording, builder: ReportBuilder) -> Con
 
     plain = forward.backward()
     trials = _ContractTrials(subject, recording, plain, builder)
-    results = [{number: _Breach(_no_write_demand(what)) for number, what in plain.overwrote.items()}]
+    results = [{number: _Breach(demands.no_write_into(what)) for number, what in plain.overwrote.items()}]
     if not plain.spoiled_saved_values:  # or else every node that saved them would seem unrepeatable
         results.append(trials.second_run(forward))
     if not any(results) and trials.has_run_twice:
@@ -211,14 +143,21 @@ def _first_breaches(results: list[dict[int, _Breach]], custom_nodes: list[Node])
 def _shortcuts_for(sound: list[Node]) -> list[_Shortcut]:
     shortcuts = []
     if any(math.prod(mark.ref.shape) == 1 for node in sound for mark in node.grad_outputs.values()):
-        demand = _shortcut_demand("is exactly 1, as in loss.backward()")
-        shortcuts.append(_Shortcut(demand, partial(_with_scalars_at, 1), partial(_with_scalars_at, 2), factor=0.5))
+        demand = demands.right_when("is exactly 1, as in loss.backward()")
+        shortcuts.append(
+            _Shortcut(
+                demand,
+                partial(trial_gradients.with_scalars_at, 1),
+                partial(trial_gradients.with_scalars_at, 2),
+                factor=0.5,
+            )
+        )
     most_outputs = max((len(node.grad_outputs) for node in sound if node.custom), default=0)
     if most_outputs > 1:
         for index in range(min(most_outputs, _OUTPUTS_LEFT_OUT)):
-            demand = _shortcut_demand(f"is missing for output {index}, as it is when that output is not used")
-            missing = partial(_without_output, index, as_zeros=False)
-            shortcuts.append(_Shortcut(demand, missing, partial(_without_output, index, as_zeros=True)))
+            demand = demands.right_when(f"is missing for output {index}, as it is when that output is not used")
+            missing = partial(trial_gradients.without_output, index, as_zeros=False)
+            shortcuts.append(_Shortcut(demand, missing, partial(trial_gradients.without_output, index, as_zeros=True)))
     return shortcuts
 
 
@@ -245,7 +184,7 @@ class _ContractTrials:
             self.has_run_twice = True
             return self._plain, again
 
-        return self._compare(_SECOND_RUN, run)
+        return self._compare(demands.SECOND_RUN, run)
 
     def reuse(self, forward: FreshForward) -> None:
         """Later trials need no forward of their own, since this one's backward repeats itself."""
@@ -260,20 +199,20 @@ class _ContractTrials:
                 second_forward()
             return self._plain, forward.backward(self._plain)
 
-        return self._compare(_SECOND_FORWARD, run)
+        return self._compare(demands.SECOND_FORWARD, run)
 
     def strided(self) -> dict[int, _Breach]:
         """Feed the same values in another layout."""
-        return self._compare(_STRIDED, lambda: (self._plain, self._backward(layout=_strided)))
+        return self._compare(demands.STRIDED, lambda: (self._plain, self._backward(layout=trial_gradients.strided)))
 
     def expanded(self) -> dict[int, _Breach]:
         """Feed one value for all elements, once packed and once with strides of 0."""
 
         def run() -> tuple[ObservedBackward, ObservedBackward]:
-            packed = self._backward(layout=lambda grad: _expanded(grad).contiguous())
-            return packed, self._backward(layout=_expanded)
+            packed = self._backward(layout=lambda grad: trial_gradients.expanded(grad).contiguous())
+            return packed, self._backward(layout=trial_gradients.expanded)
 
-        return self._compare(_EXPANDED, run)
+        return self._compare(demands.EXPANDED, run)
 
     def shortcut(self, shortcut: _Shortcut) -> dict[int, _Breach]:
         """Feed the special values of a shortcut, and the ordinary ones."""
@@ -313,7 +252,7 @@ class _ContractTrials:
         return observed
 
     def _compare(
-        self, demand: _Demand, run: Callable[[], tuple[ObservedBackward, ObservedBackward]]
+        self, demand: demands.Demand, run: Callable[[], tuple[ObservedBackward, ObservedBackward]]
     ) -> dict[int, _Breach]:
         """`run` gives the backward that is expected, and the one on trial."""
         try:
@@ -376,37 +315,3 @@ def _overwriting_line(recording: Recording, node: Node) -> Line | None:
         if any(ref.buffer in borrowed for ref in op.writes):
             return op.place.line
     return None
-
-
-def _with_scalars_at(value: int, grads: Gradients) -> Gradients:
-    """Each scalar gradient set to `value`, and the others scaled by it, so that the whole is linear in `value`."""
-
-    def changed(grad: Tensor) -> Tensor:
-        return torch.full_like(grad, value) if grad.numel() == 1 else grad * value
-
-    return [None if grad is None else changed(grad) for grad in grads]
-
-
-def _without_output(index: int, grads: Gradients, *, as_zeros: bool) -> Gradients:
-    """The gradients with None or zeros for one output. A node never runs with no gradient at all."""
-    result = list(grads)
-    left_out = grads[index] if index < len(grads) else None
-    if left_out is not None and sum(grad is not None for grad in grads) > 1:
-        result[index] = torch.zeros_like(left_out) if as_zeros else None
-    return result
-
-
-def _strided(grad: Tensor) -> Tensor:
-    """The same values, with the dimensions reversed in memory, gaps between them, and an offset."""
-    order = list(reversed(range(grad.ndim)))
-    room = grad.new_zeros(2 * grad.numel() + _STRIDED_OFFSET)[_STRIDED_OFFSET::2]
-    return room.view([grad.shape[dim] for dim in order]).permute(order).copy_(grad)
-
-
-def _expanded(grad: Tensor) -> Tensor:
-    """One value at every index. The memory behind it is full size, so a kernel that ignores strides cannot crash."""
-    room = grad.new_zeros(grad.numel() + 1)
-    if grad.numel():
-        values = grad.reshape(-1)
-        room[0] = values[values.abs().argmax()] / _EXPANDED_SHRINK
-    return room[0].expand(grad.shape)

@@ -40,7 +40,7 @@ class Setting(NamedTuple):
     in_torch: Any
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, repr=False)
 class Node:
     """One operator, or for a torch module all the code that leads to one tensor.
 
@@ -90,7 +90,7 @@ class Segment(NamedTuple):
         return [rounding for node in self.nodes for rounding in node.roundings]
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, repr=False)
 class Graph:
     """One forward.
 

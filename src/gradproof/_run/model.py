@@ -21,7 +21,7 @@ GradMode = Literal["grad", "no_grad", "hidden"]
 """Whether a call built a graph. It is "hidden" within the forward of an autograd Function, such as a checkpoint."""
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, repr=False)
 class Port:
     """A tensor at the boundary of a call: one of its inputs or outputs.
 
@@ -48,7 +48,7 @@ class CodeLine(NamedTuple):
     source: str | None
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, repr=False)
 class Call(Nested):
     """One call of a module. `site` is the module's path, with `#1` for its second call.
 
@@ -129,7 +129,7 @@ def merged_call(
     )
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, repr=False)
 class MicroBatch:
     """One call of the model, or the calls of its parts up to a backward.
 
@@ -155,7 +155,7 @@ class MicroBatch:
         return (inner for call in self.calls for inner in call.walk())
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, repr=False)
 class Weight:
     """A parameter or a buffer, under all its names.
 
@@ -241,7 +241,7 @@ class Rank:
     guessed: bool = False
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, repr=False)
 class Run:
     """Everything about one step of one model.
 

@@ -206,11 +206,11 @@ class Subject:
         return self._names.items()
 
     def notes_of_idle_hooks(self) -> list[str]:
-        """What to say of the hooks that follow an accumulation. They may step an optimizer, so no check runs them."""
+        """What to say of the hooks that follow an accumulation. They may step an optimizer, so checks avoid them."""
         names = [self.name(leaf) for leaf in self.leaves if _torch.has_post_accumulate_hook(leaf)]
         if not names or self.accumulate:
             return []
-        return [f"The post-accumulate hooks on {listing(names, 2)} were not run, so their effect is unchecked."]
+        return [f"The effect of the post-accumulate hooks on {listing(names, 2)} was not checked."]
 
     def in_order(self, tensors: Sequence[Tensor]) -> list[Tensor]:
         """Arguments first, then parameters as the model lists them, then the rest."""

@@ -16,7 +16,7 @@ from gradproof._shadow.recorder import TapeRecorder
 from gradproof._shadow.tape import Edge, Load, Mark, Node, Op, Tape
 
 
-@dataclass(eq=False, kw_only=True)
+@dataclass(eq=False, repr=False, kw_only=True)
 class TapedPort(Port):
     """A port that also knows its place on the tape, and in the autograd graph if it requires a gradient.
 
@@ -35,7 +35,7 @@ class TapedPort(Port):
         return self.edge is not None and self.edge.number in self.edge.node.grad_outputs
 
 
-@dataclass(eq=False, kw_only=True)
+@dataclass(eq=False, repr=False, kw_only=True)
 class TapedCall(Call):
     """A call that also knows its module, if it is not a plain function, and its positions on the tape.
 

@@ -18,7 +18,7 @@ from gradproof._run.subject import Results, Subject
 from gradproof._shadow import operators
 from gradproof._shadow.buffers import buffer_key
 from gradproof._shadow.recording import Recording
-from gradproof._shadow.tape import Buffer, Load, Mark, Op, Tape, node_evidence
+from gradproof._shadow.tape import Buffer, Load, Mark, Op, Tape, node_evidence, results_of
 
 _WHERE_HINT = "torch.where does not keep NaN out of a gradient: make the input of that line safe instead"
 
@@ -146,8 +146,7 @@ def _trace_back(tape: Tape, mark: Mark, earliest: int) -> tuple[Op | Load | None
 
 
 def _writes_to(entry: Op | Load, buffers: list[Buffer]) -> bool:
-    results = entry.results if isinstance(entry, Op) else [entry.ref]
-    return any(ref.buffer in buffers for ref in results)
+    return any(ref.buffer in buffers for ref in results_of(entry))
 
 
 def _output_origin(tape: Tape, output: Mark) -> tuple[Op | Load | None, Buffer]:

@@ -23,7 +23,7 @@ from gradproof._shadow.recorder import TapeRecorder
 from gradproof._shadow.tape import Buffer, Edge, Mark, Node, Tape
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, repr=False)
 class Leaf:
     """A tensor whose gradient is checked."""
 
@@ -42,7 +42,7 @@ class Leaf:
         return self.node.grad_outputs.get(0)
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, repr=False)
 class Output:
     """A result, and the gradient that the backward started from there."""
 
@@ -51,7 +51,7 @@ class Output:
     edge: Edge | None
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, repr=False)
 class Recording:
     """A tape with its two ends; `native` is what the recorded run itself computed, and `run` its calls."""
 

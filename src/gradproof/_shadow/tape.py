@@ -35,7 +35,9 @@ from gradproof._run.scratch import Kept
 from gradproof._run.sites import Stack
 
 
-@dataclass(slots=True, eq=False)
+# The classes that link to one another have no generated repr: it would spell out the graph once for each path through
+# it, and pytest prints every argument of a traceback.
+@dataclass(slots=True, eq=False, repr=False)
 class Buffer:
     """One storage, read as one real dtype.
 
@@ -131,7 +133,7 @@ class Place(NamedTuple):
         return self.stack[-1]
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, repr=False)
 class Recall:
     """Enough to call a kernel again: its arguments as they were, with the original `requires_grad` flags.
 
@@ -144,7 +146,7 @@ class Recall:
     autocast: tuple[str, torch.dtype] | None
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, repr=False)
 class Node:
     """A node of the autograd graph, or a leaf.
 
@@ -209,7 +211,7 @@ class Edge(NamedTuple):
         return self.node.outputs.get(self.number)
 
 
-@dataclass(slots=True, eq=False)
+@dataclass(slots=True, eq=False, repr=False)
 class Op:
     """One stock operator. Its tensor arguments are `Ref`s, which `reads` lists in order.
 
@@ -238,7 +240,7 @@ class Op:
         return [ref for ref in self.outs if ref is not None] + self.writes
 
 
-@dataclass(slots=True, eq=False)
+@dataclass(slots=True, eq=False, repr=False)
 class Load:
     """Values that the tape cannot compute: a random draw, or what opaque code wrote."""
 
@@ -250,7 +252,7 @@ class Load:
     position: int = -1
 
 
-@dataclass(slots=True, eq=False)
+@dataclass(slots=True, eq=False, repr=False)
 class Mark:
     """A tensor at one moment, which a replay may want to look at; `kept` is what the real run had there.
 
@@ -271,7 +273,7 @@ class Mark:
 Entry = Op | Load | Mark
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, repr=False)
 class StopGradient:
     """A line at which values leave the autograd graph and are used all the same.
 
@@ -318,7 +320,7 @@ class Escape(NamedTuple):
     mark: Mark
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, repr=False)
 class Tape:
     """One run.
 
@@ -367,10 +369,15 @@ class Tape:
         return [entry for entry in entries if isinstance(entry, Op)]
 
     @property
-    def is_complete(self) -> bool:
-        """Whether a real run would only repeat these operators: nothing is compiled, inlined or opaque."""
+    def computes_everything(self) -> bool:
+        """Whether nothing is opaque, and no reentrant checkpoint was inlined."""
         has_opaque_values = any(isinstance(entry, Load) and not entry.random for entry in self.entries)
-        return not (self.compiled or self.reentrant or has_opaque_values or any(node.opaque for node in self.nodes))
+        return not (self.reentrant or has_opaque_values or any(node.opaque for node in self.nodes))
+
+    @property
+    def is_complete(self) -> bool:
+        """Whether a real run would only repeat these operators."""
+        return self.computes_everything and not self.compiled
 
     def sources(self, buffers: Iterable[Buffer], position: int) -> set[Buffer]:
         """Every buffer whose contents reach `buffers` by `position`."""
@@ -379,6 +386,11 @@ class Tape:
             if any(ref.buffer in found for ref in op.results):
                 found.update(ref.buffer for ref in op.reads)
         return found
+
+
+def results_of(entry: Op | Load) -> list[Ref]:
+    """Everything that an entry made or changed."""
+    return entry.results if isinstance(entry, Op) else [entry.ref]
 
 
 def node_evidence(nodes: list[Node]) -> dict[str, Any]:

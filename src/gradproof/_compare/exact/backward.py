@@ -15,7 +15,7 @@ from gradproof._compare.discrepancy import TensorName
 from gradproof._compare.exact import allowance, forward, gradient_flow, own_code
 from gradproof._compare.exact.expected import Expected
 from gradproof._compare.exact.forward import ForwardResult
-from gradproof._compare.exact.gradient_flow import Flow, GradInput, GradOutput, only_in_candidate, reference_marks
+from gradproof._compare.exact.gradient_flow import Flow, GradInput, GradOutput, all_reference_marks, only_in_candidate
 from gradproof._compare.exact.leaf_gradients import LeafGradients
 from gradproof._compare.exact.outgoing import Outgoing
 from gradproof._compare.exact.shadows import Shadows
@@ -150,7 +150,7 @@ class _CorrectedPass:
         self._sent_wrongly: dict[tuple[CallPair, str], WrongGradient] = {}
         self._shadows, self._expected, self._flow = shadows, expected, flow
         self._shelf = Shelf()
-        marks = reference_marks(flow, folded=False) + reference_marks(flow, folded=True)
+        marks = all_reference_marks(flow)
         largest = max((expected.sizes[mark] for mark in marks), default=0.0)
         self._least_rms = EXACT_CANCELLED_SHARE * largest
 

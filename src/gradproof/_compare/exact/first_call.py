@@ -86,10 +86,10 @@ def finding(model: RecordedModel, first: PlainCall, role: Role) -> Finding | Non
 
 
 def was_like_recording(model: RecordedModel, first: PlainCall) -> bool:
-    """Whether the first call gave the very tensors that the recording did."""
+    """Whether the first call gave the very tensors that the recording did. With no float among them it cannot tell."""
     ports = model.root.outputs
     floats = {name: value for name, value in first.values.items() if _is_float(value)}
-    return all(
+    return bool(floats) and all(
         name in ports and not measures.distance(value, ports[name].value.tensor()) for name, value in floats.items()
     )
 

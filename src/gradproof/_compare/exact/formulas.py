@@ -108,13 +108,10 @@ def _by_shortcut(
     flow = _flow(shadows, tensors) if has_backward else {}
     results = [*tensors, *(each.tensor for each in written if each.tensor is not None)]
     proof = shortcut.prove(shadows, results, flow)
-    real = {mark_of(each.candidate): each.reference.value.tensor() for each in shadows.root.outputs}
-    if proof is None or far_off.outputs(shadows, real, plain, formulas_agree=True):
+    if proof is None or _is_really_far_off(shadows, plain):
         return None
     forward = ForwardResult.of_agreement(results, usable={tensor for pair in proof.pairs for tensor in pair.tensors})
-    sparse = shadows.models.map(lambda model: compared(model.subject).sparse)
-    judged = [writes.judge(shadows, each, forward, {}) for each in written]
-    judged += sparse_state.judge_writes(shadows, sparse, forward)
+    judged = _judge_writes(shadows, written, forward, {})
     if any(each.error > each.limit for each in judged):
         return None
     return FormulaResult(
@@ -129,6 +126,20 @@ def _by_shortcut(
         zeros={tensor for tensor in tensors if tensor.reference.value.is_float and _is_really_zero(tensor)},
         proof=proof,
     )
+
+
+def _is_really_far_off(shadows: Shadows, plain: list[PlainOutput]) -> bool:
+    """With no shadow of the outputs, the reference's real ones stand in."""
+    real = {mark_of(each.candidate): each.reference.value.tensor() for each in shadows.root.outputs}
+    return bool(far_off.outputs(shadows, real, plain, formulas_agree=True))
+
+
+def _judge_writes(
+    shadows: Shadows, written: list[Write], forward: ForwardResult, expected: ShadowValues
+) -> list[Judged]:
+    sparse = shadows.models.map(lambda model: compared(model.subject).sparse)
+    dense = [writes.judge(shadows, each, forward, expected) for each in written]
+    return [*dense, *sparse_state.judge_writes(shadows, sparse, forward)]
 
 
 def _agreeing_gradients(shadows: Shadows, flow: Flow) -> Gradients:
@@ -172,15 +183,13 @@ def _by_search(
     sparse = shadows.models.map(lambda model: compared(model.subject).sparse)
     found = [sparse_state.with_other_values(shadows, sparse, each) for each in found]
     found += _unused_differences(shadows, forward)
-    judged = [writes.judge(shadows, each, forward, expected) for each in written]
-    judged += sparse_state.judge_writes(shadows, sparse, forward)
     result = FormulaResult(
         found=found,
         in_real_run=[],
         forward=forward,
         flow=_flow(shadows, forward.usable) if has_backward else {},
         gradients=gradients,
-        writes=judged,
+        writes=_judge_writes(shadows, written, forward, expected),
         plain=plain,
         far_off=far_off.outputs(shadows, outputs, plain, formulas_agree=not forward.faults),
         zeros=_zero_outputs(shadows, expected),

@@ -201,6 +201,11 @@ def reference_marks(found: Flow, *, folded: bool) -> list[Mark]:
     return outputs + [mark for each in inputs for mark in each.reference]
 
 
+def all_reference_marks(found: Flow) -> list[Mark]:
+    """Where those gradients are on the reference's tape, folded or not."""
+    return reference_marks(found, folded=False) + reference_marks(found, folded=True)
+
+
 def comparable(gradients: Both[Tensor | None], weights: CheckedWeights | None) -> Both[Tensor] | None:
     """Two gradients in one layout and on one device, with zeros for a missing one. None if both are missing."""
     expected, got = gradients

@@ -32,7 +32,7 @@ class Autocast(NamedTuple):
     dtype: torch.dtype
 
 
-@dataclass(eq=False, kw_only=True)
+@dataclass(eq=False, repr=False, kw_only=True)
 class TapedWeight(Weight):
     """A parameter, buffer, captured tensor or argument of a live model. Its `value` is from before the run.
 
@@ -55,7 +55,7 @@ class TapedWeight(Weight):
         return self.kept_gradient is not None and not self.kept_gradient.is_zero()
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, repr=False)
 class RecordedModel:
     """A model and one recorded run of it.
 

@@ -24,7 +24,7 @@ ShadowValues = MutableMapping[Mark, Tensor]
 """What a shadow computed at some marks of its tape."""
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(frozen=True, eq=False, repr=False)
 class Shadows:
     """Two recorded models that are ready to be replayed.
 

@@ -16,7 +16,7 @@ import torch
 
 from gradproof._compare.exact.shortcut import regions
 from gradproof._compare.roles import Both
-from gradproof._shadow.tape import Buffer, Entry, Load, Mark, Op, Ref, Tape, refs
+from gradproof._shadow.tape import Buffer, Entry, Load, Mark, Op, Ref, Tape, refs, results_of
 
 
 class NotProvenError(Exception):
@@ -81,7 +81,7 @@ class Walk:
             else:
                 reads = [(ref, self.contents(ref)) for ref in _needed_by(entry)]
                 self.events.append(Event(entry, reads, self.in_backward))
-                self.now.update((ref.buffer, Unnumbered.SET_ASIDE) for ref in _results(entry))
+                self.now.update((ref.buffer, Unnumbered.SET_ASIDE) for ref in results_of(entry))
 
 
 class Lockstep:
@@ -113,7 +113,7 @@ class Lockstep:
             self.claims.append(marks)
 
     def _take(self, entries: Both[Op | Load]) -> None:
-        changed = {ref.buffer for ref in _results(entries.reference)}
+        changed = {ref.buffer for ref in results_of(entries.reference)}
         for pair in zip(*entries.map(_needed_by), strict=True):
             tensors = Both(*pair)
             contents = Both(*(walk.contents(ref) for walk, ref in zip(self.walks, tensors, strict=True)))
@@ -122,7 +122,7 @@ class Lockstep:
             if tensors.reference.buffer in changed:  # a claim covers one view, and a number the whole buffer
                 raise NotProvenError
             self.claims.append(Both(*(walk.add_mark(Mark(ref)) for walk, ref in zip(self.walks, tensors, strict=True))))
-        for pair in zip(*entries.map(_results), strict=True):
+        for pair in zip(*entries.map(results_of), strict=True):
             self._number(Both(*pair))
 
     def _number(self, results: Both[Ref]) -> None:
@@ -155,12 +155,8 @@ def _needed_by(entry: Op | Load) -> list[Ref]:
     return entry.reads if isinstance(entry, Op) else [ref for ref in refs(entry) if ref.buffer.written]
 
 
-def _results(entry: Op | Load) -> list[Ref]:
-    return entry.results if isinstance(entry, Op) else [entry.ref]
-
-
 def _is_same_step(ours: Op | Load, theirs: Op | Load) -> bool:
-    if len(_needed_by(ours)) != len(_needed_by(theirs)) or len(_results(ours)) != len(_results(theirs)):
+    if len(_needed_by(ours)) != len(_needed_by(theirs)) or len(results_of(ours)) != len(results_of(theirs)):
         return False
     if isinstance(ours, Op) and isinstance(theirs, Op):
         return regions.spelling(ours) == regions.spelling(theirs)

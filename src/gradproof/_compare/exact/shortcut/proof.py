@@ -21,7 +21,7 @@ from gradproof._numerics.masks import relative_error
 from gradproof._numerics.tolerances import EXACT
 from gradproof._numerics.tolerances.comparison import EXACT_CANCELLED_SHARE
 from gradproof._shadow.calls import TapedCall, mark_of
-from gradproof._shadow.tape import Load, Mark
+from gradproof._shadow.tape import Mark
 
 
 class Proof(NamedTuple):
@@ -69,10 +69,7 @@ def _have_equal_weights(shadows: Shadows) -> bool:
 
 def _is_plain(model: RecordedModel) -> bool:
     """Whether the tape computes everything, and each operator only once and at its own site."""
-    tape = model.tape
-    if tape.reentrant or any(node.opaque for node in tape.nodes):
-        return False
-    if any(isinstance(entry, Load) and not entry.random for entry in tape.entries):
+    if not model.tape.computes_everything:
         return False
     return not any(isinstance(call, TapedCall) and call.recomputed for call in model.root.walk())
 
@@ -98,7 +95,7 @@ def _measured_marks(shadows: Shadows, pairs: list[CallPair], flow: Flow) -> set[
     """Where the precision of the sites is measured afterwards. For torch's own backwards it is not."""
     judged = [pair for pair in pairs if any(node.custom for node in shadows.own_nodes(pair, CANDIDATE))]
     inner = {pair: flow[pair] for pair in judged if pair in flow}
-    gradients = [mark for folded in (False, True) for mark in gradient_flow.reference_marks(inner, folded=folded)]
+    gradients = gradient_flow.all_reference_marks(inner)
     return {*gradients, *(mark_of(tensor.reference) for pair in pairs for tensor in pair.tensors)}
 
 
@@ -133,6 +130,7 @@ def _claims_hold(shadows: Shadows, lockstep: Lockstep) -> bool:
     for ours, theirs in lockstep.claims:
         watch[theirs].append(partial(measure, ours))
     shadows.replay(CANDIDATE, watch, backward=True)
-    return all(error <= EXACT for error in errors) and all(
-        measures.all_finite(each.values) for each in gradients.values()
-    )
+    if len(errors) < len(lockstep.claims):  # a claim that the replay never reached is not shown
+        return False
+    is_finite = all(measures.all_finite(each.values) for each in gradients.values())
+    return is_finite and all(error <= EXACT for error in errors)
