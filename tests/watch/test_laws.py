@@ -296,6 +296,23 @@ def weights_are_loaded_again_in_each_step(buggy):
     train(model, before=lambda step: model.load_state_dict(saved) if buggy or step == 5 else None)
 
 
+@mistake("lost-update", says="changes them in place")
+def optimizer_waits_for_ever(buggy):
+    """Waiting for the first ten gradients is healthy."""
+
+    class Waiting(torch.optim.Optimizer):
+        turns = 0
+
+        def step(self):
+            self.turns += 1
+            if self.turns > 10 and not buggy:
+                for weight in self.param_groups[0]["params"]:
+                    weight.data -= 0.1 * weight.grad
+
+    model = net()
+    train(model, Waiting(model.parameters(), {"lr": 0.1}), steps=14)
+
+
 @mistake("lost-update", says="too small")
 def rate_is_below_the_spacing_of_float32(buggy):
     model = net()

@@ -2,14 +2,14 @@
 
 import statistics
 from dataclasses import dataclass, field
-from weakref import WeakKeyDictionary
+from weakref import WeakKeyDictionary, WeakSet
 
 import numpy as np
 from numpy.typing import NDArray
 
 from gradproof._numerics import measures, tolerances
 from gradproof._numerics.tolerances import training as rules
-from gradproof._report import Kind
+from gradproof._report import Finding, Kind
 from gradproof._watch import samples
 from gradproof._watch.events import Move, Update
 from gradproof._watch.findings import Problem
@@ -61,6 +61,7 @@ class UpdatesArrive(Law):
         self._last: WeakKeyDictionary[Weight, tuple[Stepper, int, Sample, Sample]] = WeakKeyDictionary()
         self._undone = self.streaks(rules.CUT_STEPS)
         self._is_settled = self._is_stuck_in_warm_up = False
+        self._may_be_waiting: tuple[Finding, WeakSet[Weight]] | None = None
 
     def after_update(self, update: Update) -> None:
         full = self._groups_at_full_rate(update)
@@ -71,6 +72,7 @@ class UpdatesArrive(Law):
         if not full:
             self._note_warm_up(moves)
         moves = _with_real_gradients([move for move in moves if move.group in full])
+        self._withdraw_if_moving(moves)
         if not moves or self._is_settled:
             return
         window = self._windows.setdefault(update.stepper, _Window(self.clock.step))
@@ -87,13 +89,21 @@ class UpdatesArrive(Law):
             self._is_settled = True
             self._tell_stuck(update, window, stuck)
 
+    def _withdraw_if_moving(self, moves: list[Move]) -> None:
+        """Some optimizers gather gradients for a number of steps before their first update."""
+        if self._may_be_waiting is None:
+            return
+        finding, stuck = self._may_be_waiting
+        shares = _stuck_shares([move for move in moves if move.weight in stuck])
+        if shares and max(shares) < rules.STUCK_SHARE:
+            self.run.findings.withdraw(finding, f"The weights have begun to move by step {self.clock.step}.")
+            self._may_be_waiting = None
+
     def _note_warm_up(self, moves: list[Move]) -> None:
         """In half precision, updates that round away now may or may not do so at the full rate."""
         self.untested = "The rate was still warming up."
-        window = _Window(self.clock.step)
-        for move in _with_real_gradients([move for move in moves if _is_half(move.weight)]):
-            _add(window, move)
-        self._is_stuck_in_warm_up = any(each.stuck_share >= rules.STUCK_SHARE for each in window.motions.values())
+        shares = _stuck_shares(_with_real_gradients([move for move in moves if _is_half(move.weight)]))
+        self._is_stuck_in_warm_up = any(share >= rules.STUCK_SHARE for share in shares)
 
     def _groups_at_full_rate(self, update: Update) -> set[int]:
         """Those that are neither early in a warm-up nor late in a decay."""
@@ -150,7 +160,9 @@ class UpdatesArrive(Law):
             step=window.since,
             evidence={"stuck_share": share},
         )
-        self.tell(problem)
+        finding = self.tell(problem)
+        if finding is not None and share == 1 and not is_stock:
+            self._may_be_waiting = finding, WeakSet(stuck)
 
     def _judge_undoing(self, update: Update, moves: list[Move]) -> None:
         undone, is_known = [], False
@@ -194,6 +206,14 @@ def _with_real_gradients(moves: list[Move]) -> list[Move]:
     sizes = [move.gradient_norm / move.weight.tensor.numel() ** 0.5 for move in moves]
     floor = rules.NEGLIGIBLE_GRADIENT * statistics.median(sizes or [0.0])
     return [move for move, size in zip(moves, sizes, strict=True) if size >= floor]
+
+
+def _stuck_shares(moves: list[Move]) -> list[float]:
+    """For each weight, the share of its sampled elements that this one update left as they were."""
+    window = _Window(since=0)
+    for move in moves:
+        _add(window, move)
+    return [motion.stuck_share for motion in window.motions.values()]
 
 
 def _add(window: _Window, move: Move) -> None:
