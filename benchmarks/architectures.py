@@ -21,9 +21,8 @@ import transformers
 
 import gradproof as gp
 from benchmarks import aims
-from gradproof._run.tree import replace, tensors
+from benchmarks.planting import site_name, sites, with_fault
 from tests.cases.architectures import ARCHITECTURES, batch, build
-from tests.cases.tools import scaled
 
 TOOLS = ("check", "compare", "diff")
 FAULTS = 3
@@ -56,51 +55,9 @@ def run(tool, reference, candidate, folder):
         return error
 
 
-def sites(model):
-    """Each call below the root whose first tracked output gets a gradient, as (path, number of the call)."""
-    found, counts, model = [], Counter(), copy.deepcopy(model)
-
-    def watch(path, output):
-        site, counts[path] = (path, counts[path]), counts[path] + 1
-        for _, tensor in [pair for pair in tensors(output) if pair[1].requires_grad][:1]:
-            tensor.register_hook(lambda g: found.append(site) if g is not None and g.any() else None)
-
-    for path, module in list(model.named_modules())[1:]:
-        module.register_forward_hook(lambda _, __, output, path=path: watch(path, output))
-    loss_of(model(**batch(model))).backward()
-    return sorted(set(found))
-
-
-class Fault:
-    """Wraps a module's forward, and spoils the first tracked output of one of its calls."""
-
-    def __init__(self, module, call, phase):
-        self.module, self.call, self.phase, self.count = module, call, phase, 0
-
-    def __call__(self, *args, **kwargs):
-        output = type(self.module).forward(self.module, *args, **kwargs)
-        self.count += 1
-        if self.count - 1 != self.call:
-            return output
-        first = next(
-            tensor
-            for _, tensor in tensors(output)
-            if tensor.is_floating_point() and (tensor.requires_grad or not torch.is_grad_enabled())
-        )
-        return replace(
-            output, lambda t: t if t is not first else t * 1.01 if self.phase == "forward" else scaled(1.01)(t)
-        )
-
-    def restart(self, *_):
-        self.count = 0
-
-
-def with_fault(model, path, call, phase):
-    model = copy.deepcopy(model)
-    module = model.get_submodule(path)
-    module.forward = Fault(module, call, phase)
-    model.register_forward_pre_hook(module.forward.restart)
-    return model
+def inner_sites(model):
+    found = sites(model, lambda twin: loss_of(twin(**batch(twin))).backward())
+    return [(path, call) for path, call in found if path]
 
 
 def words(result):
@@ -113,7 +70,7 @@ def main(*names):
     counts = Counter()
     for name in names or ARCHITECTURES:
         model, draw, family = build(name), random.Random(name), ARCHITECTURES[name][0]
-        places = sites(model)
+        places = inner_sites(model)
         counts[family, "models"] += 1
         for tool in TOOLS:
             with tempfile.TemporaryDirectory() as folder:
@@ -124,7 +81,7 @@ def main(*names):
                 for path, call in draw.sample(places, FAULTS):
                     phase, site = (
                         "backward" if tool == "check" else draw.choice(["forward", "backward"]),
-                        path + f"#{call}" * bool(call),
+                        site_name(path, call),
                     )
                     result = run(tool, model, with_fault(model, path, call, phase), folder)
                     named = isinstance(result, gp.Report) and [(f.site, f.phase) for f in result.findings] == [
