@@ -12,7 +12,7 @@ QUICK := tests/releases tests/gradients/test_cases.py tests/gradients/test_cuts.
 	tests/sources/test_hf.py tests/cli/test_check.py tests/test_pytest_plugin.py::test_a_failed_assert_shows_the_whole_report \
 	--deselect tests/releases/test_interceptions.py::test_without_one_a_verdict_is_right_or_names_the_release
 
-.PHONY: demo test test-all test-matrix test-upgrade test-cuda test-wheel lint bench
+.PHONY: demo test test-all test-matrix test-upgrade test-cuda test-wheel lint bench docs
 
 demo: $(VENV)/.installed
 	$(BIN)/gradproof demo
@@ -20,7 +20,7 @@ demo: $(VENV)/.installed
 test: $(VENV)/.installed-dev
 	$(PYTEST) $(DEFAULT)
 
-test-all: $(VENV)/.installed-all
+test-all: $(VENV)/.installed-all docs
 	$(PYTEST) -m "not cuda"
 	PYTHON=$(PYTHON) TORCH=$(TORCH) .ci/wheel git
 
@@ -53,6 +53,9 @@ lint: $(VENV)/.installed-dev
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
+docs: $(VENV)/.installed-docs
+	$(BIN)/python -m mkdocs build --strict
+
 bench: $(VENV)/.installed-dev
 	$(BIN)/python -m pip install --quiet --editable ".[bench]"
 	$(BIN)/python -m benchmarks
@@ -65,6 +68,10 @@ $(VENV)/.installed: pyproject.toml
 
 $(VENV)/.installed-dev: $(VENV)/.installed
 	$(BIN)/python -m pip install --quiet --editable ".[dev]"
+	touch $@
+
+$(VENV)/.installed-docs: $(VENV)/.installed
+	$(BIN)/python -m pip install --quiet --editable ".[docs]"
 	touch $@
 
 # OLMo's requirements would replace NumPy and rich, so it gets only what its model imports, in a folder of its own.
