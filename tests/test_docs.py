@@ -120,6 +120,8 @@ def test_the_readmes_command_for_a_symptom_finds_its_cause(symptom, folder):
     [
         ("FAIL model\n  off by 34% at 0.51", True),
         ("FAIL\n...\nat 0.5", True),
+        ("resolution of 2e-07", True),
+        ("eps=1e-05", False),
         ("PASS model", False),
         ("off by 60%", False),
         ("at 0.7", False),
@@ -127,7 +129,7 @@ def test_the_readmes_command_for_a_symptom_finds_its_cause(symptom, folder):
     ],
 )
 def test_shown_output_is_held_to_the_real_one(shown, is_real):
-    assert shows(shown, "FAIL  model off by\n 34% at 0.5") == is_real
+    assert shows(shown, "FAIL  model off by\n 34% at 0.5, with eps=1e-06 and a resolution of 1e-07") == is_real
 
 
 def test_the_api_page_has_every_public_name():

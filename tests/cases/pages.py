@@ -27,7 +27,7 @@ from typer.testing import CliRunner
 from gradproof._cli import app
 
 FENCE = re.compile(r'^```(\w+)(?: title="(.+?)")?\n(.*?)^```$', re.DOTALL | re.MULTILINE)
-MEASURED = re.compile(r"(-?\d+\.\d+(?:e[-+]\d+)?|\d+(?=%))")
+MEASURED = re.compile(r"(-?\d+\.\d+(?:e[-+]\d+)?|(?<!=)\de-\d+|\d+(?=%))")
 
 
 @dataclass(frozen=True)
@@ -82,7 +82,10 @@ def edit(file, diff):
 
 
 def shows(shown, printed):
-    """Whether the page's text is what was printed, but for line breaks and a tenth of each measured number."""
+    """Whether the page's text is what was printed, apart from line breaks.
+
+    A measured number may be off by a tenth, or by 1e-3, since rounding differs between processors.
+    """
     rest = " ".join(printed.split())
     for excerpt in re.split(r"^ *\.\.\.$", shown, flags=re.MULTILINE):
         parts = MEASURED.split(" ".join(excerpt.split()))
