@@ -1,7 +1,10 @@
 site_name: gradproof
 site_description: Find silent numerical bugs in PyTorch code, and where they are.
 strict: true
-exclude_docs: _site/
+exclude_docs: |
+  _site/*.py
+  __pycache__/
+extra_css: [_site/wide.css]
 hooks: [docs/_site/hooks.py]
 watch: [README.md, src]
 
