@@ -9,7 +9,7 @@ from tests.cases.tools import scaled
 FAULTS = {
     "forward": lambda tensor: tensor * 1.01,
     "backward": lambda tensor: scaled(1.01)(tensor),
-    "rows": lambda tensor: tensor + 0.01 * tensor.roll(1, 0),
+    "rows": lambda tensor: tensor + 0.01 * tensor.roll(1, 0) if tensor.ndim else tensor,
 }
 
 

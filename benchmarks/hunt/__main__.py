@@ -20,7 +20,7 @@ from benchmarks import aims
 from benchmarks.hunt import libraries, settled, subjects, trials
 
 MOST_SECONDS = 90
-COLUMNS = ["subjects", "pass", settled.THEIRS, settled.MEANT, settled.UNKNOWABLE, "ours", "planted", "found", "named"]
+COLUMNS = ["subjects", "pass", settled.MEANT, settled.THEIRS, "ours", "planted", "found", "named"]
 
 
 def in_child(subject, pipe):
@@ -53,10 +53,7 @@ def tally(library, name, results):
     """A subject counts against gradproof unless each verdict other than a pass has been settled otherwise."""
     others = [check for check, result in results.items() if result["verdict"] != "pass"]
     causes = {settled.cause(library, name, check) or "ours" for check in others}
-    worst = next(
-        (each for each in ["ours", settled.THEIRS, settled.MEANT, settled.UNKNOWABLE] if each in causes), "pass"
-    )
-    counts = Counter(["subjects", worst])
+    counts = Counter(["subjects", max(causes, key=COLUMNS.index, default="pass")])
     for planted in (result["planted"] for result in results.values() if "planted" in result):
         is_found = planted["verdict"] == "fail"
         is_named = is_found and ("site" not in planted or planted["sites"][0] == planted["site"])

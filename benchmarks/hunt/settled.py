@@ -4,7 +4,6 @@ import re
 
 THEIRS = "their fault"
 MEANT = "deliberate"
-UNKNOWABLE = "cannot tell"
 
 # The library, a regular expression for the subjects, the checks, the cause and the reason.
 SETTLED = []

@@ -65,9 +65,8 @@ def plain_run(model, args):
     torch.manual_seed(0)
     leaves = [tensor for tensor in [*floats(args), *model.parameters()] if tensor.requires_grad]
     outputs = [tensor for tensor in floats(model(*args)) if tensor.requires_grad]
-    gradients = torch.autograd.grad(
-        outputs, leaves, [torch.randn(each.shape).to(each) for each in outputs], allow_unused=True
-    )
+    cotangents = [torch.randn(each.shape).to(each) for each in outputs]
+    gradients = torch.autograd.grad(outputs, leaves, cotangents, allow_unused=True)
     return flat(outputs), flat(each for each in gradients if each is not None)
 
 
@@ -111,10 +110,8 @@ def guess(thing, table, inputs=None):
     errors = []
     for setting, values in itertools.islice(tries, MOST_TRIES):
         try:
-            model, args = (
-                thing(**dict(zip(settings, made(setting), strict=True))) if is_class else Function(thing),
-                made(values),
-            )
+            model = thing(**dict(zip(settings, made(setting), strict=True))) if is_class else Function(thing)
+            args = made(values)
             require_usable(model.eval(), args)
             return model, args
         except Exception as error:
@@ -137,9 +134,8 @@ def layers(module, table, kind="rows", inputs=None):
 
 
 def functions(module, table, kind="whole"):
-    return [
-        Subject(name, partial(guess, each, table), kind) for name, each in public(module) if inspect.isfunction(each)
-    ]
+    found = {each: name for name, each in public(module) if inspect.isfunction(each)}
+    return [Subject(name, partial(guess, each, table), kind) for each, name in found.items()]
 
 
 def given(name, make, *inputs, kind="rows"):

@@ -33,7 +33,6 @@ def outcome(check):
     return {
         "verdict": "warning" if report.ok and report.warnings else report.verdict,
         "sites": [finding.site for finding in report.findings],
-        "lines": [finding.evidence.get("called_at") or finding.source for finding in report.findings],
         "text": str(report),
         "seconds": time.process_time() - start,
     }
@@ -42,17 +41,26 @@ def outcome(check):
 def of_module(subject):
     model, args = subject.build()
     checks = {
-        "check": (lambda each: gp.check(each, args), "backward"),
-        "compare": (lambda each: gp.compare(model, narrowed(each, args), args), "forward"),
+        "check": (in_training(model, args), lambda each: gp.check(each, args), "backward"),
+        "compare": (model, lambda each: gp.compare(model, narrowed(each, args), args), "forward"),
     }
     if subject.kind == "rows" and has_rows(model, args):
-        checks["invariants"] = (lambda each: gp.check_invariants(each, args), "rows")
-    for name, (check, fault) in checks.items():
-        result = outcome(partial(check, model))
-        if result["verdict"] == "pass" and (planted := plant(model, args, fault, random.Random(subject.name + name))):
+        checks["invariants"] = (model, lambda each: gp.check_invariants(each, args), "rows")
+    for name, (healthy, check, fault) in checks.items():
+        result = outcome(partial(check, healthy))
+        if result["verdict"] == "pass" and (planted := plant(healthy, args, fault, random.Random(subject.name + name))):
             faulty, site = planted
             result["planted"] = outcome(partial(check, faulty)) | {"site": site}
         yield name, result
+
+
+def in_training(model, args):
+    """A copy in train mode, if plain torch runs it so."""
+    try:
+        require_usable(copy.deepcopy(model).train(), args)
+    except Exception:
+        return model
+    return copy.deepcopy(model).train()
 
 
 def narrowed(model, args):

@@ -25,6 +25,7 @@ INTERCEPTIONS = {name: value for name, value in vars(_torch).items() if isinstan
 # No case here uses these. The tests of watch and of check_invariants take each away in turn.
 TESTED_ELSEWHERE = {"SCALED_LOSSES", "UNSCALINGS", "CLEARINGS", "NORM_CLIPS", "VALUE_CLIPS", "SCHEDULER_STEPS"}
 TESTED_ELSEWHERE |= {"SEEDINGS", "FUNCTION_CALLS", "COMPILED_CALLS", "DTYPES"}
+TESTED_ELSEWHERE |= {"SCRIPT_CALLS"}  # without it a failing check has findings too many, but no verdict changes
 RELEASE = f"in torch {torch.__version__}"
 
 

@@ -17,7 +17,8 @@ def x_transformers():
         layers = Decoder(dim=32, depth=2, heads=2, **{"attn_dim_head": 32} | options)
         return TransformerWrapper(num_tokens=40, max_seq_len=16, attn_layers=layers)
 
-    switches = """rotary_pos_emb alibi_pos_bias rel_pos_bias dynamic_pos_bias use_scalenorm use_rmsnorm use_simple_rmsnorm
+    switches = """
+        rotary_pos_emb alibi_pos_bias rel_pos_bias dynamic_pos_bias use_scalenorm use_rmsnorm use_simple_rmsnorm
         use_dynamic_tanh ff_glu ff_relu_squared ff_swish attn_flash attn_qk_norm attn_gate_values attn_head_scale
         attn_pre_talking_heads attn_on_attn attn_one_kv_head attn_laser attn_selective attn_sigmoid attn_hard
         attn_l2_distance attn_softclamp_logits attn_use_cope macaron sandwich_norm residual_attn gate_residual

@@ -25,7 +25,7 @@ def timm():
         "x input": [normal(ROWS, 32, 8, 8), normal(ROWS, 8, 32), normal(ROWS, 3, 32, 32)],
     }
     losses = {"x y": normal(6, 5), "target": [integers(5, 6), uniform(6, 5, grad=False)]}
-    models = [name for name in timm.list_models("test_*")]
+    models = timm.list_models("test_*")
     return [
         *layers(timm.layers, table),
         *layers(timm.loss, losses, "whole"),
@@ -51,9 +51,7 @@ def kornia():
     rotations = {
         "axis_angle points points_1 points_2": normal(6, 3),
         "quaternion": normal(6, 4),
-        "rotation_matrix": lambda: (
-            kornia.geometry.axis_angle_to_rotation_matrix(normal(6, 3)()).detach().requires_grad_()
-        ),
+        "rotation_matrix": lambda: kornia.geometry.axis_angle_to_rotation_matrix(torch.randn(6, 3)).requires_grad_(),
         "tensor x y rho phi roll pitch yaw w z": uniform(6),
     }
     return [

@@ -122,6 +122,7 @@ from gradproof._torch.optimizers import (
     running_steps,
 )
 from gradproof._torch.portable import PORTABLE
+from gradproof._torch.script import SCRIPT_CALLS
 from gradproof._torch.tensors import (
     has_memory,
     inner_tensors,
@@ -168,6 +169,7 @@ __all__ = [
     "SCALED_LOSSES",
     "SCALER_STEPS",
     "SCHEDULER_STEPS",
+    "SCRIPT_CALLS",
     "SEEDINGS",
     "TO_LOCAL",
     "UNSAFE_VIEW",

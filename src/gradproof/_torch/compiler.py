@@ -15,14 +15,19 @@ from torch._compile import _disable_dynamo
 
 from gradproof._torch.control_flow import HIGHER_ORDER_OPERATORS, as_plain_python
 from gradproof._torch.interception import Around, Interception, patched, skipped_by_compiler
+from gradproof._torch.script import SCRIPT_CALLS, unoptimised
 
 _DYNAMO = os.path.join(os.path.dirname(torch.__file__), "_dynamo", "")
 
 
 @contextmanager
 def eager() -> Iterator[None]:
-    """A context in which compiled code runs its own Python, and `torch.cond` is a plain `if`."""
-    with torch.compiler.set_stance("force_eager"), HIGHER_ORDER_OPERATORS.installed_if_working(as_plain_python):
+    """A context in which compiled code and TorchScript run as they were written, and `torch.cond` is a plain `if`."""
+    with (
+        torch.compiler.set_stance("force_eager"),
+        HIGHER_ORDER_OPERATORS.installed_if_working(as_plain_python),
+        SCRIPT_CALLS.installed_if_working(unoptimised),
+    ):
         yield
 
 
