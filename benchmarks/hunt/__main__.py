@@ -49,10 +49,17 @@ def isolated(subject):
         child.join()
 
 
+def cause_of(library, name, check, result):
+    """What is deliberate must pass once `allow=` names the sites in the report."""
+    cause = settled.cause(library, name, check) or "ours"
+    is_allowed = "allowed" not in result or result["allowed"]["verdict"] in ("pass", "warning")
+    return "ours" if cause == settled.MEANT and not is_allowed else cause
+
+
 def tally(library, name, results):
     """A subject counts against gradproof unless each verdict other than a pass has been settled otherwise."""
     others = [check for check, result in results.items() if result["verdict"] != "pass"]
-    causes = {settled.cause(library, name, check) or "ours" for check in others}
+    causes = {cause_of(library, name, check, results[check]) for check in others}
     counts = Counter(["subjects", max(causes, key=COLUMNS.index, default="pass")])
     for planted in (result["planted"] for result in results.values() if "planted" in result):
         is_found = planted["verdict"] == "fail"

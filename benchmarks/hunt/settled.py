@@ -6,7 +6,23 @@ THEIRS = "their fault"
 MEANT = "deliberate"
 
 # The library, a regular expression for the subjects, the checks, the cause and the reason.
-SETTLED = []
+SETTLED = [
+    ("pytorch_optimizer", "SaRA", "watch", MEANT, "It trains only weights under 1e-3, and this model has none."),
+    ("torch_geometric", "PointTransformerConv", "check", THEIRS, "By default the softmax removes lin_dst."),
+    ("x_transformers", "attn_hard", "check", MEANT, "A straight-through estimator."),
+    ("x_transformers", "num_residual_streams", "check", MEANT, "At first the streams are equal, and a norm follows."),
+    ("peft", "C3AConfig", "check", THEIRS, "The gradient of the input is wrong."),
+    ("peft", "LilyConfig", "invariants", MEANT, "The router averages over the whole batch."),
+    ("peft", "OSFConfig", "check", MEANT, "Hooks project the gradients."),
+    ("peft", "OSFConfig", "compare", THEIRS, "A deep copy loses those hooks."),
+    ("peft", "use_dora", "check", MEANT, "DoRA detaches the norm."),
+    ("vector_quantize_pytorch", ".*", "check", MEANT, "Straight-through estimators."),
+    ("liger_kernel", "LigerCrossEntropyLoss", "check", THEIRS, "It overwrites the logits, to save memory."),
+    ("liger_kernel", "LigerFusedLinearCrossEntropyLoss", "check", THEIRS, "A second backward is wrong."),
+    ("liger_kernel", "LigerJSD|LigerTVDLoss", "check", MEANT, "The target gets no gradient."),
+    ("diffusers", "ResnetBlock2D", "check", MEANT, "With one channel in each group, the norm removes the embedding."),
+    ("diffusers", "VQModel", "check", MEANT, "A straight-through estimator."),
+]
 
 
 def cause(library, name, check):

@@ -82,6 +82,15 @@ def require_usable(model, args):
         raise NoInputError("no finite gradient")
 
 
+def in_usable_mode(model, args):
+    """Eval mode, unless the module has a gradient only while it trains."""
+    try:
+        require_usable(model.eval(), args)
+    except Exception:
+        require_usable(model.train(), args)
+    return model
+
+
 def required(function):
     parameters = inspect.signature(function).parameters.values()
     named = [each for each in parameters if each.kind not in (each.VAR_POSITIONAL, each.VAR_KEYWORD)]
@@ -112,8 +121,7 @@ def guess(thing, table, inputs=None):
         try:
             model = thing(**dict(zip(settings, made(setting), strict=True))) if is_class else Function(thing)
             args = made(values)
-            require_usable(model.eval(), args)
-            return model, args
+            return in_usable_mode(model, args), args
         except Exception as error:
             errors.append(error)
     raise NoInputError(repr(errors[0]))

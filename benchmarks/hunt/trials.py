@@ -33,6 +33,7 @@ def outcome(check):
     return {
         "verdict": "warning" if report.ok and report.warnings else report.verdict,
         "sites": [finding.site for finding in report.findings],
+        "places": [site for each in report.findings for site in each.evidence.get("sites", [each.site])],
         "text": str(report),
         "seconds": time.process_time() - start,
     }
@@ -41,17 +42,23 @@ def outcome(check):
 def of_module(subject):
     model, args = subject.build()
     checks = {
-        "check": (in_training(model, args), lambda each: gp.check(each, args), "backward"),
-        "compare": (model, lambda each: gp.compare(model, narrowed(each, args), args), "forward"),
+        "check": (in_training(model, args), partial(gp.check, args=args), "backward"),
+        "compare": (model, partial(against_copy, model, args=args), "forward"),
     }
     if subject.kind == "rows" and has_rows(model, args):
-        checks["invariants"] = (model, lambda each: gp.check_invariants(each, args), "rows")
+        checks["invariants"] = (model, partial(gp.check_invariants, args=args), "rows")
     for name, (healthy, check, fault) in checks.items():
         result = outcome(partial(check, healthy))
         if result["verdict"] == "pass" and (planted := plant(healthy, args, fault, random.Random(subject.name + name))):
             faulty, site = planted
             result["planted"] = outcome(partial(check, faulty)) | {"site": site}
+        if result["verdict"] == "fail":
+            result["allowed"] = outcome(partial(check, healthy, allow=result["places"]))
         yield name, result
+
+
+def against_copy(model, other, args, **options):
+    return gp.compare(model, narrowed(other, args), args, **options)
 
 
 def in_training(model, args):

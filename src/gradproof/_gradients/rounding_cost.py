@@ -150,8 +150,9 @@ def _report_cancelled(cancelled: list[LeafGradient], recording: Recording, build
     users = (node.place.site for node in recording.tape.nodes if Edge(matrices[0].node, 0) in node.inputs)
     warning = Finding(
         kind=Kind.CUT_GRADIENT,
-        message=f"{fact} The outputs do not change with it. If it should learn, look for a value that is divided by "
-        "itself, as a router's one chosen probability is when it is normalised.",
+        message=f"{fact} The outputs do not change with it. If it should learn, look for a norm or a softmax that "
+        "takes its effect out again, or for a value that is divided by itself, as when a router "
+        "normalises its one choice.",
         site=next(users, None),
         names=tuple(names),
         phase="backward",

@@ -3,6 +3,7 @@
 Each is made only if the one before calls for it, so most comparisons need a single search.
 """
 
+import contextlib
 from dataclasses import replace
 
 from torch import Tensor
@@ -145,10 +146,24 @@ def _sites_at_fault(result: Comparison) -> set[str | None]:
 
 
 def _with_steady_routing(task: Task, request: Request, guard: Guard) -> Comparison:
-    result = search.run(inputs.subjects(task, guard), request)
+    task, result = _with_bearable_inputs(task, request, guard)
     if result.rerouted is not None:
         _compare_in_float32(task, result.rerouted, request, result.builder)
     return result._replace(rerouted=None)
+
+
+def _with_bearable_inputs(task: Task, request: Request, guard: Guard) -> tuple[Task, Comparison]:
+    """A loss need not be differentiable in its target. If a gradient that we added does harm, compare without it."""
+    if not inputs.adds_gradients(task):
+        return task, search.run(inputs.subjects(task, guard), request)
+    with contextlib.suppress(user_code.SubjectError):  # if we are not its cause, it comes again below
+        result = search.run(inputs.subjects(task, guard), request)
+        kinds = {finding.kind for finding in result.builder.findings}
+        if result.non_finite is not REFERENCE or Kind.NON_FINITE_GRADIENT not in kinds:
+            return task, result
+    guard.reset()
+    task = task._replace(input_gradients=False)
+    return task, search.run(inputs.subjects(task, guard), request)
 
 
 def _compare_in_float32(task: Task, shadows: Shadows, request: Request, first: ReportBuilder) -> None:

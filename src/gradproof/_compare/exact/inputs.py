@@ -32,6 +32,7 @@ class Task(NamedTuple):
         within: Set if they are parts of models.
         real_positions: Set to leave padded positions out. It is True at the others, for each row of the batch.
         returned_writes: Set to start the backward from these written arguments, and not from the outputs.
+        input_gradients: Also compare the gradients of inputs that do not require one.
     """
 
     functions: Both[Callable[..., Any]]
@@ -41,17 +42,13 @@ class Task(NamedTuple):
     within: Both[Part | None] = Both(None, None)
     real_positions: Tensor | None = None
     returned_writes: tuple[str, ...] = ()
+    input_gradients: bool = True
 
 
 def subjects(task: Task, guard: Guard) -> Both[ComparedSubject]:
     """Both models, ready to be recorded."""
-    try:
-        return _subjects(task, guard, input_gradients=torch.is_grad_enabled())
-    except user_code.SubjectError:
-        return _subjects(task, guard, input_gradients=False)  # some models refuse inputs that require a gradient
+    input_gradients = task.input_gradients and torch.is_grad_enabled()
 
-
-def _subjects(task: Task, guard: Guard, input_gradients: bool) -> Both[ComparedSubject]:
     def make(role: Role) -> ComparedSubject:
         function = task.functions[role]
         args, kwargs = _adapted(task.inputs, function, task.functions[role.other], input_gradients)
@@ -80,6 +77,12 @@ def _adapted(inputs: Any, model: Any, other: Any, input_gradients: bool) -> Any:
         return result.requires_grad_(tensor.requires_grad or (input_gradients and _holds_values(tensor)))
 
     return tree.snapshot(inputs, adapt)
+
+
+def adds_gradients(task: Task) -> bool:
+    """Whether some input gets a gradient that the user did not ask for."""
+    has_such = any(_holds_values(each) and not each.requires_grad for _, each in tree.tensors(task.inputs))
+    return has_such and task.input_gradients and torch.is_grad_enabled()
 
 
 def _holds_values(tensor: Tensor) -> bool:
