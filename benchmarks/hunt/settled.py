@@ -22,6 +22,12 @@ SETTLED = [
     ("liger_kernel", "LigerJSD|LigerTVDLoss", "check", MEANT, "The target gets no gradient."),
     ("diffusers", "ResnetBlock2D", "check", MEANT, "With one channel in each group, the norm removes the embedding."),
     ("diffusers", "VQModel", "check", MEANT, "A straight-through estimator."),
+    ("pytorch_metric_learning", "CircleLoss", "check", MEANT, "The weights of the pairs are detached."),
+    ("pytorch_metric_learning", "DynamicSoftMarginLoss", "check compare", THEIRS, "It keeps the last step's graph."),
+    ("pytorch_metric_learning", "P2SGradLoss", "check", MEANT, "It normalises its weight through .data."),
+    ("pytorch_metric_learning", "P2SGradLoss", "compare", THEIRS, "In bfloat16 its own assertion fails."),
+    ("torchvision", "complete_box_iou(_loss)?", "check", MEANT, "The trade-off factor is a constant."),
+    ("torchvision", "gaussian_noise", "invariants", MEANT, "It adds noise."),
 ]
 
 

@@ -1,5 +1,6 @@
 """Runs each check that applies to a subject: on the subject as it is, and if that passes, with a planted fault."""
 
+import contextlib
 import copy
 import random
 import time
@@ -91,8 +92,9 @@ def plant(model, args, fault, draw):
     places = sites(model, lambda twin: plain_run(twin, args))
     for path, call in draw.sample(places, min(len(places), SITES_TRIED)):
         faulty = with_fault(model, path, call, fault)
-        if effect(model, faulty, args, fault) > LEAST_EFFECT:
-            return faulty, site_name(path, call)
+        with contextlib.suppress(NotImplementedError):  # a nested tensor cannot be rolled
+            if effect(model, faulty, args, fault) > LEAST_EFFECT:
+                return faulty, site_name(path, call)
     return None
 
 

@@ -7,7 +7,7 @@ from torch.utils.checkpoint import checkpoint
 
 import gradproof as gp
 from tests.cases.awkward_cases import custom
-from tests.cases.tools import Apply, mlp, only_finding, passes, randn, scaled, text_at
+from tests.cases.tools import Apply, Net, mlp, only_finding, passes, randn, scaled, text_at
 
 
 def by_detach(x):
@@ -181,3 +181,16 @@ def test_a_saved_constant_that_two_lines_read_is_one_finding():
 
     passes(gp.check_gradients(Cube, randn(5, 3)))
     assert "saved as a constant" in only_finding(gp.check_gradients(Cube, randn(5, 3), order=2)).message
+
+
+@pytest.mark.parametrize("factor", [1, 1.01])
+def test_a_weight_that_gets_new_data_in_the_forward_is_one_cut(factor):
+    """As in a max-norm constraint. The layer that then reads it is not at fault, and a wrong backward still is."""
+
+    def constrained(self, x):
+        self.layer.weight.data = self.layer.weight.data.renorm(2, 0, 0.3)
+        return scaled(factor)(self.layer(x)) + x @ self.layer.weight
+
+    report = gp.check(Net(constrained, layer=nn.Linear(4, 4)), randn(5, 4))
+    others = [finding.evidence["node"] for finding in report.findings[1:]]
+    assert (report.findings[0].kind, others) == ("cut-gradient", [] if factor == 1 else ["OpBackward"])

@@ -1,7 +1,7 @@
 """A model's arguments, with the axes of their rows and positions, and the ways to make others from them."""
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
@@ -25,6 +25,7 @@ class Inputs:
     Attributes:
         main: The tensor that holds the data, such as the token ids.
         mask: The one that marks real positions with 1, and `positions` the one that numbers them, if they are given.
+        whole_lists: The positions and keywords of lists that have as many items as there are rows only by chance.
     """
 
     args: tuple[Any, ...]
@@ -33,6 +34,7 @@ class Inputs:
     main: str
     mask: str | None = None
     positions: str | None = None
+    whole_lists: frozenset[int | str] = frozenset()
 
     @property
     def tensors(self) -> dict[str, Tensor]:
@@ -104,14 +106,32 @@ class Inputs:
 
     def take_rows(self, rows: Sequence[int]) -> "Inputs":
         """These rows, in this order. A list with a number or a text for each row, such as lengths, goes along."""
+        per_row = self._lists_by_row
 
-        def of_list(value: Any) -> Any:
-            is_per_row = isinstance(value, list) and len(value) == self.rows and not tree.tensors(value)
-            return [value[row] for row in rows] if is_per_row else value
+        def of_list(place: int | str, value: Any) -> Any:
+            return [value[row] for row in rows] if place in per_row else value
 
         taken = self.changed(lambda name, tensor: select(tensor, self.axes[name].batch, rows))
-        kwargs = {key: of_list(value) for key, value in taken.kwargs.items()}
-        return replace(taken, args=tuple(map(of_list, taken.args)), kwargs=kwargs)
+        args = tuple(of_list(index, value) for index, value in enumerate(taken.args))
+        return replace(taken, args=args, kwargs={key: of_list(key, value) for key, value in taken.kwargs.items()})
+
+    @property
+    def _lists_by_row(self) -> list[int | str]:
+        arguments: list[tuple[int | str, Any]] = [*enumerate(self.args), *self.kwargs.items()]
+        lists = {place: value for place, value in arguments if isinstance(value, list) and not tree.tensors(value)}
+        return [place for place, value in lists.items() if len(value) == self.rows and place not in self.whole_lists]
+
+    @property
+    def companions(self) -> list[int | str]:
+        """The tensors and lists that are taken to have rows only because of their size."""
+        known = self.main, self.mask, self.positions
+        tensors = [name for name in self.tensors if name not in known and self.axes[name].batch is not None]
+        return [*tensors, *self._lists_by_row]
+
+    def with_whole(self, companions: Collection[int | str]) -> "Inputs":
+        """With some of the `companions` the same for all rows."""
+        axes = {name: each._replace(batch=None) if name in companions else each for name, each in self.axes.items()}
+        return replace(self, axes=axes, whole_lists=frozenset(self._lists_by_row).intersection(companions))
 
     def take_positions(self, positions: Sequence[int]) -> "Inputs":
         """These positions of all rows, in this order."""

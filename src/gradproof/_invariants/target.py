@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from gradproof import _torch
-from gradproof._invariants import input_axes, outcomes, output_axes
+from gradproof._invariants import chance_rows, input_axes, outcomes, output_axes
 from gradproof._invariants.input_axes import Naming
 from gradproof._invariants.inputs import Inputs, keyword_name, named_tensors
 from gradproof._invariants.output_axes import Layout
@@ -68,6 +68,9 @@ class Target:
         self.inputs = self.given_inputs = self._describe(args, kwargs)
         if self.hf is not None:
             self.inputs = self._describe((), self._as_keywords(args, kwargs))
+        else:
+            runner.is_exact = False
+            self.inputs = self.given_inputs = chance_rows.settled(runner, self.inputs)
         self.small_inputs = self._choose_arithmetic()
 
     def expects(self, name: str) -> bool:
