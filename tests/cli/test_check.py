@@ -9,7 +9,7 @@ import typer
 from typer.testing import CliRunner
 
 from gradproof import _demo
-from gradproof._cli import app
+from gradproof._cli import app, overview
 from tests.cases.tools import ROOT
 
 EXAMPLE = ROOT / "examples" / "fused_activation.py"
@@ -128,3 +128,11 @@ def test_help_and_the_plugin_need_no_torch():
 def test_each_command_has_its_help(command):
     result = CliRunner().invoke(app, [command, "--help"])
     assert result.exit_code == 0 and "Usage:" in result.stdout, result.output
+
+
+def test_help_lists_each_command_once_under_its_job():
+    text = CliRunner().invoke(app, ["--help"], terminal_width=78).stdout
+    listed = [name for summaries in overview.JOBS.values() for name in summaries]
+    assert sorted(listed) == sorted(typer.main.get_command(app).commands)
+    assert "\nDebug a training run:\n  watch  " in text and "Commands:" not in text
+    assert all(summary in text for summaries in overview.JOBS.values() for summary in summaries.values())  # unwrapped

@@ -6,10 +6,13 @@ import sys
 import typer
 
 from gradproof._cli import check, compare, demo, diff, explain, invariants, op, record, scripts, show, ties, watch
+from gradproof._cli.overview import CommandsByJob
 
 app = typer.Typer(
+    cls=CommandsByJob,
     help="Find silent numerical bugs in PyTorch code, and where they are.",
-    epilog="Exit codes: 0 pass, 1 fail, 2 bad usage or input, 3 inconclusive.",
+    epilog="gradproof COMMAND --help lists the options of a command.\n\n"
+    "Exit codes: 0 pass, 1 fail, 2 bad usage or input, 3 inconclusive.",
     no_args_is_help=True,
     add_completion=False,
     pretty_exceptions_enable=False,
