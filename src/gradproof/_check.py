@@ -12,10 +12,12 @@ from gradproof._numerics import placement
 from gradproof._report import Coverage, Part, Report, ReportBuilder
 from gradproof._run import arguments
 from gradproof._run.interrupts import interruptible
+from gradproof._run.keywords import with_keyword_hints
 from gradproof._sources import offloading
 from gradproof._ties import audit
 
 
+@with_keyword_hints
 @interruptible
 @offloading.with_weights_in_place
 def check(

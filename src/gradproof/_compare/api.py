@@ -20,11 +20,13 @@ from gradproof._run import arguments, parts, tree, user_code
 from gradproof._run.arguments import Globs
 from gradproof._run.guard import Guard
 from gradproof._run.interrupts import interruptible
+from gradproof._run.keywords import with_keyword_hints
 from gradproof._run.subject import Subject, UnsteadyError
 from gradproof._shadow import room
 from gradproof._sources import formats, offloading
 
 
+@with_keyword_hints
 @interruptible
 @offloading.with_weights_in_place
 def compare(

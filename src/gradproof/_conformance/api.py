@@ -12,6 +12,7 @@ from gradproof._conformance.plan import KnownFailureRule, SweepPlan, plan_for_sp
 from gradproof._report import GradproofError, Report
 from gradproof._run import arguments
 from gradproof._run.interrupts import interruptible
+from gradproof._run.keywords import with_keyword_hints
 
 
 class OpSpec:
@@ -44,6 +45,7 @@ class OpSpec:
         'only for power=3'
     """
 
+    @with_keyword_hints
     def __init__(
         self,
         reference: Callable[..., Any] | str,
@@ -83,6 +85,7 @@ class OpSpec:
         return as_pytest.make_test(plan, arguments.function(candidate, "The candidate"))
 
 
+@with_keyword_hints
 @interruptible
 def check_op(
     reference: Callable[..., Any] | OpSpec | str,

@@ -21,8 +21,10 @@ from gradproof._report import GradproofError, Item, Part, ReportBuilder
 from gradproof._report.words import listing
 from gradproof._run import arguments
 from gradproof._run.interrupts import interruptible
+from gradproof._run.keywords import with_keyword_hints
 
 
+@with_keyword_hints
 @interruptible
 def explain(
     model: Callable[..., Any],

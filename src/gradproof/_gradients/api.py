@@ -30,6 +30,7 @@ from gradproof._run import arguments, parts
 from gradproof._run.arguments import Globs
 from gradproof._run.guard import Guard
 from gradproof._run.interrupts import interruptible
+from gradproof._run.keywords import with_keyword_hints
 from gradproof._run.subject import Subject
 from gradproof._shadow import room
 from gradproof._shadow.recording import Recording
@@ -47,6 +48,7 @@ class _GradientOptions:
     optimizers: Sequence[torch.optim.Optimizer]
 
 
+@with_keyword_hints
 @interruptible
 @offloading.with_weights_in_place
 def check_gradients(

@@ -15,12 +15,14 @@ from gradproof._run import arguments, reachable, tree
 from gradproof._run.arguments import Globs
 from gradproof._run.guard import Guard
 from gradproof._run.interrupts import interruptible
+from gradproof._run.keywords import with_keyword_hints
 from gradproof._shadow import room
 from gradproof._sources import hf, hf_promises, offloading
 
 NAMES = tuple(prop.name for prop in PROPERTIES)
 
 
+@with_keyword_hints
 @interruptible
 @offloading.with_weights_in_place
 def check_invariants(

@@ -12,6 +12,7 @@ from gradproof._report import Coverage, GradproofError, Item, Part, Report, Repo
 from gradproof._report.words import counted, listing
 from gradproof._run import arguments
 from gradproof._run.interrupts import interruptible
+from gradproof._run.keywords import with_keyword_hints
 from gradproof._ties import checkpoint_files, checkpoints, expectation, optimizers, shares, structure, unregistered
 from gradproof._ties.expectation import ExpectedTies
 from gradproof._ties.owners import Ties
@@ -24,6 +25,7 @@ _RULES = Item(Part.RUN, "the rules")
 _Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 
 
+@with_keyword_hints
 @interruptible
 def check_ties(
     model: nn.Module,

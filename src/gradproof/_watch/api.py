@@ -16,6 +16,7 @@ from gradproof._report import Finding, GradproofError, Report
 from gradproof._report.words import counted
 from gradproof._run import arguments
 from gradproof._run.arguments import Globs
+from gradproof._run.keywords import with_keyword_hints
 from gradproof._views import terminal
 from gradproof._watch import verdict
 from gradproof._watch.clock import DEFAULT_EVERY, Clock
@@ -41,6 +42,7 @@ class StopTraining(BaseException):
     """Ends a script after enough steps. Like Ctrl-C it is no `Exception`, so that the script does not catch it."""
 
 
+@with_keyword_hints
 def watch(
     model: nn.Module | Sequence[nn.Module] | None = None,
     optimizer: Optimizer | Iterable[Optimizer] | None = None,

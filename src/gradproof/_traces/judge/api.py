@@ -13,11 +13,13 @@ from gradproof._numerics import placement
 from gradproof._report import GradproofError, Report, ReportBuilder
 from gradproof._run import arguments
 from gradproof._run.interrupts import interruptible
+from gradproof._run.keywords import with_keyword_hints
 from gradproof._shadow.replay import plain_arithmetic
 from gradproof._traces.judge import live, stages
 from gradproof._traces.store.sources import open_source
 
 
+@with_keyword_hints
 @interruptible
 def diff(
     reference: str | os.PathLike[str] | nn.Module,
