@@ -128,7 +128,7 @@ def _explain_texts(
     from gradproof._sources import hf
 
     builder = ReportBuilder(notes=notes)
-    tokenizer = hf.load_tokenizer(name)
+    tokenizer = hf.load_tokenizer(name, model)
     chosen = _parse_target(target, model, tokenizer)
     encoded = hf.text_inputs(model, tokenizer, [given.text for given in texts])
     if cut := [str(number) for number, text in enumerate(encoded) if text.was_cut]:

@@ -81,10 +81,9 @@ def _model_alone(built: Any) -> Any:
 def _loading(finding: Finding, name: str, model: Any) -> Finding:
     """The script for a Hugging Face model can load that itself."""
     from gradproof._invariants.script import NEEDS_MODEL
+    from gradproof._sources import hf
 
     if not name.startswith("hf:") or "script" not in finding.evidence:
         return finding
-    kind = type(model).__name__
-    loading = f"model = {kind}.from_pretrained({model.name_or_path!a}).train({model.training})"
-    script = finding.evidence["script"].replace(NEEDS_MODEL, f"from transformers import {kind}\n\n{loading}")
+    script = finding.evidence["script"].replace(NEEDS_MODEL, hf.loading_code(name.removeprefix("hf:"), model))
     return replace(finding, evidence=finding.evidence | {"script": script})

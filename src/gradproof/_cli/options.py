@@ -19,7 +19,7 @@ _LARGEST_SEED = 2**63 - 1
 
 MODEL = (
     "file.py:name or package.module:name (a function that returns (model, args) or (model, args, kwargs)), hf:ID or "
-    "hf:FOLDER."
+    "hf:FOLDER (a saved model or a peft adapter)."
 )
 
 Device = Annotated[str | None, typer.Option(help="Move the model and its inputs, for example to cuda.")]

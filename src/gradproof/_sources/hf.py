@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from gradproof._report import GradproofError
-from gradproof._sources import hf_loading
+from gradproof._sources import hf_adapters, hf_facts, hf_loading
 
 _TEXTS = [
     "A wrong gradient does not crash. The model trains a little worse, and nobody can say why.",
@@ -48,47 +48,112 @@ def load(
 ) -> tuple[nn.Module, dict[str, Any]]:
     """A model from the hub or a folder, in eval mode, and keyword arguments to call it with. Runs no remote code.
 
-    What the user should know of its weights is added to `notes`.
+    A peft adapter's folder gives its base model with the adapter on it. What the user should know of the weights is
+    added to `notes`.
     """
-    transformers = _quiet_transformers()
+    _prepare_transformers()
     name = os.path.expanduser(name)
     if not name or (name.startswith((".", os.sep)) and not os.path.isdir(name)):
         raise GradproofError(f"There is no folder {name!r}. Write hf:owner/model, or hf: and a saved model's folder.")
-    try:
-        config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
-        architecture = next(iter(config.architectures or ()), "")
-        loader = getattr(transformers, architecture, transformers.AutoModel)
-        model, loading_info = loader.from_pretrained(
-            name, dtype=dtype or torch.float32, trust_remote_code=False, output_loading_info=True
-        )
-    except Exception as error:
-        reason = " ".join(str(error).split())[:300]
-        raise GradproofError(
-            f"Cannot load hf:{name}. Check the name and the network, or give a folder from save_pretrained(). "
-            f"transformers says: {reason}"
-        ) from error
-    remarks = hf_loading.review(name, model, loading_info)
+    model, remarks = _load_adapted(name, dtype) if hf_adapters.is_adapter(name) else _load_whole(name, dtype)
     if notes is not None:
         notes += remarks
-    return model.eval(), _default_inputs(name, model) if inputs else {}
+    return model.eval(), _default_inputs(name, _without_adapter(model)) if inputs else {}
 
 
-def _quiet_transformers() -> Any:
+def _load_whole(name: str, dtype: torch.dtype | None) -> tuple[Any, list[str]]:
+    """The model, and the notes on its weights."""
+    try:
+        model, loading_info = _from_pretrained(name, dtype)
+    except Exception as error:
+        raise GradproofError(
+            f"Cannot load hf:{name}. Check the name and the network, or give a folder from save_pretrained(). "
+            f"transformers says: {hf_loading.reason(error)}"
+        ) from error
+    return model, hf_loading.review(name, model, loading_info)
+
+
+def _load_adapted(folder: str, dtype: torch.dtype | None) -> tuple[Any, list[str]]:
+    """The base model with the adapter on it, and the notes on the base's weights."""
+    adapter = hf_adapters.read(folder)
+    base, loading_info = _load_base(adapter, dtype)
+    missing = [key for key in loading_info["missing_keys"] if key not in adapter.shapes]
+    remarks = hf_loading.review(adapter.base, base, loading_info | {"missing_keys": missing})
+    if labels := hf_adapters.other_label_count(adapter, base):
+        del base  # so that two are never held
+        base, _ = _load_base(adapter, dtype, num_labels=labels, ignore_mismatched_sizes=True)
+    if tokens := hf_adapters.other_vocabulary(adapter, base):
+        base.resize_token_embeddings(tokens, mean_resizing=False)
+    return hf_adapters.attach(adapter, base), remarks
+
+
+def _load_base(adapter: hf_adapters.Adapter, dtype: torch.dtype | None, **options: Any) -> tuple[Any, Any]:
+    try:
+        return _from_pretrained(adapter.base, dtype, adapter.class_name, adapter.config.revision, **options)
+    except Exception as error:
+        raise GradproofError(
+            f"Cannot load {adapter.base}, the base model of the adapter hf:{adapter.folder}. Check the network, or set "
+            f"base_model_name_or_path in {hf_adapters.CONFIG_FILE} to where it is now. "
+            f"transformers says: {hf_loading.reason(error)}"
+        ) from error
+
+
+def _from_pretrained(
+    name: str, dtype: torch.dtype | None, class_name: str | None = None, revision: str | None = None, **options: Any
+) -> tuple[Any, Any]:
+    """The model, and what transformers says of its keys. The class is by default the one that saved it."""
+    import transformers
+
+    source = {"revision": revision or "main", "trust_remote_code": False}
+    config = transformers.AutoConfig.from_pretrained(name, **source)
+    architecture = class_name or next(iter(config.architectures or ()), "")
+    loader = getattr(transformers, architecture, transformers.AutoModel)
+    model, loading_info = loader.from_pretrained(
+        name, dtype=dtype or torch.float32, output_loading_info=True, **source, **options
+    )
+    return model, loading_info
+
+
+def _without_adapter(model: Any) -> Any:
+    """peft's wrapper takes any keyword, so only the model within says which it really takes."""
+    return model if hf_facts.is_pretrained(model) else model.get_base_model()
+
+
+def loading_code(name: str, model: Any) -> str:
+    """Code that loads what `load` has loaded, without gradproof."""
+    if not hf_facts.is_pretrained(model):
+        lines = hf_adapters.loading_code(model, os.path.expanduser(name))
+        return "\n".join([*lines, f"model.train({model.training})"])
+    kind = type(model).__name__
+    loading = f"model = {kind}.from_pretrained({model.name_or_path!a}).train({model.training})"
+    return f"from transformers import {kind}\n\n{loading}"
+
+
+def _prepare_transformers() -> None:
     try:
         import transformers
+        from transformers import dynamic_module_utils
     except ImportError as error:
         raise GradproofError("hf: models need transformers. Install it with: pip install 'gradproof[hf]'") from error
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
-    return transformers
+    # Some adapters make peft load a second model. Refuse its code too, where transformers would ask the user.
+    dynamic_module_utils.TIME_OUT_REMOTE_CODE = 0
 
 
-def load_tokenizer(name: str) -> Any:
-    """The tokenizer of a model that `load` has loaded."""
+def _saved_tokenizer(name: str, model: Any) -> Any:
+    """An adapter that was saved without a tokenizer uses that of its base model."""
     import transformers
 
+    if hf_adapters.is_adapter(name) and not os.path.isfile(os.path.join(name, "tokenizer_config.json")):
+        name = model.name_or_path
+    return transformers.AutoTokenizer.from_pretrained(name, trust_remote_code=False)
+
+
+def load_tokenizer(name: str, model: Any) -> Any:
+    """The tokenizer of a model that `load` has loaded."""
     try:
-        tokenizer = transformers.AutoTokenizer.from_pretrained(os.path.expanduser(name), trust_remote_code=False)
+        tokenizer = _saved_tokenizer(os.path.expanduser(name), model)
     except Exception:
         tokenizer = None
     if tokenizer is None or len(tokenizer) <= len(tokenizer.all_special_ids) + 1:  # made from no files at all
@@ -98,6 +163,7 @@ def load_tokenizer(name: str) -> Any:
 
 def text_inputs(model: Any, tokenizer: Any, texts: list[str]) -> list[EncodedText]:
     """Each text as the model takes it. A model that generates from an encoder is asked for its first token."""
+    model = _without_adapter(model)
     accepted = inspect.signature(model.forward).parameters
     if "input_ids" not in accepted:
         raise GradproofError(f"{type(model).__name__} does not take text. Use gp.explain on its own kind of input.")
@@ -136,7 +202,7 @@ def _default_inputs(name: str, model: Any) -> dict[str, Any]:
     inputs: dict[str, Any] = {}
     for key in main_names:
         if key == "input_ids":
-            text = _text(name, model.config, generator)
+            text = _text(name, model, generator)
             inputs |= {keyword: text[keyword] for keyword in text if keyword in accepted}
         else:
             inputs[key] = _signal(key, model, generator).to(model.dtype)
@@ -170,14 +236,12 @@ def _signal(key: str, model: Any, generator: torch.Generator) -> Tensor:
     )
 
 
-def _text(name: str, config: Any, generator: torch.Generator) -> dict[str, Tensor]:
+def _text(name: str, model: Any, generator: torch.Generator) -> dict[str, Tensor]:
     """Two sentences, cut to equal length; random tokens for a model that comes without a tokenizer."""
-    import transformers
-
-    vocabulary = config.get_text_config().vocab_size
-    longest = _shortest(_LONGEST_SAMPLE, _positions(config))
+    vocabulary = model.config.get_text_config().vocab_size
+    longest = _shortest(_LONGEST_SAMPLE, _positions(model.config))
     try:
-        rows = transformers.AutoTokenizer.from_pretrained(name, trust_remote_code=False)(_TEXTS)["input_ids"]
+        rows = _saved_tokenizer(name, model)(_TEXTS)["input_ids"]
     except Exception:  # any file may be missing
         rows = [[]]
     length = min(longest, *map(len, rows))

@@ -10,6 +10,13 @@ from gradproof._report.words import counted, listing
 _OPTIONAL_PART = re.compile(r"(^|\.)(pooler|masked_spec_embed|mask_token)(\.|$)")
 """Parts of a base model that only some tasks use, and that checkpoints for the others lack."""
 
+_REASON_CHARACTERS = 300
+
+
+def reason(error: Exception) -> str:
+    """The start of another library's error, on one line."""
+    return " ".join(str(error).split())[:_REASON_CHARACTERS]
+
 
 def review(name: str, model: Any, loading_info: Mapping[str, Any]) -> list[str]:
     """Notes on a fresh task head, and on saved weights that were ignored.
