@@ -4,7 +4,7 @@ import textwrap
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
-from gradproof._views import coverage
+from gradproof._views import coverage, prefixes
 
 if TYPE_CHECKING:
     from rich.text import Text
@@ -47,7 +47,12 @@ def listing(items: Sequence[str], most: int = 4) -> str:
 
 def site_table(sites: Sequence[Mapping[str, Any]]) -> str:
     """The call sites of a trace, each with its first output."""
-    return table([["site", "class", "output", "rms", "gradient rms"], *map(_site_row, sites)])
+    names = [site["site"] for site in sites]
+    prefix = prefixes.choose(set(names), " ".join(names))
+    if prefix is not None:
+        sites = [{**site, "site": prefixes.shorten(site["site"], prefix)} for site in sites]
+    text = table([["site", "class", "output", "rms", "gradient rms"], *map(_site_row, sites)])
+    return text if prefix is None else f"{text}\n{printable(prefixes.legend(prefix))}"
 
 
 def _site_row(site: Mapping[str, Any]) -> list[str]:
@@ -88,12 +93,25 @@ def table(rows: Sequence[Sequence[str]]) -> str:
 
 
 def lines(report: Mapping[str, Any]) -> Iterator[StyledLine]:
-    """The whole report."""
+    """The whole report, with a long prefix of its names shortened."""
+    prefix = prefixes.choose(prefixes.names_in(report), plain(_body(report)))
+    if prefix is not None:
+        report = prefixes.shortened(report, prefix)
+    yield from _heading(report)
+    if prefix is not None:
+        yield [("  " + printable(prefixes.legend(prefix)), "dim")]
+    yield from _body(report)
+
+
+def _heading(report: Mapping[str, Any]) -> Iterator[StyledLine]:
     verdict = report["verdict"]
     yield [(verdict.upper(), _COLOURS[verdict]), ("  " + printable(report["title"]), "bold")]
     yield from paragraph(report["summary"], indent=2)
     if report["coverage"]:
         yield [(f"  coverage: {coverage.one_line(report['coverage'])}", "dim")]
+
+
+def _body(report: Mapping[str, Any]) -> Iterator[StyledLine]:
     for number, finding in enumerate(report["findings"], 1):
         yield []
         yield from _finding_lines(f"{number}.", "bold red", finding)
