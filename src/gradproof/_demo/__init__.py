@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from gradproof._demo import gradients, ports, runs, ties
+from gradproof._demo import gradients, invariants, ports, runs, ties, training
 from gradproof._report import Kind, Report
 
 
@@ -36,6 +36,11 @@ SCENES = [
         "An embedding bag whose backward forgets the mean.", gradients.bag_without_mean, (Kind.WRONG_GRADIENT, "")
     ),
     DemoScene("One element among a million is 1% off.", gradients.one_wrong_element, (Kind.WRONG_GRADIENT, "")),
+    DemoScene(
+        "The transformer, with one norm that takes its mean over the whole batch. No reference is needed.",
+        invariants.norm_across_rows,
+        (Kind.BROKEN_INVARIANT, "layers.1.norm"),
+    ),
     DemoScene("The transformer against its own bfloat16 copy.", ports.healthy_cast, None),
     DemoScene(
         "The same copy, with one norm's eps changed by far less than bfloat16 can show.",
@@ -43,7 +48,12 @@ SCENES = [
         (Kind.DIFFERENT_CODE, "layers.2.norm"),
     ),
     DemoScene(
-        "Sketches of two training runs. From step 3 on, one uses the activation with the wrong backward.",
+        "A watched training loop. The head is replaced after the optimizer is built.",
+        training.head_replaced_too_late,
+        (Kind.NEVER_STEPPED, "head"),
+    ),
+    DemoScene(
+        "Two recorded training runs. From step 3 on, one uses the activation with the wrong backward.",
         runs.late_bug,
         (Kind.DIFFERENT_GRADIENT, "layers.2.act"),
     ),
