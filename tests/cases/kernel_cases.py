@@ -262,7 +262,7 @@ KERNELS = {
         (wide_rows_only, "wrong-value", "the last dimension is 16 or more"),
         (one_combiner, "wrong-value", "only for combiner='mean'"),
         (strides_ignored, "value", "args[1] is not contiguous"),
-        (offset_ignored, "value", "one element into its memory"),
+        (offset_ignored, "value", "a view with a storage offset of 1"),
         (tiny_outputs, "wrong-value", "off by 1%"),
         (one_quiet_row, "wrong-value", ""),
         (input_used_as_scratch, "changes-input", "writes into args[0]"),

@@ -229,7 +229,7 @@ def test_a_square_matrix_that_was_transposed_by_mistake_is_named_in_another_clas
     port.layerb = OwnLinear(WIDTH, WIDTH)
     port.layerb.load_state_dict({"weight": reference.layerb.weight.T, "bias": reference.layerb.bias})
     for report in both_reports(reference, port, x):
-        assert only_finding(report, "different-weights").message == "layerb.weight is transposed."
+        assert only_finding(report, "different-weights").message.startswith("layerb.weight is transposed. Check")
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)

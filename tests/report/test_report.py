@@ -87,3 +87,10 @@ def test_users_text_stays_text(text):
 @pytest.mark.parametrize("kind", Kind)
 def test_each_kind_has_a_paragraph_in_the_docs(kind):
     assert f"## `{kind}`" in (ROOT / "docs" / "findings.md").read_text()
+
+
+@pytest.mark.parametrize("evidence", [{}, {"script": "assert False"}])
+def test_the_terminal_says_where_a_script_is(evidence):
+    finding = gp.Finding(kind="wrong-value", message="Wrong.", evidence=evidence)
+    text = str(gp.Report(title="t", verdict="fail", summary="1 finding.", findings=[finding]))
+    assert ('evidence["script"]' in text) == bool(evidence)

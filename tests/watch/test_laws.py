@@ -379,7 +379,7 @@ def nan_from_step(first, function):
     train(net(layer=layer), steps=first + 2, before=lambda number: step.__setitem__(0, number))
 
 
-@mistake("non-finite-value", at="layer", says="born in log")
+@mistake("non-finite-value", at="layer", says="first appears in log")
 def log_of_a_negative_number(buggy):
     nan_from_step(21, torch.log if buggy else torch.sin)
 
@@ -389,7 +389,7 @@ def root_of_zero(buggy):
     nan_from_step(21, lambda x: ((x - x.detach()).square() + (0 if buggy else 1e-6)).sqrt() + x)
 
 
-@mistake("non-finite-value", at="layer", says="born in exp")
+@mistake("non-finite-value", at="layer", says="first appears in exp")
 def overflow_that_becomes_nan(buggy):
     nan_from_step(2, lambda x: (growth := (x * (1000 if buggy else 1)).exp()) / (1 + growth))
 

@@ -14,7 +14,7 @@ def command(
     json: options.Json = None,
     html: options.Html = None,
 ) -> None:
-    """Show what a trace holds, check its files, and find where NaN is born."""
+    """Show what a trace holds, check its files, and find where NaN first appears."""
     with output.clear_errors():
         output.require_writable(json, html)
         with output.working():

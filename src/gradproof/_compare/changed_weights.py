@@ -24,6 +24,7 @@ class OtherWeights(Cause):
 
     kind = Kind.DIFFERENT_WEIGHTS
     says_it_all = True
+    next_step = "Check the code that initialises, converts or loads it."
     name: str
     change: Describable
 

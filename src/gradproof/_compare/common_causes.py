@@ -58,7 +58,10 @@ class OverwritesGradient(Cause):
 
     def describe(self) -> str:
         if self.symptom is None:
-            return "Its backward writes into its incoming gradient, which other parts of the graph may still need."
+            return (
+                "Its backward writes into its incoming gradient, which other parts of the graph may still need. Write "
+                "to a copy."
+            )
         return (
             f"In the {self.role} its backward writes into its incoming gradient, which other parts of the graph "
             f"still need: in {self.victim or 'the root'}, {self.symptom}. Write to a copy."

@@ -64,6 +64,7 @@ class StrayCast(Cause):
 
     kind = Kind.LOST_PRECISION
     says_it_all = True
+    next_step = "Look for a cast or an autocast region that only one model has."
     role: Role
     dtype: torch.dtype
     symptom: Symptom
@@ -140,6 +141,7 @@ class WrongBackward(Cause):
     """The general cause of a gradient that differs."""
 
     kind = Kind.DIFFERENT_GRADIENT
+    next_step = "gp.check_gradients on each model tells whose backward is wrong."
     symptom: Symptom
 
     def describe(self) -> str:

@@ -33,10 +33,12 @@ class Cause(ABC):
 
     Attributes:
         says_it_all: The diagnosis adds no hints about the site's settings, classes or spare weights.
+        next_step: What to try. It ends the message unless there are hints, which say more.
     """
 
     kind: ClassVar[Kind]
     says_it_all: ClassVar[bool] = False
+    next_step: ClassVar[str] = ""
 
     @abstractmethod
     def describe(self) -> str:
@@ -129,6 +131,10 @@ class Discrepancy:
         """The same, with more evidence."""
         return replace(self, evidence={**self.evidence, **evidence})
 
+    def _message(self) -> str:
+        closing = [hint.describe() for hint in self.hints] or [self.cause.next_step]
+        return " ".join([self.cause.describe(), *closing]).rstrip()
+
     def finding(self) -> Finding:
         """What the user reads."""
         evidence = dict(self.evidence)
@@ -136,7 +142,7 @@ class Discrepancy:
             evidence["reference_site"] = self.pair.reference.site
         return Finding(
             kind=self.kind,
-            message=" ".join(part.describe() for part in (self.cause, *self.hints)),
+            message=self._message(),
             site=self.site,
             names=self.names,
             phase=self.phase,

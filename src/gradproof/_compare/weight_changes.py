@@ -22,7 +22,7 @@ class Change(Enum):
     PERMUTED = "permuted", "has the right values in another order"
     SCALED = "scaled", "is scaled by {0:.4g}"
     SHIFTED = "shifted", "is shifted by {0:+.4g}"
-    ROUNDED = "rounded", "was rounded to {0} on its way"
+    ROUNDED = "rounded", "was rounded to {0} at some point"
     MISPLACED = "misplaced", "holds the values of the reference's {0}"
     NON_FINITE = "non-finite", "holds NaN or infinity, as memory that was never loaded may"
     CONSTANT = "never loaded", "was never loaded: every element is {0:g}"

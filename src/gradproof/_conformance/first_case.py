@@ -40,7 +40,7 @@ def _review_reference(reference: ReferenceResult, builder: ReportBuilder) -> Non
         builder.note("The reference is opaque and does not run in float64, so its own rounding widens the limits.")
     if nans := sum(int(measures.dense(output).isnan().sum()) for output in reference.exact_outputs):
         builder.note(
-            f"The reference gives NaN in {nans:,} elements for {reference.inputs}. "
+            f"The reference gives NaN in {nans:,} of the elements for {reference.inputs}. "
             "Matching NaN does not count as a pass."
         )
 
@@ -61,7 +61,7 @@ def _adopt_custom_backward(
         runner.forget(space)
         _judge_first_backward(runner, usual, gradients)
     elif any(measures.is_float(tensor.dtype) for tensor in space.sample.tensors):
-        builder.note("Gradients were not checked where no tensor of a sample requires one.")
+        builder.note("Gradients were not checked for a sample without requires_grad. Set that to check its backward.")
 
 
 def _judge_first_backward(runner: CaseRunner, usual: Case, gradients: OpResults) -> None:

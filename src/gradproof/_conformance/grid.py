@@ -38,7 +38,7 @@ def add_grid(runner: CaseRunner, tried: TriedCases, builder: ReportBuilder) -> N
         )
     if resolutions := _resolution_by_dtype(runner, tried):
         limits = ", ".join(f"{share:.0e} in {dtype}" for dtype, share in resolutions.items())
-        builder.note(f"At the usual sizes, outputs may be off by {limits}.")
+        builder.note(f"At the usual sizes, outputs may be off by {limits}, which counts as rounding.")
 
 
 def count_known_failures(runner: CaseRunner, tried: Iterable[Case]) -> Counter[str]:

@@ -35,7 +35,7 @@ UNUSUAL = {
     SLICED: "a slice of wider rows",
     STRIDED: "a slice with a step of 2",
     EXPANDED: "expanded",
-    OFFSET: "one element into its memory",
+    OFFSET: "a view with a storage offset of 1",
     CHANNELS_LAST: "channels-last",
 }
 """Each layout that a sweep tries, and how a sentence says that a tensor has it."""

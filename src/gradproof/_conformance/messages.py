@@ -35,6 +35,21 @@ _CIRCUMSTANCES = {
     ),
 }
 
+_ADVICE = {
+    KernelSymptom.NO_GRADIENT: "Look for a detach, or a backward that returns None for it.",
+    KernelSymptom.WRONG_DTYPE: "Cast the result before it is returned.",
+    KernelSymptom.WRITES_INTO_INPUT: "Write to a copy.",
+    KernelSymptom.WRITES_AROUND_INPUT: "Check the bounds and the masks of its stores.",
+    KernelSymptom.REUSES_OUTPUT_MEMORY: "Allocate the output in each call.",
+    KernelSymptom.READS_UNWRITTEN_MEMORY: "Write every element, or start from torch.zeros.",
+    KernelSymptom.MISSING_NAN: "Look for a max, a clamp or a comparison that drops NaN.",
+    Circumstance.SECOND_BACKWARD: "Leave the saved tensors unchanged in the backward.",
+    Circumstance.AFTER_OTHER_VALUES: "Look for a cache whose key is only a shape or an address.",
+    Circumstance.ONLY_AT_FIRST: "Look at what only a first call does, such as autotuning runs that add to one output.",
+    Circumstance.ONLY_LATER: "Look for a buffer or an accumulator that is kept between calls.",
+}
+"""What to try, where one cause is by far the most common."""
+
 
 def failure_message(failure: KernelFailure, when: str | None) -> str:
     """A finding's message. `when` finishes the sentence "This happens ..."."""
@@ -42,7 +57,17 @@ def failure_message(failure: KernelFailure, when: str | None) -> str:
     for circumstance in failure.circumstances:
         text = _CIRCUMSTANCES[circumstance].format(text)
     message = f"{text[0].upper()}{text[1:]}."
-    return f"{message} This happens {when}." if when else message
+    if when:
+        message += f" This happens {when}."
+    advice = _advice(failure)
+    return f"{message} {advice}" if advice else message
+
+
+def _advice(failure: KernelFailure) -> str | None:
+    """The circumstance says more about the cause than the symptom does."""
+    if failure.circumstances:
+        return _ADVICE.get(failure.circumstances[-1])
+    return _ADVICE.get(failure.symptom)
 
 
 def worse_elsewhere(failure: KernelFailure, where: str) -> str:

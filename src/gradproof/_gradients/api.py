@@ -106,8 +106,8 @@ def check_gradients(
         ...     @staticmethod
         ...     def backward(ctx, grad):
         ...         return grad * ctx.saved_tensors[0]
-        >>> gp.check_gradients(Square, x).findings[0].message
-        'The gradient that SquareBackward returns is 2.00 times too small.'
+        >>> gp.check_gradients(Square, x).findings[0].message.split(". ")[0]
+        'The gradient that SquareBackward returns is 2.00 times too small'
     """
     __tracebackhide__ = True
     if order not in (1, 2) or isinstance(order, bool):

@@ -43,7 +43,10 @@ def check(subject: Subject, first: CheckedRun, check_again: CheckAgain, builder:
     _warn_if_stuck(first, second, builder)
     for accepted in own.accepted:
         builder.accept(accepted)
-    builder.note(f"Checked a second time with random values in {listing(names, 2)}, to see what the present ones hide.")
+    builder.note(
+        f"Checked a second time with random values in {listing(names, 2)}, since the present values would hide a wrong "
+        "gradient in the layers before."
+    )
     return second
 
 

@@ -29,7 +29,7 @@ _LINES_WITH_DETAIL = 3
 """Showing an element of the lost gradient takes a pass for each line."""
 
 _SAVED = "saved"
-_WAY_OUT = "If that is deliberate, name the call site or the line in allow=."
+_WAY_OUT = "If that is deliberate, pass the site or the source shown here to allow=."
 _MESSAGES = {
     _SAVED: "The backward uses a tensor that the forward saved as a constant, so its own derivative is lost. Save the "
     "inputs or outputs, and compute the tensor from them in the backward.",

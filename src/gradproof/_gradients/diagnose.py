@@ -35,6 +35,11 @@ _FAR_WORSE = 3
 _FACTOR_DECIMALS = ((1.0095, 2), (1.0005, 4), (1.0, 6))
 """From which size on two factors are told apart by how many decimals. A message shows as many."""
 
+_ADVICE = (
+    " Check it against the derivative of the forward. If it is deliberate, as in a straight-through estimator, pass "
+    "the site or the source shown here to allow=."
+)
+
 
 class _Culprit(Enum):
     """What kind of code a group of suspects stands for."""
@@ -261,7 +266,7 @@ class _GapDiagnosis:
 
     def _only_at_point_words(self) -> str:
         if self._verdict.only_at_point:
-            return "; it is right beside these inputs, so look at exact zeros and ties"
+            return "; it is correct at inputs close to these, so look at how exact zeros and equal values are handled"
         return ""
 
     def _closing_words(self, group: list[Suspect]) -> str:
@@ -270,7 +275,7 @@ class _GapDiagnosis:
         error = group[0].relative_error
         if error < _SOLVER_TOLERANCE and nodes.iterates(self._tape, group[0].node):
             return f" The error is about {error:.0e}, which may be the tolerance of the forward's solver."
-        return ""
+        return _ADVICE if group[0].node.custom and not group[0].is_hook else ""
 
 
 def _wrong_factor(pattern: Pattern) -> _WrongFactor | None:

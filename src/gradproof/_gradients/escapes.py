@@ -113,7 +113,7 @@ def _finding(recording: Recording, escapes: list[Escape]) -> Finding:
     return Finding(
         kind=Kind.CUT_GRADIENT,
         message=f"{first.how}() takes a value out of torch here, and the result depends on it, so its gradient "
-        "is lost. Keep it a tensor, or name the call site or the line in allow=.",
+        "is lost. Keep it a tensor, or pass the site or the source shown here to allow=.",
         site=first.place.site,
         names=tuple(leaf.name for leaf in leaves),
         phase="forward",

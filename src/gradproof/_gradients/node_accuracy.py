@@ -202,7 +202,8 @@ def _finding(recording: Recording, group: list[_ReturnedGradient]) -> Finding:
     return Finding(
         kind=Kind.INACCURATE_GRADIENT,
         message=f"{node.name} has the right formula but loses {percent(lost)} to rounding, {excess:.0f} times what "
-        f"{measures.dtype_name(recording.lowest_dtype)} must cost. Keep its sums and saved tensors in a wider dtype.",
+        f"is unavoidable in {measures.dtype_name(recording.lowest_dtype)}. Keep its sums and saved tensors in a wider "
+        "dtype.",
         site=node.place.site,
         names=tuple(leaf.name for leaf in leaves),
         phase="backward",

@@ -25,7 +25,9 @@ class SubjectError(GradproofError):
     def brief(self) -> str:
         """The type of their exception, and the start of its text."""
         cause = self.__cause__
-        first_line = str(cause).strip().partition("\n")[0][:_BRIEF_CHARACTERS]
+        first_line = str(cause).strip().partition("\n")[0]
+        if len(first_line) > _BRIEF_CHARACTERS:
+            first_line = first_line[:_BRIEF_CHARACTERS] + "..."
         return f"{type(cause).__name__}: {first_line}".removesuffix(": ")
 
 

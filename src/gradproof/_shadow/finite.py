@@ -196,8 +196,8 @@ def _describe_origin(origin: Op | Load | None) -> str:
     if origin is None:
         return ", though not when the same code runs eagerly"
     if isinstance(origin, Load):
-        return ", which an opaque kernel wrote or left unwritten"
+        return ", which a kernel outside torch wrote or left unwritten"
     schema = _torch.schema(origin.func)
     if operators.is_uninitialised(schema):
         return f", which stands for memory from torch.{schema.name} that was never written"
-    return f", born in the operator {schema.name}"
+    return f", which first appears in the operator {schema.name}"

@@ -91,7 +91,7 @@ def check_ties(
         if inputs is not None:
             _add_shares(registry, inputs, loss, seed, builder)
     if not expected_ties.scopes:
-        builder.note("Without expected=, a tie that was lost or never wanted cannot be told.")
+        builder.note("Pass expected= to also find weights that should be tied and are not, or the reverse.")
 
     claim = _claim(len(builder.ties), bool(expected_ties.scopes), builder.coverage)
     return builder.finish(f"ties of {arguments.title(model)}", claim)

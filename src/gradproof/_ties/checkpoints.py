@@ -230,8 +230,8 @@ def _conflict_finding(slots: list[Slot], conflict: _SavedConflict) -> Finding:
 
 def _gap_finding(missing: list[Slot], likely_owner: Slot | None) -> Finding:
     message = (
-        f"The checkpoint leaves out {missing[0].name}, and the model ties it to nothing that is there, so a lenient "
-        "load leaves it as it is."
+        f"The checkpoint leaves out {missing[0].name}, and the model ties it to nothing that is there, so a load with "
+        "strict=False leaves it as it is."
     )
     if likely_owner:
         message += f" It may come from a model that ties it to {likely_owner.name}: tie them before loading."
@@ -245,8 +245,8 @@ def _misnamed_finding(misnamed: _MisnamedKeys, found: int, missing: list[Slot], 
     effect = "fills no weight at all" if len(misnamed.keys) == found else f"leaves out {lost}"
     where = f" in checkpoint{nesting}" if nesting else ""
     message = (
-        f"The checkpoint has the key {key!r} where the model loads {first.saved_name!r}, so a lenient load {effect}. "
-        f"{misnamed.change.describe()}{where}."
+        f"The checkpoint has the key {key!r} where the model loads {first.saved_name!r}, so a load with strict=False "
+        f"{effect}. {misnamed.change.describe()}{where}."
     )
     if missing:
         message += f" Even then it lacks {listing(names_of(missing))}."

@@ -13,6 +13,7 @@ WIDTH = 100
 _COLOURS = {"pass": "bold green", "fail": "bold red", "inconclusive": "bold yellow"}
 _GRID_WORDS = {"failed": "FAILED", "passed": "ok", "known": "known", "unsupported": "refused"}
 _MOST_RANKS_SHOWN = 16
+_WHERE_THE_SCRIPT_IS = 'with the script in evidence["script"], which --json and --html also hold'
 
 StyledLine = list[tuple[str, str]]
 """Pieces of text, each with a style as rich writes it, or with ""."""
@@ -133,6 +134,8 @@ def _finding_lines(label: str, style: str, finding: Mapping[str, Any]) -> Iterat
     yield from paragraph(finding["message"], indent=5)
     for label, value in facts(finding):
         yield [(f"     {label:<11}", "dim"), (printable(value), "")]
+    if "script" in finding["evidence"]:
+        yield [(f"     {'reproduce':<11}", "dim"), (_WHERE_THE_SCRIPT_IS, "")]
 
 
 def paragraph(text: str, *, indent: int, label: str = "", hanging: int = 0, style: str = "") -> list[StyledLine]:

@@ -65,20 +65,20 @@ class Birth:
             )
         return (
             f"{name} holds NaN or infinity, from its initialisation or from a step in which no values were read. "
-            "Watch with every=1 to see where it is born."
+            "Watch with every=1 to see where it first appears."
         )
 
     def _describe_operator(self, place: str) -> str:
         if self.from_mask:
-            return f"NaN is born in {place}, from a mask's infinity. Look for a row that is all masked."
+            return f"NaN first appears in {place}, from a mask's infinity. Look for a row that is all masked."
         if self.phase == "backward":
             return (
-                f"NaN or infinity is born in the backward of {place}, from finite values. sqrt, norm, log, acos and "
-                "division have no finite derivative at the edge of their range: add a small eps, or clamp."
+                f"NaN or infinity first appears in the backward of {place}, from finite values. sqrt, norm, log, acos "
+                "and division have no finite derivative at the edge of their range: add a small eps, or clamp."
             )
         return (
-            f"NaN or infinity is born in {place}. Look for a log or a division at zero, a root of a negative number, "
-            "an overflow, or targets that hold NaN."
+            f"NaN or infinity first appears in {place}. Look for a log or a division at zero, a root of a negative "
+            "number, an overflow, or targets that hold NaN."
         )
 
 

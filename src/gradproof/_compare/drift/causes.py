@@ -27,6 +27,7 @@ class AddsError(Cause):
     """The general cause of a forward that differs."""
 
     kind = Kind.DIFFERENT_CODE
+    next_step = "With both models at hand, gp.compare can tell more."
     agreed: Agreed
     symptom: Symptom
 

@@ -37,6 +37,7 @@ class OtherFormula(Cause):
     """The general cause of a forward that differs in the shadow."""
 
     kind = Kind.DIFFERENT_CODE
+    next_step = "Compare its forward with the reference's."
     symptom: Symptom
 
     def describe(self) -> str:
@@ -126,7 +127,9 @@ def of_backward(shadows: Shadows, fault: BackwardFault) -> Discrepancy:
         alignment=shadows.alignment,
         pair=fault.pair,
         tensor=fault.tensor,
-        effect=patterns.find(got, expected, [("it", tuple(got.shape))]) if measures.norm(expected) else _NotZero(),
+        effect=patterns.find(got, expected, [("that tensor", tuple(got.shape))])
+        if measures.norm(expected)
+        else _NotZero(),
         error=fault.error,
         values=values.map(Value.of),
         precision=shadows.precision,
@@ -162,7 +165,7 @@ def _forward_effect(fault: ForwardFault, expected: Tensor) -> Describable:
         got = fault.got.to(expected.device)
         factor, error = patterns.best_factor(got, expected), measures.distance(got, expected)
         if factor and measures.distance(got, factor * expected) < _PURE_FACTOR * error:
-            return patterns.scaled(factor, [("it", tuple(expected.shape))])
+            return patterns.scaled(factor, [("that tensor", tuple(expected.shape))])
     if not measures.is_float(expected.dtype):
         return Distance(changed=fault.error)
     return Distance(error=fault.error, size=1.0)

@@ -46,7 +46,9 @@ class WholeCheckpoint:
 
     def describe(self) -> str:
         """The sentence."""
-        return f"In all, {self.count} weights differ so: check that the checkpoint is loaded, with strict=True."
+        return (
+            f"In all, {self.count} weights differ in this way: check that the checkpoint is loaded, with strict=True."
+        )
 
 
 def merged(alignment: Alignment, found: Sequence[Discrepancy]) -> list[Discrepancy]:

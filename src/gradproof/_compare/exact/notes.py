@@ -35,7 +35,7 @@ def of_cast_output(shadows: Shadows, expected: ShadowValues) -> Iterator[str]:
     if _is_cast(shadows) and output is not None:
         error = relative_error(output.candidate.value.tensor(), expected[mark_of(output.reference)])
         dtype = measures.dtype_name(shadows.models.candidate.precision)
-        yield f"In {dtype} the candidate's {output.name} is {amount(error)} from the exact one."
+        yield f"In {dtype} the candidate's {output.name} differs by {amount(error)} from the float64 result."
 
 
 def of_precision(shadows: Shadows, rows: Mapping[str, Row]) -> Iterator[str]:

@@ -40,11 +40,12 @@ class OtherFormula(Shipped):
     """The general cause."""
 
     kind = Kind.DIFFERENT_CODE
+    next_step = "Look for a default or an order of axes that differs, or a branch that the export has fixed."
     honest: float
     dtype: torch.dtype
 
     def describe(self) -> str:
-        cost = f"{measures.dtype_name(self.dtype)} explains {amount(self.honest)}"
+        cost = f"rounding to {measures.dtype_name(self.dtype)} explains only {amount(self.honest)}"
         rounding = "in exact arithmetic" if self.dtype == torch.float64 else f"where {cost}"
         return f"This site is computed differently in {self.noun}: on the same inputs {self.effect}, {rounding}."
 
@@ -69,6 +70,7 @@ class StrayCast(Shipped):
     """A node rounds below the precision that the model declares."""
 
     kind = Kind.LOST_PRECISION
+    next_step = "Keep that operator in the wider dtype."
     node: str
     dtype: torch.dtype
 
@@ -203,7 +205,7 @@ class BadQuantisation(Shipped):
 
     def describe(self) -> str:
         return (
-            f"This layer loses too much: {self.effect}, where its format costs {amount(self.honest)} "
+            f"This layer loses too much accuracy: {self.effect}, where its format should cost {amount(self.honest)} "
             f"on these weights and inputs ({self.form})."
         )
 
@@ -265,7 +267,7 @@ class OtherCheckpoint:
 
     def describe(self) -> str:
         """The sentence."""
-        return f"In all, {self.count} layers differ so. Check that both models come from the same checkpoint."
+        return f"In all, {self.count} layers differ in this way. Check that both models come from the same checkpoint."
 
 
 class Advice(FixedWords):

@@ -24,7 +24,10 @@ class Accumulation(Property):
     """The plain job is the user's own function too, with the whole batch as one micro-batch."""
 
     name = "accumulation"
-    advice = "Each term must be a sum over a count of the whole batch, and nothing may clear or clip in between."
+    advice = (
+        "Sum the loss of each micro-batch and divide it by the number of rows or tokens in the whole batch. Call "
+        "neither zero_grad() nor a clip between micro-batches."
+    )
     follows_from = ("batch",)
 
     def why_not_promised(self) -> str | None:

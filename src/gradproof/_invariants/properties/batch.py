@@ -37,7 +37,7 @@ class Batch(Property):
         if inputs.rows < 2:
             return
         for row in dict.fromkeys(rows[: _MOST_ROWS_ALONE - 1] + rows[-1:]):
-            what = f"between a row alone and as row {row} of {inputs.rows}"
+            what = f"between a row alone and as row {row} of a batch of {inputs.rows}"
             yield Trial(what, Job(inputs.take_rows([row])), whole, first, Part([row]), is_optional=True)
         yield Trial("with the data in the other rows", whole, Job(inputs.with_other_data(rows[1:])), first, first)
         order = rows[1:] + rows[:1]

@@ -48,7 +48,7 @@ class Causal(Property):
         suspects = look_ahead.suspects(self.target.runner, self.target.layout(inputs), inputs) if is_long else []
         for cut in sorted({*few, *suspects}):
             part = Part(rows, range(cut))
-            what = f"between a prefix of {cut} and all {length} positions"
+            what = f"between a run on the first {cut} and a run on all {length} positions"
             prefix = Job(inputs.take_positions(range(cut)))
             yield Trial(what, prefix, whole, Part(rows), part, with_pooled=False, is_optional=True)
         for cut in sorted({*few[1:], *suspects}) if is_long else range(first, length):

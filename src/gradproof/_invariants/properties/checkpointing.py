@@ -23,7 +23,10 @@ class Checkpointing(Property):
     """It uses the model's own switch if that has an effect, and else wraps its blocks. The draws are real ones."""
 
     name = "checkpointing"
-    advice = "A recomputed call must find the same attributes and random state as the first, and change nothing."
+    advice = (
+        "Checkpointing runs the forward again in the backward. Look for an attribute or a buffer that changes in "
+        "between, or for random numbers that do not come from torch's global generator."
+    )
 
     def why_not_promised(self) -> str | None:
         has_weights = any(weight.requires_grad for weight in self.target.model.parameters())

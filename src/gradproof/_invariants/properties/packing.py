@@ -70,7 +70,7 @@ class Packing(Property):
         if culprit.has_right_sibling:  # so the model means to keep the sequences apart
             return None
         return (
-            f"{POSITIONS} alone may not tell this model where a sequence ends. Pass it the borders in its own way, "
+            f"{POSITIONS} alone may not tell this model where a sequence ends. Pass the boundaries as it expects them, "
             "such as seq_idx, cu_seq_lens_q or a block-diagonal mask, or do not pack."
         )
 

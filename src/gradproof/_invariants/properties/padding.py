@@ -17,14 +17,17 @@ from gradproof._report.words import counted
 
 _LEFT, _RIGHT = "with left padding", "with right padding"
 _MOST_ROWS = 4
-_CURE = f"Passing {POSITIONS}=(mask.cumsum(1) - 1).clamp(min=0), plus the model's first position, is the cure."
+_CURE = f"To avoid that, pass {POSITIONS}=(mask.cumsum(1) - 1).clamp(min=0), plus the model's first position if not 0."
 
 
 class Padding(Property):
     """No padded input is longer than the user's own, which may be as long as the model allows."""
 
     name = "padding"
-    advice = "Mask the padding just before anything there mixes positions. A bias or a cap after the mask undoes it."
+    advice = (
+        "Apply the padding mask right before the attention, convolution or pooling that mixes positions. A bias or a "
+        "soft cap that comes after the mask undoes it."
+    )
     follows_from = ("batch", "causal")
     axis = "position"
 

@@ -21,7 +21,7 @@ class Reload(Property):
         return self.target.few_rows()
 
     def trials(self, inputs: Inputs) -> Iterator[Trial]:
-        where = "a scrambled copy" if self.target.options.make_model is None else "make_model()"
+        where = "a copy with other weights" if self.target.options.make_model is None else "make_model()"
         # Running statistics count only in eval mode.
         ways: list[Driver] = (
             [drivers.forward, drivers.in_eval_mode] if self.target.model.training else [drivers.forward]

@@ -16,7 +16,7 @@ from gradproof._invariants.trials import Job, Trial, UntestableError
 
 _LONG = 64
 _LONGEST = 1024
-_RANDOM = "with the random numbers, in eval mode"
+_RANDOM = "with the random seed, in eval mode"
 
 
 class Repeat(Property):

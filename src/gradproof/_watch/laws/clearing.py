@@ -4,7 +4,6 @@ from weakref import WeakSet
 
 from gradproof._numerics.tolerances import training as rules
 from gradproof._report import Kind
-from gradproof._report.words import counted
 from gradproof._watch import samples
 from gradproof._watch.events import Update
 from gradproof._watch.findings import Message, Problem
@@ -137,7 +136,7 @@ class GradientsAreUsed(Law):
             )
         else:
             message = (
-                f"The step uses {counted(kept, 'backward')} of {kept + len(wasted)}: the gradients from "
+                f"The step uses only {kept} of {kept + len(wasted)} backward passes: the gradients from "
                 f"{wasted[0].line} are cleared before any optimizer has used them. Call zero_grad() once for each "
                 "step, and not for each micro-batch."
             )

@@ -102,8 +102,8 @@ class LabelsFitInputs(Law):
                 )
             else:
                 what = (
-                    f"the token {shift} places on, and not the next. Shift once: transformers' models shift the labels "
-                    "themselves, so give them labels equal to input_ids."
+                    f"the token {shift} positions later, and not the next. Shift once: transformers' models shift the "
+                    "labels themselves, so give them labels equal to input_ids."
                 )
             self._tell(Kind.SHIFTED_LABELS, f"The label of each position is {what}", line, began, shift=shift)
 

@@ -217,7 +217,10 @@ def _why_unheld(weights: list[Weight], is_stale: bool, certain: bool) -> Callabl
             "They are kept in a plain list or dict, which parameters() leaves out. Use nn.ModuleList or nn.ModuleDict."
         )
     elif is_stale:
-        cause = "The optimizer holds other tensors that get none. Build it after layers are replaced, copied or loaded."
+        cause = (
+            "The optimizer holds other tensors, which get no gradient. Build it after layers are replaced, copied or "
+            "loaded."
+        )
     else:
         cause = "Add them with add_param_group(), or freeze them with requires_grad_(False) if that is meant."
     return lambda names: f"No optimizer holds {names}, so gradients arrive and nothing changes. {cause}"

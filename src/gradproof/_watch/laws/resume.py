@@ -55,7 +55,10 @@ class StateSurvivesResume(Law):
 
     def _judge_takeover(self, kind: str, stepper: Stepper, line: Line | None, step: int, digest: float) -> None:
         if (kind, digest) in self._left:
-            message = f"A new optimizer goes on from weights that one like it has trained, with no state. {_ADVICE}"
+            message = (
+                "A new optimizer takes over weights that an earlier one has trained, but not its state, such as Adam's "
+                f"moments. {_ADVICE}"
+            )
             self._tell(message, stepper, line, step)
 
     def after_scheduler(self, scheduler: LRScheduler, line: Line | None) -> None:
