@@ -30,6 +30,7 @@ from gradproof._run import arguments, parts
 from gradproof._run.arguments import Globs
 from gradproof._run.guard import Guard
 from gradproof._run.interrupts import interruptible
+from gradproof._run.keywords import with_keyword_hints
 from gradproof._run.subject import Subject
 from gradproof._shadow import room
 from gradproof._shadow.recording import Recording
@@ -47,6 +48,7 @@ class _GradientOptions:
     optimizers: Sequence[torch.optim.Optimizer]
 
 
+@with_keyword_hints
 @interruptible
 @offloading.with_weights_in_place
 def check_gradients(
@@ -104,8 +106,8 @@ def check_gradients(
         ...     @staticmethod
         ...     def backward(ctx, grad):
         ...         return grad * ctx.saved_tensors[0]
-        >>> gp.check_gradients(Square, x).findings[0].message
-        'The gradient that SquareBackward returns is 2.00 times too small.'
+        >>> gp.check_gradients(Square, x).findings[0].message.split(". ")[0]
+        'The gradient that SquareBackward returns is 2.00 times too small'
     """
     __tracebackhide__ = True
     if order not in (1, 2) or isinstance(order, bool):

@@ -12,6 +12,7 @@ from gradproof._report import Coverage, GradproofError, Item, Part, Report, Repo
 from gradproof._report.words import counted, listing
 from gradproof._run import arguments
 from gradproof._run.interrupts import interruptible
+from gradproof._run.keywords import with_keyword_hints
 from gradproof._ties import checkpoint_files, checkpoints, expectation, optimizers, shares, structure, unregistered
 from gradproof._ties.expectation import ExpectedTies
 from gradproof._ties.owners import Ties
@@ -24,6 +25,7 @@ _RULES = Item(Part.RUN, "the rules")
 _Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 
 
+@with_keyword_hints
 @interruptible
 def check_ties(
     model: nn.Module,
@@ -89,7 +91,7 @@ def check_ties(
         if inputs is not None:
             _add_shares(registry, inputs, loss, seed, builder)
     if not expected_ties.scopes:
-        builder.note("Without expected=, a tie that was lost or never wanted cannot be told.")
+        builder.note("Pass expected= to also find weights that should be tied and are not, or the reverse.")
 
     claim = _claim(len(builder.ties), bool(expected_ties.scopes), builder.coverage)
     return builder.finish(f"ties of {arguments.title(model)}", claim)
