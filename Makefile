@@ -22,7 +22,7 @@ test: $(VENV)/.installed-dev
 
 test-all: $(VENV)/.installed-all docs
 	$(PYTEST) -m "not cuda"
-	PYTHON=$(PYTHON) TORCH=$(TORCH) .ci/wheel git
+	PYTHON=$(PYTHON) TORCH=$(TORCH) .ci/wheel extras
 
 # `.ci/stack` says what each stack holds.
 test-matrix: test-on-oldest test-on-between test test-on-newest test-upgrade

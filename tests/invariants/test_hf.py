@@ -107,3 +107,19 @@ def test_a_pretrained_model_passes_and_a_planted_leak_is_named(name, dtype):
     model.get_submodule(PRETRAINED[name]).register_forward_hook(look_ahead)
     (finding,) = gp.check_invariants(model, expect="causal").findings
     assert (finding.site, [0, 1] in finding.evidence["dependence"]["leaks"]) == (PRETRAINED[name], True)
+
+
+def test_a_head_that_finds_the_last_token_by_its_id_is_only_a_warning():
+    sizes = {"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2, "intermediate_size": 16}
+    torch.manual_seed(0)
+    model = transformers.LlamaForSequenceClassification(
+        transformers.LlamaConfig(**sizes, vocab_size=50, pad_token_id=0)
+    ).eval()
+    ids = torch.randint(1, 50, (2, 9))
+    report = gp.check_invariants(model, (), {"input_ids": ids})
+    assert report.ok and any("pad_token_id" in warning.message for warning in report.warnings), str(report)
+
+    # A leak within the blocks is not excused.
+    model.model.layers[0].mlp.register_forward_hook(lambda module, args, y: y + 0.01 * y.mean(1, keepdim=True))
+    report = gp.check_invariants(model, (), {"input_ids": ids})
+    assert [finding.site for finding in report.findings] == ["model.layers.0.mlp"], str(report)

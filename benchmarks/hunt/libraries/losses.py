@@ -2,7 +2,7 @@
 
 import torch
 
-from benchmarks.hunt.subjects import ROWS, functions, layers, normal, uniform
+from benchmarks.hunt.subjects import ROWS, functions, integers, layers, normal, uniform
 
 
 def torchmetrics():
@@ -34,3 +34,34 @@ def pytorch_metric_learning():
         *layers(losses, table, "whole", inputs=["embeddings", "labels"]),
         *(each for part in (distances, regularizers) for each in layers(part, table, "whole")),
     ]
+
+
+def lightly():
+    from lightly import loss
+    from lightly.models import modules
+
+    views = "x x0 x1 out0 out1 z_a z_b z0 z1 z anchors targets online target predictions features embeddings"
+    table = {views: normal(12, 16), "input_dim hidden_dim output_dim bottleneck_dim": 16, "prototypes": normal(5, 16)}
+    return [*layers(loss, table, "whole"), *layers(modules, table | {"x": normal(ROWS, 16)})]
+
+
+def piq():
+    import piq
+
+    table = {"x y": [uniform(2, 3, 32, 32), uniform(1, 3, 168, 168)]}
+    needs_a_download = {"ContentLoss", "StyleLoss", "LPIPS", "DISTS", "PieAPP", "CLIPIQA", "BRISQUELoss"}
+    return [each for each in layers(piq, table, "whole") if each.name not in needs_a_download]
+
+
+def auraloss():
+    from auraloss import freq, time
+
+    table = {"input target x y": normal(2, 1, 2400), "sample_rate": 16000}
+    return [*layers(time, table, "whole"), *layers(freq, table, "whole")]
+
+
+def entmax():
+    import entmax
+
+    table = {"X": normal(ROWS, 12), "target": integers(12, ROWS)}
+    return [*layers(entmax, table, "whole"), *functions(entmax, table)]

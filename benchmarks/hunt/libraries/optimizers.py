@@ -28,3 +28,9 @@ def pytorch_optimizer():
     import pytorch_optimizer
 
     return optimizers(pytorch_optimizer)
+
+
+def torch_optimizer():
+    import torch_optimizer
+
+    return optimizers(torch_optimizer)

@@ -122,10 +122,21 @@ class Padding(Property):
             return (
                 "Many models of sound mask only their attention. Pad as the model was trained, or run rows one by one."
             )
+        is_pooled = not target.layout(trial.varied.inputs).has_positions
+        if self._has_tokens_as_padding(trial) and not culprit.is_in_block and is_pooled:
+            return "The head finds the last token by pad_token_id and not by the mask, so always pad with that token."
         is_uncounted = trial.varied.inputs.positions is None or trial.with_pooled
         if _LEFT in trial.traits and is_uncounted and not culprit.is_in_block:
             return "The model counts positions from the start of the row, padding included, so pad on the right."
         return super().excuse(outcome, culprit)
+
+    def _has_tokens_as_padding(self, trial: Trial) -> bool:
+        """Whether the model names a token for padding, and the trial has put others there."""
+        hf, inputs = self.target.hf, trial.varied.inputs
+        if hf is None or hf.tokens.padding is None or inputs.mask is None:
+            return False
+        mask = inputs.tensors[inputs.mask]
+        return mask.shape == inputs.data.shape and bool((inputs.data[mask == 0] != hf.tokens.padding).any())
 
     def describe(self, comparer: Comparer, outcome: Outcome, dependence: Dependence | None) -> str | None:
         if not outcome.trial.varied.inputs.is_padded:
