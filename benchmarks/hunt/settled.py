@@ -28,6 +28,7 @@ SETTLED = [
     ("pytorch_metric_learning", "P2SGradLoss", "compare", THEIRS, "In bfloat16 its own assertion fails."),
     ("torchvision", "complete_box_iou(_loss)?", "check", MEANT, "The trade-off factor is a constant."),
     ("torchvision", "gaussian_noise", "invariants", MEANT, "It adds noise."),
+    ("lightly", "DCLWLoss|MACLLoss|P?MSNLoss|TiCoLoss", "check", MEANT, "Targets, weights or statistics are detached."),
 ]
 
 

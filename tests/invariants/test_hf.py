@@ -112,9 +112,8 @@ def test_a_pretrained_model_passes_and_a_planted_leak_is_named(name, dtype):
 def test_a_head_that_finds_the_last_token_by_its_id_is_only_a_warning():
     sizes = {"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2, "intermediate_size": 16}
     torch.manual_seed(0)
-    model = transformers.LlamaForSequenceClassification(
-        transformers.LlamaConfig(**sizes, vocab_size=50, pad_token_id=0)
-    ).eval()
+    config = transformers.LlamaConfig(**sizes, vocab_size=50, pad_token_id=0)
+    model = transformers.LlamaForSequenceClassification(config).eval()
     ids = torch.randint(1, 50, (2, 9))
     report = gp.check_invariants(model, (), {"input_ids": ids})
     assert report.ok and any("pad_token_id" in warning.message for warning in report.warnings), str(report)

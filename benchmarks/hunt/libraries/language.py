@@ -5,7 +5,7 @@ from functools import partial
 import torch
 from torch import nn
 
-from benchmarks.hunt.subjects import ROWS, Function, given, integers, layers, normal
+from benchmarks.hunt.subjects import ROWS, Function, functions, given, integers, layers, normal
 
 TOKENS = integers(40, ROWS, 8)
 
@@ -82,3 +82,9 @@ def vector_quantize_pytorch():
 
     table = {"dim": 4, "levels": [[5, 4, 4, 3]], "num_quantizers": 2, "codebook_size": 16, "x z": normal(ROWS, 8, 4)}
     return layers(vector_quantize_pytorch, table)
+
+
+def sentence_transformers():
+    from sentence_transformers import util
+
+    return functions(util, {"a b x y embeddings": normal(6, 8)})

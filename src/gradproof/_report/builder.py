@@ -91,6 +91,8 @@ class ReportBuilder:
         else:
             verdict = "pass"
             summary = f"{claim}, at a resolution of {resolution:.0e}." if resolution else f"{claim}."
+            if self.warnings:
+                summary += f" See {counted(len(self.warnings), 'warning')}."
         return Report(
             title=title,
             verdict=verdict,

@@ -31,9 +31,8 @@ def report(
         _account_for(law, run.findings.told, builder)
     steps = max(run.clock.step, int(run.has_stepped))
     held = len(builder.coverage.verified(Part.LAW))
-    claim = (
-        f"{counted(held, 'law')} held over {counted(steps, 'step')}, with values read in {min(run.clock.looks, steps)}"
-    )
+    looks = min(run.clock.looks, steps)
+    claim = f"{counted(held, 'law')} held over {counted(steps, 'step')}. Weights and gradients were sampled in {looks}"
     return builder.finish(f"training of {listing(run.registry.trained) or 'no model'}", claim)
 
 

@@ -65,7 +65,13 @@ class OtherWeighting(Cause):
     factors: list[float]
 
     def describe(self) -> str:
-        shown = listing([f"{factor:.3g}" for factor in self.factors], _MOST_FACTORS_SHOWN)
+        factors = [f"{factor:.3g}" for factor in self.factors]
+        if set(factors) == {str(len(factors))}:
+            return (
+                f"The forward agrees, but the gradient of each of the candidate's {len(factors)} micro-batches is "
+                f"{factors[0]} times the reference's. Divide each loss by the number of micro-batches."
+            )
+        shown = listing(factors, _MOST_FACTORS_SHOWN)
         return (
             f"The forward agrees, but the micro-batches are weighted differently: the candidate's gradients are "
             f"{shown} times the reference's. Weight each micro-batch's loss by its share of the whole batch. A mean of "
