@@ -29,6 +29,7 @@ SETTLED = [
     ("torchvision", "complete_box_iou(_loss)?", "check", MEANT, "The trade-off factor is a constant."),
     ("torchvision", "gaussian_noise", "invariants", MEANT, "It adds noise."),
     ("lightly", "DCLWLoss|MACLLoss|P?MSNLoss|TiCoLoss", "check", MEANT, "Targets, weights or statistics are detached."),
+    ("nflows", "ActNorm", "check invariants", MEANT, "Its first batch in train mode sets its weights."),
 ]
 
 

@@ -194,3 +194,12 @@ def test_a_weight_that_gets_new_data_in_the_forward_is_one_cut(factor):
     report = gp.check(Net(constrained, layer=nn.Linear(4, 4)), randn(5, 4))
     others = [finding.evidence["node"] for finding in report.findings[1:]]
     assert (report.findings[0].kind, others) == ("cut-gradient", [] if factor == 1 else ["OpBackward"])
+
+
+def test_so_is_a_weight_that_is_initialised_from_the_first_batch():
+    def normalised(self, x):
+        with torch.no_grad():
+            self.gain.data = 1 / x.std(0)
+        return x * self.gain
+
+    only_finding(gp.check(Net(normalised, gain=nn.Parameter(torch.ones(4))), randn(5, 4)), "cut-gradient")

@@ -147,22 +147,21 @@ def _node_findings(subject: Subject, gap: _LocatedGap, saved_values_spoiled: boo
     suspects = gap.blame.suspects
     if saved_values_spoiled:
         suspects = [suspect for suspect in suspects if suspect.node.custom]
-    cut = {name for finding in gap.cut_findings for name in finding.names}
-    cut_leaves = {leaf.node for leaf in gap.balance.recording.leaves if leaf.name in cut}
-    suspects = [suspect for suspect in suspects if not _reads_new_data(suspect, cut_leaves)]
+    if gap.cut_findings:
+        suspects = [suspect for suspect in suspects if not _reads_new_data(suspect)]
     if gap.blame.suspects and not suspects:
         return []
     shapes = [(name, tuple(tensor.shape)) for name, tensor in subject.arguments]
     return diagnose.findings(gap.balance, gap.verdict, suspects, shapes)
 
 
-def _reads_new_data(suspect: Suspect, leaves: set[Node]) -> bool:
-    """After `weight.data = f(weight.data)` a node reads other memory than its leaf had. The cut says all about that."""
+def _reads_new_data(suspect: Suspect) -> bool:
+    """After `weight.data = f(...)` a node reads other memory than its leaf had. The cut says all about that."""
     node = suspect.node
     if suspect.is_hook or node.custom:
         return False
     refs = node.op.reads if node.op is not None else [mark.ref for mark in node.outputs.values()]
-    values = [edge.value for edge in node.inputs if edge is not None and edge.node in leaves]
+    values = [edge.value for edge in node.inputs if edge is not None and edge.node.leaf]
     return any(mark is not None and all(mark.ref.buffer is not ref.buffer for ref in refs) for mark in values)
 
 
