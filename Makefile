@@ -11,6 +11,8 @@ DEFAULT := -m "not heavy and not cuda"
 QUICK := tests/releases tests/gradients/test_cases.py tests/gradients/test_cuts.py tests/traces/test_record.py \
 	tests/sources/test_hf.py tests/cli/test_check.py tests/test_pytest_plugin.py::test_a_failed_assert_shows_the_whole_report \
 	--deselect tests/releases/test_interceptions.py::test_without_one_a_verdict_is_right_or_names_the_release
+# The releases in which docs/faults-found.md reproduces its faults, and what they import beyond `.venv`.
+FAULTY := liger-kernel==0.8.7 peft==0.22.0 pytorch-metric-learning==2.9.0 torch-geometric==2.8.1 xxhash
 
 .PHONY: demo test test-all test-matrix test-upgrade test-cuda test-wheel lint bench docs
 
@@ -79,4 +81,5 @@ $(VENV)/.installed-all: $(VENV)/.installed-dev
 	$(BIN)/python -m pip install --quiet --editable ".[flax,tensorflow]" lightning onnxscript torchao triton
 	$(BIN)/python -m pip install --quiet --target $(VENV)/olmo --no-deps ai2-olmo==0.6.0
 	$(BIN)/python -m pip install --quiet --no-warn-conflicts --target $(VENV)/olmo boto3 cached-path datasets importlib-resources omegaconf
+	$(BIN)/python -m pip install --quiet --target $(VENV)/faulty --no-deps $(FAULTY)
 	touch $@

@@ -92,6 +92,7 @@ nav:
       - releases.md
       - trace-format.md
   - Inside gradproof:
+      - faults-found.md
       - method.md
       - benchmarks.md
       - development.md

@@ -1,7 +1,9 @@
 """The examples in the docs run and print what they show, and every link within the project leads somewhere."""
 
+import os
 import re
 import shutil
+import subprocess
 import sys
 
 import pytest
@@ -11,9 +13,10 @@ from tests.cases.pages import blocks_of, follow, in_a_shell, in_this_process, sh
 from tests.cases.tools import ROOT
 
 README, TUTORIAL = ROOT / "README.md", ROOT / "docs" / "tutorial.md"
+FAULTS = ROOT / "docs" / "faults-found.md"
 RECIPES = sorted((ROOT / "docs" / "recipes").glob("*.md"))
-REFERENCE = [page for page in sorted((ROOT / "docs").glob("*.md")) if page != TUTORIAL]
-PAGES = [README, TUTORIAL, *RECIPES, *REFERENCE]
+REFERENCE = [page for page in sorted((ROOT / "docs").glob("*.md")) if page not in (TUTORIAL, FAULTS)]
+PAGES = [README, TUTORIAL, FAULTS, *RECIPES, *REFERENCE]
 MARKS = {"shipping.md": pytest.mark.heavy}  # it needs Flax, torchao and onnxscript
 
 
@@ -32,6 +35,16 @@ def test_examples_run(page, tmp_path, monkeypatch):
     for name, value in names.items():
         if name.startswith("test_"):
             value()
+
+
+@pytest.mark.heavy
+def test_the_faults_in_other_libraries_reproduce(tmp_path):
+    """`make test-all` puts the releases that have them in a folder of their own."""
+    script = tmp_path / "faults.py"
+    script.write_text("\n".join(block.text for block in blocks_of(FAULTS)))
+    settings = {"PYTHONPATH": f"{sys.prefix}/faulty", "TRITON_INTERPRET": "1"}
+    done = subprocess.run([sys.executable, script], env=os.environ | settings, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
 
 
 @pytest.fixture
