@@ -11,7 +11,7 @@ from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoi
 import gradproof as gp
 from tests.cases import decoder, sweeps
 from tests.cases.divergence_cases import fused_qkv
-from tests.cases.tools import mlp, only_finding, passes, randn
+from tests.cases.tools import Net, mlp, only_finding, passes, randn
 
 IDS = decoder.tokens(2, 12)
 
@@ -211,3 +211,12 @@ def test_a_fold_beside_a_fault_in_the_same_parent():
     passes(gp.compare(reference, candidate, randn(8, 16), allow="3"))
     candidate[0].weight.data *= 1.1
     assert gp.compare(reference, candidate, randn(8, 16), allow="3").findings[0].site == "0"
+
+
+def test_a_finding_names_the_unmatched_modules_that_its_site_stands_for():
+    reference = nn.Sequential(nn.Linear(8, 6), nn.Linear(6, 8), nn.Tanh(), nn.Linear(8, 4))
+    first, second, _, last = copy.deepcopy(reference)
+    stage = Net(lambda self, x: 1.01 * self.second(self.first(x)).tanh(), first=first, second=second)
+    candidate = Net(lambda self, x: self.last(self.stage(x)), stage=stage, last=last)
+    finding = only_finding(gp.compare(reference, candidate, randn(4, 8)), "different-code")
+    assert "may also lie in 'stage'" in finding.message

@@ -268,7 +268,7 @@ def test_the_whole_gradient_for_each_of_several_tied_maxima_is_no_subgradient():
 
     for seed in range(10):
         passes(gp.check_gradients(maximum(share=True), x, seed=seed))
-        assert "ties" in only_finding(gp.check_gradients(maximum(share=False), x, seed=seed)).message
+        assert "equal values" in only_finding(gp.check_gradients(maximum(share=False), x, seed=seed)).message
 
 
 def test_changes_lost_even_in_float64_are_inconclusive():

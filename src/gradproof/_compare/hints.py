@@ -26,6 +26,17 @@ class OtherClass:
 
 
 @dataclass(frozen=True)
+class UnmatchedModules:
+    """The site's own code includes that of modules which only the candidate has."""
+
+    sites: list[str]
+
+    def describe(self) -> str:
+        """The sentence."""
+        return f"The fault may also lie in {listing(list(map(repr, self.sites)))}, with no match in the reference."
+
+
+@dataclass(frozen=True)
 class SpareWeights:
     """Some of one side's parameters have no counterpart."""
 
@@ -91,7 +102,13 @@ def for_site(mismatch: Mismatch) -> list[Describable]:
     types = mismatch.modules.map(lambda module: module.type)
     if all(types) and types.reference != types.candidate:
         found += [OtherClass(types), *_about_square_matrices(mismatch)]
+    found += _about_unmatched_modules(mismatch)
     return found + _about_spare_weights(mismatch) + _about_unrecorded_weights(mismatch)
+
+
+def _about_unmatched_modules(mismatch: Mismatch) -> list[Describable]:
+    sites = [call.site for call in mismatch.pair.own[CANDIDATE] if call is not mismatch.pair.candidate]
+    return [UnmatchedModules(sites)] if sites else []
 
 
 def _about_square_matrices(mismatch: Mismatch) -> list[Describable]:

@@ -15,7 +15,10 @@ from gradproof._torch.interception import Around, Interception, around_method, i
 
 def unoptimised(script: Any, call: Callable[..., Any], args: Any, kwargs: Any) -> Any:
     """A listener for `SCRIPT_CALLS`. The plain plan is dropped too, so that torch optimises again afterwards."""
-    script._debug_flush_compilation_cache()
+    try:
+        script._debug_flush_compilation_cache()
+    except RuntimeError:  # a method of a C++ class, such as a packed quantised weight, has no graph and no plan
+        return call(*args, **kwargs)
     try:
         with torch.jit.optimized_execution(False):  # type: ignore[attr-defined]
             return call(*args, **kwargs)

@@ -71,10 +71,11 @@ def _at_other_size(
         return ReportBuilder(findings=[_refused(real.sides, trial, error)])
     if searched.errors:
         runtime.judge(searched, got, request.selection)
+    advice = f"This shows {where}, and not at the size that you gave. {advice}"
     evidence = {"axis": trial.axis.name, "size": trial.size}
     found = ReportBuilder()
     found.findings = [
-        replace(each, message=f"{each.message} This shows only {where}. {advice}", evidence=each.evidence | evidence)
+        replace(each, message=f"{each.message} {advice}", evidence=each.evidence | evidence)
         for each in searched.builder.findings
     ]
     if not found.findings and (searched.builder.doubts or searched.builder.coverage.having(Status.NOT_CHECKED)):

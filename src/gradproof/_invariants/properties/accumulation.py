@@ -36,7 +36,7 @@ class Accumulation(Property):
             return "no weight requires a gradient"
         if self.target.options.accumulate is not None or (hf is not None and hf.counts_items):
             return None
-        return "it needs accumulate="
+        return "it needs accumulate= (--accumulate)"
 
     def start(self) -> Inputs:
         if reason := self.why_not_promised():

@@ -31,7 +31,7 @@ class Cache(Property):
         hf = self.target.hf
         if self.target.options.decode is not None or (hf is not None and hf.is_causal and (hf.cache or hf.generates)):
             return None
-        return "the model has no cache" if hf else "it needs decode="
+        return "the model has no cache" if hf else "it needs decode= (--decode)"
 
     def start(self) -> Inputs:
         if reason := self.why_not_promised():

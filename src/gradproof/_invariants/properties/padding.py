@@ -34,7 +34,9 @@ class Padding(Property):
     def why_not_promised(self) -> str | None:
         target, keyword = self.target, self.target.options.mask
         is_known = target.takes(keyword) or target.inputs.mask is not None or keyword != DEFAULT_MASK
-        return None if is_known and target.inputs.length else f"the forward takes no {keyword} for its positions"
+        if is_known and target.inputs.length:
+            return None
+        return f"the forward takes no {keyword} for its positions. If it has another name, give that in mask= (--mask)"
 
     def start(self) -> Inputs:
         self.require_positions(self.target.inputs)
