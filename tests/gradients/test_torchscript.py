@@ -9,7 +9,10 @@ from torch import nn
 import gradproof as gp
 from tests.cases.tools import Apply, mlp, only_finding, passes, randn, scaled
 
-pytestmark = pytest.mark.filterwarnings("ignore:.*torch.jit")
+pytestmark = [
+    pytest.mark.filterwarnings("ignore:.*torch.jit"),
+    pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="this torch can no longer make TorchScript"),
+]
 
 
 class Cap(nn.Module):
