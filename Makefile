@@ -33,8 +33,8 @@ test-on-%: stack-%
 	OMP_NUM_THREADS=1 .stacks/$*/bin/python $(PARALLEL) $(DEFAULT)
 
 quick-on-%: stack-%
-	.stacks/$*/bin/gradproof demo
-	OMP_NUM_THREADS=1 .stacks/$*/bin/python $(PARALLEL) $(DEFAULT) $(QUICK)
+	OMP_NUM_THREADS=1 .stacks/$*/bin/gradproof demo & demo=$$!; \
+	OMP_NUM_THREADS=1 .stacks/$*/bin/python $(PARALLEL) $(DEFAULT) $(QUICK) && wait $$demo
 
 stack-%: $(VENV)/.installed-dev
 	UV=$(UV) .ci/stack $*

@@ -75,6 +75,7 @@ def test_a_crash_names_its_input(folder):
         (["softmax", "my kernels.py:right", "--script", "my kernels.py"], "would overwrite"),
     ],
 )
+@pytest.mark.heavy
 def test_bad_input(folder, words, message):
     done = op(*words, cwd=folder)
     assert done.returncode == 2 and message in done.stderr

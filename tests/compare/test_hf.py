@@ -16,12 +16,14 @@ from tests.sources.test_hf import TEXT, TINY
 
 @pytest.mark.parametrize("train", sweeps.one_in(2, [False, True]))
 @pytest.mark.parametrize("name", TINY)
+@pytest.mark.heavy
 def test_bfloat16_copy_passes(name, train, tmp_path):
     TINY[name]().save_pretrained(tmp_path)
     reference, kwargs = load(str(tmp_path), None)
     passes(gp.compare(reference.train(train), copy.deepcopy(reference).bfloat16(), (), kwargs))
 
 
+@pytest.mark.heavy
 def test_a_filled_cache_is_replayed_and_does_not_spread_the_blame():
     reference = hf.LlamaForCausalLM(hf.LlamaConfig(**TEXT | {"num_hidden_layers": 3})).eval()
     ids = torch.randint(1, 50, (2, 9))

@@ -107,6 +107,7 @@ def test_renamed_port_passes_with_no_map(dtype):
 
 @pytest.mark.parametrize("dtype", sweeps.one_in(2, [torch.float32, torch.bfloat16]), ids=str)
 @pytest.mark.parametrize("site", sweeps.one_in(2, DAMAGE))
+@pytest.mark.heavy
 def test_bug_in_a_renamed_port_is_named(site, dtype):
     reference, port = ported(dtype)
     DAMAGE[site](port.get_submodule(site))

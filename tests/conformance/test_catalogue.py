@@ -30,6 +30,7 @@ def test_torch_passes(name, seed):
 
 
 @pytest.mark.parametrize(("name", "index"), [("embedding_bag", 1), ("layer_norm", 0), ("layer_norm", 3)])
+@pytest.mark.heavy
 def test_torchs_known_faults_excuse_no_other_wrong_gradient(name, index):
     def verdict(factor):
         def kernel(*args, **kwargs):

@@ -118,6 +118,7 @@ def test_nothing_compared_is_no_pass(reference, kernel, x, words):
     assert report.verdict == "inconclusive" and words in report.summary
 
 
+@pytest.mark.heavy
 def test_float32_inside_float64_is_a_finding_only_when_float64_is_asked_for():
     kernel, x = (lambda x: x.float().exp().to(x.dtype)), draw(4, 9)
     assert "only as accurate" in " ".join(passes(gp.check_op(torch.exp, kernel, samples=[(x,)])).notes)

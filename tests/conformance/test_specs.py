@@ -38,6 +38,7 @@ def test_special_values_and_options_are_named():
 @pytest.mark.parametrize(
     "rule", [{"reduce": "logsumexp", "special": [-math.inf]}, lambda case: case["special"] is not None]
 )
+@pytest.mark.heavy
 def test_known_failures_excuse_only_their_cases(rule):
     marked = spec(special_values=[-math.inf], known_failures={"a masked row gives NaN": rule})
     assert "Known to fail" in " ".join(passes(gp.check_op(marked, unguarded)).notes)

@@ -31,6 +31,7 @@ class NormWithWrongBias(nn.LayerNorm):
 
 @pytest.mark.parametrize("layer", sweeps.one_in(5, range(6)))
 @pytest.mark.parametrize("hook", [False, True])
+@pytest.mark.heavy
 def test_one_layer_norm_bias_in_a_transformer(layer, hook):
     model = nn.Sequential(*(nn.TransformerEncoderLayer(64, 4, 128, batch_first=True) for _ in range(6)))
     x = randn(4, 32, 64)

@@ -56,6 +56,7 @@ FORWARD = [
 
 
 @pytest.mark.parametrize("name", sweeps.one_in(5, [*FORWARD, "bf16_copy", "fused_attention", "fused_qkv"]))
+@pytest.mark.heavy
 def test_olmo_layout(name, tmp_path, monkeypatch):
     reference, candidate, (ids,) = getattr(cases, name)()
     trace = record_once(reference, (ids,), tmp_path / "ours", first_step=1)
