@@ -20,6 +20,8 @@ from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
 import gradproof as gp
 from tests.cases.tools import Apply, scaled
 
+pytestmark = pytest.mark.usefixtures("apart_from_later_tests")
+
 OURS = os.path.dirname(gp.__file__)
 PATCHED = ("__call__", "__dlpack__", "__enter__", "__getattribute__", "__init__", "__new__")
 

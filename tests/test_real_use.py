@@ -4,6 +4,8 @@ import pytest
 
 from tests.cases import report_cases, stress_cases, usage_cases
 
+pytestmark = pytest.mark.usefixtures("apart_from_later_tests")
+
 START_A_PROCESS = ("weights_that_did_not_load", "csv_value_is_not_a_header", "csv_long_cell_in_another_column")
 
 
