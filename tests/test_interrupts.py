@@ -1,5 +1,6 @@
 """Ctrl-C at random points of each check. The model, hooks, generators and torch's settings stay as they were."""
 
+import contextlib
 import copy
 import gc
 import inspect
@@ -20,7 +21,7 @@ from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
 import gradproof as gp
 from tests.cases.tools import Apply, scaled
 
-pytestmark = pytest.mark.usefixtures("apart_from_later_tests")
+pytestmark = pytest.mark.usefixtures("quick_collections")
 
 OURS = os.path.dirname(gp.__file__)
 PATCHED = ("__call__", "__dlpack__", "__enter__", "__getattribute__", "__init__", "__new__")
@@ -154,6 +155,7 @@ def test_the_world_is_as_before(name, points, tmp_path):
         CHECKS[name](model, x, Given)
 
     work()  # whatever it imports on first use is then in place
+    gc.freeze()
     before, total, draw = world(model, Given.twin), min(interrupted(work, 0), 30_000), random.Random(points)
     for at in draw.sample(range(1, total + 1), min(points, total)):
         assert interrupted(work, at) >= at
@@ -203,6 +205,67 @@ def test_an_interrupt_at_the_start_of_a_clean_up_is_made_good(owner):
     finally:
         sys.settrace(tracer)
     assert world(model, twin) == before
+
+
+def train(model, x):
+    optimizer = torch.optim.SGD(model.parameters(), 0.0)
+    model(x).sum().backward()
+    optimizer.step()
+
+
+def watched(model, x, _):
+    with gp.watch(model):
+        train(model, x)
+
+
+def traced(model, x, path):
+    with gp.record(model, path, overwrite=True):
+        train(model, x)
+
+
+@pytest.mark.parametrize("work", [lambda model, x, _: gp.compare(model, copy.deepcopy(model), x), watched, traced])
+def test_a_context_that_is_never_left_does_no_harm_when_it_is_freed(work, tmp_path):
+    """One within another leaves torch as it should be at first, and switches dispatch off once it is collected."""
+    model, x = nn.Linear(4, 4), torch.randn(6, 4)
+
+    def interrupt_exit(at):
+        """Returns how many of our contexts were left."""
+        count = 0
+
+        def trace(frame, event, _):
+            nonlocal count
+            if frame.f_code.co_qualname == "_GeneratorContextManager.__exit__":
+                count += frame.f_locals["self"].gen.__name__ in ("paused", "invisible")
+                if count == at:
+                    raise KeyboardInterrupt
+
+        tracer = sys.gettrace()
+        sys.settrace(trace)
+        try:
+            with contextlib.suppress(KeyboardInterrupt):
+                work(model, x, tmp_path / "trace")
+        finally:
+            sys.settrace(tracer)
+        return count
+
+    total = interrupt_exit(-1)
+    before = world()
+    gc.freeze()
+    assert total > 0
+    for at in range(1, min(total, 40) + 1):
+        interrupt_exit(at)
+        gc.collect()
+        after = world()
+        assert [key for key in ("modes", "dispatch") if before[key] != after[key]] == [], f"at exit {at} of {total}"
+
+
+def test_an_interrupt_says_where_the_model_was():
+    def stuck(x):
+        raise KeyboardInterrupt
+
+    with pytest.raises(KeyboardInterrupt) as caught:
+        gp.check(stuck, torch.ones(2, requires_grad=True))
+    assert caught.value.__notes__[0].endswith(f"test_interrupts.py:{stuck.__code__.co_firstlineno + 1}.")
 
 
 def test_checks_in_several_threads_take_turns():

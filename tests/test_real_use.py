@@ -4,8 +4,6 @@ import pytest
 
 from tests.cases import report_cases, stress_cases, usage_cases
 
-pytestmark = pytest.mark.usefixtures("apart_from_later_tests")
-
 START_A_PROCESS = ("weights_that_did_not_load", "csv_value_is_not_a_header", "csv_long_cell_in_another_column")
 
 
@@ -34,6 +32,6 @@ def test_an_ordinary_use(case):
 
 
 @pytest.mark.parametrize("case", params(stress_cases.CASES))
-def test_an_awkward_input(case, monkeypatch):
+def test_an_awkward_input(case, monkeypatch, quick_collections):
     monkeypatch.setattr(stress_cases, "VERBOSE", True)
     assert case()

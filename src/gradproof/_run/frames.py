@@ -15,7 +15,7 @@ import sys
 import sysconfig
 import traceback
 from collections.abc import Iterator
-from types import FrameType
+from types import FrameType, TracebackType
 from typing import Any, NamedTuple
 
 import torch
@@ -142,6 +142,22 @@ def describe(error: BaseException, most: int = 3) -> str:
         if frame.line:
             lines.append(f"    {frame.line}")
     return "\n".join(lines)
+
+
+def last_before_ours(error: BaseException) -> TracebackType | None:
+    """The entry of an exception's traceback that called our code, if any did."""
+    entry = error.__traceback__
+    while entry is not None and entry.tb_next is not None:
+        if entry.tb_next.tb_frame.f_code.co_filename.startswith(_OURS):
+            return entry
+        entry = entry.tb_next
+    return None
+
+
+def last_line_within(trace: TracebackType | None) -> Line | None:
+    """The innermost line of the user's own code in a traceback."""
+    lines = [Line(frame.f_code.co_filename, number) for frame, number in traceback.walk_tb(trace)]
+    return next((line for line in reversed(lines) if is_own(line.file)), None)
 
 
 def _shorten(file: str) -> str:

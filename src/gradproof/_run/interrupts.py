@@ -13,7 +13,7 @@ from collections.abc import Callable
 from typing import Any, ParamSpec, TypeVar
 
 from gradproof import _torch
-from gradproof._run import scratch
+from gradproof._run import frames, scratch
 
 _Parameters = ParamSpec("_Parameters")
 _Result = TypeVar("_Result")
@@ -46,8 +46,7 @@ def _watching_for_interrupts(call: Callable[[], _Result]) -> _Result:
         sys.unraisablehook = functools.partial(_keep_interrupt, before)
         return call()
     except (KeyboardInterrupt, Exception) as error:
-        if _was_interrupted(error):
-            _repair(state, error)
+        repair(state, error)
         raise
     finally:
         sys.unraisablehook = before
@@ -67,14 +66,23 @@ def _was_interrupted(error: BaseException | None) -> bool:
     return error is not None and (isinstance(error, KeyboardInterrupt) or _was_interrupted(error.__context__))
 
 
-def _repair(state: _torch.ThreadState, error: BaseException) -> None:
-    if _torch.ThreadState.now() == state:
+def repair(state: _torch.ThreadState, error: BaseException | None) -> None:
+    """Put torch back into `state`, if `error` is an interrupt that passed through our code.
+
+    Torch may look unharmed and not be. The frames of the traceback hold each context that was never left, and one that
+    was nested in another switches off again, whenever it is freed, what the outer one has switched on.
+    """
+    if error is None or not _was_interrupted(error) or (last := frames.last_before_ours(error)) is None:
         return
-    # The frames hold each context that was never left, and it would flip its switch whenever they are freed. So free
-    # them now. `traceback.clear_frames` would keep the traceback, but after an interrupt it can crash Python 3.11.
-    error.__traceback__ = error.__context__ = error.__cause__ = None
-    gc.collect()
-    state.restore()
+    if line := frames.last_line_within(last.tb_next):
+        error.add_note(f"Interrupted at {line}.")
+
+    def free_frames() -> None:
+        # `traceback.clear_frames` would keep the traceback whole, but after an interrupt it can crash Python 3.11.
+        last.tb_next = error.__context__ = error.__cause__ = None
+        gc.collect()
+
+    state.restore(free_frames)
 
 
 def _gets_signals() -> bool:

@@ -5,6 +5,7 @@ on the stack would then see every later operator of the process.
 """
 
 import sys
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
@@ -31,6 +32,7 @@ class ThreadState(NamedTuple):
     mode_flags: dict[str, bool]
     keys: list[tuple[bool, bool]]
     grad_enabled: bool
+    torch_function: Any
     multithreading: bool
     stance: Any
     patches: list[interception.Patch]
@@ -44,13 +46,19 @@ class ThreadState(NamedTuple):
             mode_flags={name: value for name, value in flags if name.startswith("_is_in_") and isinstance(value, bool)},
             keys=[(_is_included(key), _is_excluded(key)) for key in _KEYS],
             grad_enabled=torch.is_grad_enabled(),
+            torch_function=torch._C._get_torch_function_state(),  # type: ignore[attr-defined]
             multithreading=torch._C._is_multithreading_enabled(),
             stance=_stance(),
             patches=interception.patches_of_this_thread(),
         )
 
-    def restore(self) -> None:
-        """Go back to this state, from one in which some contexts were not left."""
+    def restore(self, free_contexts: Callable[[], object]) -> None:
+        """Go back to this state, from one in which some contexts were not left.
+
+        A context that is freed sets its switch to what it once found, however long ago. So they are freed first.
+        """
+        with torch._C._PreserveDispatchKeyGuard():
+            free_contexts()
         for patch in reversed(interception.patches_of_this_thread()):
             if patch not in self.patches:
                 patch.undo()
@@ -63,6 +71,7 @@ class ThreadState(NamedTuple):
             torch._C._dispatch_tls_set_dispatch_key_included(key, included)
             torch._C._dispatch_tls_set_dispatch_key_excluded(key, excluded)
         torch.set_grad_enabled(self.grad_enabled)
+        torch._C._set_torch_function_state(self.torch_function)  # type: ignore[attr-defined]
         torch.autograd.set_multithreading_enabled(self.multithreading)
         if _stance() != self.stance:
             eval_frame = sys.modules["torch._dynamo.eval_frame"]

@@ -14,7 +14,7 @@ from torch.optim import Optimizer
 from gradproof import _torch
 from gradproof._report import Finding, GradproofError, Report
 from gradproof._report.words import counted
-from gradproof._run import arguments
+from gradproof._run import arguments, interrupts
 from gradproof._run.arguments import Globs
 from gradproof._run.keywords import with_keyword_hints
 from gradproof._views import terminal
@@ -141,7 +141,7 @@ class Watcher:
     def __enter__(self) -> Self:
         if self._state != "new":
             raise GradproofError("A watcher works once. Call gp.watch again.")
-        self._state = "open"
+        self._state, self._torch_before = "open", _torch.ThreadState.now()
         if blind := [each.why_blind() for each in NEEDED if not each.works()]:
             self._stop_watching(f"{blind[0]}. Upgrade gradproof, or use a torch release that its docs list as tested.")
             return self
@@ -159,6 +159,7 @@ class Watcher:
         with self._stack:
             if self._observer is not None and not isinstance(error, KeyboardInterrupt):
                 self._observer.finish(has_finished)
+        interrupts.repair(self._torch_before, error)
         if error is not None and not has_finished:
             self._note_early_end(error)
         self._final = self.report

@@ -14,7 +14,7 @@ from torch.optim import Optimizer
 
 from gradproof import _torch
 from gradproof._report import GradproofError, closest
-from gradproof._run import arguments, taps
+from gradproof._run import arguments, interrupts, taps
 from gradproof._run.arguments import Globs
 from gradproof._traces.capture import disk
 from gradproof._traces.capture.scope import Scope
@@ -136,7 +136,7 @@ class Recorder:
         for reason in self._blind_spots:  # the training must go on, so this is no error
             warn(f"records too little, and a diff of this trace will be inconclusive: {reason}.")
         try:
-            self._state = "open"
+            self._state, self._torch_before = "open", _torch.ThreadState.now()
             hooks = _torch.StepHooks(_torch.uncompiled(self._before_update), _torch.uncompiled(self._after_update))
             self._whole_run.enter_context(_torch.OPTIMIZER_STEPS.installed_if_working(hooks))
             self._whole_run.enter_context(taps.SCALER_STEPS.listening(self._around_scaler))
@@ -154,6 +154,7 @@ class Recorder:
         finally:
             with self._whole_run, self._this_step:  # also if Ctrl-C comes before `_close` gets to them
                 self._close()
+            interrupts.repair(self._torch_before, error)
         if error is not None and not self._written:
             folder.release_if_empty(self._scope.path)
         elif not self._written:
