@@ -176,10 +176,7 @@ def _claim(coverage: Coverage) -> str:
 
 def _parts(task: Task, globs: tuple[str, ...], names: NameMap, guard: Guard) -> Iterator[Task]:
     """Each included call site of the candidate, with the reference's module of the same or the mapped name."""
-    try:
-        reference, candidate = inputs.subjects(task, guard)
-    except user_code.SubjectError:  # some models refuse inputs that require a gradient
-        reference, candidate = inputs.subjects(task._replace(input_gradients=False), guard)
+    reference, candidate = inputs.subjects(inputs.without_added_gradients(task), guard)  # each part adds its own
     modules = reference.sites.modules()
     # The reference's path for each of the candidate's. A rule wins over a module that happens to have that name.
     paths = {plain(path): path for path in modules}

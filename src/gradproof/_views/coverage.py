@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 Row = Mapping[str, Any]
 
 _WORST_FIRST = ["failed", "not checked", "excluded", "not applicable", "verified"]
+_UNCOUNTED = {"run": "a part of the run", "backward": "the backward"}
 
 
 def one_line(rows: Sequence[Row]) -> str:
@@ -47,7 +48,8 @@ def _counts(rows: Sequence[Row]) -> dict[str, Counter[str]]:
     precedence = ["failed", "not checked", "excluded", "verified", "not applicable"]
     statuses: dict[tuple[str, str], list[str]] = {}
     for row in rows:
-        statuses.setdefault((row["part"], row["name"]), []).append(row["status"])
+        part = "backward" if (row["part"], row["phase"]) == ("run", "backward") else row["part"]
+        statuses.setdefault((part, row["name"]), []).append(row["status"])
     counts: dict[str, Counter[str]] = {status: Counter() for status in precedence}
     for (part, _), found in statuses.items():
         counts[min(found, key=precedence.index)][part] += 1
@@ -60,7 +62,7 @@ def _parts(counts: Counter[str]) -> str:
 
 
 def _counted(part: str, count: int) -> str:
-    if part == "run":
-        return "a part of the run"
+    if part in _UNCOUNTED:
+        return _UNCOUNTED[part]
     plural = "properties" if part == "property" else f"{part}s"
     return f"{count} {part if count == 1 else plural}"

@@ -3,12 +3,11 @@
 Each is made only if the one before calls for it, so most comparisons need a single search.
 """
 
-import contextlib
 from dataclasses import replace
 
 from torch import Tensor
 
-from gradproof._compare.exact import inputs, padding, search, widening
+from gradproof._compare.exact import constant_inputs, inputs, padding, search, widening
 from gradproof._compare.exact.inputs import Task
 from gradproof._compare.exact.search import Comparison, Request
 from gradproof._compare.exact.shadows import Shadows
@@ -154,16 +153,24 @@ def _with_steady_routing(task: Task, request: Request, guard: Guard) -> Comparis
 
 def _with_bearable_inputs(task: Task, request: Request, guard: Guard) -> tuple[Task, Comparison]:
     """A loss need not be differentiable in its target. If a gradient that we added does harm, compare without it."""
-    if not inputs.adds_gradients(task):
-        return task, search.run(inputs.subjects(task, guard), request)
-    with contextlib.suppress(user_code.SubjectError):  # if we are not its cause, it comes again below
+    try:
         result = search.run(inputs.subjects(task, guard), request)
-        kinds = {finding.kind for finding in result.builder.findings}
-        if result.non_finite is not REFERENCE or Kind.NON_FINITE_GRADIENT not in kinds:
+    except user_code.SubjectError:
+        if not (harms := constant_inputs.find(task, guard)):
+            raise
+    else:
+        if not _has_no_slope(result) or not (harms := constant_inputs.find(task, guard)):
             return task, result
-    guard.reset()
-    task = task._replace(input_gradients=False)
-    return task, search.run(inputs.subjects(task, guard), request)
+    task = task._replace(constants=frozenset(harms))
+    result = search.run(inputs.subjects(task, guard), request)
+    for name, harm in harms.items():
+        result.builder.note(constant_inputs.note(name, harm))
+    return task, result
+
+
+def _has_no_slope(result: Comparison) -> bool:
+    kinds = {finding.kind for finding in result.builder.findings}
+    return result.non_finite is REFERENCE and Kind.NON_FINITE_GRADIENT in kinds
 
 
 def _compare_in_float32(task: Task, shadows: Shadows, request: Request, first: ReportBuilder) -> None:

@@ -32,7 +32,7 @@ class Task(NamedTuple):
         within: Set if they are parts of models.
         real_positions: Set to leave padded positions out. It is True at the others, for each row of the batch.
         returned_writes: Set to start the backward from these written arguments, and not from the outputs.
-        input_gradients: Also compare the gradients of inputs that do not require one.
+        constants: The inputs that are left without a gradient. The others get one, even if they require none.
     """
 
     functions: Both[Callable[..., Any]]
@@ -42,16 +42,16 @@ class Task(NamedTuple):
     within: Both[Part | None] = Both(None, None)
     real_positions: Tensor | None = None
     returned_writes: tuple[str, ...] = ()
-    input_gradients: bool = True
+    constants: frozenset[str] = frozenset()
 
 
 def subjects(task: Task, guard: Guard) -> Both[ComparedSubject]:
     """Both models, ready to be recorded."""
-    input_gradients = task.input_gradients and torch.is_grad_enabled()
+    added = {id(tensor) for tensor in added_gradients(task).values()}
 
     def make(role: Role) -> ComparedSubject:
         function = task.functions[role]
-        args, kwargs = _adapted(task.inputs, function, task.functions[role.other], input_gradients)
+        args, kwargs = _adapted(task.inputs, function, task.functions[role.other], added)
         if task.within[role] is not None:
             guard.keep(function)  # this need not be the guard that knows the whole model
         subject = ComparedSubject(function, args, kwargs, guard, task.seed, loss=task.loss, within=task.within[role])
@@ -64,7 +64,7 @@ def subjects(task: Task, guard: Guard) -> Both[ComparedSubject]:
     return both
 
 
-def _adapted(inputs: Any, model: Any, other: Any, input_gradients: bool) -> Any:
+def _adapted(inputs: Any, model: Any, other: Any, added: set[int]) -> Any:
     """A copy of the inputs for one model. Those in the other model's dtype, or on its device, follow this one."""
     mine, theirs = main_weight(model), main_weight(other)
 
@@ -74,15 +74,25 @@ def _adapted(inputs: Any, model: Any, other: Any, input_gradients: bool) -> Any:
             if tensor.dtype == theirs.dtype != mine.dtype:
                 result = measures.cast(placement.moved(result), mine.dtype)  # either device may lack float64
             result = result.to(mine.device if tensor.device == theirs.device else tensor.device)
-        return result.requires_grad_(tensor.requires_grad or (input_gradients and _holds_values(tensor)))
+        return result.requires_grad_(tensor.requires_grad or id(tensor) in added)
 
     return tree.snapshot(inputs, adapt)
 
 
-def adds_gradients(task: Task) -> bool:
-    """Whether some input gets a gradient that the user did not ask for."""
-    has_such = any(_holds_values(each) and not each.requires_grad for _, each in tree.tensors(task.inputs))
-    return has_such and task.input_gradients and torch.is_grad_enabled()
+def added_gradients(task: Task) -> dict[str, Tensor]:
+    """The inputs that get a gradient which the user did not ask for, by name."""
+    args, kwargs = task.inputs
+    named = tree.tensors(args, "args") + tree.tensors(kwargs, "kwargs") if torch.is_grad_enabled() else []
+    return {
+        name: tensor
+        for name, tensor in named
+        if name not in task.constants and not tensor.requires_grad and _holds_values(tensor)
+    }
+
+
+def without_added_gradients(task: Task) -> Task:
+    """The task on its inputs as they were given."""
+    return task._replace(constants=task.constants.union(added_gradients(task)))
 
 
 def _holds_values(tensor: Tensor) -> bool:

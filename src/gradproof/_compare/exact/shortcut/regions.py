@@ -7,7 +7,8 @@ from typing import Any
 from gradproof._compare.alignment import CallPair
 from gradproof._compare.exact.shadows import Shadows
 from gradproof._compare.roles import Role
-from gradproof._shadow.tape import Op, Ref, substitute
+from gradproof._shadow.operands import substitute
+from gradproof._shadow.tape import Op, Ref
 
 
 def differing(shadows: Shadows) -> list[CallPair]:
