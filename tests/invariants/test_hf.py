@@ -122,3 +122,15 @@ def test_a_head_that_finds_the_last_token_by_its_id_is_only_a_warning():
     model.model.layers[0].mlp.register_forward_hook(lambda module, args, y: y + 0.01 * y.mean(1, keepdim=True))
     report = gp.check_invariants(model, (), {"input_ids": ids})
     assert [finding.site for finding in report.findings] == ["model.layers.0.mlp"], str(report)
+
+
+@pytest.mark.parametrize("length", [3, 4, 9])
+def test_a_head_that_pools_over_the_padding_has_no_such_excuse(length):
+    class MeanPooled(transformers.LlamaForSequenceClassification):
+        def forward(self, input_ids=None, attention_mask=None, **kwargs):
+            return self.score(self.model(input_ids, attention_mask=attention_mask).last_hidden_state.mean(1))
+
+    sizes = {"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2, "intermediate_size": 16}
+    model = MeanPooled(transformers.LlamaConfig(**sizes, vocab_size=50, pad_token_id=0)).eval()
+    report = gp.check_invariants(model, (), {"input_ids": torch.randint(1, 50, (2, length))})
+    assert [finding.evidence["property"] for finding in report.findings] == ["padding"], str(report)

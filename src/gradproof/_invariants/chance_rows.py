@@ -9,18 +9,20 @@ from gradproof._invariants.trials import Job
 from gradproof._run.user_code import SubjectError
 
 _MOST_READINGS = 32
+_FEW_ROWS = 5
 
 
 def settled(runner: Runner, inputs: Inputs) -> Inputs:
-    """The first reading under which the model takes a row more and returns a row more. Or else the one given."""
+    """The first reading under which the model takes and returns another number of rows. Or else the one given."""
     companions = inputs.companions
     if not companions:
         return inputs
+    rows = inputs.rows + 1 if inputs.rows <= _FEW_ROWS else _FEW_ROWS
     choices = (each for count in range(len(companions) + 1) for each in itertools.combinations(companions, count))
     for whole in itertools.islice(choices, _MOST_READINGS):
         reading = inputs.with_whole(whole)
         with suppress(SubjectError):
-            outputs = runner.run(Job(reading.take_rows([*range(inputs.rows), 0]))).outputs
-            if not whole or any(inputs.rows + 1 in output.shape for output in outputs.values()):
+            outputs = runner.run(Job(reading.take_rows([row % inputs.rows for row in range(rows)]))).outputs
+            if not whole or any(rows in output.shape for output in outputs.values()):
                 return reading
     return inputs

@@ -66,10 +66,10 @@ class Target:
         self._parameters = _parameters(self.model if self.hf is None else self.hf.model)
         self._layouts: dict[str, Layout] = {}
         self.inputs = self.given_inputs = self._describe(args, kwargs)
+        runner.is_exact = False  # until it is known that the model bears float64
         if self.hf is not None:
             self.inputs = self._describe((), self._as_keywords(args, kwargs))
         else:
-            runner.is_exact = False
             self.inputs = self.given_inputs = chance_rows.settled(runner, self.inputs)
         self.small_inputs = self._choose_arithmetic()
 
@@ -163,7 +163,6 @@ class Target:
 
     def _choose_arithmetic(self) -> Inputs:
         """Float64, unless the model then fails or is another model. Returns small inputs on which it runs."""
-        self.runner.is_exact = False
         small, real = self._smallest_that_runs(self.inputs)
         if not real.outputs:
             raise GradproofError("The model returns no tensor, so there is nothing to compare.")

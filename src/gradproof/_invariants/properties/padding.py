@@ -125,20 +125,21 @@ class Padding(Property):
                 "Many models of sound mask only their attention. Pad as the model was trained, or run rows one by one."
             )
         is_pooled = not target.layout(trial.varied.inputs).has_positions
-        if self._has_tokens_as_padding(trial) and not culprit.is_in_block and is_pooled:
+        if is_pooled and not culprit.is_in_block and self._holds_with_pad_token(trial):
             return "The head finds the last token by pad_token_id and not by the mask, so always pad with that token."
         is_uncounted = trial.varied.inputs.positions is None or trial.with_pooled
         if _LEFT in trial.traits and is_uncounted and not culprit.is_in_block:
             return "The model counts positions from the start of the row, padding included, so pad on the right."
         return super().excuse(outcome, culprit)
 
-    def _has_tokens_as_padding(self, trial: Trial) -> bool:
-        """Whether the model names a token for padding, and the trial has put others there."""
-        hf, inputs = self.target.hf, trial.varied.inputs
-        if hf is None or hf.tokens.padding is None or inputs.mask is None:
+    def _holds_with_pad_token(self, trial: Trial) -> bool:
+        """Whether a failed trial holds once its padding is the token that the model names for that."""
+        target, inputs = self.target, trial.varied.inputs
+        token = None if target.hf is None else target.hf.tokens.padding
+        if token is None or inputs.mask is None or inputs.tensors[inputs.mask].shape != inputs.data.shape:
             return False
-        mask = inputs.tensors[inputs.mask]
-        return mask.shape == inputs.data.shape and bool((inputs.data[mask == 0] != hf.tokens.padding).any())
+        as_meant = inputs.with_tensor(inputs.main, inputs.data.masked_fill(inputs.tensors[inputs.mask] == 0, token))
+        return Comparer(target.runner, target.layout(inputs)).run(replace(trial, varied=Job(as_meant))).holds
 
     def describe(self, comparer: Comparer, outcome: Outcome, dependence: Dependence | None) -> str | None:
         if not outcome.trial.varied.inputs.is_padded:
