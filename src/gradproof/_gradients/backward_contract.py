@@ -28,8 +28,9 @@ from gradproof._report import Finding, Kind, ReportBuilder
 from gradproof._run import user_code
 from gradproof._run.frames import Line
 from gradproof._run.subject import Subject
+from gradproof._shadow.evidence import node_evidence
 from gradproof._shadow.recording import Leaf, Recording
-from gradproof._shadow.tape import Node, node_evidence
+from gradproof._shadow.tape import Node
 
 _OUTPUTS_LEFT_OUT = 4
 """How many of a node's outputs are tried as unused."""

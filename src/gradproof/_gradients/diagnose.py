@@ -20,8 +20,9 @@ from gradproof._numerics.patterns import Pattern, Region, Relation, Shapes
 from gradproof._report import Finding, Kind
 from gradproof._report.words import percent
 from gradproof._run.frames import Line
+from gradproof._shadow.evidence import node_evidence
 from gradproof._shadow.recording import upstream
-from gradproof._shadow.tape import Edge, Node, Tape, node_evidence
+from gradproof._shadow.tape import Edge, Node, Tape
 
 _AS_GOOD_AS_ZERO = 1e-6
 """One number beside another is worded as zero below this ratio."""

@@ -15,7 +15,8 @@ from gradproof._gradients import coverage, nodes, stages
 from gradproof._gradients.checked import CheckedRun
 from gradproof._report import Finding, GradproofError, Kind, ReportBuilder
 from gradproof._run.subject import Subject
-from gradproof._shadow.tape import Node, Recall, Tape, node_evidence
+from gradproof._shadow.evidence import node_evidence
+from gradproof._shadow.tape import Node, Recall, Tape
 
 _HOOK_IDLE = "A hook there gets only zeros at these inputs. Try inputs that send a gradient through it."
 _NODE_IDLE = "A custom backward there gets only zeros at these inputs, and cannot be checked by itself. Try others."

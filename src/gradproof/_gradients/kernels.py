@@ -10,9 +10,10 @@ from gradproof._gradients.quadrature import OpaqueKernel
 from gradproof._numerics import measures
 from gradproof._run import user_code
 from gradproof._run.subject import Results, Subject
+from gradproof._shadow.operands import flatten, substitute
 from gradproof._shadow.recording import Recording
 from gradproof._shadow.replay import overwrite
-from gradproof._shadow.tape import Edge, Node, Recall, flatten, substitute
+from gradproof._shadow.tape import Edge, Node, Recall
 
 
 def of_subject(subject: Subject, recording: Recording) -> OpaqueKernel:

@@ -18,10 +18,11 @@ from gradproof._numerics.tolerances import FEW_ELEMENTS, one_rounding, rounding_
 from gradproof._numerics.tolerances import gradients as tolerances
 from gradproof._report import Finding, Kind
 from gradproof._report.words import percent
+from gradproof._shadow.evidence import node_evidence
 from gradproof._shadow.recording import Recording
 from gradproof._shadow.replay import Replay, Watch, overwrite, store_copy
 from gradproof._shadow.rounding import RoundedReplay, Rounding, RoundingErrors
-from gradproof._shadow.tape import Mark, Node, Op, Rounds, Tape, node_evidence
+from gradproof._shadow.tape import Mark, Node, Op, Rounds, Tape
 
 _DRAWS_FOR_FEW_ELEMENTS = 8
 

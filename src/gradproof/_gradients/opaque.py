@@ -11,8 +11,9 @@ from gradproof._numerics import patterns
 from gradproof._numerics.tolerances import gradients as tolerances
 from gradproof._report import Finding, Kind, ReportBuilder
 from gradproof._run.subject import Subject
+from gradproof._shadow.evidence import node_evidence
 from gradproof._shadow.recording import Recording
-from gradproof._shadow.tape import Edge, Node, Place, Tape, node_evidence
+from gradproof._shadow.tape import Edge, Node, Place, Tape
 
 _MOST_LEAVES_ONE_BY_ONE = 4
 

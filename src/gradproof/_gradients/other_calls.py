@@ -15,8 +15,9 @@ from gradproof._report import Finding, Kind, ReportBuilder
 from gradproof._run import scratch, user_code
 from gradproof._run.guard import Guard
 from gradproof._run.subject import Subject
+from gradproof._shadow.evidence import node_evidence
 from gradproof._shadow.recording import Leaf, Recording
-from gradproof._shadow.tape import Edge, Node, node_evidence
+from gradproof._shadow.tape import Edge, Node
 
 _EARLIER_GRADIENT = 2.0
 """What `.grad` holds beforehand, in units of the gradient. With 1, to double it would look like adding to it."""

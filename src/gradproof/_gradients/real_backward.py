@@ -14,7 +14,8 @@ from gradproof import _torch
 from gradproof._run import memory
 from gradproof._run.subject import Subject
 from gradproof._shadow import graph
-from gradproof._shadow.tape import Node, flatten
+from gradproof._shadow.operands import flatten
+from gradproof._shadow.tape import Node
 
 Gradients = Sequence[Tensor | None]
 ChangeLayout = Callable[[Tensor], Tensor]

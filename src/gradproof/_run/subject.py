@@ -18,7 +18,7 @@ from gradproof import _torch
 from gradproof._numerics import measures
 from gradproof._report import GradproofError
 from gradproof._report.words import listing
-from gradproof._run import far_views, reachable, scratch, tree, user_code
+from gradproof._run import far_views, prepared_arguments, reachable, scratch, tree, user_code
 from gradproof._run.guard import Guard
 from gradproof._run.outputs import float_outputs, plain_floats, refuse_nested
 from gradproof._run.sites import Sites
@@ -101,8 +101,8 @@ class Subject:
         within: "tuple[Subject, str] | None" = None,
     ) -> None:
         self.function = function
-        self.args, self.kwargs = _as_leaves((args, kwargs))
-        self.far_strides = _far_strides((args, kwargs), (self.args, self.kwargs))
+        self.args, self.kwargs = prepared_arguments.as_leaves((args, kwargs))
+        self.far_strides = prepared_arguments.far_strides((args, kwargs), (self.args, self.kwargs))
         self.loss = loss
         self.guard = guard
         self.seed = seed
@@ -116,7 +116,7 @@ class Subject:
         self.sites: Sites = outer.sites if outer else Sites({})
         self.root: tuple[str, ...] = (site,) if site else ()
 
-        passed = _walk_arguments(self.args, self.kwargs, self.root)
+        passed = prepared_arguments.named(self.args, self.kwargs, self.root)
         self.arguments = [(name, value) for name, value in passed if isinstance(value, Tensor)]
         self.passed_modules = reachable.distinct_modules(passed)
         self._take_in_arguments()
@@ -245,7 +245,7 @@ class Subject:
     def _inputs(self, args: Any, kwargs: Any) -> tuple[Any, Any]:
         """The very arguments that the function gets."""
         inputs = (self.args, self.kwargs) if args is None else (args, kwargs)
-        result: tuple[Any, Any] = tree.replace(inputs, _writable) if self.copy_arguments else inputs
+        result: tuple[Any, Any] = tree.replace(inputs, prepared_arguments.writable) if self.copy_arguments else inputs
         return result
 
     def _call_on(self, args: Any, kwargs: Any, around_root: Callable[..., Any] | None) -> Any:
@@ -276,7 +276,8 @@ class Subject:
     ) -> list[tuple[str, Tensor]]:
         """Call the function, and name each floating-point tensor that it hands back."""
         args, kwargs = self._inputs(args, kwargs)
-        watched = _walk_arguments(args, kwargs, self.root) if self.writes_are_outputs and self.loss is None else []
+        counts_writes = self.writes_are_outputs and self.loss is None
+        watched = prepared_arguments.named(args, kwargs, self.root) if counts_writes else []
         nodes = [(name, part, part.grad_fn) for name, part in watched if isinstance(part, Tensor)]
         result = self._call_on(args, kwargs, around_root)
         self.plain_outputs = plain_floats(result)
@@ -374,44 +375,9 @@ class Subject:
         return [measures.dense(grad).clone() for _, grad in pairs]
 
 
-def _walk_arguments(args: Any, kwargs: Any, root: tuple[str, ...]) -> list[tuple[str, Any]]:
-    """Everything within `args` and `kwargs`, by name."""
-    prefix = f"{root[0]}." if root else ""
-    return [*tree.walk(args, f"{prefix}args"), *tree.walk(kwargs, f"{prefix}kwargs")]
-
-
 def _apply_loss(loss: Callable[[Any], Any], result: Any) -> Tensor:
     value = user_code.forward(loss, (result,), {}, "loss=")
     if isinstance(value, Tensor) and value.numel() == 1 and value.is_floating_point():
         return value
     what = f"a tensor of shape {list(value.shape)}" if isinstance(value, Tensor) else type(value).__name__
     raise GradproofError(f"loss= must return one floating-point number in a tensor, not {what}.")
-
-
-def _writable(tensor: Tensor) -> Tensor:
-    """Autograd refuses an in-place write to a leaf that requires a gradient, but allows one to its copy."""
-    return tensor.clone() if tensor.requires_grad else tensor
-
-
-def _as_leaves(value: Any) -> Any:
-    """Arguments that are results of earlier work become leaves, so that the user's graph is left alone."""
-    leaves: dict[int, Tensor] = {}
-
-    def as_leaf(tensor: Tensor) -> Tensor:
-        if far_views.is_small_part(tensor):
-            return leaves.setdefault(id(tensor), far_views.packed(tensor))
-        if tensor.is_leaf and (_torch.view_base(tensor) is None or not tensor.requires_grad):
-            return tensor
-        return leaves.setdefault(id(tensor), tensor.detach().requires_grad_())
-
-    return tree.replace(value, as_leaf)
-
-
-def _far_strides(given: Any, taken: Any) -> dict[Tensor, tuple[int, ...]]:
-    """For each packed copy among the `taken` arguments, the strides of the `given` one if those are huge."""
-    pairs = zip(tree.tensors(given), tree.tensors(taken), strict=True)
-    return {
-        packed: view.stride()
-        for (_, view), (_, packed) in pairs
-        if far_views.is_small_part(view) and far_views.is_far_flung(view)
-    }

@@ -17,7 +17,8 @@ from gradproof._numerics import measures, placement
 from gradproof._run import progress
 from gradproof._shadow import buffers, operators, products, python_values, room
 from gradproof._shadow.functions import copy_call
-from gradproof._shadow.tape import Escape, Op, Place, Recall, Ref, StopGradient, flatten, substitute
+from gradproof._shadow.operands import flatten, substitute
+from gradproof._shadow.tape import Escape, Op, Place, Recall, Ref, StopGradient
 from gradproof._shadow.writer import HiddenWrite, TapeWriter
 
 aten = torch.ops.aten

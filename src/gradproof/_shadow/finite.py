@@ -17,8 +17,9 @@ from gradproof._run.frames import Line
 from gradproof._run.subject import Results, Subject
 from gradproof._shadow import operators
 from gradproof._shadow.buffers import buffer_key
+from gradproof._shadow.evidence import node_evidence
 from gradproof._shadow.recording import Recording
-from gradproof._shadow.tape import Buffer, Load, Mark, Op, Tape, node_evidence, results_of
+from gradproof._shadow.tape import Buffer, Load, Mark, Op, Tape, results_of
 
 _WHERE_HINT = "torch.where does not keep NaN out of a gradient: make the input of that line safe instead"
 

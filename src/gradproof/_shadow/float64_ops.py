@@ -17,7 +17,8 @@ from gradproof._numerics import measures
 from gradproof._numerics.tolerances.masks import MASK_LEVEL
 from gradproof._run import memory
 from gradproof._shadow import operators
-from gradproof._shadow.tape import Op, Ref, flatten, substitute
+from gradproof._shadow.operands import flatten, substitute
+from gradproof._shadow.tape import Op, Ref
 
 aten = torch.ops.aten
 

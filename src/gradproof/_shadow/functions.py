@@ -13,7 +13,8 @@ from torch import Tensor
 
 from gradproof import _torch
 from gradproof._numerics import measures
-from gradproof._shadow.tape import Node, Recall, flatten, substitute
+from gradproof._shadow.operands import flatten, substitute
+from gradproof._shadow.tape import Node, Recall
 from gradproof._shadow.writer import TapeWriter
 from gradproof._torch import FunctionCall
 

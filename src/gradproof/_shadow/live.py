@@ -20,7 +20,7 @@ from gradproof._numerics import measures
 from gradproof._numerics.tolerances import invariants as rules
 from gradproof._run import frames, heap, memory
 from gradproof._shadow import fixed_draws, float64_ops, operators
-from gradproof._shadow.tape import flatten, substitute
+from gradproof._shadow.operands import flatten, substitute
 
 _WIDE = frozenset({torch.float64, torch.complex128})
 _FLOATS = frozenset(each for each in vars(torch).values() if isinstance(each, torch.dtype) and measures.is_float(each))

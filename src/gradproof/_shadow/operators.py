@@ -9,7 +9,8 @@ from torch import Tensor
 from gradproof import _torch
 from gradproof._numerics import measures, placement
 from gradproof._numerics.tolerances.masks import MASK_LEVEL, soft_mask_depth
-from gradproof._shadow.tape import Ref, flatten
+from gradproof._shadow.operands import flatten
+from gradproof._shadow.tape import Ref
 from gradproof._torch import Schema
 
 _MASK_POSITIONS = {"add": None, "add_": 1, "baddbmm": 0}

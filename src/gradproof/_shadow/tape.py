@@ -393,41 +393,6 @@ def results_of(entry: Op | Load) -> list[Ref]:
     return entry.results if isinstance(entry, Op) else [entry.ref]
 
 
-def node_evidence(nodes: list[Node]) -> dict[str, Any]:
-    """What every finding about a node says of it."""
-    sites = list(dict.fromkeys(node.place.site for node in nodes))
-    line = nodes[0].place.line
-    return {"node": nodes[0].name, "sites": sites, "called_at": str(line) if line else None}
-
-
 def refs(entry: Entry) -> list[Ref]:
     """Every tensor that an entry touches."""
     return entry.reads + entry.results if isinstance(entry, Op) else [entry.ref]
-
-
-def substitute(value: Any, kind: type, change: Callable[[Any], Any]) -> Any:
-    """Apply `change` to each `kind` among an operator's arguments or results, in order."""
-    if isinstance(value, kind):
-        return change(value)
-    if type(value) in (list, tuple):
-        return type(value)([substitute(item, kind, change) for item in value])
-    if type(value) is dict:
-        return {key: substitute(item, kind, change) for key, item in value.items()}
-    return value
-
-
-def flatten(value: Any) -> list[Tensor]:
-    """The tensors among an operator's arguments or results, in the order of `substitute`."""
-    if isinstance(value, Tensor):
-        return [value]
-    if isinstance(value, dict):
-        value = value.values()
-    elif not isinstance(value, (list, tuple)):
-        return []
-    tensors = []
-    for item in value:
-        if isinstance(item, Tensor):
-            tensors.append(item)
-        elif isinstance(item, (list, tuple, dict)):
-            tensors += flatten(item)
-    return tensors

@@ -19,7 +19,7 @@ from gradproof._run import frames
 from gradproof._run.capture import grad_mode
 from gradproof._run.frames import Line
 from gradproof._run.model import GradMode
-from gradproof._shadow.tape import flatten
+from gradproof._shadow.operands import flatten
 from gradproof._watch.registry import Registry, Site, Weight
 
 _MOST_OPS = 200_000

@@ -17,7 +17,7 @@ from gradproof import _torch
 from gradproof._run import frames, reachable, taps
 from gradproof._run.guard import ShallowGuard
 from gradproof._shadow import operators
-from gradproof._shadow.tape import flatten
+from gradproof._shadow.operands import flatten
 from gradproof._watch.events import Forward
 
 

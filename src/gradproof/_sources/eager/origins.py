@@ -8,7 +8,7 @@ from torch import Tensor
 from gradproof import _torch
 from gradproof._run.graph import Does
 from gradproof._shadow import operators
-from gradproof._shadow.tape import flatten
+from gradproof._shadow.operands import flatten
 from gradproof._sources.eager import quantised
 
 Origin = frozenset[Hashable]

@@ -100,18 +100,14 @@ class GradientsAreUsed(Law):
 
     def before_update(self, update: Update) -> None:
         accounts = {move.weight: self.run.ledger[move.weight] for move in update.moves}
-        lost = dict.fromkeys(delivery for account in accounts.values() for delivery in account.lost)
-        kept = list(
-            dict.fromkeys(each for account in accounts.values() if not account.is_empty for each in account.fresh)
-        )
+        lost, kept = _lost_and_kept(list(accounts.values()))
         if not lost and not kept:
             return
         self.tested = True
         wasted = [delivery for delivery in lost if self._is_wasted(delivery, kept)]
-        is_everything = bool(wasted) and all(account.is_empty for account in accounts.values())
-        # The rounds of one loop are micro-batches. A backward elsewhere may have been a measurement.
-        alike = [each for each in wasted if any(each.position == other.position for other in kept)]
-        for streaks, deliveries in ((self._certain, wasted if is_everything else alike), (self._likely, wasted)):
+        gets_nothing = all(account.is_empty for account in accounts.values())
+        certain = wasted if gets_nothing else _micro_batches(wasted, kept)
+        for streaks, deliveries in ((self._certain, certain), (self._likely, wasted)):
             began = streaks.count(update.stepper, bool(deliveries))
             if began is not None and not any(finding.evidence["certain"] for finding in self.told[-1:]):
                 weights = [weight for weight, account in accounts.items() if deliveries[0] in account.lost]
@@ -152,3 +148,15 @@ class GradientsAreUsed(Law):
                 step=began,
             )
         )
+
+
+def _lost_and_kept(accounts: list[Account]) -> tuple[list[Delivery], list[Delivery]]:
+    """The backward passes since the last step whose gradients were cleared, and those whose gradients are there."""
+    lost = [delivery for account in accounts for delivery in account.lost]
+    kept = [delivery for account in accounts if not account.is_empty for delivery in account.fresh]
+    return list(dict.fromkeys(lost)), list(dict.fromkeys(kept))
+
+
+def _micro_batches(wasted: list[Delivery], kept: list[Delivery]) -> list[Delivery]:
+    """Those that are rounds of the same loop as a kept one. A backward elsewhere may have been a measurement."""
+    return [each for each in wasted if any(each.position == other.position for other in kept)]

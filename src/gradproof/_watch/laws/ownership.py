@@ -152,11 +152,16 @@ class WeightsAreStepped(Law):
             return
         is_stale = any(each.replaced or (not each.stepped and each.model is not weights[0].model) for each in held)
         trains_inputs = bool(copies) and all(weight.model is None for weight in held)
-        made_at = active[-1].made_at
-        for certain in (True, False):
-            group = [w for w in weights if (not trains_inputs and not self.run.looks_frozen(w)) == certain]
-            if group:
-                self._tell(group, _why_unheld(group, is_stale, certain), made_at, certain)
+        for certain, group in self._by_certainty(weights, trains_inputs).items():
+            self._tell(group, _why_unheld(group, is_stale, certain), active[-1].made_at, certain)
+
+    def _by_certainty(self, weights: list[Weight], trains_inputs: bool) -> dict[bool, list[Weight]]:
+        """A weight may be meant to stay fixed if it looks frozen, or if only inputs train, as in style transfer."""
+        groups: dict[bool, list[Weight]] = {True: [], False: []}
+        for weight in weights:
+            may_be_meant = trains_inputs or self.run.looks_frozen(weight)
+            groups[not may_be_meant].append(weight)
+        return {certain: group for certain, group in groups.items() if group}
 
     def _judge_copies(self, weights: list[Weight], copies: list[Weight]) -> bool:
         """Whether the optimizer steps copies of these weights, as with float32 masters. They must be copied back."""
