@@ -16,7 +16,7 @@ SETTLED = [
     ("peft", "OSFConfig", "check", MEANT, "Hooks project the gradients."),
     ("peft", "OSFConfig", "compare", THEIRS, "A deep copy loses those hooks."),
     ("peft", "use_dora", "check", MEANT, "DoRA detaches the norm."),
-    ("vector_quantize_pytorch", ".*", "check", MEANT, "Straight-through estimators."),
+    ("vector_quantize_pytorch", "(Residual)?(FSQ|SimVQ)", "check", MEANT, "Straight-through estimators."),
     ("liger_kernel", "LigerCrossEntropyLoss", "check", THEIRS, "It overwrites the logits, to save memory."),
     ("liger_kernel", "LigerFusedLinearCrossEntropyLoss", "check", THEIRS, "A second backward is wrong."),
     ("liger_kernel", "LigerJSD|LigerTVDLoss", "check", MEANT, "The target gets no gradient."),

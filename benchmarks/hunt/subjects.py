@@ -10,6 +10,7 @@ import torch
 from torch import nn
 
 from gradproof._run.tree import tensors
+from tests.cases.tools import Apply
 
 ROWS = 3
 MOST_WEIGHTS = 3_000_000
@@ -31,17 +32,6 @@ class Subject(NamedTuple):
 
 class NoInputError(Exception):
     """Plain torch gives it no finite gradient on any input that was tried."""
-
-
-class Function(nn.Module):
-    """A function as a module, so that a fault can be planted in it."""
-
-    def __init__(self, function):
-        super().__init__()
-        self.function = function
-
-    def forward(self, *args):
-        return self.function(*args)
 
 
 def normal(*shape):
@@ -119,7 +109,7 @@ def guess(thing, table, inputs=None):
     errors = []
     for setting, values in itertools.islice(tries, MOST_TRIES):
         try:
-            model = thing(**dict(zip(settings, made(setting), strict=True))) if is_class else Function(thing)
+            model = thing(**dict(zip(settings, made(setting), strict=True))) if is_class else Apply(thing)
             args = made(values)
             return in_usable_mode(model, args), args
         except Exception as error:
