@@ -112,7 +112,7 @@ SYMPTOMS = {
     "My loss will not fall": (tutorial_project, "uncleared-gradient"),
     "My kernel is new": (kernel_with_no_maximum, "non-finite-value"),
     "My port differs": (port_with_another_eps, "eps=1e-06"),
-    "My export is worse": (export_with_a_fixed_length, "only with length"),
+    "My export is worse": (export_with_a_fixed_length, "This shows with length"),
     "Batching changes the answer": (tutorial_project, "right padding"),
     "My resume diverges": (lambda folder: save_files_of("resuming.md"), "different-draws"),
 }
