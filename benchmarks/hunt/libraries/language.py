@@ -5,7 +5,8 @@ from functools import partial
 import torch
 from torch import nn
 
-from benchmarks.hunt.subjects import ROWS, Function, functions, given, integers, layers, normal
+from benchmarks.hunt.subjects import ROWS, functions, given, integers, layers, normal
+from tests.cases.tools import Apply
 
 TOKENS = integers(40, ROWS, 8)
 
@@ -71,7 +72,7 @@ def liger_kernel():
     from liger_kernel.transformers import functional
 
     gated = [
-        given(name, partial(Function, getattr(functional, name)), normal(ROWS, 16), normal(ROWS, 16))
+        given(name, partial(Apply, getattr(functional, name)), normal(ROWS, 16), normal(ROWS, 16))
         for name in ("liger_swiglu", "liger_geglu")
     ]
     return [*layers(liger, table, "whole"), *gated]
