@@ -214,7 +214,7 @@ def test_half_precision_and_running_statistics(tmp_path):
 
 def test_a_device_map_of_transformers(tmp_path):
     sizes = {"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2, "intermediate_size": 16}
-    tied = not hf.__version__.startswith("4.")  # transformers 4 cannot run a tied head from disk at all
+    tied = not hf.__version__.startswith(("4.", "5.0."))  # these cannot run a tied head from disk at all
     model = hf.LlamaForCausalLM(hf.LlamaConfig(**sizes, vocab_size=50, tie_word_embeddings=tied)).eval()
     model.save_pretrained(tmp_path)
     places = {"model.layers": "cpu", "model.rotary_emb": "cpu"}
