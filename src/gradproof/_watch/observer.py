@@ -6,7 +6,7 @@ Every listener makes the user's call itself, as it was given. What it does befor
 import os
 import threading
 from collections.abc import Callable
-from contextlib import ExitStack, nullcontext
+from contextlib import ExitStack
 from typing import Any
 
 from torch import Tensor, nn
@@ -192,10 +192,11 @@ class Observer:
         if forward is None:
             return call(*args, **kwargs) if self._deep is None else self._deep.around_module(module, call, args, kwargs)
         deep = self._safely(self._deep_look)
+        if _torch.is_compiled(module):
+            call = _without_module_tap(call)
         self._in_forward = True
         try:
-            with taps.MODULES.lifted() if _torch.is_compiled(module) and deep is None else nullcontext():
-                result = call(*args, **kwargs) if deep is None else deep.around_forward(forward, call)
+            result = call(*args, **kwargs) if deep is None else deep.around_forward(forward, call)
         finally:
             self._in_forward = False
         self._safely(self._events.end_forward, forward)
@@ -358,3 +359,15 @@ def _optimizer_of(scaler: GradScaler, args: Any, kwargs: Any) -> Optimizer | Non
     """The optimizer that a scaler was given, without a framework's wrapper. None if the scaler is switched off."""
     given = _argument(0, "optimizer", args, kwargs)
     return arguments.optimizers(given)[0] if scaler.is_enabled() and isinstance(given, Optimizer) else None
+
+
+@listener
+def _without_module_tap(call: Call) -> Call:
+    """The compiler must always find torch's own `Module.__call__`, or it compiles again."""
+
+    @listener
+    def lifted(*args: Any, **kwargs: Any) -> Any:
+        with taps.MODULES.lifted():
+            return call(*args, **kwargs)
+
+    return lifted
