@@ -76,13 +76,10 @@ def repair(state: _torch.ThreadState, error: BaseException | None) -> None:
         return
     if line := frames.last_line_within(last.tb_next):
         error.add_note(f"Interrupted at {line}.")
-
-    def free_frames() -> None:
-        # `traceback.clear_frames` would keep the traceback whole, but after an interrupt it can crash Python 3.11.
-        last.tb_next = error.__context__ = error.__cause__ = None
-        gc.collect()
-
-    state.restore(free_frames)
+    # `traceback.clear_frames` would keep the traceback whole, but after an interrupt it can crash Python 3.11.
+    last.tb_next = error.__context__ = error.__cause__ = None
+    gc.collect()
+    state.restore()
 
 
 def _gets_signals() -> bool:

@@ -5,16 +5,12 @@ on the stack would then see every later operator of the process.
 """
 
 import sys
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
 from torch.utils import _python_dispatch
 
 from gradproof._torch import interception
-
-_KEY_NAMES = ("Python", "PythonTLSSnapshot", "PreDispatch", "AutocastCPU", "AutocastCUDA")
-_KEYS = [getattr(torch._C.DispatchKey, name) for name in _KEY_NAMES]
 
 
 class ThreadState(NamedTuple):
@@ -23,14 +19,14 @@ class ThreadState(NamedTuple):
     Attributes:
         modes: How many dispatch modes are on the stack.
         mode_flags: What torch notes about those in global variables.
-        keys: For each of `_KEYS`, whether it is included and whether it is excluded.
+        keys: The dispatch keys that are included, and those that are excluded.
         stance: That of the compiler. None is its default.
         patches: Those of ours that are in place.
     """
 
     modes: int
     mode_flags: dict[str, bool]
-    keys: list[tuple[bool, bool]]
+    keys: tuple[Any, Any]
     grad_enabled: bool
     torch_function: Any
     multithreading: bool
@@ -44,7 +40,7 @@ class ThreadState(NamedTuple):
         return cls(
             modes=torch._C._len_torch_dispatch_stack(),
             mode_flags={name: value for name, value in flags if name.startswith("_is_in_") and isinstance(value, bool)},
-            keys=[(_is_included(key), _is_excluded(key)) for key in _KEYS],
+            keys=(torch._C._dispatch_tls_local_include_set(), torch._C._dispatch_tls_local_exclude_set()),
             grad_enabled=torch.is_grad_enabled(),
             torch_function=torch._C._get_torch_function_state(),  # type: ignore[attr-defined]
             multithreading=torch._C._is_multithreading_enabled(),
@@ -52,13 +48,8 @@ class ThreadState(NamedTuple):
             patches=interception.patches_of_this_thread(),
         )
 
-    def restore(self, free_contexts: Callable[[], object]) -> None:
-        """Go back to this state, from one in which some contexts were not left.
-
-        A context that is freed sets its switch to what it once found, however long ago. So they are freed first.
-        """
-        with torch._C._PreserveDispatchKeyGuard():
-            free_contexts()
+    def restore(self) -> None:
+        """Go back to this state, from one in which some contexts were not left."""
         for patch in reversed(interception.patches_of_this_thread()):
             if patch not in self.patches:
                 patch.undo()
@@ -67,9 +58,7 @@ class ThreadState(NamedTuple):
         for _ in left_over:
             _python_dispatch._pop_mode()
         vars(_python_dispatch).update(self.mode_flags)
-        for key, (included, excluded) in zip(_KEYS, self.keys, strict=True):
-            torch._C._dispatch_tls_set_dispatch_key_included(key, included)
-            torch._C._dispatch_tls_set_dispatch_key_excluded(key, excluded)
+        _set_keys(*self.keys)
         torch.set_grad_enabled(self.grad_enabled)
         torch._C._set_torch_function_state(self.torch_function)  # type: ignore[attr-defined]
         torch.autograd.set_multithreading_enabled(self.multithreading)
@@ -78,12 +67,12 @@ class ThreadState(NamedTuple):
             eval_frame._set_stance(self.stance or eval_frame.DynamoStance())
 
 
-def _is_included(key: Any) -> bool:
-    return torch._C._dispatch_tls_is_dispatch_key_included(key)
-
-
-def _is_excluded(key: Any) -> bool:
-    return torch._C._dispatch_tls_is_dispatch_key_excluded(key)
+def _set_keys(included: Any, excluded: Any) -> None:
+    """Torch has only guards for whole sets. So one of them notes these sets, and puts them back when it is left."""
+    keeper = torch._C._PreserveDispatchKeyGuard()
+    with torch._C._ForceDispatchKeyGuard(included, excluded):
+        keeper.__enter__()
+    keeper.__exit__(None, None, None)
 
 
 def _stance() -> Any:
