@@ -4,6 +4,7 @@ import copy
 
 import pytest
 import torch
+from torch.utils.checkpoint import checkpoint
 
 import gradproof as gp
 from tests.cases.tools import Net, covered, only_finding, passes, randn, scaled
@@ -68,3 +69,13 @@ def test_a_part_is_compared_although_the_whole_refuses_such_inputs():
 def test_without_a_backward_no_gradient_is_added():
     report = passes(gp.compare(raises_in_the_forward, lambda x, y: (x * y).sum(), (torch.ones(4),) * 2, backward=False))
     assert not report.notes and "the backward excluded" in str(report)
+
+
+@pytest.mark.parametrize("loss", LOSSES)
+def test_it_is_left_out_under_reentrant_checkpointing_too(loss):
+    def forward(self, x, target):
+        return loss(checkpoint(self.layer, x, use_reentrant=True), target)
+
+    model = Net(forward, layer=torch.nn.Linear(4, 4))
+    report = passes(gp.compare(model, copy.deepcopy(model), (randn(4, 4), torch.eye(4))))
+    assert [note.split()[3] for note in report.notes if "was not compared" in note] == ["args[1]"]

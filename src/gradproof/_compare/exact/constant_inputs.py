@@ -2,9 +2,11 @@
 
 from gradproof._compare.exact import inputs
 from gradproof._compare.exact.inputs import Task
-from gradproof._numerics import measures
+from gradproof._compare.exact.models import OPTIONS
 from gradproof._run import user_code
 from gradproof._run.guard import Guard
+from gradproof._shadow import finite
+from gradproof._shadow.recording import record
 
 
 def find(task: Task, guard: Guard) -> dict[str, str]:
@@ -29,14 +31,12 @@ def note(name: str, harm: str) -> str:
 
 
 def _harm(task: Task, guard: Guard) -> str | None:
-    """What goes wrong in a plain forward and backward of each model. The candidate's NaN is left to be a finding."""
+    """What goes wrong when each model is recorded. The candidate's NaN is left to be a finding."""
     try:
-        reference, candidate = inputs.subjects(task, guard)
-        gradients = reference.run().gradients
-        candidate.run()
+        subjects = inputs.subjects(task, guard)
+        results = subjects.map(lambda subject: record(subject, OPTIONS).native)
     except user_code.SubjectError as error:
         return f"a model raises {error.brief.removesuffix('.')}"
     finally:
         guard.reset()
-    is_finite = all(each is None or measures.all_finite(measures.dense(each)) for each in gradients)
-    return None if is_finite else "the reference's gradient is NaN or infinite"
+    return "the reference's gradient is NaN or infinite" if finite.bad_gradients(results.reference) else None
