@@ -136,6 +136,11 @@ def functions(module, table, kind="whole"):
     return [Subject(name, partial(guess, each, table), kind) for each, name in found.items()]
 
 
+def without_downloads(subjects, names):
+    """Leave out those that would fetch weights as soon as they are built or called."""
+    return [each for each in subjects if each.name not in names.split()]
+
+
 def given(name, make, *inputs, kind="rows"):
     """A subject that is spelled out."""
 

@@ -2,7 +2,7 @@
 
 import torch
 
-from benchmarks.hunt.subjects import ROWS, functions, integers, layers, normal, uniform
+from benchmarks.hunt.subjects import ROWS, functions, integers, layers, normal, uniform, without_downloads
 
 
 def torchmetrics():
@@ -11,12 +11,13 @@ def torchmetrics():
     def pairs(*shapes):
         return {"preds target img x p q": [uniform(*shape) for shape in shapes]}
 
-    return [
+    found = [
         *functions(regression, pairs((24,), (24, 4))),
         *functions(image, pairs((ROWS, 3, 24, 24), (ROWS, 1, 48, 48))),
         *functions(audio, pairs((ROWS, 2, 600))),
         *functions(pairwise, pairs((6, 8))),
     ]
+    return without_downloads(found, "arniqa deep_image_structure_and_texture_similarity")
 
 
 def pytorch_metric_learning():
@@ -49,8 +50,8 @@ def piq():
     import piq
 
     table = {"x y": [uniform(2, 3, 32, 32), uniform(1, 3, 168, 168)]}
-    needs_a_download = {"ContentLoss", "StyleLoss", "LPIPS", "DISTS", "PieAPP", "CLIPIQA", "BRISQUELoss"}
-    return [each for each in layers(piq, table, "whole") if each.name not in needs_a_download]
+    found = layers(piq, table, "whole")
+    return without_downloads(found, "ContentLoss StyleLoss LPIPS DISTS PieAPP CLIPIQA BRISQUELoss")
 
 
 def auraloss():

@@ -7,7 +7,19 @@ from functools import partial
 
 import torch
 
-from benchmarks.hunt.subjects import ROWS, Subject, functions, given, guess, integers, layers, normal, public, uniform
+from benchmarks.hunt.subjects import (
+    ROWS,
+    Subject,
+    functions,
+    given,
+    guess,
+    integers,
+    layers,
+    normal,
+    public,
+    uniform,
+    without_downloads,
+)
 
 
 def timm():
@@ -113,7 +125,8 @@ def monai():
         "input pred y_pred": uniform(ROWS, 2, 12, 12),
         "target y_true": [lambda: (uniform(ROWS, 2, 12, 12, grad=False)() > 0.5).float()],
     }
-    return [*layers(blocks, table), *layers(parts, table), *layers(losses, pairs, "whole")]
+    found = [*layers(blocks, table), *layers(parts, table), *layers(losses, pairs, "whole")]
+    return without_downloads(found, "FCN MCFCN PerceptualLoss")
 
 
 def torchvision():
