@@ -9,6 +9,9 @@ import sys
 import pytest
 
 import gradproof as gp
+from gradproof._traces.capture.recorder import Recorder
+from gradproof._traces.trace import Trace
+from gradproof._watch.api import Watcher
 from tests.cases.pages import blocks_of, follow, in_a_shell, in_this_process, shows
 from tests.cases.tools import ROOT
 
@@ -148,7 +151,7 @@ def test_shown_output_is_held_to_the_real_one(shown, is_real):
 def test_the_api_page_has_every_public_name():
     listed = re.findall(r"^::: (.*)", (ROOT / "docs" / "api.md").read_text(), re.MULTILINE)
     public = [f"{module.__name__}.{name}" for module in (gp, gp.ops) for name in module.__all__ if name != "ops"]
-    returned = [name for name in listed if name.rpartition(".")[2] in ("Watcher", "Recorder", "Trace")]
+    returned = [f"{each.__module__}.{each.__name__}" for each in (Watcher, Recorder, Trace)]
     assert sorted(listed) == sorted(public + returned)
 
 

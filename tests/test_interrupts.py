@@ -253,7 +253,7 @@ def test_a_context_that_is_never_left_does_no_harm_when_it_is_freed(work, tmp_pa
     gc.freeze()
     assert total > 0
     for at in range(1, min(total, 40) + 1):
-        interrupt_exit(at)
+        assert interrupt_exit(at) == at, "the interrupt did not fire"
         gc.collect()
         after = world()
         assert [key for key in ("modes", "dispatch") if before[key] != after[key]] == [], f"at exit {at} of {total}"
