@@ -81,7 +81,7 @@ class ValueCapture(Capture[LiveCall]):
         return tensor.clone() if tensor.requires_grad else tensor
 
     def take_inputs(self, args: Any, kwargs: Any) -> Boundary:
-        return self._boundary(tree.tensors(args, "args") + tree.tensors(kwargs, "kwargs"))
+        return self._boundary(tree.argument_tensors(args, kwargs))
 
     def take_outputs(self, result: Any) -> Boundary:
         return self._boundary(tree.tensors(result, "output"))

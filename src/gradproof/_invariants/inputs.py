@@ -185,7 +185,7 @@ def keyword_name(keyword: str) -> str:
 
 def named_tensors(args: Any, kwargs: Any) -> dict[str, Tensor]:
     """The tensors among some arguments."""
-    return dict(tree.tensors(args, "args") + tree.tensors(kwargs, "kwargs"))
+    return dict(tree.argument_tensors(args, kwargs))
 
 
 def select(tensor: Tensor, axis: int | None, places: Sequence[int]) -> Tensor:

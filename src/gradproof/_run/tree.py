@@ -75,6 +75,11 @@ def tensors(value: Any, name: str = "") -> list[tuple[str, Tensor]]:
     return [(path, part) for path, part in walk(value, name) if isinstance(part, Tensor)]
 
 
+def argument_tensors(args: Any, kwargs: Any) -> list[tuple[str, Tensor]]:
+    """Every tensor among the arguments of a call, with a name such as "args[0]"."""
+    return tensors(args, "args") + tensors(kwargs, "kwargs")
+
+
 def replace(value: Any, change: Callable[[Tensor], Tensor], _above: tuple[int, ...] = ()) -> Any:
     """`value` with `change` applied to each tensor. Only containers whose contents change are copied."""
     if isinstance(value, Tensor):

@@ -133,7 +133,7 @@ class TapeCapture(Capture[TapedCall]):
         return self.run
 
     def take_inputs(self, args: Any, kwargs: Any) -> Boundary:
-        return self._marked(tree.tensors(args, "args") + tree.tensors(kwargs, "kwargs"))
+        return self._marked(tree.argument_tensors(args, kwargs))
 
     def take_outputs(self, result: Any) -> Boundary:
         boundary = self._marked(self._changed(result) if isinstance(result, State) else tree.tensors(result, "output"))

@@ -63,7 +63,7 @@ class ComparedSubject(Subject):
         return comparable if self.loss is None else as_returned[0]  # the user's loss decides for itself what counts
 
     def _run_noting_writes(self, run: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-        given = dict([*tree.tensors(args, "args"), *tree.tensors(kwargs, "kwargs")])
+        given = dict(tree.argument_tensors(args, kwargs))
         nodes = {name: tensor.grad_fn for name, tensor in given.items()}
         result = run(*args, **kwargs)
         if self.returned_writes:
@@ -80,7 +80,7 @@ class ComparedSubject(Subject):
         captured = [(name, tensor) for name, tensor in self.named() if id(tensor) not in given]
         seen: set[int] = set()
         found: dict[str, Tensor] = {}
-        for name, tensor in [*tree.tensors(args, "args"), *tree.tensors(kwargs, "kwargs"), *held, *captured]:
+        for name, tensor in [*tree.argument_tensors(args, kwargs), *held, *captured]:
             if id(tensor) not in seen:
                 seen.add(id(tensor))
                 found.setdefault(name, tensor)

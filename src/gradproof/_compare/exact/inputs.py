@@ -82,7 +82,7 @@ def _adapted(inputs: Any, model: Any, other: Any, added: set[int]) -> Any:
 def added_gradients(task: Task) -> dict[str, Tensor]:
     """The inputs that get a gradient which the user did not ask for, by name."""
     args, kwargs = task.inputs
-    named = tree.tensors(args, "args") + tree.tensors(kwargs, "kwargs") if torch.is_grad_enabled() else []
+    named = tree.argument_tensors(args, kwargs) if torch.is_grad_enabled() else []
     return {
         name: tensor
         for name, tensor in named
