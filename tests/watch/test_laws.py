@@ -464,6 +464,62 @@ def only_the_schedule_is_restored(buggy):
     train(model, optimizer, before=lambda step: scheduler.step() if step else None)
 
 
+def rebuilding(make, every=1, before=lambda model: None):
+    model = net()
+    for step, (x, y) in enumerate(batches(12)):
+        if step % every == 0:
+            before(model)
+            optimizer = make(model.parameters())
+        optimizer.zero_grad()
+        F.cross_entropy(model(x), y).backward()
+        optimizer.step()
+
+
+@mistake("lost-optimizer-state", certain=False, says="Build it once")
+def optimizer_is_built_in_each_step(buggy):
+    rebuilding(Adam, every=1 if buggy else 12)
+
+
+@mistake("lost-optimizer-state", certain=False, says="Build it once")
+def momentum_is_lost_every_other_step(buggy):
+    rebuilding(lambda weights: SGD(weights, lr=0.1, momentum=0.9 if buggy else 0), every=2)
+
+
+@mistake("lost-optimizer-state", certain=False, says="Build it once")
+def trials_do_not_start_from_the_same_weights(buggy):
+    saved = []
+
+    def start_trial(model):
+        saved.append(copy.deepcopy(model.state_dict()))
+        model.load_state_dict(saved[-1] if buggy else saved[:2][-1])  # those after the first trial
+
+    rebuilding(Adam, before=start_trial)
+
+
+def test_a_rebuilt_optimizer_is_told_once_with_the_step_of_its_first_loss():
+    assert [warning.step for warning in watched(momentum_is_lost_every_other_step, True).warnings] == [2]
+
+
+@pytest.mark.parametrize(
+    ("rate", "factor", "is_noted"),
+    [
+        (1e-2, lambda step: 1e-2 * min(1, (step + 1) / 5), True),
+        (1e-2, lambda step: 1e-2 * 0.99**step, True),
+        (1e-2, lambda step: min(1, (step + 1) / 5), False),
+        (1e-2, lambda step: (step + 1) / 10_000, False),
+        (1.0, lambda step: 1e-2, False),
+    ],
+)
+def test_a_scheduler_that_returns_a_rate_gets_a_note(rate, factor, is_noted):
+    model = net()
+    optimizer = AdamW(model.parameters(), lr=rate)
+    scheduler = lr_scheduler.LambdaLR(optimizer, factor)
+    report = watched(lambda: train(model, optimizer, steps=20, before=lambda step: scheduler.step() if step else None))
+    assert is_quiet(report)
+    expected = "The learning rate never rose above 0.0001, though the optimizer was built with 0.01"
+    assert [note.startswith(expected) for note in report.notes] == [True] * is_noted
+
+
 # Modes, draws and the loss
 
 

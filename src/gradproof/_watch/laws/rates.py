@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 from weakref import WeakKeyDictionary
 
+from torch.optim import Optimizer
 from torch.optim.lr_scheduler import CosineAnnealingLR, LRScheduler
 
 from gradproof._numerics.tolerances import training as rules
@@ -26,6 +27,7 @@ class _Course:
 
     Attributes:
         updates: Those whose rates could be read.
+        built_with: The largest rate that a scheduler found in the optimizer, and `peak_at` the update of the `peak`.
         zero_for: For each group, how many of the latest had a rate of zero.
         spent_at: The update from which the largest rate has stayed far below its `peak`, and `spent_step` its step.
         is_scheduled: A scheduler has stepped since the first update.
@@ -34,7 +36,9 @@ class _Course:
 
     updates: int = 0
     peak: float = 0.0
+    peak_at: int = 0
     last: float = 0.0
+    built_with: float = 0.0
     zero_for: dict[int, int] = field(default_factory=dict)
     spent_at: int | None = None
     spent_step: int = 0
@@ -58,7 +62,9 @@ class RatesAreUseful(Law):
         if update.skipped or not rates or len(rates) < len(update.rates):
             return
         course = self._courses.setdefault(update.stepper, _Course())
-        course.updates, course.last, course.peak = course.updates + 1, max(rates), max(course.peak, *rates)
+        course.updates, course.last = course.updates + 1, max(rates)
+        if course.last > course.peak:
+            course.peak, course.peak_at, course.built_with = course.last, course.updates, _built_with(update.optimizer)
         course.zero_for = {group: course.zero_for.get(group, 0) + 1 for group, rate in enumerate(rates) if rate == 0}
         self.tested = self.tested or course.peak > 0
         if course.told is not None and not course.zero_for:
@@ -131,7 +137,25 @@ class RatesAreUseful(Law):
             Problem(kind=Kind.SHORT_SCHEDULE, message=message, line=line, phase="update", certain=False, step=step)
         )
 
+    def end_run(self, finished: bool) -> None:
+        """A rate that stays far below the optimizer's own is often meant, so it gets only a note."""
+        for course in self._courses.values():
+            has_stopped_rising = course.updates - course.peak_at >= rules.STUCK_STEPS
+            # An optimizer is built with a rate of 1 so that the scheduler's factor is the rate.
+            if has_stopped_rising and course.peak < rules.SPENT_RATE * course.built_with and course.built_with < 1:
+                self.run.findings.notes.append(
+                    f"The learning rate never rose above {course.peak:.2g}, though the optimizer was built with "
+                    f"{course.built_with:.2g}. Unless this is a warm-up by epochs or the end of a schedule, check the "
+                    "scheduler: the function of a LambdaLR must return a factor, and not a rate."
+                )
+
     def doubt(self) -> str | None:
         if self._courses and not self.tested:
             return "It was 0 in every step, and the run was too short to tell that from a warm-up."
         return None
+
+
+def _built_with(optimizer: Optimizer) -> float:
+    """A scheduler notes each group's own rate. One that is a tensor is left out, since reading it may wait."""
+    rates = [group.get("initial_lr") for group in optimizer.param_groups]
+    return max((rate for rate in rates if isinstance(rate, float)), default=0.0)

@@ -2,11 +2,13 @@
 
 import functools
 from collections import deque
+from typing import NamedTuple
 from weakref import WeakKeyDictionary
 
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
+from gradproof._numerics.tolerances import training as rules
 from gradproof._report import Kind
 from gradproof._run.frames import Line
 from gradproof._watch import samples
@@ -22,6 +24,20 @@ _FEWEST_STEPS = 3
 _ADVICE = "Save optimizer.state_dict() with the weights, and load it after the optimizer is built."
 
 
+class _Left(NamedTuple):
+    """Weights as an optimizer has left them after a step.
+
+    Attributes:
+        is_under_way: It had made enough steps for its state to matter.
+        takeovers: The first few steps in which one optimizer after another took them over with no state.
+    """
+
+    kind: str
+    digest: float
+    is_under_way: bool
+    takeovers: tuple[int, ...]
+
+
 class StateSurvivesResume(Law):
     """A resume shows in a schedule that is under way, or in weights that an earlier optimizer of this run has left."""
 
@@ -30,7 +46,8 @@ class StateSurvivesResume(Law):
 
     def start(self) -> None:
         self._began_empty: WeakKeyDictionary[Stepper, Line | None] = WeakKeyDictionary()
-        self._left: deque[tuple[str, float]] = deque(maxlen=_REMEMBERED_STEPS)
+        self._left: deque[_Left] = deque(maxlen=_REMEMBERED_STEPS)
+        self._takeovers: WeakKeyDictionary[Stepper, tuple[int, ...]] = WeakKeyDictionary()
         self._first_values: samples.Reading | None = None
 
     def before_update(self, update: Update) -> None:
@@ -50,16 +67,30 @@ class StateSurvivesResume(Law):
                 self._first_values, functools.partial(self._judge_takeover, kind, update.stepper, line, step)
             )
         self._first_values = None
-        if update.stepper.updates >= _FEWEST_STEPS and (digest := _digest(update.optimizer)) is not None:
-            self.run.readings.later(digest, lambda value: self._left.append((kind, value)))
+        if (digest := _digest(update.optimizer)) is not None:
+            is_under_way = update.stepper.updates >= _FEWEST_STEPS
+            self.run.readings.later(digest, functools.partial(self._remember, kind, update.stepper, is_under_way))
+
+    def _remember(self, kind: str, stepper: Stepper, is_under_way: bool, digest: float) -> None:
+        self._left.append(_Left(kind, digest, is_under_way, self._takeovers.get(stepper, ())))
 
     def _judge_takeover(self, kind: str, stepper: Stepper, line: Line | None, step: int, digest: float) -> None:
-        if (kind, digest) in self._left:
+        earlier = [each for each in self._left if (each.kind, each.digest) == (kind, digest)]
+        if not earlier:
+            return
+        takeovers = self._takeovers[stepper] = (*earlier[0].takeovers, step)[: rules.IN_A_ROW]
+        if any(each.is_under_way for each in earlier):
             message = (
                 "A new optimizer takes over weights that an earlier one has trained, but not its state, such as Adam's "
                 f"moments. {_ADVICE}"
             )
             self._tell(message, stepper, line, step)
+        elif len(takeovers) == rules.IN_A_ROW:
+            message = (
+                "The optimizer is built again every step or two, and so loses its state, such as Adam's moments. "
+                "Build it once, before the loop."
+            )
+            self._tell(message, stepper, line, takeovers[0])
 
     def after_scheduler(self, scheduler: LRScheduler, line: Line | None) -> None:
         for stepper, made_at in list(self._began_empty.items()):
