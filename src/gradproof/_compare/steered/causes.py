@@ -40,7 +40,7 @@ class OtherFormula(Shipped):
     """The general cause."""
 
     kind = Kind.DIFFERENT_CODE
-    next_step = "Look for a default or an order of axes that differs."
+    next_step = "Look for a step that is missing, or a default or an order of axes that differs."
     honest: float
     dtype: torch.dtype
 

@@ -26,7 +26,7 @@ class Padding(Property):
     name = "padding"
     advice = (
         "Apply the padding mask right before the attention, convolution or pooling that mixes positions. A bias or a "
-        "soft cap that comes after the mask undoes it."
+        "soft cap that comes after the mask undoes it. Before a max or a softmax, fill with -inf and not with 0."
     )
     follows_from = ("batch", "causal")
     axis = "position"
