@@ -180,3 +180,29 @@ def test_a_sparse_buffer_is_put_back(sparse, write):
         guard.keep(model)
         write(model.table)
     assert torch.equal(model.table.to_dense(), torch.eye(3))
+
+
+class Reseeds(nn.Linear):
+    def forward(self, x):
+        torch.manual_seed(7)
+        return super().forward(x)
+
+
+SEEDING_CHECKS = {
+    "gradients": lambda: gp.check_gradients(Reseeds(4, 4), randn(3, 4)),
+    "compare": lambda: gp.compare(model := Reseeds(4, 4), copy.deepcopy(model), randn(3, 4)),
+    "invariants": lambda: gp.check_invariants(nn.Linear(4, 4).eval(), torch.ones(3, 4).cumsum(0)),
+    "sweep": lambda: gp.check_op("gelu", nn.functional.gelu, dtypes=["float32"], devices=["cpu"]),
+}
+
+
+@pytest.mark.parametrize("check", SEEDING_CHECKS)
+def test_an_accelerator_that_starts_later_gets_the_users_seed(check):
+    def waiting():
+        return [list(backend._lazy_seed_tracker.get_calls()) for backend in (torch.cuda, torch.xpu)]
+
+    torch.manual_seed(123)
+    before = waiting()
+    assert any(map(any, before))
+    assert SEEDING_CHECKS[check]()
+    assert waiting() == before

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from gradproof import _torch
 from gradproof._conformance import validation
 from gradproof._conformance.cases import Case, InputSpace, OpArguments, derived_seed
 from gradproof._report import GradproofError
@@ -69,7 +70,10 @@ class GeneratedSpace(InputSpace):
         special = self.special_value(case)
         if special is not None and _overflows(special, case.torch_dtype):
             return None
-        torch.manual_seed(derived_seed(self.seed, case.draw, case.sizes))
+        # Not `torch.manual_seed`: it formats a traceback for each idle backend, which costs more than most inputs.
+        seed = derived_seed(self.seed, case.draw, case.sizes)
+        torch.default_generator.manual_seed(seed)
+        _torch.seed_accelerator(torch.device(case.device).type, seed)
         named = self.sizes_and_options(case)
         who = f"The spec's function, given {', '.join(f'{key}={value!r}' for key, value in named.items())},"
         made = user_code.forward(self.function, (Make(case.torch_dtype, case.device, special),), named, who)

@@ -72,6 +72,8 @@ class Guard:
     def __enter__(self) -> Self:
         for generator in (torch.default_generator, random, np.random):
             self.keep_generator(generator)
+        for waiting in _torch.waiting_seeds():
+            self._keep_container(waiting)
         self._accelerators = _torch.accelerator_rng_states()
         return self
 

@@ -38,7 +38,14 @@ from gradproof._torch.compiler import (
 )
 from gradproof._torch.control_flow import CONTROL_FLOW, HIGHER_ORDER_OPERATORS, raised_in_control_flow
 from gradproof._torch.cuts import DETACH_IN_PLACE, EXITS, GRAD_MODE, NEW_PARAMETERS, deliberate_cut
-from gradproof._torch.devices import accelerator_rng_states, has_float64, rng_state, seed_accelerator, set_rng_state
+from gradproof._torch.devices import (
+    accelerator_rng_states,
+    has_float64,
+    rng_state,
+    seed_accelerator,
+    set_rng_state,
+    waiting_seeds,
+)
 from gradproof._torch.dispatch import OPERATORS, Mode, in_transform, invisible, unobserved
 from gradproof._torch.distributed import (
     TO_LOCAL,
@@ -282,5 +289,6 @@ __all__ = [
     "uses_dtensors",
     "version",
     "view_base",
+    "waiting_seeds",
     "wrapper_name",
 ]

@@ -38,6 +38,12 @@ def accelerator_rng_states() -> dict[torch.device, Tensor]:
     return states
 
 
+def waiting_seeds() -> list[object]:
+    """The objects in which `torch.manual_seed` leaves its seed for the accelerators that have not started."""
+    backends = map(torch.get_device_module, accelerator_types())
+    return [backend._lazy_seed_tracker for backend in backends if hasattr(backend, "_lazy_seed_tracker")]
+
+
 def rng_state(device: torch.device) -> Tensor | None:
     """The state of an accelerator's default generator. None for a device that has no generator of its own."""
     if device.type not in accelerator_types() or not hasattr(_backend(device), "get_rng_state"):
@@ -52,7 +58,9 @@ def set_rng_state(device: torch.device, state: Tensor) -> None:
 
 
 def seed_accelerator(kind: str, seed: int) -> None:
-    """Seed the default generators of all devices of one type."""
+    """Seed the default generators of all devices of one type. Does nothing for a type that is no accelerator."""
+    if kind not in accelerator_types():
+        return
     backend = torch.get_device_module(kind)
     if hasattr(backend, "manual_seed_all"):
         backend.manual_seed_all(seed)
