@@ -52,6 +52,12 @@ def test_stop_after_ends_the_script_before_its_save(tmp_path):
     assert "uncleared-gradient" in (tmp_path / "r.html").read_text()
 
 
+@pytest.mark.parametrize("flags", [[], ["--forget"]])
+def test_a_short_watch_that_finds_nothing_says_to_watch_longer(tmp_path, flags):
+    result = run("watch", "--stop-after", 6, "--json", "-", loop(tmp_path), *flags)
+    assert ("only in a longer run" in json.loads(result.stdout)["notes"][0]) == (not flags)
+
+
 def test_allow_takes_a_kind(tmp_path):
     assert run("watch", "--allow", "zero-rate,uncleared-gradient", loop(tmp_path), "--forget").exit_code == 0
 

@@ -159,6 +159,13 @@ def test_odd_series(show, values):
 
 
 @pytest.mark.heavy
+def test_each_gradient_norm_that_was_read_is_a_dot(show):
+    page = show(watched([{"step": step, "loss": 1.0, "gradient_norm": 1.0 + step} for step in (0, 1, 64, 65)]))
+    assert page.get_attribute("#history-gradient_norm .dots", "d").count("M") == 4
+    assert page.locator("#history-loss .dots").count() == 0
+
+
+@pytest.mark.heavy
 def test_many_layers_and_many_warnings_at_one_step(show):
     layers = {f"layers.{index}": 1e-5 * (index + 1) for index in range(300)}
     history = [{"step": step**2, "loss": 1 / (step + 1), "updates": layers} for step in range(100)]

@@ -1,5 +1,6 @@
 """More ways to break each law, each beside the healthy loop that is most like it."""
 
+import contextlib
 import copy
 import math
 
@@ -11,6 +12,8 @@ from torch.amp import GradScaler
 from torch.nn.utils import clip_grad_norm_
 from torch.optim import SGD, Adam, AdamW, lr_scheduler
 
+import gradproof as gp
+from gradproof._watch.api import StopTraining
 from tests.cases import decoder
 from tests.cases.sweeps import seeds
 from tests.cases.tools import Apply, text_at
@@ -518,6 +521,28 @@ def test_a_scheduler_that_returns_a_rate_gets_a_note(rate, factor, is_noted):
     assert is_quiet(report)
     expected = "The learning rate never rose above 0.0001, though the optimizer was built with 0.01"
     assert [note.startswith(expected) for note in report.notes] == [True] * is_noted
+
+
+@pytest.mark.parametrize(
+    ("schedule", "is_cut_short", "is_noted"),
+    [
+        (lambda optimizer: lr_scheduler.StepLR(optimizer, 4, 0.5), True, True),
+        (lambda optimizer: lr_scheduler.ExponentialLR(optimizer, 0.9), True, True),
+        (lambda optimizer: lr_scheduler.StepLR(optimizer, 4, 0.5), False, False),
+        (lambda optimizer: lr_scheduler.CosineAnnealingLR(optimizer, 30), True, False),
+        (lambda optimizer: lr_scheduler.OneCycleLR(optimizer, 1e-2, total_steps=1000), True, False),
+    ],
+)
+def test_a_rate_that_has_fallen_far_when_the_run_is_cut_short_gets_a_note(schedule, is_cut_short, is_noted):
+    model = net()
+    optimizer = AdamW(model.parameters(), lr=1e-2)
+    scheduler = schedule(optimizer)
+    with contextlib.suppress(StopTraining), gp.watch(on_finding="quiet") as watcher:
+        train(model, optimizer, steps=20, before=lambda step: scheduler.step() if step else None)
+        if is_cut_short:
+            raise StopTraining
+    assert is_quiet(watcher.report)
+    assert any("already fallen from 0.01 to" in note for note in watcher.report.notes) == is_noted
 
 
 # Modes, draws and the loss

@@ -11,7 +11,7 @@ const NAMED_LINE_LEAD = 2; /* pixels in favour of a highlighted line, or none co
 const PLOTS = {
   loss: { height: 170, scale: linearOrLogScale },
   rate: { height: 90, scale: (numbers) => linearScale([0, ...numbers]) },
-  gradient_norm: { height: 130, scale: linearOrLogScale },
+  gradient_norm: { height: 130, scale: linearOrLogScale, sparse: true },
   updates: { height: 240, scale: logScale },
 };
 
@@ -195,13 +195,13 @@ function pointsOf(line, steps, across, down) {
   return points;
 }
 
-/* A point that is joined to no other is drawn as a dot. */
-function drawLine(parent, points, classes) {
+/* A point that is joined to no other is drawn as a dot. So is each of a `sparse` line, whose slopes were not measured. */
+function drawLine(parent, points, classes, sparse = false) {
   const place = (point) => `${point.x.toFixed(1)} ${point.y.toFixed(1)}`;
-  const alone = points.filter((point, index) => !point.joined && !points[index + 1]?.joined);
+  const dots = points.filter((point, index) => sparse || (!point.joined && !points[index + 1]?.joined));
   const group = shape(parent, "g", { class: `series ${classes}` });
   shape(group, "path", { d: points.map((point) => (point.joined ? "L" : "M") + place(point)).join("") });
-  if (alone.length) shape(group, "path", { class: "dots", d: alone.map((point) => `M${place(point)}h0`).join("") });
+  if (dots.length) shape(group, "path", { class: "dots", d: dots.map((point) => `M${place(point)}h0`).join("") });
 }
 
 function classesOf(line) {
@@ -261,7 +261,7 @@ function drawHistoryPlot(key, across, marks, labelled) {
   drawStepTicks(svg, across, down);
   drawValueTicks(svg, across, down);
   drawMarks(svg, marks, down.bottom, labelled);
-  for (const line of lines) drawLine(svg, line.points, classesOf(line));
+  for (const line of lines) drawLine(svg, line.points, classesOf(line), PLOTS[key].sparse);
   if (!lines.length) shape(svg, "text", { x: across.left + 14, y: down.top + ROW + 4 }, "not measured");
   followPointer(svg, lines, byId(`readout-${key}`));
 }

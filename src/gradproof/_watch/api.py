@@ -174,7 +174,8 @@ class Watcher:
         """A run that the user has ended can pass. One that has crashed cannot."""
         step, notes = self._run.clock.step, self._run.findings.notes
         if isinstance(error, StopTraining):
-            notes.append(f"The script was ended after {counted(step, 'step')}, so the rest of it did not run.")
+            advice = "" if self._run.findings.told else " Some mistakes show only in a longer run."
+            notes.append(f"The script was ended after {counted(step, 'step')}, so the rest of it did not run.{advice}")
             return
         texts = notes if isinstance(error, KeyboardInterrupt | FindingError) else self._doubts
         texts.append(f"The run ended with {type(error).__name__} in step {step}.")

@@ -32,7 +32,7 @@ def report(
     steps = max(run.clock.step, int(run.has_stepped))
     held = len(builder.coverage.verified(Part.LAW))
     looks = min(run.clock.looks, steps)
-    claim = f"{counted(held, 'law')} held over {counted(steps, 'step')}. Weights and gradients were sampled in {looks}"
+    claim = f"{counted(held, 'law')} held over {counted(steps, 'step')}. Weights were read in {looks} of those steps"
     return builder.finish(f"training of {listing(run.registry.trained) or 'no model'}", claim)
 
 

@@ -43,6 +43,9 @@ TINY_CLIP = 0.05
 SPENT_RATE = 0.02
 """A schedule has ended once the rate is below this share of its peak."""
 
+LATE_RATE = 0.25
+"""A linear or cosine schedule is below this share of its peak only in the last third of its run."""
+
 REPEATED_BATCHES = 6
 """Batches in a row that come in an order seen before. By chance that takes an epoch of three batches or fewer."""
 

@@ -138,16 +138,29 @@ class RatesAreUseful(Law):
         )
 
     def end_run(self, finished: bool) -> None:
-        """A rate that stays far below the optimizer's own is often meant, so it gets only a note."""
+        """These are often meant, so they get only a note."""
         for course in self._courses.values():
-            has_stopped_rising = course.updates - course.peak_at >= rules.STUCK_STEPS
-            # An optimizer is built with a rate of 1 so that the scheduler's factor is the rate.
-            if has_stopped_rising and course.peak < rules.SPENT_RATE * course.built_with and course.built_with < 1:
-                self.run.findings.notes.append(
-                    f"The learning rate never rose above {course.peak:.2g}, though the optimizer was built with "
-                    f"{course.built_with:.2g}. Unless this is a warm-up by epochs or the end of a schedule, check the "
-                    "scheduler: the function of a LambdaLR must return a factor, and not a rate."
-                )
+            self._note_low_peak(course)
+            if not finished and not self.told:
+                self._note_early_fall(course)
+
+    def _note_low_peak(self, course: _Course) -> None:
+        has_stopped_rising = course.updates - course.peak_at >= rules.STUCK_STEPS
+        # An optimizer is built with a rate of 1 so that the scheduler's factor is the rate.
+        if has_stopped_rising and course.peak < rules.SPENT_RATE * course.built_with and course.built_with < 1:
+            self.run.findings.notes.append(
+                f"The learning rate never rose above {course.peak:.2g}, though the optimizer was built with "
+                f"{course.built_with:.2g}. Unless this is a warm-up by epochs or the end of a schedule, check the "
+                "scheduler: the function of a LambdaLR must return a factor, and not a rate."
+            )
+
+    def _note_early_fall(self, course: _Course) -> None:
+        """Only the user knows how much of a run that was cut short was still to come."""
+        if course.last < rules.LATE_RATE * course.peak:
+            self.run.findings.notes.append(
+                f"The learning rate has already fallen from {course.peak:.2g} to {course.last:.2g} in {course.updates} "
+                f"steps. If the whole run is much longer, that is too early. {_HOW_OFTEN}"
+            )
 
     def doubt(self) -> str | None:
         if self._courses and not self.tested:
