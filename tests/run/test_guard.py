@@ -72,7 +72,7 @@ def test_after_a_check(factor, options):
 
 @pytest.mark.parametrize("error", [KeyboardInterrupt, ValueError])
 @pytest.mark.parametrize("call", range(1, 9))
-def test_after_an_exception_in_any_run(error, call):
+def test_after_an_exception_in_any_run(error, call, quick_collections):
     model, x, count = Stateful(1.0), randn(4, 16), iter(range(1, 100))
 
     def maybe_raise(*_):
@@ -92,7 +92,7 @@ def test_after_an_exception_in_any_run(error, call):
     assert world(model, x) == before
 
 
-def test_after_ctrl_c_in_our_own_code():
+def test_after_ctrl_c_in_our_own_code(quick_collections):
     model, x = Stateful(1.01), randn(4, 16)
     gp.check_gradients(model, x)
     before = world(model, x)
